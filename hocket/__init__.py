@@ -1,0 +1,36 @@
+"""hocket serves large language models on many GPUs. The names here are its public Python interface."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hocket.runtime.errors import ConfigError, EngineError, HocketError, RequestError
+from hocket.runtime.outputs import CompletionOutput, Delta, Logprob, RequestOutput, Usage
+from hocket.runtime.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from hocket.launch.llm import LLM
+    from hocket.runtime.rpc.client import AsyncClient, Client
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "Client",
+    "CompletionOutput",
+    "ConfigError",
+    "Delta",
+    "EngineError",
+    "HocketError",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "Usage",
+]
+_LAZY = {"LLM": "hocket.launch.llm", "Client": "hocket.runtime.rpc.client", "AsyncClient": "hocket.runtime.rpc.client"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'hocket' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

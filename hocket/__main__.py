@@ -1,0 +1,3 @@
+from hocket.launch.cli import main
+
+main()

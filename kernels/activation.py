@@ -1,0 +1,47 @@
+"""Gated activations: `act(gate) * up`, where a row holds all gates and then all ups."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from hocket.kernels.chip import await_inputs, dependent_launch
+
+_TORCH_GATES = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
+
+
+@triton.jit
+def apply_gate(gate: tensor, up: tensor, GATE: constexpr) -> tensor:
+    if GATE == "silu":
+        share = tl.sigmoid(gate)
+    elif GATE == "gelu":
+        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    else:
+        tl.static_assert(GATE == "gelu_tanh")
+        share = tl.sigmoid(1.5957691216057308 * gate * (1 + 0.044715 * gate * gate))
+    return gate * share * up
+
+
+@triton.jit
+def _gated(x: tensor, out: tensor, N: constexpr, BLOCK: constexpr, GATE: constexpr, PDL: constexpr) -> None:
+    """One program: BLOCK outputs of one token."""
+    token = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    gate = tl.load(x + token * 2 * N + n, n < N, 0).to(tl.float32)
+    up = tl.load(x + token * 2 * N + N + n, n < N, 0).to(tl.float32)
+    tl.store(out + token * N + n, apply_gate(gate, up, GATE), n < N)
+
+
+def gated(x: Tensor, gate: str) -> Tensor:
+    tokens, width, block = len(x), x.shape[1] // 2, 1024
+    out = x.new_empty(tokens, width)
+    _gated[tokens, triton.cdiv(width, block)](x, out, width, block, gate, **dependent_launch(x.device))
+    return out
+
+
+def gated_twin(x: Tensor, gate: str) -> Tensor:
+    gates, ups = torch.chunk(x.float(), 2, dim=-1)
+    return (_TORCH_GATES[gate](gates) * ups).to(x.dtype)

@@ -1,0 +1,199 @@
+"""Causal attention over the paged cache, with grouped queries and an optional sliding window."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from hocket.kernels.attention_work import AttentionWork, split_target, tile_tokens
+from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.paging import Cache, Tokens
+from hocket.kernels.products import Tile, load_within
+
+# Finite, so that a query that has seen no key yet subtracts it from itself without a NaN.
+NO_SCORE = constexpr(-1e30)
+
+
+@triton.jit
+def _attend(
+    q: tensor, total: tensor, top: tensor, mass: tensor, keys: tensor, values: tensor, pages: tensor,
+    begin: tensor, end: tensor, positions: tensor, length: tensor, scale: tensor,
+    WINDOW: constexpr, KV_HEADS: constexpr, D: constexpr, PAGE: constexpr, BN: constexpr, MASK: constexpr,
+) -> tuple[tensor, tensor, tensor]:  # fmt: skip
+    """Folds key blocks `begin` to `end` into a running softmax in base 2: the weighted values, the highest score, the
+    sum of weights. `keys` and `values` point at one head of page 0; a block never spans two pages."""
+    BD: constexpr = q.shape[1]
+    n, d = tl.arange(0, BN), tl.arange(0, BD)
+    for block in range(begin, end):
+        page = tl.load(pages + block // (PAGE // BN)).to(tl.int64)
+        at = (page * KV_HEADS * PAGE + block % (PAGE // BN) * BN) * D + (n[:, None] * D + d[None, :])
+        if MASK:
+            seen = block * BN + n
+            written = (seen[:, None] < length) & (d[None, :] < D)
+            k, v = tl.load(keys + at, written, 0), tl.load(values + at, written, 0)
+        else:
+            k, v = load_within(keys + at, d[None, :], D, BD), load_within(values + at, d[None, :], D, BD)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if MASK:
+            visible = seen[None, :] <= positions
+            if WINDOW is not None:
+                visible &= seen[None, :] > positions - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        top, mass = new_top, mass * decay + tl.sum(weights, 1)
+    return total, top, mass
+
+
+@triton.jit
+def _decode(
+    q: tensor, keys: tensor, values: tensor, table: tensor, splits: tensor, out: tensor, partial: tensor, sums: tensor,
+    q_stride: tensor, table_stride: tensor, scale: tensor, WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr,
+    D: constexpr, PAGE: constexpr, BG: constexpr, BD: constexpr, BN: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """One program: one split of one context, for all the query heads of one KV head."""
+    kv_head, split = tl.program_id(0), tl.program_id(1)
+    work = splits + split * 8
+    token, row, length = tl.load(work).to(tl.int64), tl.load(work + 1), tl.load(work + 2)
+    part, parts = tl.load(work + 3), tl.load(work + 4)
+    await_inputs(PDL)
+    if parts > 0:
+        g, d = tl.arange(0, BG), tl.arange(0, BD)[None, :]
+        heads, live = kv_head * GROUP + g, (g[:, None] < GROUP) & (d < D)
+        queries = tl.load(q + token * q_stride + heads[:, None] * D + d, live, 0)
+        first = 0 if WINDOW is None else tl.maximum(length - WINDOW, 0) // BN
+        blocks = tl.cdiv(length, BN) - first
+        total, top, mass = _attend(
+            queries, tl.zeros((BG, BD), tl.float32), tl.full((BG,), NO_SCORE, tl.float32), tl.zeros((BG,), tl.float32),
+            keys + kv_head * PAGE * D, values + kv_head * PAGE * D, table + row * table_stride,
+            first + blocks * part // parts, first + blocks * (part + 1) // parts, length - 1, length, scale,
+            WINDOW, KV_HEADS, D, PAGE, BN, True,
+        )  # fmt: skip
+        mass = tl.maximum(mass, 1e-30)  # a split of a short window may be empty
+        total /= mass[:, None]
+        if parts == 1:
+            tl.store(out + (token * KV_HEADS * GROUP + heads[:, None]) * D + d, total, live)
+        else:
+            tl.store(partial + (split * KV_HEADS * GROUP + heads[:, None]) * D + d, total, live)
+            tl.store(sums + split * KV_HEADS * GROUP + heads, top + tl.log2(mass), g < GROUP)
+
+
+@triton.jit
+def _merge(
+    partial: tensor, sums: tensor, merges: tensor, out: tensor,
+    HEADS: constexpr, D: constexpr, BP: constexpr, BD: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """One program: BD channels of one head of one token, from its splits, weighted by their log-sum-exps."""
+    head, work = tl.program_id(0), merges + tl.program_id(1) * 4
+    token, first, parts = tl.load(work).to(tl.int64), tl.load(work + 1), tl.load(work + 2)
+    await_inputs(PDL)
+    if parts > 0:
+        p, d = tl.arange(0, BP)[:, None], tl.program_id(2) * BD + tl.arange(0, BD)[None, :]
+        at = (first + p) * HEADS + head
+        logs = tl.load(sums + at, p < parts, NO_SCORE)
+        results = tl.load(partial + at * D + d, (p < parts) & (d < D), 0)
+        weights = tl.exp2(logs - tl.max(logs))
+        tl.store(out + (token * HEADS + head) * D + d, tl.sum(results * weights, 0)[None, :] / tl.sum(weights), d < D)
+
+
+@triton.jit
+def _prefill(
+    q: tensor, keys: tensor, values: tensor, table: tensor, tiles: tensor, out: tensor,
+    q_stride: tensor, table_stride: tensor, scale: tensor, WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr,
+    D: constexpr, PAGE: constexpr, BM: constexpr, BD: constexpr, BN: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """One program: up to BM consecutive queries of one request, for one head."""
+    head, work = tl.program_id(0), tiles + tl.program_id(1) * 4
+    token, row, start, count = tl.load(work).to(tl.int64), tl.load(work + 1), tl.load(work + 2), tl.load(work + 3)
+    await_inputs(PDL)
+    if count > 0:
+        m, d = tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :]
+        live, length = (m < count) & (d < D), start + count
+        queries = tl.load(q + (token + m) * q_stride + head * D + d, live, 0)
+        keys, values = keys + head // GROUP * PAGE * D, values + head // GROUP * PAGE * D
+        pages = table + row * table_stride
+        total, mass = tl.zeros((BM, BD), tl.float32), tl.zeros((BM,), tl.float32)
+        top = tl.full((BM,), NO_SCORE, tl.float32)
+        if WINDOW is None:
+            masked_from = start // BN
+            total, top, mass = _attend(
+                queries, total, top, mass, keys, values, pages, 0, masked_from, start + m, length, scale,
+                WINDOW, KV_HEADS, D, PAGE, BN, False,
+            )  # fmt: skip
+        else:
+            masked_from = tl.maximum(start + 1 - WINDOW, 0) // BN
+        total, top, mass = _attend(
+            queries, total, top, mass, keys, values, pages, masked_from, tl.cdiv(length, BN), start + m, length, scale,
+            WINDOW, KV_HEADS, D, PAGE, BN, True,
+        )  # fmt: skip
+        tl.store(out + ((token + m) * KV_HEADS * GROUP + head) * D + d, total / tl.maximum(mass, 1e-30)[:, None], live)
+
+
+def decode_tile(group: int, head_size: int, itemsize: int, chip: Chip) -> Tile:
+    k = max(16, triton.next_power_of_2(head_size))
+    return Tile(max(16, triton.next_power_of_2(group)), 64 if k * itemsize <= 256 else 16, k, 4, 3)
+
+
+def prefill_tile(head_size: int, itemsize: int, chip: Chip) -> Tile:
+    m, k = tile_tokens(head_size, itemsize), max(16, triton.next_power_of_2(head_size))
+    return Tile(m, 128 if chip.roomy else 32, k, 8, 3) if m == 128 else Tile(m, 16, k, 4, 2)
+
+
+def attention(q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None) -> Tensor:
+    """`q` is [tokens, heads, size], whose keys are cached already. Padding's part of the result stays unwritten."""
+    (count, heads, size), (_, kv_heads, page_size, _) = q.shape, cache.keys.shape
+    out, table, chip = q.new_empty(count, heads * size), tokens.page_table, chip_of(q.device)
+    shapes = (
+        q.stride(0),
+        table.stride(0),
+        scale * math.log2(math.e),
+        window,
+        kv_heads,
+        heads // kv_heads,
+        size,
+        page_size,
+    )
+    if len(work.tiles):
+        tile = prefill_tile(size, q.itemsize, chip)
+        _prefill[heads, len(work.tiles)](
+            q, *cache, table, work.tiles, out, *shapes, tile.m, tile.k, min(tile.n, page_size),
+            num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(q.device),
+        )  # fmt: skip
+    if len(work.splits):
+        tile = decode_tile(heads // kv_heads, size, q.itemsize, chip)
+        sums = q.new_empty(len(work.splits), heads, dtype=torch.float32)
+        partial = sums.new_empty(len(work.splits), heads, size)
+        _decode[kv_heads, len(work.splits)](
+            q, *cache, table, work.splits, out, partial, sums, *shapes, tile.m, tile.k, min(tile.n, page_size),
+            num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(q.device),
+        )  # fmt: skip
+        if len(work.merges):
+            most_parts = triton.next_power_of_2(split_target(kv_heads, chip))
+            block = min(tile.k, max(16, 4096 // most_parts))
+            _merge[heads, len(work.merges), triton.cdiv(size, block)](
+                partial, sums, work.merges, out, heads, size, most_parts, block, **dependent_launch(q.device)
+            )
+    return out
+
+
+def attention_twin(
+    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None
+) -> Tensor:
+    """Goes by `tokens` alone, so comparing it with the kernels checks the work lists too."""
+    out, page_size = torch.zeros_like(q, memory_format=torch.contiguous_format), cache.keys.shape[2]
+    for row in tokens.rows[tokens.rows >= 0].unique().tolist():
+        for mine in (tokens.rows == row).nonzero()[:, 0].split(1024):
+            positions = tokens.positions[mine, None]
+            seen = torch.arange(int(positions[-1]) + 1, device=q.device)
+            pages = tokens.page_table[row, seen // page_size]
+            k, v = (part[pages, :, seen % page_size].transpose(0, 1)[None] for part in cache)
+            visible = (seen <= positions) & (seen > positions - (window or len(seen)))
+            queries = q[mine].transpose(0, 1)[None]
+            result = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
+            out[mine] = result[0].transpose(0, 1)
+    return out.flatten(1)

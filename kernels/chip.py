@@ -1,0 +1,46 @@
+"""What a kernel may assume about the GPU, and the two halves of a dependent launch."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.language import constexpr
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+class Chip(NamedTuple):
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that one program may use
+
+    @property
+    def roomy(self) -> bool:
+        """Whether shared memory holds the deep pipelines that were measured on an H100."""
+        return self.shared_bytes >= 227 * 1024
+
+
+@functools.cache
+def chip_of(device: torch.device) -> Chip:
+    if device.type != "cuda":  # Triton's interpreter
+        return Chip(0, 4, 0)
+    gpu = torch.cuda.get_device_properties(device)
+    return Chip(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+def dependent_launch(device: torch.device) -> dict[str, bool]:
+    """Launch options that let a kernel start while the one before it still runs."""
+    supported = chip_of(device).capability >= 90
+    return {"PDL": supported, "launch_pdl": supported}
+
+
+@triton.jit
+def await_inputs(PDL: constexpr) -> None:
+    """Lets the next kernel start, then waits until all earlier ones have finished.
+
+    Before this call a program may read only what is constant over a step: weights, the batch and the page table.
+    It may write nothing. Every program must reach it, even an idle one, or the kernels after it would not wait either.
+    """
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()

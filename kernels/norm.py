@@ -1,0 +1,50 @@
+"""RMSNorm, fused with the residual add before it."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from hocket.kernels.chip import await_inputs, dependent_launch
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+@triton.jit
+def _rms_norm(
+    x: tensor, add: tensor, weight: tensor, out: tensor, eps: tensor, N: constexpr, BLOCK: constexpr, PDL: constexpr
+) -> None:
+    """One program: one token."""
+    n = tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * N + n
+    gain = tl.load(weight + n, n < N, 0).to(tl.float32)
+    await_inputs(PDL)
+    value = tl.load(x + at, n < N, 0).to(tl.float32)
+    if add is not None:
+        value += tl.load(add + at, n < N, 0).to(tl.float32)
+        tl.store(x + at, value, n < N)
+    tl.store(out + at, value * tl.rsqrt(tl.sum(value * value) / N + eps) * gain, n < N)
+
+
+def rms_norm(x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+    """Adds `add` to `x` in place, if given, and returns the normalized `x`."""
+    out, block = torch.empty_like(x), triton.next_power_of_2(x.shape[1])
+    _rms_norm[(len(x),)](
+        x, add, norm.weight, out, norm.eps, x.shape[1], block,
+        num_warps=min(8, max(1, block // 512)), **dependent_launch(x.device),
+    )  # fmt: skip
+    return out
+
+
+def rms_norm_twin(x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+    value = x.float()
+    if add is not None:
+        value = value + add
+        x.copy_(value)
+    return (value * torch.rsqrt(value.square().mean(-1, keepdim=True) + norm.eps) * norm.weight).to(x.dtype)

@@ -1,0 +1,64 @@
+"""`hocket generate`: answers prompts from the command line."""
+
+import argparse
+import json
+import queue
+import re
+import sys
+from collections.abc import Iterator
+
+from hocket.launch.flags import add_engine_flags, engine_options
+from hocket.launch.replica import start_replica
+from hocket.runtime.errors import HocketError, RequestError
+from hocket.runtime.frontend.choice import Stream
+from hocket.runtime.outputs import Delta, join_deltas
+from hocket.runtime.sampling_params import SamplingParams
+
+_SAMPLING = {"max_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add_engine_flags(parser)
+    parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="each is answered on its own")
+    parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each prompt")
+    group = parser.add_argument_group("sampling", "By default 1024 tokens at most, and the model's own settings.")
+    for name, kind in _SAMPLING.items():
+        group.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N" if kind is int else "X")
+    parser.set_defaults(max_tokens=1024)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    given = {name: value for name in _SAMPLING if (value := getattr(arguments, name)) is not None}
+    SamplingParams(**given)  # Mistakes should not wait for the model to load.
+    if not all(arguments.prompts):
+        raise RequestError("The prompt is empty.")
+    prompts = [
+        text if arguments.raw else {"messages": [{"role": "user", "content": text}]} for text in arguments.prompts
+    ]
+    with start_replica(engine_options(arguments)) as frontend:
+        params = frontend.sampling_params(**given)
+        inboxes: list[queue.SimpleQueue[Delta | HocketError]] = [queue.SimpleQueue() for _ in prompts]
+        frontend.submit(
+            [Stream(frontend.accept(p, params), inbox.put) for p, inbox in zip(prompts, inboxes, strict=True)]
+        )
+        for inbox in inboxes:
+            if arguments.json:
+                answer = join_deltas("", None, list(_deltas(inbox))).outputs[0]
+                print(
+                    json.dumps({key: getattr(answer, key) for key in ("text", "token_ids", "finish_reason")}),
+                    flush=True,
+                )
+                continue
+            for delta in _deltas(inbox):
+                text = _TERMINAL_CONTROLS.sub("", delta.text) if sys.stdout.isatty() else delta.text
+                print(text, end="\n" if delta.finish_reason else "", flush=True)
+
+
+def _deltas(inbox: queue.SimpleQueue[Delta | HocketError]) -> Iterator[Delta]:
+    while isinstance(news := inbox.get(), Delta):
+        yield news
+        if news.finish_reason:
+            return
+    raise news

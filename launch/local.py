@@ -1,0 +1,61 @@
+"""Starts a replica as plain processes on this machine."""
+
+import os
+import socket
+
+from msgspec import Struct
+
+from hocket.launch.child import Child, read_orders
+from hocket.runtime.engine.channel import Address
+from hocket.runtime.engine.worker_messages import Deployment
+from hocket.runtime.errors import EngineError
+
+LOOPBACK = "127.0.0.1"
+
+
+class _Orders(Struct):
+    deployment: Deployment
+    controller: Address
+    rank: int | None = None  # None for the controller, which gets the listening socket
+    listener: int = -1
+
+
+class LocalLauncher:
+    def __init__(self, deployment: Deployment) -> None:
+        with socket.create_server((LOOPBACK, 0), backlog=1024) as listener:
+            self._address: Address = listener.getsockname()
+            orders = _Orders(deployment, self._address, listener=listener.fileno())
+            self._children = {"The controller": Child(__name__, orders, [listener.fileno()])}
+        for rank in range(deployment.options.tensor_parallel_size):
+            self._children[f"The worker of rank {rank}"] = Child(__name__, _Orders(deployment, self._address, rank))
+
+    def controller_address(self) -> Address:
+        return self._address
+
+    def check(self) -> None:
+        for name, child in self._children.items():
+            if child.exit_status is not None:
+                raise EngineError(f"{name} exited with status {child.exit_status}.")
+
+    def stop(self) -> None:
+        for child in self._children.values():
+            child.dismiss()
+        for child in self._children.values():
+            child.reap(5)
+
+
+def _main() -> None:
+    orders = read_orders(_Orders)
+    if orders.rank is None:
+        from hocket.runtime.engine.controller import Controller
+
+        Controller(orders.deployment).run(socket.socket(fileno=orders.listener))
+    else:
+        from hocket.workers.worker import Worker
+
+        Worker(orders.deployment, orders.rank, LOOPBACK, orders.controller).run()
+    os._exit(0)  # An orderly exit would wait for collectives whose peers are gone.
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,189 @@
+"""The process that owns a replica's Ray actors, and the embedded Ray if no cluster is joined."""
+
+import _thread
+import contextlib
+import logging
+import math
+import os
+import secrets
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hocket.launch.child import read_orders
+from hocket.launch.local import LOOPBACK
+from hocket.launch.ray_launcher import DriverOrders, Placed
+from hocket.runtime.engine.channel import Address
+from hocket.runtime.engine.worker_messages import Deployment, Failure
+from hocket.runtime.errors import ConfigError, EngineError
+from hocket.runtime.options import EngineOptions
+
+PLACEMENT_SECONDS = 30  # for a cluster that is large enough, but busy
+TOO_SMALL_SECONDS = 5  # for one that is too small, in case nodes are just joining
+
+
+class HocketController:
+    def listen(self) -> Address:
+        import ray
+
+        self._listener = socket.create_server((ray.util.get_node_ip_address(), 0), backlog=1024)
+        host, port = self._listener.getsockname()
+        return host, port
+
+    def run(self, deployment: bytes) -> None:
+        from hocket.runtime.engine.controller import Controller
+
+        Controller(msgspec.msgpack.decode(deployment, type=Deployment)).run(self._listener)
+
+
+class HocketWorker:
+    def run(self, deployment: bytes, rank: int, controller: Address, environment: dict[str, str]) -> None:
+        os.environ.update(environment)
+        import ray
+
+        from hocket.workers.worker import Worker
+
+        Worker(
+            msgspec.msgpack.decode(deployment, type=Deployment), rank, ray.util.get_node_ip_address(), controller
+        ).run()
+
+
+@contextlib.contextmanager
+def _embedded_ray(ranks: int) -> Iterator[dict[str, str]]:
+    """A private Ray that contacts nothing. Gives the environment variables that workers must put back."""
+    restore = {"HOME": str(Path.home())}
+    with tempfile.TemporaryDirectory(prefix="hocket-") as home:
+        # Even with reports off, Ray asks cloud metadata services where it runs, unless it finds this file.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        os.environ.update(
+            HOME=home,
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this is what keeps Ray on loopback
+            RAY_AUTH_MODE="token",
+            RAY_AUTH_TOKEN=secrets.token_hex(32),
+            RAY_memory_monitor_refresh_ms="0",  # it would take mapped weights for a leak
+        )
+        import ray
+
+        try:
+            ray.init(
+                "local",
+                num_cpus=ranks,  # Ranks are what the user asked for, however few the cores.
+                object_store_memory=80 * 2**20,  # the least that Ray accepts; nothing is stored
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                _node_ip_address=LOOPBACK,
+            )
+            yield restore
+        finally:
+            _leave()
+
+
+@contextlib.contextmanager
+def _joined_ray(address: str) -> Iterator[dict[str, str]]:
+    if "://" in address:
+        raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of the cluster. Ray Client cannot be used.")
+    host, _, port = address.rpartition(":")
+    try:
+        if address != "auto":  # Ray itself would retry for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        import ray
+
+        ray.init(address, logging_level=logging.ERROR)
+    except (OSError, ValueError, OverflowError) as error:
+        raise ConfigError(f"No Ray cluster answers at {address!r} (HOST:PORT or auto): {error}") from None
+    try:
+        yield {}
+    finally:
+        _leave()
+
+
+def _leave() -> None:
+    """Ends the job, and with it the actors and the placement group."""
+    import ray
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    ray.shutdown(wait_for_processes=True)
+
+
+def _place(options: EngineOptions) -> tuple[Any, float]:
+    """A placement group with a bundle for each rank, and a rank's share of a GPU."""
+    import ray
+
+    ranks, gpus = options.tensor_parallel_size, ray.cluster_resources().get("GPU", 0)
+    share = float(options.device == "cuda" or (options.device == "auto" and gpus > 0))
+    if share and not options.ray_address:  # On this machine, ranks that outnumber the GPUs share them.
+        share = math.floor(1e4 / math.ceil(ranks / gpus)) / 1e4 if gpus else 0
+    bundle = {"CPU": 1.0} | ({"GPU": share} if share else {})
+    group, started = ray.util.placement_group([bundle] * ranks, strategy="PACK"), time.monotonic()
+    while not group.wait(0.5):
+        total, free = ray.cluster_resources(), ray.available_resources()
+        too_small = any(total.get(name, 0) < amount * ranks for name, amount in bundle.items())
+        if time.monotonic() - started > (TOO_SMALL_SECONDS if too_small else PLACEMENT_SECONDS):
+            ray.util.remove_placement_group(group)
+            needed = " and ".join(f"{amount * ranks:g} {name}" for name, amount in bundle.items())
+            found = " and ".join(f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name in bundle)
+            raise ConfigError(
+                f"{ranks} ranks need {needed}, and the Ray cluster has {found}. Add nodes, or lower --tp."
+            )
+    return group, share
+
+
+def _drive(deployment: Deployment, environment: dict[str, str], reply: Callable[[Placed], None]) -> None:
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+    group, share = _place(deployment.options)
+
+    def start(actor: type, rank: int, **resources: float) -> Any:
+        placement = PlacementGroupSchedulingStrategy(group, rank)
+        remote: Any = ray.remote(actor)
+        return remote.options(scheduling_strategy=placement, **resources).remote()
+
+    controller, encoded = start(HocketController, 0, num_cpus=0), msgspec.msgpack.encode(deployment)
+    workers = [
+        start(HocketWorker, r, num_cpus=1, num_gpus=share) for r in range(deployment.options.tensor_parallel_size)
+    ]
+    address: Any = ray.get(controller.listen.remote())
+    runs = {controller.run.remote(encoded): "The controller"}
+    for rank, worker in enumerate(workers):
+        runs[worker.run.remote(encoded, rank, address, environment)] = f"The worker of rank {rank}"
+    reply(Placed(address))
+    (ended,), _ = ray.wait(list(runs))
+    try:
+        ray.get(ended)
+    except ray.exceptions.RayError as error:
+        time.sleep(1)  # The controller may know more, and needs a moment to say it.
+        raise EngineError(f"{runs[ended]} died: {getattr(error, 'cause', error)!r}") from None
+
+
+def main() -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
+        orders = read_orders(DriverOrders, on_dismissal=_thread.interrupt_main)
+        os.set_inheritable(orders.reply_fd, False)
+        options = orders.deployment.options
+
+        def reply(message: Placed | Failure) -> None:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(orders.reply_fd, msgspec.json.encode(message) + b"\n")
+
+        try:
+            cluster = (
+                _joined_ray(options.ray_address) if options.ray_address else _embedded_ray(options.tensor_parallel_size)
+            )
+            with cluster as environment:
+                _drive(orders.deployment, environment, reply)
+        except Exception as error:
+            reply(Failure.of(error, "Ray"))
+    os.killpg(0, signal.SIGKILL)  # This process leads its own group: nothing that Ray started is left.
+
+
+if __name__ == "__main__":
+    main()

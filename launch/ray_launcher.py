@@ -1,0 +1,51 @@
+"""Starts a replica on Ray, through a driver process of its own.
+
+So Ray's imports, signal handlers and one-connection-a-process rule stay out of the user's program, and the driver is
+still there to take the replica down when that program is killed.
+"""
+
+import os
+
+import msgspec
+
+from hocket.launch.child import Child
+from hocket.runtime.engine.channel import Address
+from hocket.runtime.engine.worker_messages import Deployment, Failure, Message
+from hocket.runtime.errors import EngineError
+
+
+class DriverOrders(msgspec.Struct):
+    deployment: Deployment
+    reply_fd: int
+
+
+class Placed(Message):
+    controller: Address
+
+
+class RayLauncher:
+    def __init__(self, deployment: Deployment) -> None:
+        replies, reply_fd = os.pipe()
+        self._replies = os.fdopen(replies, "rb")
+        self._driver = Child("hocket.launch.ray_driver", DriverOrders(deployment, reply_fd), [reply_fd])
+        os.close(reply_fd)
+
+    def controller_address(self) -> Address:
+        return self._reply().controller
+
+    def check(self) -> None:
+        if self._driver.exit_status is not None:
+            self._reply()
+
+    def stop(self) -> None:
+        self._driver.dismiss()
+        self._driver.reap(30)
+        self._replies.close()
+
+    def _reply(self) -> Placed:
+        if not (line := self._replies.readline()):
+            raise EngineError("The Ray driver exited.")
+        reply: Placed | Failure = msgspec.json.decode(line, type=Placed | Failure)
+        if isinstance(reply, Failure):
+            raise reply.error()
+        return reply

@@ -1,0 +1,101 @@
+"""Wires a replica together: the launcher's processes, and a front end in this one."""
+
+import contextlib
+import logging
+import secrets
+import selectors
+from collections.abc import Iterator
+from typing import Protocol
+
+from tqdm import tqdm
+
+from hocket.launch.local import LocalLauncher
+from hocket.launch.ray_launcher import RayLauncher
+from hocket.runtime.engine.channel import Address, Channel
+from hocket.runtime.engine.frontend_messages import Attach, Ready, ToFrontend
+from hocket.runtime.engine.worker_messages import Deployment, Failure, Progress
+from hocket.runtime.errors import EngineError
+from hocket.runtime.frontend.frontend import Frontend
+from hocket.runtime.frontend.text import Text
+from hocket.runtime.model.checkpoint import open_checkpoint
+from hocket.runtime.model.sharding import shard_model
+from hocket.runtime.options import EngineOptions
+
+log = logging.getLogger("hocket")
+
+
+class Launcher(Protocol):
+    def controller_address(self) -> Address: ...
+
+    def check(self) -> None:
+        """Raises if a process has ended."""
+
+    def stop(self) -> None:
+        """Returns once no process is left."""
+
+
+@contextlib.contextmanager
+def start_replica(options: EngineOptions) -> Iterator[Frontend]:
+    checkpoint = open_checkpoint(options)
+    shard_model(
+        checkpoint.shape, options.tensor_parallel_size, options.enable_expert_parallel
+    )  # fails before any start
+    deployment = Deployment(options, checkpoint.shape, str(checkpoint.folder), secrets.token_bytes(32))
+    launcher: Launcher = (RayLauncher if options.uses_ray else LocalLauncher)(deployment)
+    try:
+        text = None if options.skip_tokenizer_init else Text(checkpoint.folder)
+        channel, ready = _attach(launcher, deployment.key)
+        with contextlib.closing(Frontend(channel, ready, checkpoint, text)) as frontend:
+            _announce(ready, options)
+            yield frontend
+    finally:
+        launcher.stop()
+
+
+def _attach(launcher: Launcher, key: bytes) -> tuple[Channel, Ready]:
+    try:
+        channel = Channel.connect(launcher.controller_address(), key, ToFrontend)
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(channel.close)
+            channel.send(Attach())
+            ready = _await_ready(channel, launcher)
+            on_error.pop_all()
+    except OSError as error:
+        launcher.check()
+        raise EngineError(f"The controller was lost while starting: {error}.") from None
+    return channel, ready
+
+
+def _await_ready(channel: Channel, launcher: Launcher) -> Ready:
+    bar = tqdm(
+        desc="Starting", disable=None, leave=False, bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}", total=1
+    )
+    with bar, selectors.DefaultSelector() as selector:
+        selector.register(channel, selectors.EVENT_READ)
+        while True:
+            if not selector.select(0.2):
+                launcher.check()
+                bar.refresh()
+                continue
+            match channel.receive():
+                case Ready() as ready:
+                    return ready
+                case Failure() as failure:
+                    raise failure.error()
+                case Progress(stage, done, total):
+                    bar.n, bar.total = done, total
+                    bar.set_description_str(stage)
+
+
+def _announce(ready: Ready, options: EngineOptions) -> None:
+    first = ready.workers[0]
+    ranks = f"{len(ready.workers)} ranks" if len(ready.workers) > 1 else "1 rank"
+    log.info(
+        "%s: %s on %s, %s, %d tokens of cache", options.model, ranks, first.device, ready.plan.dtype, ready.cache_tokens
+    )
+    if first.sharers > 1 and first.kind == "cuda":
+        log.warning("There are more ranks than GPUs, so ranks take turns on one. This is for testing, and is slow.")
+    if ready.max_model_len < ready.plan.max_model_len:
+        log.warning(
+            "The cache limits a request to %d tokens, of the model's %d.", ready.max_model_len, ready.plan.max_model_len
+        )

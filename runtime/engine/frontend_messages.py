@@ -1,0 +1,65 @@
+"""What the front end and the controller say to each other. Here a request is one choice, in token ids."""
+
+from msgspec import Struct
+
+from hocket.runtime.engine.worker_messages import Failure, Message, Progress, Sampling, Scores
+from hocket.runtime.planner import Plan
+
+
+class Attach(Message):
+    """The front end's first word."""
+
+
+class WorkerInfo(Struct, frozen=True):
+    rank: int
+    node: str
+    pid: int
+    kind: str
+    device: str
+    sharers: int
+    graphs: int
+
+
+class Ready(Message):
+    plan: Plan
+    max_model_len: int
+    cache_tokens: int
+    workers: list[WorkerInfo]
+
+
+class NewRequest(Struct, array_like=True, gc=False):
+    id: int
+    token_ids: list[int]
+    max_tokens: int
+    sampling: Sampling
+
+
+class Submit(Message):
+    requests: list[NewRequest]
+
+
+class Cancel(Message):
+    ids: list[int]
+
+
+class Stats(Struct, array_like=True, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+    preemptions: int = 0
+
+
+class Outputs(Message):
+    """One step's news: request `ids[i]` gained `token_ids[i]`. The rest is by request id, for those that it concerns."""
+
+    ids: list[int] = []
+    token_ids: list[int] = []
+    finished: dict[int, str] = {}
+    logprobs: dict[int, Scores] = {}
+    prompt_logprobs: dict[int, list[Scores]] = {}
+    cached_tokens: dict[int, int] = {}
+    stats: Stats = Stats()
+
+
+FromFrontend = Attach | Submit | Cancel
+ToFrontend = Progress | Ready | Outputs | Failure

@@ -1,0 +1,194 @@
+"""Decides what each step computes. Prefill, decode, prefix hits and recomputation are one case: a request has tokens
+that are not in the cache yet, and gets as many of them as the budget allows.
+
+Workers run steps strictly in order. So a page counts as written once its step is scheduled, and a row or a page can go
+to another request while a step that uses it is still in flight.
+"""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+
+from hocket.runtime.engine.frontend_messages import NewRequest, Outputs, Stats
+from hocket.runtime.engine.page_pool import PagePool, page_hash
+from hocket.runtime.engine.worker_messages import NewRow, PromptSpan, Sampling, StepPlan, StepResult
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: int
+    token_ids: list[int]  # those that the host has seen
+    sampling: Sampling
+    prompt_length: int
+    final_length: int
+    length: int  # counts the tokens that steps in flight will draw, too
+    computed: int = 0
+    scored: int = 0  # prompt positions whose logprobs are scheduled
+    row: int = -1
+    pages: list[int] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)
+    published: int = 0  # pages
+    cached_tokens: int = 0
+    finished: bool = False
+
+
+class Scheduler:
+    def __init__(self, pages: int, page_size: int, rows: int, step_tokens: int, prefix_caching: bool) -> None:
+        self._pool, self._page_size = PagePool(pages), page_size
+        self._step_tokens, self._prefix_caching = step_tokens, prefix_caching
+        self._free_rows = list(range(rows - 1, -1, -1))
+        self._waiting: OrderedDict[int, Request] = OrderedDict()
+        self._running: dict[int, Request] = {}  # oldest first
+        self._in_flight: deque[tuple[list[Request], list[Request]]] = deque()  # who samples, and who is scored
+        self._out_of_pages = False  # spares looking up the first waiting request again until something is freed
+        self._preemptions = 0
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(len(self._running), len(self._waiting), self._pool.size - self._pool.free, self._preemptions)
+
+    def add(self, new: NewRequest) -> None:
+        length = len(new.token_ids)
+        request = Request(new.id, new.token_ids, new.sampling, length, length + new.max_tokens, length)
+        request.scored = length - 1 if new.sampling.prompt_logprobs is None else 0
+        self._waiting[new.id] = request
+
+    def cancel(self, request_id: int) -> None:
+        if request := self._running.get(request_id) or self._waiting.get(request_id):
+            self._finish(request)
+
+    def schedule(self) -> StepPlan | None:
+        plan, budget = StepPlan([], [], [], []), self._step_tokens
+        owners: tuple[list[Request], list[Request]] = ([], [])
+        for request in list(self._running.values()):
+            if not budget or request.row < 0:  # Preemption takes the newest, so all that follow are gone too.
+                break
+            if request.length == request.final_length:
+                continue
+            if request.length > len(request.pages) * self._page_size and not self._grow(request, plan):
+                break
+            budget -= self._advance(request, budget, plan, owners)
+        while budget and (admitted := self._admit(plan)):
+            budget -= self._advance(admitted, budget, plan, owners)
+        if not plan.rows:
+            return None
+        self._in_flight.append(owners)
+        return plan
+
+    def retire(self, result: StepResult) -> Outputs:
+        """Takes in the oldest step in flight. A token drawn for a request that has ended since is dropped."""
+        (sampled, scored), outputs = self._in_flight.popleft(), Outputs()
+        for request, scores in zip(scored, result.prompt_logprobs, strict=True):
+            outputs.prompt_logprobs[request.id] = scores
+        for index, chosen in result.logprobs.items():
+            outputs.logprobs[sampled[index].id] = chosen
+        for request, token in zip(sampled, result.token_ids, strict=True):
+            if request.finished:
+                continue
+            request.token_ids.append(token)
+            outputs.ids.append(request.id)
+            outputs.token_ids.append(token)
+            length = len(request.token_ids)
+            if length % self._page_size <= 1:
+                self._publish(request)
+            if token in request.sampling.stop_token_ids or length == request.final_length:
+                outputs.finished[request.id] = "stop" if token in request.sampling.stop_token_ids else "length"
+                self._finish(request)
+            if length == request.prompt_length + 1:
+                outputs.cached_tokens[request.id] = request.cached_tokens
+        outputs.stats = self.stats
+        return outputs
+
+    def _advance(
+        self, request: Request, budget: int, plan: StepPlan, owners: tuple[list[Request], list[Request]]
+    ) -> int:
+        start, stop, index = request.computed, min(request.length, request.computed + budget), len(plan.rows)
+        plan.rows.append(request.row)
+        plan.starts.append(start)
+        plan.counts.append(stop - start)
+        request.computed = stop
+        if stop - start > 1 or start < request.prompt_length:
+            self._publish(request)
+            if request.scored < (scored := min(stop, request.prompt_length - 1)):
+                plan.prompt_spans.append(
+                    PromptSpan(index, request.scored, scored, request.sampling.prompt_logprobs or 0)
+                )
+                owners[1].append(request)
+                request.scored = scored
+        if stop == request.length:
+            if request.sampling.logprobs is not None:
+                plan.logprobs[len(plan.samples)] = request.sampling.logprobs
+            plan.samples.append(index)
+            owners[0].append(request)
+            request.length += 1
+        return stop - start
+
+    def _admit(self, plan: StepPlan) -> Request | None:
+        """Starts the first waiting request, if there are pages for all that it has: a half-read prompt is never stuck."""
+        if not self._waiting or not self._free_rows or self._out_of_pages:
+            return None
+        request, size = next(iter(self._waiting.values())), self._page_size
+        if request.length > len(request.token_ids):  # preempted, with its last token still in flight
+            return None
+        # Logits are not cached: the last token is always computed, and so is any that still wants its logprobs.
+        reusable = (request.scored if request.scored < request.prompt_length - 1 else request.length - 1) // size
+        found = self._pool.find(self._hashes(request, reusable)[:reusable]) if self._prefix_caching else []
+        pages = self._pool.take(found, -(-request.length // size) - len(found))
+        if pages is None:
+            self._out_of_pages = True
+            return None
+        request.row, request.pages = self._free_rows.pop(), pages
+        request.computed, request.published = len(found) * size, len(found)
+        if request.length == request.prompt_length:
+            request.cached_tokens = request.computed
+        self._running[request.id] = self._waiting.pop(request.id)
+        plan.new_rows.append(NewRow(request.row, request.token_ids.copy(), request.prompt_length, request.sampling))
+        plan.new_pages.extend((request.row, place, page) for place, page in enumerate(pages))
+        return request
+
+    def _grow(self, request: Request, plan: StepPlan) -> bool:
+        """Finds one more page, preempting the newest requests for it; false if that came to be this one."""
+        while not (pages := self._pool.take((), 1)):
+            victim = next(reversed(self._running.values()))
+            self._evict(victim)
+            if victim.length < victim.final_length:  # Otherwise it only awaits its last token.
+                self._preemptions += 1
+            self._waiting[victim.id] = victim
+            self._waiting.move_to_end(victim.id, last=False)
+            if victim is request:
+                return False
+        plan.new_pages.append((request.row, len(request.pages), pages[0]))
+        request.pages += pages
+        return True
+
+    def _hashes(self, request: Request, count: int) -> list[bytes]:
+        hashes, size = request.hashes, self._page_size
+        for place in range(len(hashes), count):
+            hashes.append(
+                page_hash(hashes[-1] if hashes else b"", request.token_ids[place * size : (place + 1) * size])
+            )
+        return hashes
+
+    def _publish(self, request: Request) -> None:
+        if self._prefix_caching:
+            full = min(request.computed, len(request.token_ids)) // self._page_size
+            for place in range(request.published, full):
+                self._pool.publish(request.pages[place], self._hashes(request, full)[place])
+            request.published = full
+
+    def _evict(self, request: Request) -> None:
+        del self._running[request.id]
+        self._pool.release(request.pages)
+        self._free_rows.append(request.row)
+        request.row, request.pages, request.computed, self._out_of_pages = -1, [], 0, False
+
+    def _finish(self, request: Request) -> None:
+        request.finished = True
+        if request.row >= 0:
+            self._evict(request)
+        else:
+            del self._waiting[request.id]
+            self._out_of_pages = False

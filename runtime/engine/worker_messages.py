@@ -1,0 +1,132 @@
+"""What the controller and its workers say to each other, in the order in which they say it."""
+
+from msgspec import Struct
+
+from hocket.runtime.errors import ConfigError, EngineError, HocketError
+from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.options import EngineOptions
+from hocket.runtime.planner import Hardware, Plan
+
+
+class Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Deployment(Struct, frozen=True):
+    """What every process of a replica is started with."""
+
+    options: EngineOptions
+    shape: ModelShape
+    folder: str
+    key: bytes
+
+
+class Failure(Message):
+    message: str
+    users_fault: bool = False
+
+    @classmethod
+    def of(cls, error: Exception, who: str) -> "Failure":
+        text = str(error) if isinstance(error, HocketError) else f"{who} failed: {type(error).__name__}: {error}"
+        return cls(" ".join(text.split()), isinstance(error, ConfigError))
+
+    def error(self) -> HocketError:
+        return (ConfigError if self.users_fault else EngineError)(self.message)
+
+
+class Hello(Message):
+    rank: int
+    hardware: Hardware
+    device_id: str  # equal for ranks that share a GPU, or a host's memory
+    store_port: int  # where rank 0 waits for the others
+    host: str
+    pid: int
+
+
+class Load(Message):
+    plan: Plan
+    store: tuple[str, int]
+    sharers: int  # how many ranks use this rank's device
+
+
+class Progress(Message):
+    stage: str
+    done: int
+    total: int
+
+
+class Loaded(Message):
+    room: int  # for this many tokens of cache
+
+
+class Allocate(Message):
+    pages: int
+
+
+class Allocated(Message):
+    graphs: int
+
+
+class Sampling(Struct, array_like=True, gc=False):
+    """A request's sampling settings, checked, and in the form in which the kernels read them."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    top_k: int = 0
+    noise_key: tuple[int, int] = (0, 0)
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    logit_bias: dict[int, float] = {}
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class NewRow(Struct, array_like=True, gc=False):
+    row: int
+    token_ids: list[int]  # after a preemption, the prompt and the answer so far
+    prompt_length: int
+    sampling: Sampling
+
+
+class PromptSpan(Struct, array_like=True, gc=False):
+    """Prompt positions in this step whose following tokens want logprobs."""
+
+    index: int  # in the plan's lists
+    start: int
+    stop: int
+    top: int
+
+
+class StepPlan(Message):
+    """Row `rows[i]` computes `counts[i]` tokens from position `starts[i]`."""
+
+    rows: list[int]
+    starts: list[int]
+    counts: list[int]
+    samples: list[int]  # the indices that reach their request's end, and draw a token
+    new_rows: list[NewRow] = []
+    new_pages: list[tuple[int, int, int]] = []  # row, place in its table, page
+    logprobs: dict[int, int] = {}  # index in `samples`: how many alternatives
+    prompt_spans: list[PromptSpan] = []
+
+
+class Scores(Struct, array_like=True, gc=False):
+    """Logprobs at one position: of the token that stands there, and then of the likeliest ones in order."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    rank: int
+
+
+class StepResult(Message):
+    token_ids: list[int]  # one for each of the plan's samples
+    logprobs: dict[int, Scores] = {}
+    prompt_logprobs: list[list[Scores]] = []  # one list for each of the plan's spans
+
+
+ToWorker = Load | Allocate | StepPlan
+FromWorker = Hello | Progress | Loaded | Allocated | StepResult | Failure

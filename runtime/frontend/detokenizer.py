@@ -1,0 +1,68 @@
+"""Token ids to text, a token at a time, holding back whatever may yet turn out to be part of something else."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+_CONTEXT = 4  # prompt tokens; some tokenizers drop a space at the start of a text, and an answer is not one
+
+
+class Detokenizer:
+    """Gives whole characters. All that it gives, with `flush`, adds up to one decode of all the tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+        context = list(prompt[-_CONTEXT:])
+        self._restart([] if self._decode(context).endswith("\ufffd") else context)
+
+    def add(self, token: int) -> str:
+        try:
+            text = self._stream.step(self._tokenizer, token)
+        except Exception:  # A stray byte token made earlier text decode differently, which the stream refuses.
+            held = self._held
+            self._restart([])
+            return "".join(self.add(earlier) for earlier in [*held, token])
+        self._held.append(token)
+        if text is not None:
+            self._given, self._held = self._held, []
+        return text or ""
+
+    def flush(self) -> str:
+        """The unfinished character at the end, if there is one."""
+        given, whole = self._decode(self._given), self._decode(self._given + self._held)
+        return whole[len(given) :] if whole.startswith(given) else self._decode(self._held)
+
+    def _restart(self, context: list[int]) -> None:
+        self._stream = DecodeStream(context, skip_special_tokens=self._skip)
+        self._given = context
+        self._held: list[int] = []
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=self._skip))
+
+
+class StopStrings:
+    """Passes text through until a stop string ends, and never any part of that string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self.held = stops, ""
+        self._matched = [0] * len(stops)  # how much of each the held text ends with
+
+    def add(self, text: str, may_stop: bool) -> tuple[str, str | None]:
+        """The text that is safe to send, and the stop string that was met, if one was."""
+        old, text = len(self.held), self.held + text
+        if may_stop:
+            found = [(text.find(stop, old - done), stop) for stop, done in zip(self._stops, self._matched, strict=True)]
+            if ends := [(at + len(stop), at, stop) for at, stop in found if at >= 0]:
+                _, at, stop = min(ends)
+                self.held = ""
+                return text[:at], stop
+        for index, stop in enumerate(self._stops):
+            at = text.find(stop[0], max(old - self._matched[index], len(text) - len(stop) + 1))
+            while at >= 0 and not stop.startswith(text[at:]):
+                at = text.find(stop[0], at + 1)
+            self._matched[index] = len(text) - at if at >= 0 else 0
+        safe = len(text) - max(self._matched)
+        self.held = text[safe:]
+        return text[:safe], None

@@ -1,0 +1,108 @@
+"""Checks a user's request against the model and turns it into token ids. Whatever passes here, the engine can run."""
+
+import hashlib
+import operator
+import secrets
+import struct
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from hocket.runtime.engine.worker_messages import Sampling
+from hocket.runtime.errors import RequestError
+from hocket.runtime.frontend.text import Text
+from hocket.runtime.model.checkpoint import Checkpoint
+from hocket.runtime.sampling_params import SamplingParams
+
+# Text, or a mapping with one of "prompt", "prompt_token_ids" and "messages" (then also "chat_template_kwargs").
+Prompt = str | Mapping[str, Any]
+GREEDY_BELOW = 1e-3
+_FORMS = ("prompt", "prompt_token_ids", "messages")
+
+
+@dataclass(frozen=True)
+class Accepted:
+    text: str | None
+    token_ids: list[int]
+    params: SamplingParams
+    max_tokens: int
+    choices: list[Sampling]
+
+
+def prompt_form(prompt: Any) -> tuple[str, Any]:
+    """Which of the three forms a prompt has, and its content."""
+    if isinstance(prompt, str):
+        return "prompt", prompt
+    forms = [form for form in _FORMS if prompt.get(form) is not None] if isinstance(prompt, Mapping) else []
+    if len(forms) != 1:
+        raise RequestError("Give exactly one of prompt, prompt_token_ids and messages, and not an empty one.")
+    return forms[0], prompt[forms[0]]
+
+
+class Intake:
+    def __init__(self, checkpoint: Checkpoint, text: Text | None, max_model_len: int) -> None:
+        self._text, self._max_model_len, self._vocabulary = text, max_model_len, checkpoint.shape.vocabulary
+        eos = checkpoint.eos_token_ids | {text.tokenizer.eos_token_id if text else None}
+        self._eos = frozenset(token for token in eos if token is not None and 0 <= token < self._vocabulary)
+
+    def accept(self, prompt: Prompt, params: SamplingParams) -> Accepted:
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}.")
+        text, token_ids = self._tokenize(prompt)
+        if not token_ids:
+            raise RequestError("The prompt is empty.")
+        if (room := self._max_model_len - len(token_ids)) < max(1, params.min_tokens):
+            raise RequestError(
+                f"The prompt has {len(token_ids)} tokens, and max_model_len is {self._max_model_len}: "
+                f"that leaves no room for {'min_tokens' if room > 0 else 'an answer'}."
+            )
+        if params.stop and not self._text:
+            raise RequestError("stop needs the tokenizer, which was skipped. Use stop_token_ids.")
+        self._checked_ids("logit_bias", params.logit_bias or ())
+        stop_ids = frozenset(self._checked_ids("stop_token_ids", params.stop_token_ids or ()))
+        stop_ids, bias = stop_ids if params.ignore_eos else stop_ids | self._eos, dict(params.logit_bias or {})
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        choices = [
+            Sampling(
+                temperature=0.0 if params.temperature < GREEDY_BELOW else params.temperature,
+                top_p=params.top_p,
+                min_p=params.min_p,
+                repetition_penalty=params.repetition_penalty,
+                frequency_penalty=params.frequency_penalty,
+                presence_penalty=params.presence_penalty,
+                top_k=params.top_k if 0 < params.top_k < self._vocabulary else 0,
+                noise_key=struct.unpack("<ii", hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest()),
+                min_tokens=params.min_tokens,
+                stop_token_ids=stop_ids,
+                logit_bias=bias,
+                logprobs=params.logprobs,
+                prompt_logprobs=None if choice else params.prompt_logprobs,
+            )
+            for choice in range(params.n)
+        ]
+        return Accepted(text, token_ids, params, min(params.max_tokens or room, room), choices)
+
+    def _tokenize(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+        form, content = prompt_form(prompt)
+        if form == "prompt_token_ids":
+            return None, self._checked_ids(form, content)
+        if not self._text:
+            raise RequestError(f"{form} needs the tokenizer, which was skipped. Send prompt_token_ids.")
+        if form == "messages" and not isinstance(prompt, str):
+            content = self._text.render(content, prompt.get("chat_template_kwargs"))
+        if not isinstance(content, str):
+            raise RequestError(f"prompt must be a string, not {type(content).__name__}.")
+        token_ids = self._text.encode(content, self._max_model_len, form == "prompt") if content else []
+        return content, self._checked_ids("The tokenized prompt", token_ids)
+
+    def _checked_ids(self, name: str, values: Iterable[int]) -> list[int]:
+        try:
+            token_ids = list(map(operator.index, values))
+        except TypeError:
+            raise RequestError(f"{name} must be a list of integers.") from None
+        for token in (min(token_ids), max(token_ids)) if token_ids else ():
+            if not 0 <= token < self._vocabulary:
+                raise RequestError(
+                    f"{name} holds token id {token}, outside the vocabulary (0 to {self._vocabulary - 1})."
+                )
+        return token_ids

@@ -1,0 +1,76 @@
+"""Text to token ids, through the checkpoint's own tokenizer and chat template."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from hocket.runtime.errors import ConfigError, RequestError
+
+Messages = Sequence[Mapping[str, Any]]
+# Far above any real ratio. It refuses a huge prompt before time goes into tokenizing it.
+CHARACTERS_PER_TOKEN = 128
+_RESERVED = {"tokenize", "chat_template", "conversation", "messages", "return_assistant_tokens_mask", "return_dict"}
+
+
+class Text:
+    def __init__(self, folder: Path) -> None:
+        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise ConfigError(f"{folder} has no tokenizer. To work in token ids, pass --skip-tokenizer-init.")
+        from transformers import AutoTokenizer  # takes seconds, while the workers start
+
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self.backend = self.tokenizer.backend_tokenizer
+        except Exception as error:  # tokenizers raises plain Exception
+            raise ConfigError(f"The tokenizer in {folder} does not load: {' '.join(str(error).split())}") from None
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    def encode(self, text: str, most_tokens: int, add_special_tokens: bool) -> list[int]:
+        if len(text) > most_tokens * CHARACTERS_PER_TOKEN:
+            raise RequestError(
+                f"The prompt has {len(text)} characters, too many for {most_tokens} tokens (max_model_len)."
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"The prompt is not valid Unicode, at character {error.start}.") from None
+        # The batch call lets other threads run meanwhile.
+        return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def render(self, messages: Messages, template_kwargs: Mapping[str, Any] | None) -> str:
+        """The result holds its own BOS, if the model wants one."""
+        if not self.tokenizer.chat_template:
+            raise RequestError("This model has no chat template. Send a plain prompt (on the command line, --raw).")
+        if not isinstance(template_kwargs, Mapping | None):
+            raise RequestError("chat_template_kwargs must map names to values.")
+        if reserved := _RESERVED.intersection(template_kwargs or ()):
+            raise RequestError(f"chat_template_kwargs may not set {min(reserved)}.")
+        plain = plain_messages(messages)
+        settings = {"add_generation_prompt": True, **(template_kwargs or {})}
+        try:
+            return str(self.tokenizer.apply_chat_template(plain, tokenize=False, **settings))
+        except Exception as error:  # a template can raise anything
+            raise RequestError(f"The chat template refused the messages: {' '.join(str(error).split())}") from None
+
+
+def plain_messages(messages: Any) -> list[dict[str, Any]]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list of at least one message.")
+    return [_plain(message) for message in messages]
+
+
+def _plain(message: Any) -> dict[str, Any]:
+    """Templates expect content as a string, so a list of text parts is joined."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
+        raise RequestError("Each of messages needs a role and content.")
+    content = message.get("content")
+    if isinstance(content, list):
+        if not all(
+            isinstance(p, Mapping) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in content
+        ):
+            raise RequestError("A message's content parts must all be text.")
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        raise RequestError("A message's content must be a string or a list of text parts.")
+    return {**message, "content": content or ""}

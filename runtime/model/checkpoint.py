@@ -1,0 +1,75 @@
+"""Finds a checkpoint's files, in a folder or on the Hugging Face hub, and reads its generation defaults."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hocket.runtime.errors import ConfigError, RequestError
+from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.families import read_shape
+from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.options import EngineOptions
+from hocket.runtime.sampling_params import SamplingParams
+
+INDEX, WEIGHTS = "model.safetensors.index.json", "model.safetensors"
+_SMALL_FILES = ["*config.json", INDEX, "*token*.json", "vocab.json", "merges.txt", "tokenizer.model", "chat_template.*"]
+_DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    shape: ModelShape
+    eos_token_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+
+def open_checkpoint(options: EngineOptions) -> Checkpoint:
+    """Reads the config first, so that no weights are downloaded for a model that cannot run."""
+    folder = _fetch(options.model, _SMALL_FILES)
+    config, path = ConfigFile.read(folder / "config.json"), folder / "generation_config.json"
+    generation = ConfigFile.read(path) if path.exists() else ConfigFile(str(path), {})
+    shape = read_shape(config)
+    if (options.max_model_len or 0) > shape.max_positions:
+        raise ConfigError(f"max_model_len is {options.max_model_len}, and the model's limit is {shape.max_positions}.")
+    eos: set[int] = set()
+    for file in (config, generation):
+        ids = file.get("eos_token_id", int | list[int], [])
+        eos.update([ids] if isinstance(ids, int) else ids)
+    defaults = {key: value for key, kind in _DEFAULTS.items() if (value := generation.get(key, kind, None)) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    if options.load_format != "dummy":
+        fetch_weights(options.model, folder)
+    return Checkpoint(folder, shape, frozenset(eos), defaults)
+
+
+def fetch_weights(model: str, folder: Path) -> list[Path]:
+    """The weight files, all present. A node that lacks `folder` looks for `model` on its own."""
+    folder = folder if folder.is_dir() else _fetch(model, _SMALL_FILES)
+    names = [WEIGHTS]
+    if (folder / INDEX).exists() and not (folder / WEIGHTS).exists():
+        names = sorted(set(ConfigFile.read(folder / INDEX).get("weight_map", dict[str, str]).values()))
+    if not all((folder / name).is_file() for name in names):
+        folder = _fetch(model, names)
+    for name in names:
+        if not (folder / name).is_file():
+            raise ConfigError(f"The weights file {name} is missing from {folder}. Only safetensors are read.")
+    return [folder / name for name in names]
+
+
+def _fetch(model: str, patterns: list[str]) -> Path:
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        return path.absolute()
+    if not model or path.exists() or model.startswith(("/", ".", "~")):
+        raise ConfigError(f"{model!r} is not a folder. Name the folder that holds config.json, or a model on the hub.")
+    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
+
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns))
+    except Exception as error:  # the hub client's errors share no base
+        reason = " ".join(str(error).split())
+        raise ConfigError(f"{model!r} is not a folder, and the hub did not provide it: {reason}") from None

@@ -1,0 +1,39 @@
+"""Typed access to a checkpoint's JSON files."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from hocket.runtime.errors import ConfigError
+
+Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+Count = Annotated[int, msgspec.Meta(gt=0, le=2**14)]  # of layers, heads or experts
+Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
+
+
+class ConfigFile:
+    def __init__(self, name: str, values: dict[str, Any]) -> None:
+        self.name, self.values = name, values
+
+    @classmethod
+    def read(cls, path: Path) -> "ConfigFile":
+        try:
+            return cls(str(path), msgspec.convert(json.loads(path.read_bytes()), dict[str, Any]))
+        except OSError as error:
+            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise ConfigError(f"{path} is not a valid JSON object: {error}.") from None
+
+    def get(self, keys: str, kind: Any, default: Any = ...) -> Any:
+        """The first of the `|`-separated keys that is present and not null. Without a default, one must be."""
+        for key in keys.split("|"):
+            if self.values.get(key) is not None:
+                try:
+                    return msgspec.convert(self.values[key], kind, strict=False)
+                except msgspec.ValidationError as error:
+                    raise ConfigError(f"{key} in {self.name} is invalid: {error}.") from None
+        if default is ...:
+            raise ConfigError(f"{self.name} lacks {keys.replace('|', ' or ')}.")
+        return default

@@ -1,0 +1,48 @@
+"""CUDA graphs that share one pool of memory."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+
+class Graphs:
+    """Because they share memory, a graph's result lasts only until the next replay of any of them."""
+
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._graphs
+
+    def capture(self, key: Hashable, run: Callable[[], Tensor]) -> None:
+        """Capture the largest first: the others then fit in the memory that it used."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog polls meanwhile
+            result = run()
+            graph.capture_end()
+        # A view that does not own its memory, so that the next graph can use the same.
+        self._graphs[key] = graph, _unowned(result)
+
+    def replay(self, key: Hashable) -> Tensor:
+        graph, result = self._graphs[key]
+        graph.replay()
+        return result
+
+
+def _unowned(x: Tensor) -> Tensor:
+    class Memory:
+        __cuda_array_interface__ = {  # noqa: RUF012
+            "shape": (x.untyped_storage().nbytes(),),
+            "typestr": "|u1",
+            "data": (x.untyped_storage().data_ptr(), False),
+            "version": 2,
+        }
+
+    memory = torch.as_tensor(Memory(), device=x.device).view(x.dtype)
+    return memory.as_strided(x.shape, x.stride(), x.storage_offset())

@@ -1,0 +1,87 @@
+"""The pre-norm decoder: Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE and Granite-MoE."""
+
+from torch import Tensor
+
+from hocket.comm.group import Group
+from hocket.kernels.linear import Linear
+from hocket.kernels.norm import Norm
+from hocket.kernels.paging import Cache
+from hocket.kernels.rope import Rope
+from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.sharding import Shard
+from hocket.workers.models.layers import Residual, load_experts, load_norm, rope_angles, split_inputs, split_outputs
+from hocket.workers.step import Kernels, Step
+from hocket.workers.weights import Part, Weights
+
+
+class Attention:
+    def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, layer: int, angles: Tensor) -> None:
+        prefix, size = f"model.layers.{layer}.self_attn.", shape.head_size
+        q = shape.heads * size, range(shard.heads.start * size, shard.heads.stop * size)
+        kv = shape.kv_heads * size, range(shard.kv_heads.start * size, shard.kv_heads.stop * size)
+        stacked = (prefix + "q_proj", *q), (prefix + "k_proj", *kv), (prefix + "v_proj", *kv)
+        self.norm = load_norm(weights, shape, f"model.layers.{layer}.input_layernorm")
+        self.qkv = split_outputs(weights, shape.hidden, shape.qkv_bias, *stacked)
+        self.out = split_inputs(weights, shape, shape.out_bias, prefix + "o_proj", *q)
+        gains = (Part(f"{prefix}{name}_norm.weight", (size,)) for name in "qk")
+        self.rope = Rope(angles, Norm(weights.tensor((2, size), *gains), shape.norm_eps) if shape.qk_norm else None)
+        self.scale, self.window = shape.attention_scale, shape.windows[layer]
+
+    def __call__(self, x: Residual, step: Step, cache: Cache) -> None:
+        q = step.kernels.rope(x.project(self.norm, self.qkv), self.rope, cache, step.tokens)
+        x.add(step.kernels.attention(q, cache, step.tokens, step.work, self.scale, self.window), self.out)
+
+
+class Mlp:
+    def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, layer: int) -> None:
+        prefix, inner = f"model.layers.{layer}.mlp.", (shape.inner, shard.inner)
+        stacked = (prefix + "gate_proj", *inner), (prefix + "up_proj", *inner)
+        self.norm = load_norm(weights, shape, f"model.layers.{layer}.post_attention_layernorm")
+        self.gate_up = split_outputs(weights, shape.hidden, shape.mlp_bias, *stacked)._replace(gate=shape.gate)
+        self.down = split_inputs(weights, shape, shape.mlp_bias, prefix + "down_proj", *inner)
+
+    def __call__(self, x: Residual) -> None:
+        x.add(x.project(self.norm, self.gate_up), self.down)
+
+
+class Mixture:
+    def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, layer: int) -> None:
+        assert shape.experts
+        self.norm = load_norm(weights, shape, f"model.layers.{layer}.post_attention_layernorm")
+        self.experts = load_experts(weights, shape, shape.experts, shard, f"model.layers.{layer}.")
+
+    def __call__(self, x: Residual) -> None:
+        x.add_experts(self.norm, self.experts)
+
+
+class Decoder:
+    def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, group: Group, positions: int) -> None:
+        self.shape, self.shard, self.group = shape, shard, group
+
+        def vocabulary(name: str) -> Tensor:
+            part = Part(name, (shape.vocabulary, shape.hidden), (shard.vocabulary,))
+            return weights.tensor((shard.vocabulary_slots, shape.hidden), part)
+
+        angles, sparse = rope_angles(shape, positions, weights.device), shape.experts.layers if shape.experts else ()
+        self.embedding = vocabulary("model.embed_tokens.weight")
+        self.layers = [
+            (Attention(weights, shape, shard, i, angles), (Mixture if i in sparse else Mlp)(weights, shape, shard, i))
+            for i in range(shape.layers)
+        ]
+        self.norm = load_norm(weights, shape, "model.norm")
+        head = self.embedding if shape.tied_head else vocabulary("lm_head.weight")
+        self.head = Linear(head, scale=shape.logit_scale, float32=True)
+
+    def forward(self, step: Step) -> Tensor:
+        """[tokens, hidden], after the last norm."""
+        first, scale = self.shard.vocabulary.start, self.shape.embedding_scale
+        embedded = step.kernels.embed(step.ids, step.tokens, self.embedding, first, scale)
+        x = Residual(self.group.all_reduce(embedded), step, self.group)
+        for (attention, mlp), cache in zip(self.layers, step.caches, strict=True):
+            attention(x, step, cache)
+            mlp(x)
+        return x.normalized(self.norm)
+
+    def logits(self, hidden: Tensor, kernels: Kernels) -> Tensor:
+        """[tokens, vocabulary] in float32, on every rank."""
+        return self.group.gather_columns(kernels.linear(hidden, self.head))[:, : self.shape.vocabulary]

@@ -1,0 +1,63 @@
+"""Each running request's fixed row of device tensors, kept up to date from the differences in the step plans."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hocket.kernels.sampling import IN_PROMPT, IS_STOP, SamplingRows
+from hocket.runtime.engine.worker_messages import NewRow, StepPlan
+
+
+def staged(values: Any, dtype: Any, device: torch.device) -> Tensor:
+    """On the host, in memory from which a copy to `device` does not make the host wait."""
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(values: Any, dtype: Any, device: torch.device) -> Tensor:
+    return staged(values, dtype, device).to(device, non_blocking=True)
+
+
+class Rows:
+    def __init__(self, rows: int, positions: int, page_size: int, vocabulary: int, device: torch.device) -> None:
+        self._device = device
+        self.page_table = torch.zeros(rows, -(-positions // page_size), dtype=torch.int32, device=device)
+        self.sampling = SamplingRows(
+            floats=torch.zeros(rows, 6, device=device),
+            ints=torch.zeros(rows, 5, dtype=torch.int32, device=device),
+            marks=torch.empty(rows, vocabulary, dtype=torch.int32, device=device),
+            bias=torch.empty(rows, vocabulary, device=device),
+            ids=torch.empty(rows, positions, dtype=torch.int32, device=device),
+        )
+
+    def apply(self, plan: StepPlan) -> None:
+        if plan.new_pages:
+            rows, places, pages = upload(plan.new_pages, np.int64, self._device).unbind(1)
+            self.page_table[rows, places] = pages.int()
+        if plan.new_rows:
+            floats, ints = zip(*map(self._start, plan.new_rows), strict=True)
+            rows = upload([new.row for new in plan.new_rows], np.int64, self._device)
+            self.sampling.floats[rows] = upload(floats, np.float32, self._device)
+            self.sampling.ints[rows] = upload(ints, np.int32, self._device)
+
+    def _start(self, new: NewRow) -> tuple[tuple[float, ...], tuple[int, ...]]:
+        """Uploads a row's tokens and returns its settings."""
+        s, device = new.sampling, self._device
+        ids = self.sampling.ids[new.row, : len(new.token_ids)]
+        ids.copy_(staged(new.token_ids, np.int32, device), non_blocking=True)
+        penalties = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
+        adjusted = penalties != (1, 0, 0) or bool(s.logit_bias) or s.min_tokens > 0
+        if adjusted:
+            marks = np.bincount(
+                np.array(new.token_ids[new.prompt_length :], int), minlength=self.sampling.marks.shape[1]
+            )
+            marks[new.token_ids[: new.prompt_length]] |= IN_PROMPT.value
+            marks[list(s.stop_token_ids)] |= IS_STOP.value
+            bias = np.zeros(len(marks), np.float32)
+            bias[list(s.logit_bias)] = list(s.logit_bias.values())
+            self.sampling.marks[new.row].copy_(staged(marks, np.int32, device), non_blocking=True)
+            self.sampling.bias[new.row].copy_(staged(bias, np.float32, device), non_blocking=True)
+        ints = (s.top_k, *s.noise_key, new.prompt_length + s.min_tokens, adjusted)
+        return (s.temperature, s.top_p, s.min_p, *penalties), ints

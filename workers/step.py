@@ -1,0 +1,38 @@
+"""What a forward pass is given: the step's tokens, and the kernels that the plan names for a step of that size."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hocket.kernels.attention_work import AttentionWork
+from hocket.kernels.paging import Cache, Tokens
+from hocket.kernels.table import KERNELS
+from hocket.runtime.planner import Plan
+
+
+class Kernels(NamedTuple):
+    embed: Callable[..., Tensor]
+    norm: Callable[..., Tensor]
+    linear: Callable[..., Tensor]
+    rope: Callable[..., Tensor]
+    attention: Callable[..., Tensor]
+    experts: Callable[..., Tensor]
+    sample: Callable[..., None]
+
+
+def kernels_for(plan: Plan, tokens: int) -> Kernels:
+    return Kernels(
+        **{
+            role: KERNELS[next(choice.kernel for choice in choices if tokens <= choice.most_tokens)]
+            for role, choices in plan.kernels.items()
+        }
+    )
+
+
+class Step(NamedTuple):
+    ids: Tensor  # [rows, positions]
+    tokens: Tokens
+    work: AttentionWork
+    caches: list[Cache]
+    kernels: Kernels
