@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed after torch 2.11
+
 
 class Group:
     """A group of one needs no process group, and its collectives do nothing."""
@@ -27,7 +29,7 @@ class Group:
         if self.size == 1:
             return x
         parts = x.new_empty(self.size, *x.shape)
-        dist.all_gather_into_tensor(parts.flatten(0, 1), x)
+        _all_gather(parts.flatten(0, 1), x)
         return parts.transpose(0, 1).flatten(1)
 
 

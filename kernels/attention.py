@@ -29,10 +29,11 @@ def _attend(
     BD: constexpr = q.shape[1]
     n, d = tl.arange(0, BN), tl.arange(0, BD)
     for block in range(begin, end):
-        page = tl.load(pages + block // (PAGE // BN)).to(tl.int64)
-        at = (page * KV_HEADS * PAGE + block % (PAGE // BN) * BN) * D + (n[:, None] * D + d[None, :])
+        first = block * BN
+        page = tl.load(pages + first // PAGE).to(tl.int64)
+        at = (page * KV_HEADS * PAGE + first % PAGE) * D + (n[:, None] * D + d[None, :])
         if MASK:
-            seen = block * BN + n
+            seen = first + n
             written = (seen[:, None] < length) & (d[None, :] < D)
             k, v = tl.load(keys + at, written, 0), tl.load(values + at, written, 0)
         else:

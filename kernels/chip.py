@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 import triton
-from triton.language import constexpr
+import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
@@ -22,7 +22,7 @@ class Chip(NamedTuple):
 
 @functools.cache
 def chip_of(device: torch.device) -> Chip:
-    if device.type != "cuda":  # Triton's interpreter
+    if device.type == "cpu":  # Triton's interpreter
         return Chip(0, 4, 0)
     gpu = torch.cuda.get_device_properties(device)
     return Chip(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
@@ -35,7 +35,7 @@ def dependent_launch(device: torch.device) -> dict[str, bool]:
 
 
 @triton.jit
-def await_inputs(PDL: constexpr) -> None:
+def await_inputs(PDL: tl.constexpr) -> None:
     """Lets the next kernel start, then waits until all earlier ones have finished.
 
     Before this call a program may read only what is constant over a step: weights, the batch and the page table.

@@ -48,18 +48,18 @@ def _down_gemv(
 ) -> None:  # fmt: skip
     """One program: BN outputs of one token, summed over all its experts."""
     block, token = tl.program_id(0), tl.program_id(1)
-    slot, k = tl.arange(0, BT)[None, :, None], tl.arange(0, BK)[None, None, :]
+    slot, k = tl.arange(0, BT)[:, None, None], tl.arange(0, BK)[None, None, :]
     pair = token * TOP_K + slot
     await_inputs(PDL)
     expert = tl.load(experts + pair, slot < TOP_K, -1).to(tl.int64)
     share = tl.load(shares + pair, expert >= 0, 0)
-    rows = weight + (expert * N + weight_rows(block, N, BN, None)[:, None, None]) * K
-    total = tl.zeros((BN, BT, BK), tl.float32)
+    rows = weight + (expert * N + weight_rows(block, N, BN, None)[None, :, None]) * K
+    total = tl.zeros((BT, BN, BK), tl.float32)
     for start in tl.static_range(0, K, BK):
         live = (expert >= 0) & (start + k < K)
         w = tl.load(rows + start + k, live, 0, eviction_policy="evict_first")
         total += w.to(tl.float32) * tl.load(x + pair * K + start + k, live, 0).to(tl.float32)
-    product = tl.sum(tl.sum(total * share, 2), 1)[None, :]
+    product = tl.sum(tl.sum(total * share, 2), 0)[None, :]
     store_product(product, out + token * N, True, block, scale, N, None, ADD)
 
 
@@ -136,9 +136,9 @@ def grouped_tile(load: float, gated: bool, itemsize: int, chip: Chip) -> Tile:
     """`load` is the mean number of tokens that an expert gets."""
     if itemsize == 4 or not chip.roomy:
         return Tile(16 if load <= 16 else 64, 64, 128 // itemsize, 4, 3)
-    if load <= 6:
+    if load <= 8:
         return Tile(16, 64, 128, 4, 4)
-    if load <= 20:
+    if load <= 16:
         return Tile(32, 128, 64, 4, 4)
     return Tile(64, 128, 64, 4, 4) if load <= 64 else Tile(128, 256, 64, 8, 4)
 

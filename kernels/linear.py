@@ -12,7 +12,7 @@ from triton.language import constexpr, tensor
 from hocket.kernels.activation import gated, gated_twin
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
-from hocket.kernels.products import Tile, store_product, tile_product, vector_product, weight_rows
+from hocket.kernels.products import Tile, prefetch, store_product, tile_product, vector_product, weight_rows
 
 
 class Linear(NamedTuple):
@@ -33,11 +33,13 @@ class Linear(NamedTuple):
 @triton.jit
 def _gemv(
     x: tensor, weight: tensor, bias: tensor, norm: tensor, out: tensor, eps: tensor, scale: tensor,
-    N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr, ADD: constexpr, PDL: constexpr,
+    N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, AHEAD: constexpr,
+    GATE: constexpr, ADD: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: one token times BN weight rows, in registers."""
     block, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
     rows = weight_rows(block, N, BN, GATE)
+    prefetch(weight + rows * K, K, AHEAD, PDL)
     product = vector_product(x + token * K, weight + rows * K, norm, eps, K, BK, PDL)
     if bias is not None:
         product += tl.load(bias + rows).to(tl.float32)[None, :]
@@ -57,7 +59,7 @@ def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | No
     gain, eps = norm or (None, 0.0)
     _gemv[tile.blocks(rows), len(x)](
         x, layer.weight, layer.bias, gain, out, eps, layer.scale,
-        layer.outputs, depth, tile.n, tile.k, layer.gate, add_to is not None,
+        layer.outputs, depth, tile.n, tile.k, tile.ahead, layer.gate, add_to is not None,
         num_warps=tile.warps, **dependent_launch(x.device),
     )  # fmt: skip
     return out
@@ -66,12 +68,13 @@ def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | No
 @triton.jit(do_not_specialize=["count"])
 def _skinny_gemm(
     x: tensor, weight: tensor, bias: tensor, out: tensor, count: tensor, scale: tensor, N: constexpr, K: constexpr,
-    BM: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr, ADD: constexpr, PDL: constexpr,
+    BM: constexpr, BN: constexpr, BK: constexpr, AHEAD: constexpr, GATE: constexpr, ADD: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BM tokens times BN weight rows, on tensor cores."""
     block = tl.program_id(1)
     tokens = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
     rows = weight_rows(block, N, BN, GATE)
+    prefetch(weight + rows * K, K, AHEAD, PDL)
     await_inputs(PDL)
     product = tile_product(x + tl.minimum(tokens, count - 1) * K, weight + rows * K, K, BK)
     if bias is not None:
@@ -94,7 +97,7 @@ def skinny_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tens
     tile = skinny_tile(len(x), rows, depth, x.itemsize, chip_of(x.device))
     _skinny_gemm[triton.cdiv(len(x), tile.m), tile.blocks(rows)](
         x, layer.weight, layer.bias, out, len(x), layer.scale, layer.outputs, depth,
-        tile.m, tile.n, tile.k, layer.gate, add_to is not None,
+        tile.m, tile.n, tile.k, tile.ahead, layer.gate, add_to is not None,
         num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(x.device),
     )  # fmt: skip
     return out

@@ -22,6 +22,7 @@ class Tile(NamedTuple):
     k: int
     warps: int
     stages: int = 1
+    ahead: int = 0  # how much of each weight row to fetch into L2 while the kernel before still runs
 
     def blocks(self, weight_rows: int) -> int:
         return triton.cdiv(weight_rows, self.n)
@@ -39,13 +40,22 @@ def weight_rows(block: tensor, N: constexpr, BN: constexpr, GATE: constexpr) -> 
 
 
 @triton.jit
-def load_within(pointers: tensor, k: tensor, K: constexpr, BK: constexpr, EVICT: constexpr = "") -> tensor:
-    """Loads a slice of depth BK, with zeros where `k` passes K."""
-    if K % BK == 0:
+def load_within(pointers: tensor, k: tensor, K: constexpr, BK: constexpr, ONCE: constexpr = False) -> tensor:
+    """Loads a slice of depth BK, with zeros where `k` passes K. What is read ONCE leaves the caches first."""
+    EVICT: constexpr = "evict_first" if ONCE else ""
+    if constexpr(K) % BK == 0:
         values = tl.load(pointers, eviction_policy=EVICT)
     else:
         values = tl.load(pointers, k < K, 0, eviction_policy=EVICT)
     return values
+
+
+@triton.jit
+def prefetch(rows: tensor, K: constexpr, AHEAD: constexpr, PDL: constexpr) -> None:
+    """Starts moving the first AHEAD numbers of each row into L2."""
+    if PDL and AHEAD > 0:
+        lines = rows[:, None] + tl.minimum(tl.arange(0, AHEAD // 64) * 64, K - 1)[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit
@@ -57,13 +67,13 @@ def vector_product(
     The first slice of weights is on its way before the wait, which keeps memory busy between kernels.
     """
     k = tl.arange(0, BK)[None, :]
-    w = load_within(rows[:, None] + k, k, K, BK, "evict_first")
+    w = load_within(rows[:, None] + k, k, K, BK, True)
     await_inputs(PDL)
     total = tl.zeros(w.shape, tl.float32)
     squares = tl.zeros((1, BK), tl.float32)
     for start in tl.static_range(0, K, BK):
         if start > 0:
-            w = load_within(rows[:, None] + start + k, start + k, K, BK, "evict_first")
+            w = load_within(rows[:, None] + start + k, start + k, K, BK, True)
         value = load_within(x + start + k, start + k, K, BK).to(tl.float32)
         if norm is not None:
             squares += value * value

@@ -215,7 +215,7 @@ def sample_twin(logits: Tensor, state: SamplingRows, rows: Tensor, positions: Te
 def _cutoff_twin(scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> float:
     if not top_k and top_p == 1 and not min_p:
         return -torch.inf
-    ranked = scores.topk(top_k or len(scores)).values
+    ranked = scores.topk(min(top_k or len(scores), len(scores))).values
     ranked = scores[scores >= ranked[-1]].sort(descending=True).values if top_k else ranked
     weights = ((ranked - ranked[:1]).double() / temperature).exp()
     weights = weights[weights >= min_p]

@@ -74,6 +74,8 @@ class SamplingParams:
             raise RequestError("stop needs the text: set detokenize=True, or use stop_token_ids.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).")
+        if self.seed is not None:  # Seeds travel as signed 64-bit integers; programs often draw unsigned ones.
+            checked["seed"] = (checked["seed"] + 2**63) % 2**64 - 2**63
         if self.top_p == 0:
             raise RequestError("top_p must be above 0. For the likeliest token, set temperature to 0.")
         for name, value in checked.items():

@@ -11,6 +11,7 @@ from torch import Tensor
 from hocket.kernels.attention_work import split_target, tile_tokens
 from hocket.kernels.chip import chip_of
 from hocket.kernels.paging import Cache, Tokens
+from hocket.kernels.precompile import compile_variants, missing_variants
 from hocket.runtime.engine.worker_messages import PromptSpan, StepPlan
 from hocket.runtime.planner import Plan
 from hocket.runtime.sampling_params import MAX_LOGPROBS
@@ -65,18 +66,21 @@ class Runner:
             result.done.record()
         return result
 
-    def warm_up(self, progress: Callable[[int, int], None]) -> None:
-        """Runs steps of padding in sizes that between them compile every kernel, and reach the peak of memory."""
-        sizes = sorted({min(2**power, self._plan.step_tokens) for power in range(19)}, reverse=True)
-        for done, tokens in enumerate(sizes):
-            progress(done, len(sizes))
+    def rehearse(self) -> None:
+        """Runs steps of padding, in sizes that between them launch every variant of every kernel."""
+        most = self._plan.step_tokens
+        for tokens in sorted({min(2**power, most) for power in range(most.bit_length() + 1)}, reverse=True):
             layout = self._batcher.layout(tokens, 1)
             self._batcher.load_padding(layout)
-            hidden = self._forward(layout)
-            logits = self._sample(min(tokens, self._plan.rows))[:SCORED_AT_ONCE]
-            PendingScores.of(logits.clone(), self._drawn[: len(logits)], MAX_LOGPROBS)
-            del hidden, logits
-        progress(len(sizes), len(sizes))
+            self._forward(layout)
+            self._sample(min(tokens, self._plan.rows))
+
+    def warm_up(self, progress: Callable[[int, int], None]) -> None:
+        """Compiles every kernel, and uses as much memory as any step will."""
+        compile_variants(missing_variants(self.rehearse), self._device, progress)
+        self.rehearse()
+        logits = self._sample(self._plan.rows)[:SCORED_AT_ONCE]
+        PendingScores.of(logits.clone(), self._drawn[: len(logits)], MAX_LOGPROBS)
 
     def capture_graphs(self, progress: Callable[[int, int], None]) -> int:
         graphs, batcher = Graphs(), self._batcher

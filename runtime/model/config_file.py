@@ -20,7 +20,7 @@ class ConfigFile:
     @classmethod
     def read(cls, path: Path) -> "ConfigFile":
         try:
-            return cls(str(path), msgspec.convert(json.loads(path.read_bytes()), dict[str, Any]))
+            return cls(str(path), msgspec.convert(json.loads(path.read_text("utf-8")), dict[str, Any]))
         except OSError as error:
             raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
         except (ValueError, RecursionError, msgspec.ValidationError) as error:

@@ -1,0 +1,39 @@
+"""Compiles kernels on all cores at once, where Triton would compile each at its first launch."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from triton import knobs
+
+Variant = tuple[Any, str]  # a kernel, and Triton's description of its arguments
+
+
+def missing_variants(run: Callable[[], object]) -> list[Variant]:
+    """Calls `run`, skipping and listing each launch whose kernel is not compiled yet. Its results are meaningless."""
+    found: dict[Variant, None] = {}
+
+    def skip(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
+        found[fn.jit_function, compile["specialization_data"]] = None
+        return True
+
+    before, knobs.runtime.jit_cache_hook = knobs.runtime.jit_cache_hook, skip
+    try:
+        run()
+    finally:
+        knobs.runtime.jit_cache_hook = before
+    return list(found)
+
+
+def compile_variants(variants: list[Variant], device: torch.device, progress: Callable[[int, int], None]) -> None:
+    def build(variant: Variant) -> object:
+        kernel, arguments = variant
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()  # gives this thread the device's context
+            return kernel.preload(arguments).run  # Asking for its launcher builds that too.
+
+    with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
+        for done, _ in enumerate(pool.map(build, variants), 1):
+            progress(done, len(variants))

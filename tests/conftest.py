@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+os.environ["USE_HUB_KERNELS"] = "0"  # the oracle is transformers' own code
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny(family, **config) is the folder of a random checkpoint, written once."""
+    from support.checkpoints import write_tiny
+
+    folders = {}
+
+    def folder(family="llama", **changes):
+        key = repr((family, changes))
+        if key not in folders:
+            folders[key] = write_tiny(tmp_path_factory.mktemp(family), family, **changes)
+        return folders[key]
+
+    return folder

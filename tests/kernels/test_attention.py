@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hocket.kernels.attention import attention, attention_twin
+from hocket.kernels.attention_work import split_contexts, split_target, tile_tokens
+from hocket.kernels.chip import chip_of
+from hocket.kernels.norm import Norm
+from hocket.kernels.paging import Cache, Tokens
+from hocket.kernels.rope import Rope, rope_and_store, rope_and_store_twin
+from hocket.runtime.engine.worker_messages import StepPlan
+from hocket.workers.batch import Batcher
+from support.tensors import DEVICE, assert_close, every_dtype, exact, on_gpu, randn
+
+
+def scene(requests, kv_heads, size, page, dtype, spare_pages=1):
+    """A padded step for requests of (cached, new) tokens, on shuffled pages in which all else is NaN."""
+    starts, counts = map(list, zip(*requests, strict=True))
+    width = -(-max(map(sum, requests)) // page)
+    table = spare_pages + torch.randperm(len(requests) * width, device=DEVICE).int().view(len(requests), width)
+    shape = (2, spare_pages + table.numel(), kv_heads, page, size)
+    memory = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
+    for row, request in enumerate(requests):
+        at = torch.arange(sum(request), device=DEVICE)
+        memory[:, table[row, at // page], :, at % page] = randn(len(at), 2, kv_heads, size, dtype=dtype)
+    target, tile = split_target(kv_heads, chip_of(DEVICE)), tile_tokens(size, dtype.itemsize)
+    batcher = Batcher(256, 2**15, target, tile, DEVICE)
+    batch = batcher.views(batcher.load(StepPlan(list(range(len(requests))), starts, counts, []), for_graph=True))
+    return Cache(*memory), Tokens(batch.rows, batch.positions, table), batch.work
+
+
+def check(requests, heads, kv_heads, size, page, window, dtype, **settings):
+    cache, tokens, work = scene(requests, kv_heads, size, page, dtype, **settings)
+    q = randn(len(tokens.rows), heads + 2, size, dtype=dtype, scale=2)[:, :heads]
+    got, live = attention(q, cache, tokens, work, size**-0.5, window), tokens.rows >= 0
+    assert_close(got[live], attention_twin(exact(q), exact(cache), tokens, work, size**-0.5, window)[live], dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize("window", [None, 21])
+@pytest.mark.parametrize(
+    ("requests", "heads", "kv_heads", "size", "page"),
+    [
+        ([(300, 1)], 3, 1, 24, 16),
+        ([(0, 1), (15, 1), (16, 1), (700, 1), (64, 1)], 4, 2, 16, 128),
+        ([(0, 37), (50, 1), (45, 140), (31, 2)], 2, 1, 24, 32),
+        ([(70, 40), (5, 1)], 2, 2, 256, 16),
+    ],
+    ids=["split", "decodes", "mixed", "wide"],
+)
+def test_attention_matches_the_twin_among_nan(requests, heads, kv_heads, size, page, window, dtype):
+    check(requests, heads, kv_heads, size, page, window, dtype)
+
+
+@pytest.mark.parametrize("kv_heads", [4, 8])
+@pytest.mark.parametrize(
+    "requests",
+    [
+        on_gpu([(32767, 1)]),
+        on_gpu([(100 + i * 7919 % 1900, 1) for i in range(250)]),
+        on_gpu([(9000, 1), (3, 1), (0, 3000), (5001, 777)]),
+    ],
+    ids=["long", "many", "mixed"],
+)
+def test_real_shapes_match_the_twin(requests, kv_heads):
+    check(requests, 32, kv_heads, 128, 128, None, torch.bfloat16)
+
+
+@pytest.mark.gpu
+def test_pages_past_two_billion_numbers_are_read():
+    check([(500, 1), (100, 200)], 32, 8, 128, 128, None, torch.bfloat16, spare_pages=2**14)
+    torch.cuda.empty_cache()
+
+
+@every_dtype
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "norm"), [(9, 3, 24, False), (32, 4, 128, True)])
+def test_rope_and_the_cache_write_match_the_twin(heads, kv_heads, size, norm, dtype):
+    cache, tokens, _ = scene([(14, 4), (31, 1)], kv_heads, size, 16, dtype)
+    qkv, live = randn(len(tokens.rows), (heads + 2 * kv_heads) * size, dtype=dtype), tokens.rows >= 0
+    rope = Rope(randn(40, size, dtype=torch.float32), Norm(randn(2, size, dtype=dtype), 0.1) if norm else None)
+    twins = exact(cache)
+    expected = rope_and_store_twin(exact(qkv), exact(rope), twins, tokens)
+    assert_close(rope_and_store(qkv, rope, cache, tokens)[live], expected[live], dtype)
+    for got, wanted in zip(cache, twins, strict=True):
+        assert torch.equal(got.isnan(), wanted.isnan())
+        assert_close(got.nan_to_num().flatten(0, 2), wanted.nan_to_num().flatten(0, 2), dtype)
+
+
+@given(st.lists(st.integers(1, 2**20), min_size=1, max_size=300), st.integers(1, 600))
+def test_splits_cover_each_context_once_within_the_room_that_graphs_have(lengths, target):
+    order = np.arange(len(lengths), dtype=np.int32)
+    splits, merges = split_contexts(order, order, np.array(lengths, np.int32), target)
+    room = Batcher(300, 300, target, 128, torch.device("cpu")).layout(len(lengths), 0)
+    assert len(splits) <= room.splits and len(merges) <= room.merges
+    for token in order:
+        mine = splits[splits[:, 0] == token]
+        assert mine[:, 3].tolist() == list(range(mine[0, 4])) and len(mine) <= target
+    assert [splits[first, [0, 3, 4]].tolist() for _, first, _, _ in merges] == [[t, 0, n] for t, _, n, _ in merges]

@@ -1,0 +1,40 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hocket.kernels.activation import gated, gated_twin
+from hocket.kernels.embedding import embed, embed_twin
+from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
+from hocket.kernels.paging import Tokens
+from support.tensors import assert_close, every_dtype, exact, ints, randn
+
+
+@every_dtype
+@pytest.mark.parametrize("gate", ["silu", "gelu", "gelu_tanh"])
+def test_gates_match_their_twin(gate, dtype):
+    x = randn(3, 2 * 1100, dtype=dtype, scale=3)
+    assert_close(gated(x, gate), gated_twin(exact(x), gate), dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize("width", [72, 4096])
+@pytest.mark.parametrize("residual", [False, True])
+def test_norm_matches_its_twin_and_torch(width, residual, dtype):
+    x, norm = randn(3, width, dtype=dtype), Norm(randn(width, dtype=dtype), 0.1)
+    add = randn(3, width, dtype=dtype) if residual else None
+    total, twins = exact(x) + (add if residual else 0), exact(x)
+    expected = rms_norm_twin(twins, exact(norm), exact(add))
+    assert_close(expected, F.rms_norm(total, [width], exact(norm.weight), 0.1), torch.float32)
+    assert_close(rms_norm(x, norm, add), expected, dtype)
+    assert_close(x, total, dtype)
+    assert_close(twins, total, torch.float32)
+
+
+@every_dtype
+def test_embedding_gives_zeros_for_padding_and_for_other_ranks_ids(dtype):
+    weight, ids = randn(10, 72, dtype=dtype), ints([[4, 5, 14], [15, 9, 9]])
+    tokens = Tokens(ints([0, 0, 0, 1, 1, -1]), ints([0, 1, 2, 0, 1, 2]), None)
+    expected = torch.zeros(6, 72, device=weight.device)
+    expected[[1, 2, 4]] = 2 * exact(weight)[[0, 9, 4]]
+    for kernel in (embed, embed_twin):
+        assert torch.equal(kernel(ids, tokens, weight, 5, 2.0).float(), expected)

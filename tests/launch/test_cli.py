@@ -1,0 +1,63 @@
+import json
+import socket
+
+import pytest
+from transformers import AutoTokenizer
+
+from support.checkpoints import edited
+from support.oracle import greedy
+from support.processes import hocket
+
+
+def test_generate_prints_a_line_of_json_for_each_raw_prompt(tiny):
+    done = hocket(
+        "generate", tiny(), "abc", "漢", "--raw", "--json", "--temperature=0", "--max-tokens=6", "--device=cpu"
+    )
+    tokenizer = AutoTokenizer.from_pretrained(tiny())
+    answers = [greedy(tiny(), tokenizer(prompt).input_ids, 6) for prompt in ("abc", "漢")]
+    expected = [dict(text=tokenizer.decode(ids), token_ids=ids, finish_reason="length") for ids in answers]
+    assert list(map(json.loads, done.stdout.splitlines())) == expected, done.stderr
+
+
+def test_generate_streams_a_chat_and_nothing_else_to_stdout(tiny):
+    done = hocket("generate", tiny(), "abc", "--temperature=0", "--max-tokens=6", "--device=cpu")
+    tokenizer = AutoTokenizer.from_pretrained(tiny())
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "abc"}], add_generation_prompt=True)["input_ids"]
+    assert (done.returncode, done.stdout) == (0, tokenizer.decode(greedy(tiny(), ids, 6)) + "\n"), done.stderr
+
+
+def assert_one_line(done, message):
+    assert (done.returncode, done.stdout) == (2, "")
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("hocket: ") and message in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([""], "empty"),
+        ([], "PROMPT"),
+        (["a", "--temperature=-1"], "temperature must be"),
+        (["a", "--tp=two"], "--tp"),
+        (["a", "--tp=10"], "Lower --tp"),
+        (["a", "--max-model-len=9999"], "limit is 512"),
+        (["a", "--no-such-flag"], "--no-such-flag"),
+    ],
+    ids=str,
+)
+def test_a_mistake_gets_one_line_and_status_2(tiny, arguments, message):
+    assert_one_line(hocket("generate", tiny(), *arguments), message)
+
+
+def test_a_mistake_that_the_workers_find_gets_one_line_too(tiny, tmp_path):
+    model = edited(tiny(), tmp_path, num_hidden_layers=3)
+    done = hocket(
+        "serve", model, "--grpc-port=0", "--tp=2", "--launcher=local", "--device=cpu", "--skip-tokenizer-init"
+    )
+    done.stderr = "".join(line for line in done.stderr.splitlines(True) if "[c10d]" not in line)  # on hosts without DNS
+    assert_one_line(done, "lacks the tensor model.layers.2")
+
+
+def test_a_port_that_is_taken_is_named(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_one_line(hocket("serve", tiny(), "--grpc-port", taken.getsockname()[1]), "Choose another")

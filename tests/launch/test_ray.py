@@ -1,0 +1,91 @@
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from hocket import LLM, ConfigError
+from support.oracle import assert_matches, greedy, random_prompts
+from support.processes import ROOT, ranks, serving
+
+pytestmark = pytest.mark.slow
+
+CLUSTER = """
+import ray, sys
+address = ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, _node_ip_address="127.0.0.1").address_info
+print(address["gcs_address"], flush=True)
+for _ in sys.stdin:
+    print(sum(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values()), flush=True)
+"""
+
+
+def grpcurl(address, *arguments, request=None):
+    data = ["-d", json.dumps(request)] if request else []
+    return subprocess.check_output(["grpcurl", "-plaintext", *data, address, *arguments], text=True)
+
+
+def test_grpcurl_streams_from_two_ray_actors_that_listen_only_on_loopback(tiny, tmp_path):
+    request = {"prompt": "Hello", "sampling": {"max_tokens": 8, "temperature": 0}}
+    with serving(tmp_path, tiny(), "--tp", 2, "--device", "cpu") as server:
+        assert [process.cmdline()[0].split(".")[0] for process in ranks(server)] == ["ray::HocketWorker"] * 2
+        assert "hocket.v1.Inference" in grpcurl(server.address, "list")
+        assert json.loads(grpcurl(server.address, "grpc.health.v1.Health/Check")) == {"status": "SERVING"}
+        output = grpcurl(server.address, "hocket.v1.Inference/Generate", request=request)
+        links = [link for process in server.processes() for link in process.net_connections("tcp")]
+        assert {link.laddr.ip.removeprefix("::ffff:") for link in links} <= {"127.0.0.1", "::1"}
+        assert sum(link.status == psutil.CONN_LISTEN for link in links) > 4
+    deltas = json.loads("[" + output.replace("}\n{", "},{") + "]")
+    assert [delta["tokenIds"] for delta in deltas] == [
+        [token] for token in greedy(tiny(), deltas[0]["promptTokenIds"], 8)
+    ]
+    assert (deltas[-1]["finishReason"], deltas[-1]["usage"]["completionTokens"]) == ("length", 8)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """A 2-CPU cluster's address, and a function that counts its placement groups."""
+    environment = os.environ | dict(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_AUTH_MODE", "disabled")
+        environment |= dict(RAY_AUTH_MODE="disabled", PYTHONPATH=str(ROOT))
+        with subprocess.Popen([sys.executable, "-c", CLUSTER], env=environment, **pipes) as head:
+
+            def groups():
+                head.stdin.write("\n")
+                return int(head.stdout.readline())
+
+            yield head.stdout.readline().strip(), groups
+
+
+def test_a_joined_cluster_gets_one_placement_group_and_gets_it_back(tiny, cluster):
+    address, groups = cluster
+    with LLM(tiny("mixtral"), tensor_parallel_size=2, enable_expert_parallel=True, ray_address=address) as llm:
+        assert groups() == 1
+        assert_matches(llm, tiny("mixtral"), random_prompts(20), 8)
+    assert groups() == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(tensor_parallel_size=4), r"4 ranks need 4 CPU, and the Ray cluster has 2 CPU"),
+        (dict(tensor_parallel_size=2, device="cuda"), r"need 2 CPU and 2 GPU, .* has 2 CPU \(2 free\) and 0 GPU"),
+    ],
+)
+def test_a_cluster_that_is_too_small_is_told_what_is_needed(tiny, cluster, options, message):
+    address, groups = cluster
+    with pytest.raises(ConfigError, match=message):
+        LLM(tiny(), ray_address=address, **options)
+    assert groups() == 0
+
+
+def test_an_address_where_nothing_listens_is_named(tiny):
+    with contextlib.closing(socket.socket()) as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(ConfigError, match="No Ray cluster answers"):
+            LLM(tiny(), ray_address=f"127.0.0.1:{unused.getsockname()[1]}")

@@ -1,0 +1,67 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hocket import ConfigError
+from hocket.kernels.table import KERNELS
+from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.families import read_shape
+from hocket.runtime.model.sharding import shard_model
+from hocket.runtime.options import EngineOptions
+from hocket.runtime.planner import GIB, Hardware, make_plan, size_cache
+from support.compile_for import CONFIG
+
+CPU, H100 = Hardware("cpu", "the CPU", 500 * GIB), Hardware("cuda", "H100", 78 * GIB, 90)
+
+
+def shape(**changes):
+    """Qwen3-30B-A3B."""
+    whole = dict(num_hidden_layers=48, mlp_only_layers=[], use_sliding_window=False)
+    return read_shape(ConfigFile("config.json", json.loads(json.dumps(CONFIG | whole | changes))))
+
+
+def test_plans_name_every_kernel_and_a_gpus_names_no_twin():
+    cpu, gpu = (
+        {
+            choice.kernel
+            for choices in make_plan(shape(), [device], EngineOptions("m")).kernels.values()
+            for choice in choices
+        }
+        for device in (CPU, H100)
+    )
+    assert cpu == {name for name in KERNELS if name.endswith("_twin")} and gpu == set(KERNELS) - cpu
+
+
+def test_a_model_that_does_not_fit_is_told_its_size_and_fits_on_two():
+    a100 = Hardware("cuda", "A100", int(39.5 * GIB), 80)
+    with pytest.raises(ConfigError, match=r"needs 56\.9 GiB.*A100 has 39\.5 GiB free.*--tp"):
+        make_plan(shape(), [a100], EngineOptions("m"))
+    assert make_plan(shape(), [a100] * 2, EngineOptions("m")).dtype == "bfloat16"
+
+
+def test_an_old_gpu_is_refused():
+    with pytest.raises(ConfigError, match="sm_75"):
+        make_plan(shape(), [Hardware("cuda", "T4", 99 * GIB, 75)], EngineOptions("m"))
+
+
+def test_a_small_cache_shortens_the_default_context_and_never_one_that_was_asked_for():
+    plan = make_plan(shape(), [H100], EngineOptions("m"))
+    assert size_cache(plan, EngineOptions("m", page_size=64), 1000) == (15, 960)
+    with pytest.raises(ConfigError, match="room for 960 tokens"):
+        size_cache(plan, EngineOptions("m", page_size=64, max_model_len=2000), 1000)
+
+
+@given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 3000), st.booleans(), st.data())
+def test_shards_cover_everything_once_and_queries_stay_with_their_keys(kv_heads, group, vocabulary, by_expert, data):
+    model = shape(num_attention_heads=kv_heads * group, num_key_value_heads=kv_heads, vocab_size=vocabulary)
+    shards = shard_model(model, data.draw(st.integers(1, model.heads)), by_expert)
+    wholes = dict(heads=model.heads, inner=6144, vocabulary=vocabulary) | (
+        {"experts": 128} if by_expert else {"expert_inner": 768}
+    )
+    for name, whole in wholes.items():
+        assert [i for shard in shards for i in getattr(shard, name)] == list(range(whole))
+    for shard in shards:
+        local_group = len(shard.heads) // len(shard.kv_heads)
+        assert [head // group for head in shard.heads] == [kv for kv in shard.kv_heads for _ in range(local_group)]

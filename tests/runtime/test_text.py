@@ -1,0 +1,92 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoTokenizer
+
+from hocket import RequestError
+from hocket.runtime.frontend.detokenizer import Detokenizer, StopStrings
+from hocket.runtime.frontend.text import Text
+from support.checkpoints import BOS, VOCABULARY, byte_level_tokenizer
+
+
+def byte_fallback_tokenizer():
+    """Decodes as Llama 2's and Mistral's do."""
+    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁a", "b"]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+BYTE_LEVEL, BYTE_FALLBACK = byte_level_tokenizer().backend_tokenizer, byte_fallback_tokenizer()
+
+
+def pieces(tokenizer, ids, prompt=()):
+    detokenizer = Detokenizer(tokenizer, prompt, True)
+    return [*map(detokenizer.add, ids), detokenizer.flush()]
+
+
+@pytest.mark.parametrize("tokenizer", [BYTE_LEVEL, BYTE_FALLBACK], ids=["byte-level", "byte-fallback"])
+@given(text=st.text("ab é漢字🎉👩\u200d💻").map("b".__add__))
+def test_characters_that_span_tokens_arrive_whole(tokenizer, text):
+    assert "".join(pieces(tokenizer, tokenizer.encode(text).ids)) == text
+
+
+def test_a_character_split_two_and_one_is_held_back_until_it_is_whole():
+    tokenizer = Tokenizer(models.BPE({"æ¼": 0, "¢": 1}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    assert pieces(tokenizer, [0, 1, 0]) == ["", "漢", "", "\ufffd"]
+
+
+@given(st.lists(st.integers(0, 260) | st.integers(0, VOCABULARY + 5)), st.lists(st.integers(0, 260), max_size=6))
+def test_any_ids_stream_to_one_decode_of_them_all_after_any_prompt(ids, prompt):
+    assert "".join(pieces(BYTE_LEVEL, ids, prompt)) == BYTE_LEVEL.decode(ids)
+
+
+def test_an_answer_keeps_its_leading_space():
+    assert pieces(BYTE_FALLBACK, [256, 257], prompt=[257]) == [" a", "b", ""]
+
+
+def test_a_stray_byte_costs_no_other_character():
+    assert "".join(pieces(BYTE_FALLBACK, [*"é".encode(), 0xFF, 257, 256])) == "é\ufffdb a"
+
+
+@given(st.lists(st.text("abc", max_size=3)), st.lists(st.text("abc", min_size=1, max_size=5), min_size=1, max_size=3))
+def test_no_part_of_a_stop_string_is_sent_and_all_before_it_is(chunks, stops):
+    whole, filter_, sent, met = "".join(chunks), StopStrings(stops), "", None
+    for chunk in chunks:
+        text, met = filter_.add(chunk, True)
+        sent += text
+        if met:
+            break
+        assert not filter_.held or any(stop.startswith(filter_.held) for stop in stops)
+    if ends := [whole.index(stop) + len(stop) for stop in stops if stop in whole]:
+        assert sent + met == whole[: min(ends)]
+    else:
+        assert (sent + filter_.held, met) == (whole, None)
+
+
+def test_a_chat_has_one_bos_and_transformers_ids_whether_content_is_a_string_or_parts(tiny):
+    text, messages = Text(tiny()), [{"role": "user", "content": "abc\n{{ 1 + 1 }}"}]
+    parts = [{"role": "user", "content": [{"type": "text", "text": t} for t in ("abc", "{{ 1 + 1 }}")]}]
+    expected = AutoTokenizer.from_pretrained(tiny()).apply_chat_template(messages, add_generation_prompt=True)
+    for conversation in (messages, parts):
+        assert text.encode(text.render(conversation, None), 99, False) == expected["input_ids"]
+    assert expected["input_ids"].count(BOS) == 1
+
+
+@pytest.mark.parametrize(
+    ("messages", "variables", "message"),
+    [
+        ([], None, "at least one"),
+        ([{"content": "a"}], None, "role"),
+        ([{"role": "user"}], None, "content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], None, "must all be text"),
+        ([{"role": "judge", "content": "a"}], None, "no judges"),
+        ([{"role": "user", "content": "a"}], {"chat_template": "{{ 1 }}"}, "may not set chat_template"),
+    ],
+)
+def test_a_bad_chat_is_named(tiny, messages, variables, message):
+    with pytest.raises(RequestError, match=message):
+        Text(tiny()).render(messages, variables)

@@ -1,0 +1,83 @@
+"""Tiny random checkpoints, written by transformers."""
+
+import json
+import shutil
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOLLM2, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+VOCABULARY, BOS, EOS = 1003, 0, 1
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'judge' %}{{ raise_exception('no judges') }}{% endif %}"
+    "{{ m.role + ': ' + m.content + '\n' }}{% endfor %}{% if add_generation_prompt %}{{ name or 'assistant' }}:{% endif %}"
+)
+FAMILIES = {
+    "llama": dict(hidden_size=72, num_attention_heads=9, num_key_value_heads=3, attention_bias=True, mlp_bias=True),
+    "mistral": dict(sliding_window=21, head_dim=24),
+    "qwen2": dict(use_sliding_window=True, sliding_window=21, max_window_layers=1, tie_word_embeddings=True),
+    "qwen3": dict(head_dim=32),
+    "qwen3_moe": dict(
+        num_hidden_layers=3, num_experts=6, num_experts_per_tok=3, moe_intermediate_size=40, mlp_only_layers=[1]
+    ),
+    "mixtral": dict(num_local_experts=4, num_experts_per_tok=2),
+    "granitemoe": dict(
+        num_local_experts=5,
+        num_experts_per_tok=2,
+        tie_word_embeddings=True,
+        attention_multiplier=0.2,
+        embedding_multiplier=0.7,
+        residual_multiplier=0.6,
+        logits_scaling=0.8,
+    ),
+}
+
+
+def byte_level_tokenizer():
+    """Every id of the tiny vocabulary is a token: the bytes, and merges of letters."""
+    generator = torch.Generator().manual_seed(0)
+    words = ["".join(chr(97 + c) for c in word) for word in torch.randint(12, (3000, 4), generator=generator).tolist()]
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=["<s>", "</s>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([" ".join(words)], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def write_tiny(folder, family, save=(), **changes):
+    settings = dict(
+        vocab_size=VOCABULARY,
+        hidden_size=64,
+        intermediate_size=136,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=512,
+        bos_token_id=BOS,
+        eos_token_id=EOS,
+    )
+    torch.manual_seed(1)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | FAMILIES[family] | changes))
+    with torch.no_grad():  # Large enough that every weight, bias and gain changes the answer.
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1 if "norm" in name else 0, 0.3 if parameter.ndim == 1 else 0.15)
+    model.save_pretrained(folder, **dict(save))
+    byte_level_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def edited(source, folder, file="config.json", drop=(), **changes):
+    """A copy of a checkpoint with one JSON file changed."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    values = json.loads((folder / file).read_text()) | changes
+    (folder / file).write_text(json.dumps({key: value for key, value in values.items() if key not in drop}))
+    return folder

@@ -1,0 +1,71 @@
+"""The `hocket` command, run as a user runs it."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+
+ROOT = Path(__file__).parents[2]
+HOCKET = [sys.executable, "-m", "hocket"]
+
+
+def hocket(*arguments):
+    return subprocess.run([*HOCKET, *map(str, arguments)], capture_output=True, text=True, cwd=ROOT, timeout=600)
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+def marked(marker):
+    """The live processes that inherited `marker`, whoever their parent is by now."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get("TEST_MARKER") == marker:
+                found.append(process)
+    return found
+
+
+@contextlib.contextmanager
+def serving(folder, model, *arguments, wait=True):
+    """Afterwards the server must leave no process behind."""
+    log, marker = folder / f"serve-{time.monotonic_ns()}.log", f"{os.getpid()}-{time.monotonic_ns()}"
+    command = [*HOCKET, "serve", str(model), "--grpc-port", "0", *map(str, arguments)]
+    # Ray's workers would otherwise write their title over the environment that holds the marker.
+    environment = os.environ | {"TEST_MARKER": marker, "SPT_NOENV": "1"}
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, cwd=ROOT, env=environment)
+    server = SimpleNamespace(process=process, log=log, processes=lambda: marked(marker))
+
+    def address():
+        assert process.poll() is None, log.read_text()
+        return re.search(r"serving gRPC on (\S+)", log.read_text())
+
+    try:
+        server.address = wait_for(address, 400)[1] if wait else None
+        yield server
+        process.terminate()
+        process.wait(60)
+        wait_for(lambda: not marked(marker))
+    finally:
+        print(log.read_text())
+        for leftover in marked(marker):
+            leftover.kill()
+        process.wait()
+
+
+def ranks(server):
+    """The processes that have loaded torch, apart from the command itself."""
+    children = (process for process in server.processes() if process.pid != server.process.pid)
+    return [process for process in children if "libtorch" in Path(f"/proc/{process.pid}/maps").read_text()]

@@ -1,0 +1,37 @@
+"""An LLM whose controller and one worker are threads of the test's process: quick to start, and open to patches."""
+
+import socket
+import threading
+from unittest import mock
+
+from hocket import LLM
+from hocket.runtime.engine.controller import Controller
+from hocket.workers.worker import Worker
+
+
+class ThreadLauncher:
+    def __init__(self, deployment):
+        listener = socket.create_server(("127.0.0.1", 0))
+        self._address = listener.getsockname()
+        jobs = (
+            lambda: Controller(deployment).run(listener),
+            lambda: Worker(deployment, 0, "127.0.0.1", self._address).run(),
+        )
+        self._threads = [threading.Thread(target=job, daemon=True) for job in jobs]
+        for thread in self._threads:
+            thread.start()
+
+    def controller_address(self):
+        return self._address
+
+    def check(self):
+        assert all(thread.is_alive() for thread in self._threads)
+
+    def stop(self):
+        for thread in self._threads:
+            thread.join(2)
+
+
+def threaded_llm(model, **options):
+    with mock.patch("hocket.launch.replica.LocalLauncher", ThreadLauncher):
+        return LLM(model, **{"device": "cpu", "page_size": 16} | options)
