@@ -1,5 +1,7 @@
 """Gated activations: `act(gate) * up`, where a row holds all gates and then all ups."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -9,7 +11,11 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import await_inputs, dependent_launch
 
-_TORCH_GATES = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
+_TORCH_GATES: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
 
 
 @triton.jit

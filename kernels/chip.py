@@ -1,7 +1,7 @@
 """What a kernel may assume about the GPU, and the two halves of a dependent launch."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -24,7 +24,7 @@ class Chip(NamedTuple):
 def chip_of(device: torch.device) -> Chip:
     if device.type == "cpu":  # Triton's interpreter
         return Chip(0, 4, 0)
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return Chip(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 

@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer: `add_to + scale * sum(weight * expert(norm(x)))` over the experts that this rank holds."""
+"""A mixture-of-experts layer: `add_to + scale * sum(weight * expert(norm(x)))` over the experts of this rank."""
 
 from typing import NamedTuple
 

@@ -25,7 +25,7 @@ class Tile(NamedTuple):
     ahead: int = 0  # how much of each weight row to fetch into L2 while the kernel before still runs
 
     def blocks(self, weight_rows: int) -> int:
-        return triton.cdiv(weight_rows, self.n)
+        return -(-weight_rows // self.n)
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """Picks each request's next token from its logits, without sorting and without changing them.
 
-In order: logit bias, the ban on stop tokens, penalties, temperature, min-p, top-k, top-p. The three filters come down to
-one cutoff on the score, and ties with it stay in. The draw is a Gumbel maximum, whose noise is a hash of the request's
-key, the position and the token id: neither neighbours nor sharding change it.
+In order: logit bias, the ban on stop tokens, penalties, temperature, min-p, top-k, top-p. The three filters come down
+to one cutoff on the score, and ties with it stay in. The draw is a Gumbel maximum, whose noise is a hash of the
+request's key, the position and the token id: neither neighbours nor sharding change it.
 """
 
 from typing import NamedTuple
@@ -80,7 +80,7 @@ def _cutoff(
     logits: tensor, floats: tensor, ints: tensor, marks: tensor, bias: tensor, rows: tensor, positions: tensor,
     scratch: tensor, cutoffs: tensor, stride: tensor, V: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: one request's cutoff. Two passes leave a few candidates in `scratch`, and the search runs on those."""
+    """One program: one request's cutoff. Two passes leave a few candidates in `scratch` for the search."""
     sample, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     await_inputs(PDL)
     row, position = tl.load(rows + sample).to(tl.int64), tl.load(positions + sample) + 1
@@ -219,7 +219,8 @@ def _cutoff_twin(scores: Tensor, temperature: float, top_k: int, top_p: float, m
     ranked = scores[scores >= ranked[-1]].sort(descending=True).values if top_k else ranked
     weights = ((ranked - ranked[:1]).double() / temperature).exp()
     weights = weights[weights >= min_p]
-    kept = len(weights) if top_p == 1 else int((weights.cumsum(0) - weights < max(top_p * weights.sum(), 0.5)).sum())
+    want = max(top_p * float(weights.sum()), 0.5)
+    kept = len(weights) if top_p == 1 else int((weights.cumsum(0) - weights < want).sum())
     return float(ranked[kept - 1]) if kept else -torch.inf
 
 

@@ -1,4 +1,4 @@
-"""A child process that cannot outlive its parent. Its input is a pipe, which the kernel closes however the parent ends."""
+"""A child process that cannot outlive its parent. Its input is a pipe, which closes however the parent ends."""
 
 import contextlib
 import os

@@ -59,7 +59,7 @@ class Batcher:
         return Layout(tokens, splits, min(decodes, target), tokens // self._tile_tokens + chunks if chunks else 0)
 
     def load(self, plan: StepPlan, for_graph: bool) -> Layout:
-        """Uploads a step. If `for_graph`, it is padded to the smallest of `graph_layouts` that holds it, if any does."""
+        """Uploads a step. If `for_graph`, it is padded to the smallest of `graph_layouts` that holds it, if any."""
         rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
         ends = counts.cumsum(dtype=np.int32)
         firsts, total = ends - counts, int(ends[-1])

@@ -1,5 +1,6 @@
 """Typed msgpack messages over TCP. Both ends prove that they know a key, and nothing is ever unpickled."""
 
+import contextlib
 import os
 import socket
 import struct
@@ -63,10 +64,8 @@ class Channel:
 
     def hang_up(self) -> None:
         """Ends the conversation for both ends, waking any thread that waits in `receive`."""
-        try:
+        with contextlib.suppress(OSError):  # the peer was first
             self._link.shutdown(socket.SHUT_RDWR)
-        except OSError:
-            pass  # the peer was first
 
     def close(self) -> None:
         self._connection.close()

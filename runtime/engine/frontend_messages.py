@@ -50,7 +50,7 @@ class Stats(Struct, array_like=True, frozen=True):
 
 
 class Outputs(Message):
-    """One step's news: request `ids[i]` gained `token_ids[i]`. The rest is by request id, for those that it concerns."""
+    """One step's news: request `ids[i]` gained `token_ids[i]`. The rest is by request id, where there is any."""
 
     ids: list[int] = []
     token_ids: list[int] = []

@@ -127,7 +127,7 @@ class Scheduler:
         return stop - start
 
     def _admit(self, plan: StepPlan) -> Request | None:
-        """Starts the first waiting request, if there are pages for all that it has: a half-read prompt is never stuck."""
+        """Starts the first waiting request, if all its tokens get pages, so that no prompt sticks half-read."""
         if not self._waiting or not self._free_rows or self._out_of_pages:
             return None
         request, size = next(iter(self._waiting.values())), self._page_size

@@ -11,6 +11,9 @@ _CONTEXT = 4  # prompt tokens; some tokenizers drop a space at the start of a te
 class Detokenizer:
     """Gives whole characters. All that it gives, with `flush`, adds up to one decode of all the tokens."""
 
+    _given: list[int]  # the last tokens whose text was given
+    _held: list[int]  # those since
+
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._tokenizer, self._skip = tokenizer, skip_special_tokens
         context = list(prompt[-_CONTEXT:])
@@ -35,8 +38,7 @@ class Detokenizer:
 
     def _restart(self, context: list[int]) -> None:
         self._stream = DecodeStream(context, skip_special_tokens=self._skip)
-        self._given = context
-        self._held: list[int] = []
+        self._given, self._held = context, []
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=self._skip))

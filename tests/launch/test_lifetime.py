@@ -1,4 +1,4 @@
-"""However the command or one of its processes ends, callers are told and nothing is left. `serving` checks the latter."""
+"""However the command or one of its processes ends, callers are told. `serving` checks that nothing is left."""
 
 import signal
 

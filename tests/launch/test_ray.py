@@ -46,13 +46,15 @@ def test_grpcurl_streams_from_two_ray_actors_that_listen_only_on_loopback(tiny, 
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(tmp_path_factory):
     """A 2-CPU cluster's address, and a function that counts its placement groups."""
     environment = os.environ | dict(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # keeps Ray from asking cloud metadata services
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_MODE", "disabled")
-        environment |= dict(RAY_AUTH_MODE="disabled", PYTHONPATH=str(ROOT))
+        environment |= dict(RAY_AUTH_MODE="disabled", PYTHONPATH=str(ROOT), HOME=str(home))
         with subprocess.Popen([sys.executable, "-c", CLUSTER], env=environment, **pipes) as head:
 
             def groups():

@@ -1,4 +1,4 @@
-"""In bfloat16 tokens may differ, so logprobs are compared: ours should be about as near to float32 as transformers' are."""
+"""In bfloat16 tokens may differ, so logprobs are compared: ours should be as near to float32 as transformers'."""
 
 import torch
 import torch.nn.functional as F

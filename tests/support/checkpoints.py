@@ -11,7 +11,8 @@ SMOLLM2, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3
 VOCABULARY, BOS, EOS = 1003, 0, 1
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'judge' %}{{ raise_exception('no judges') }}{% endif %}"
-    "{{ m.role + ': ' + m.content + '\n' }}{% endfor %}{% if add_generation_prompt %}{{ name or 'assistant' }}:{% endif %}"
+    "{{ m.role + ': ' + m.content + '\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ name or 'assistant' }}:{% endif %}"
 )
 FAMILIES = {
     "llama": dict(hidden_size=72, num_attention_heads=9, num_key_value_heads=3, attention_bias=True, mlp_bias=True),

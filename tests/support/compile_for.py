@@ -1,4 +1,4 @@
-"""python compile_for.py CAPABILITY SHARED_BYTES DTYPE: compiles, with no GPU, what the engine would launch on that chip.
+"""python compile_for.py CAPABILITY SHARED_BYTES DTYPE: compiles what the engine would launch on that chip.
 
 Prints a line of JSON for each variant. It is a program of its own because the tests' process interprets Triton.
 """
