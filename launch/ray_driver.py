@@ -21,7 +21,7 @@ from hocket.launch.local import LOOPBACK
 from hocket.launch.ray_launcher import DriverOrders, Placed
 from hocket.runtime.engine.channel import Address
 from hocket.runtime.engine.worker_messages import Deployment, Failure
-from hocket.runtime.errors import ConfigError, EngineError
+from hocket.runtime.errors import ConfigError
 from hocket.runtime.options import EngineOptions
 
 PLACEMENT_SECONDS = 30  # for a cluster that is large enough, but busy
@@ -135,7 +135,7 @@ def _place(options: EngineOptions) -> tuple[Any, float]:
     return group, share
 
 
-def _drive(deployment: Deployment, environment: dict[str, str], reply: Callable[[Placed], None]) -> None:
+def _drive(deployment: Deployment, environment: dict[str, str], reply: Callable[[Placed | Failure], None]) -> None:
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -160,7 +160,7 @@ def _drive(deployment: Deployment, environment: dict[str, str], reply: Callable[
         ray.get(ended)
     except ray.exceptions.RayError as error:
         time.sleep(1)  # The controller may know more, and needs a moment to say it.
-        raise EngineError(f"{runs[ended]} died: {getattr(error, 'cause', error)!r}") from None
+        reply(Failure(f"{runs[ended]} died: {getattr(error, 'cause', error)!r}"))
 
 
 def main() -> None:
@@ -168,6 +168,7 @@ def main() -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
         orders = read_orders(DriverOrders, on_dismissal=_thread.interrupt_main)
         os.set_inheritable(orders.reply_fd, False)
+        os.environ.update(RAY_SCHEDULER_EVENTS="0", RAY_COLOR_PREFIX="0")  # hocket words its own messages
         options = orders.deployment.options
 
         def reply(message: Placed | Failure) -> None:

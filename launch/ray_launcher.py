@@ -5,6 +5,7 @@ still there to take the replica down when that program is killed.
 """
 
 import os
+from multiprocessing.connection import wait
 
 import msgspec
 
@@ -26,7 +27,7 @@ class Placed(Message):
 class RayLauncher:
     def __init__(self, deployment: Deployment) -> None:
         replies, reply_fd = os.pipe()
-        self._replies = os.fdopen(replies, "rb")
+        self._replies = os.fdopen(replies, "rb", buffering=0)
         self._driver = Child("hocket.launch.ray_driver", DriverOrders(deployment, reply_fd), [reply_fd])
         os.close(reply_fd)
 
@@ -34,7 +35,7 @@ class RayLauncher:
         return self._reply().controller
 
     def check(self) -> None:
-        if self._driver.exit_status is not None:
+        if wait([self._replies.fileno()], 0):
             self._reply()
 
     def stop(self) -> None:

@@ -39,10 +39,10 @@ def test_grpcurl_streams_from_two_ray_actors_that_listen_only_on_loopback(tiny, 
         assert {link.laddr.ip.removeprefix("::ffff:") for link in links} <= {"127.0.0.1", "::1"}
         assert sum(link.status == psutil.CONN_LISTEN for link in links) > 4
     deltas = json.loads("[" + output.replace("}\n{", "},{") + "]")
-    assert [delta["tokenIds"] for delta in deltas] == [
-        [token] for token in greedy(tiny(), deltas[0]["promptTokenIds"], 8)
+    assert [delta["token_ids"] for delta in deltas] == [
+        [token] for token in greedy(tiny(), deltas[0]["prompt_token_ids"], 8)
     ]
-    assert (deltas[-1]["finishReason"], deltas[-1]["usage"]["completionTokens"]) == ("length", 8)
+    assert (deltas[-1]["finish_reason"], deltas[-1]["usage"]["completion_tokens"]) == ("length", 8)
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +54,7 @@ def cluster(tmp_path_factory):
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_MODE", "disabled")
-        environment |= dict(RAY_AUTH_MODE="disabled", PYTHONPATH=str(ROOT), HOME=str(home))
+        environment |= dict(RAY_AUTH_MODE="disabled", RAY_SCHEDULER_EVENTS="0", PYTHONPATH=str(ROOT), HOME=str(home))
         with subprocess.Popen([sys.executable, "-c", CLUSTER], env=environment, **pipes) as head:
 
             def groups():
