@@ -8,11 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hocket.kernels.attention_work import AttentionWork, split_target, tile_tokens
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.paging import Cache, Tokens
-from hocket.kernels.products import Tile, load_within
+from hocket.kernels.products import load_within
+from hocket.kernels.tiles import Tile
 
 # Finite, so that a query that has seen no key yet subtracts it from itself without a NaN.
 NO_SCORE = constexpr(-1e30)
@@ -20,19 +22,24 @@ NO_SCORE = constexpr(-1e30)
 
 @triton.jit
 def _attend(
-    q: tensor, total: tensor, top: tensor, mass: tensor, keys: tensor, values: tensor, pages: tensor,
-    begin: tensor, end: tensor, positions: tensor, length: tensor, scale: tensor,
-    WINDOW: constexpr, KV_HEADS: constexpr, D: constexpr, PAGE: constexpr, BN: constexpr, MASK: constexpr,
+    q: tensor, total: tensor, top: tensor, mass: tensor, keys: tensor, values: tensor, kv_head: tensor, pages: tensor,
+    begin: tensor, end: tensor, positions: tensor, length: tensor, scale: tensor, WINDOW: constexpr,
+    KV_HEADS: constexpr, D: constexpr, PAGE: constexpr, BN: constexpr, MASK: constexpr, TMA: constexpr,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
     """Folds key blocks `begin` to `end` into a running softmax in base 2: the weighted values, the highest score, the
-    sum of weights. `keys` and `values` point at one head of page 0; a block never spans two pages."""
+    sum of weights. With TMA, `keys` and `values` are descriptors. A block never spans two pages."""
     BD: constexpr = q.shape[1]
     n, d = tl.arange(0, BN), tl.arange(0, BD)
     for block in range(begin, end):
         first = block * BN
-        page = tl.load(pages + first // PAGE).to(tl.int64)
-        at = (page * KV_HEADS * PAGE + first % PAGE) * D + (n[:, None] * D + d[None, :])
-        if MASK:
+        slot = (tl.load(pages + first // PAGE) * KV_HEADS + kv_head) * PAGE + first % PAGE
+        at = slot.to(tl.int64) * D + (n[:, None] * D + d[None, :])
+        if TMA:
+            seen = first + n
+            k, v = keys.load([slot, 0]), values.load([slot, 0])
+            if MASK:
+                v = tl.where(seen[:, None] < length, v, 0)
+        elif MASK:
             seen = first + n
             written = (seen[:, None] < length) & (d[None, :] < D)
             k, v = tl.load(keys + at, written, 0), tl.load(values + at, written, 0)
@@ -71,9 +78,9 @@ def _decode(
         blocks = tl.cdiv(length, BN) - first
         total, top, mass = _attend(
             queries, tl.zeros((BG, BD), tl.float32), tl.full((BG,), NO_SCORE, tl.float32), tl.zeros((BG,), tl.float32),
-            keys + kv_head * PAGE * D, values + kv_head * PAGE * D, table + row * table_stride,
+            keys, values, kv_head, table + row * table_stride,
             first + blocks * part // parts, first + blocks * (part + 1) // parts, length - 1, length, scale,
-            WINDOW, KV_HEADS, D, PAGE, BN, True,
+            WINDOW, KV_HEADS, D, PAGE, BN, True, False,
         )  # fmt: skip
         mass = tl.maximum(mass, 1e-30)  # a split of a short window may be empty
         total /= mass[:, None]
@@ -104,9 +111,10 @@ def _merge(
 
 @triton.jit
 def _prefill(
-    q: tensor, keys: tensor, values: tensor, table: tensor, tiles: tensor, out: tensor,
-    q_stride: tensor, table_stride: tensor, scale: tensor, WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr,
-    D: constexpr, PAGE: constexpr, BM: constexpr, BD: constexpr, BN: constexpr, PDL: constexpr,
+    q: tensor, keys: tensor, values: tensor, key_blocks: tensor, value_blocks: tensor, table: tensor, tiles: tensor,
+    out: tensor, q_stride: tensor, table_stride: tensor, scale: tensor, WINDOW: constexpr, KV_HEADS: constexpr,
+    GROUP: constexpr, D: constexpr, PAGE: constexpr, BM: constexpr, BD: constexpr, BN: constexpr, TMA: constexpr,
+    PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: up to BM consecutive queries of one request, for one head."""
     head, work = tl.program_id(0), tiles + tl.program_id(1) * 4
@@ -115,24 +123,57 @@ def _prefill(
     if count > 0:
         m, d = tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :]
         live, length = (m < count) & (d < D), start + count
-        queries = tl.load(q + (token + m) * q_stride + head * D + d, live, 0)
-        keys, values = keys + head // GROUP * PAGE * D, values + head // GROUP * PAGE * D
-        pages = table + row * table_stride
+        queries = tl.load(q + token * q_stride + head * D + (m * q_stride + d), live, 0)
+        pages, kv_head = table + row * table_stride, head // GROUP
         total, mass = tl.zeros((BM, BD), tl.float32), tl.zeros((BM,), tl.float32)
         top = tl.full((BM,), NO_SCORE, tl.float32)
         if WINDOW is None:
             masked_from = start // BN
             total, top, mass = _attend(
-                queries, total, top, mass, keys, values, pages, 0, masked_from, start + m, length, scale,
-                WINDOW, KV_HEADS, D, PAGE, BN, False,
+                queries, total, top, mass, key_blocks, value_blocks, kv_head, pages, 0, masked_from,
+                start + m, length, scale, WINDOW, KV_HEADS, D, PAGE, BN, False, TMA > 0,
             )  # fmt: skip
         else:
             masked_from = tl.maximum(start + 1 - WINDOW, 0) // BN
-        total, top, mass = _attend(
-            queries, total, top, mass, keys, values, pages, masked_from, tl.cdiv(length, BN), start + m, length, scale,
-            WINDOW, KV_HEADS, D, PAGE, BN, True,
-        )  # fmt: skip
-        tl.store(out + ((token + m) * KV_HEADS * GROUP + head) * D + d, total / tl.maximum(mass, 1e-30)[:, None], live)
+        if TMA == 2:
+            total, top, mass = _attend(
+                queries, total, top, mass, key_blocks, value_blocks, kv_head, pages, masked_from, tl.cdiv(length, BN),
+                start + m, length, scale, WINDOW, KV_HEADS, D, PAGE, BN, True, True,
+            )  # fmt: skip
+        else:
+            total, top, mass = _attend(
+                queries, total, top, mass, keys, values, kv_head, pages, masked_from, tl.cdiv(length, BN),
+                start + m, length, scale, WINDOW, KV_HEADS, D, PAGE, BN, True, False,
+            )  # fmt: skip
+        results = out + (token * KV_HEADS * GROUP + head) * D + (m * KV_HEADS * GROUP * D + d)
+        tl.store(results, total * (1 / tl.maximum(mass, 1e-30))[:, None], live)
+
+
+def _shapes(q: Tensor, cache: Cache, tokens: Tokens, scale: float, window: int | None) -> tuple[object, ...]:
+    _, kv_heads, page_size, size = cache.keys.shape
+    strides = q.stride(0), tokens.page_table.stride(0)
+    return *strides, scale * math.log2(math.e), window, kv_heads, q.shape[1] // kv_heads, size, page_size
+
+
+def prefill_tile(head_size: int, itemsize: int, chip: Chip) -> Tile:
+    m, k = tile_tokens(head_size, itemsize), max(16, triton.next_power_of_2(head_size))
+    return Tile(m, 128 if chip.roomy else 32, k, 8, 3, 1) if m == 128 else Tile(m, 16, k, 4, 2)
+
+
+def prefill_attention(
+    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor
+) -> None:
+    """Writes `out` for the tokens of `work.tiles`. `q` and `out` are [tokens, heads, size]; the keys are cached."""
+    if not len(work.tiles):
+        return
+    (_, heads, size), chip = q.shape, chip_of(q.device)
+    tile = prefill_tile(size, q.itemsize, chip)
+    block, tma = min(tile.n, cache.keys.shape[2]), tile.ahead if chip.capability >= 90 and size == tile.k else 0
+    blocks = [TensorDescriptor.from_tensor(part.view(-1, size), [block, size]) for part in cache] if tma else cache
+    _prefill[heads, len(work.tiles)](
+        q, *cache, *blocks, tokens.page_table, work.tiles, out, *_shapes(q, cache, tokens, scale, window),
+        tile.m, tile.k, block, tma, num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(q.device),
+    )  # fmt: skip
 
 
 def decode_tile(group: int, head_size: int, itemsize: int, chip: Chip) -> Tile:
@@ -140,54 +181,45 @@ def decode_tile(group: int, head_size: int, itemsize: int, chip: Chip) -> Tile:
     return Tile(max(16, triton.next_power_of_2(group)), 64 if k * itemsize <= 256 else 16, k, 4, 3)
 
 
-def prefill_tile(head_size: int, itemsize: int, chip: Chip) -> Tile:
-    m, k = tile_tokens(head_size, itemsize), max(16, triton.next_power_of_2(head_size))
-    return Tile(m, 128 if chip.roomy else 32, k, 8, 3) if m == 128 else Tile(m, 16, k, 4, 2)
+def decode_attention(
+    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor
+) -> None:
+    """The same, for the tokens of `work.splits`."""
+    if not len(work.splits):
+        return
+    (_, heads, size), (_, kv_heads, page_size, _), chip = q.shape, cache.keys.shape, chip_of(q.device)
+    tile = decode_tile(heads // kv_heads, size, q.itemsize, chip)
+    sums = q.new_empty(len(work.splits), heads, dtype=torch.float32)
+    partial = sums.new_empty(len(work.splits), heads, size)
+    _decode[kv_heads, len(work.splits)](
+        q, *cache, tokens.page_table, work.splits, out, partial, sums, *_shapes(q, cache, tokens, scale, window),
+        tile.m, tile.k, min(tile.n, page_size),
+        num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(q.device),
+    )  # fmt: skip
+    if len(work.merges):
+        most_parts = triton.next_power_of_2(split_target(kv_heads, chip))
+        block = min(tile.k, max(16, 4096 // most_parts))
+        _merge[heads, len(work.merges), triton.cdiv(size, block)](
+            partial, sums, work.merges, out, heads, size, most_parts, block, **dependent_launch(q.device)
+        )
 
 
-def attention(q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None) -> Tensor:
-    """`q` is [tokens, heads, size], whose keys are cached already. Padding's part of the result stays unwritten."""
-    (count, heads, size), (_, kv_heads, page_size, _) = q.shape, cache.keys.shape
-    out, table, chip = q.new_empty(count, heads * size), tokens.page_table, chip_of(q.device)
-    shapes = (
-        q.stride(0),
-        table.stride(0),
-        scale * math.log2(math.e),
-        window,
-        kv_heads,
-        heads // kv_heads,
-        size,
-        page_size,
-    )
-    if len(work.tiles):
-        tile = prefill_tile(size, q.itemsize, chip)
-        _prefill[heads, len(work.tiles)](
-            q, *cache, table, work.tiles, out, *shapes, tile.m, tile.k, min(tile.n, page_size),
-            num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(q.device),
-        )  # fmt: skip
-    if len(work.splits):
-        tile = decode_tile(heads // kv_heads, size, q.itemsize, chip)
-        sums = q.new_empty(len(work.splits), heads, dtype=torch.float32)
-        partial = sums.new_empty(len(work.splits), heads, size)
-        _decode[kv_heads, len(work.splits)](
-            q, *cache, table, work.splits, out, partial, sums, *shapes, tile.m, tile.k, min(tile.n, page_size),
-            num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(q.device),
-        )  # fmt: skip
-        if len(work.merges):
-            most_parts = triton.next_power_of_2(split_target(kv_heads, chip))
-            block = min(tile.k, max(16, 4096 // most_parts))
-            _merge[heads, len(work.merges), triton.cdiv(size, block)](
-                partial, sums, work.merges, out, heads, size, most_parts, block, **dependent_launch(q.device)
-            )
-    return out
+def prefill_attention_twin(
+    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor
+) -> None:
+    _twin(q, cache, tokens, work.tiles[work.tiles[:, 3] > 0, 1], scale, window, out)
 
 
-def attention_twin(
-    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None
-) -> Tensor:
-    """Goes by `tokens` alone, so comparing it with the kernels checks the work lists too."""
-    out, page_size = torch.zeros_like(q, memory_format=torch.contiguous_format), cache.keys.shape[2]
-    for row in tokens.rows[tokens.rows >= 0].unique().tolist():
+def decode_attention_twin(
+    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor
+) -> None:
+    _twin(q, cache, tokens, work.splits[work.splits[:, 4] > 0, 1], scale, window, out)
+
+
+def _twin(q: Tensor, cache: Cache, tokens: Tokens, rows: Tensor, scale: float, window: int | None, out: Tensor) -> None:
+    """Takes only the rows from the work lists, so comparing it with the kernels checks the rest of those too."""
+    page_size = cache.keys.shape[2]
+    for row in rows.unique().tolist():
         for mine in (tokens.rows == row).nonzero()[:, 0].split(1024):
             positions = tokens.positions[mine, None]
             seen = torch.arange(int(positions[-1]) + 1, device=q.device)
@@ -197,4 +229,3 @@ def attention_twin(
             queries = q[mine].transpose(0, 1)[None]
             result = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
             out[mine] = result[0].transpose(0, 1)
-    return out.flatten(1)

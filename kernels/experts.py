@@ -11,8 +11,9 @@ from triton.language import constexpr, tensor
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.linear import Linear, gemv, linear_twin, skinny_gemm
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
-from hocket.kernels.products import Tile, store_product, tile_product, vector_product, weight_rows
-from hocket.kernels.routing import Groups, group, group_twin, route, route_twin
+from hocket.kernels.products import store_product, tile_product, vector_product, weight_rows
+from hocket.kernels.routing import Groups, Routes, group, group_twin, route, route_twin
+from hocket.kernels.tiles import Tile
 
 
 class Experts(NamedTuple):
@@ -65,9 +66,9 @@ def _down_gemv(
 
 def gemv_tiles(hidden: int, inner: int) -> tuple[Tile, Tile]:
     """For gate-up, and for down."""
-    k = min(1024, triton.next_power_of_2(hidden))
-    return Tile(1, 8, k, max(1, k // 256)), Tile(
-        1, 2, min(256 if inner <= 2048 else 1024, triton.next_power_of_2(inner)), 8
+    k = min(2048, triton.next_power_of_2(hidden))
+    return Tile(1, 2, k, max(1, k // 256)), Tile(
+        1, 4, min(256 if inner <= 2048 else 1024, triton.next_power_of_2(inner)), 8
     )
 
 
@@ -75,8 +76,14 @@ def experts_gemv(
     x: Tensor, layer: Experts, rows: Tensor, norm: Norm | None = None, add_to: Tensor | None = None
 ) -> Tensor:
     """For so few tokens that they seldom share an expert: nothing is grouped."""
+    routes = route(gemv(x, layer.router, norm), rows, layer.top_k, layer.normalize, layer.held)
+    return follow_each_route(x, layer, routes, norm, add_to)
+
+
+def follow_each_route(
+    x: Tensor, layer: Experts, routes: Routes, norm: Norm | None = None, add_to: Tensor | None = None
+) -> Tensor:
     tokens, (_, hidden, inner), top_k = len(x), layer.down.shape, layer.top_k
-    routes = route(gemv(x, layer.router, norm), rows, top_k, layer.normalize, layer.held)
     middle, out = x.new_empty(tokens * top_k, inner), torch.empty_like(x) if add_to is None else add_to
     (up, down), (gain, eps) = gemv_tiles(hidden, inner), norm or (None, 0.0)
     _gate_up_gemv[up.blocks(2 * inner), tokens * top_k](
@@ -139,8 +146,8 @@ def grouped_tile(load: float, gated: bool, itemsize: int, chip: Chip) -> Tile:
     if load <= 8:
         return Tile(16, 64, 128, 4, 4)
     if load <= 16:
-        return Tile(32, 128, 64, 4, 4)
-    return Tile(64, 128, 64, 4, 4) if load <= 64 else Tile(128, 256, 64, 8, 4)
+        return Tile(32, 64, 128, 4, 3)
+    return Tile(64, 128, 64, 4, 4) if load <= 32 else Tile(128, 256, 64, 8, 4)
 
 
 def _multiply_groups(x: Tensor, weight: Tensor, groups: Groups, layer: Experts, gate: str | None) -> Tensor:
@@ -163,6 +170,10 @@ def experts_grouped(
     """Groups the tokens by expert, so that an expert's weights are read once for all of them."""
     x = rms_norm(x, norm) if norm else x
     routes = route(skinny_gemm(x, layer.router), rows, layer.top_k, layer.normalize, layer.held)
+    return follow_grouped_routes(x, layer, routes, add_to)
+
+
+def follow_grouped_routes(x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None) -> Tensor:
     groups = group(routes.experts, len(layer.held))
     middle = _multiply_groups(x, layer.gate_up, groups, layer, layer.gate)
     results = _multiply_groups(middle, layer.down, groups, layer, None)

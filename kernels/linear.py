@@ -1,5 +1,6 @@
 """Dense layers: `add_to + scale * gate(norm(x) @ weight.T + bias)`, each part optional, in three regimes."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from triton.language import constexpr, tensor
 from hocket.kernels.activation import gated, gated_twin
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
-from hocket.kernels.products import Tile, prefetch, store_product, tile_product, vector_product, weight_rows
+from hocket.kernels.products import prefetch, store_product, tile_product, vector_product, weight_rows
+from hocket.kernels.tiles import Tile, measured_tile
 
 
 class Linear(NamedTuple):
@@ -33,33 +35,31 @@ class Linear(NamedTuple):
 @triton.jit
 def _gemv(
     x: tensor, weight: tensor, bias: tensor, norm: tensor, out: tensor, eps: tensor, scale: tensor,
-    N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, AHEAD: constexpr,
-    GATE: constexpr, ADD: constexpr, PDL: constexpr,
+    N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr, ADD: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: one token times BN weight rows, in registers."""
     block, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
     rows = weight_rows(block, N, BN, GATE)
-    prefetch(weight + rows * K, K, AHEAD, PDL)
     product = vector_product(x + token * K, weight + rows * K, norm, eps, K, BK, PDL)
     if bias is not None:
         product += tl.load(bias + rows).to(tl.float32)[None, :]
     store_product(product, out + token * N, True, block, scale, N, GATE, ADD)
 
 
-def gemv_tile(rows: int, depth: int) -> Tile:
+def gemv_tile(rows: int, depth: int, itemsize: int, chip: Chip) -> Tile:
     k = min(1024, triton.next_power_of_2(depth))
-    return Tile(1, 4, k, max(1, k // 256))
+    return measured_tile(1, rows, depth, itemsize, chip) or Tile(1, 2, k, max(1, k // 256))
 
 
 def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
     """For one token: a single kernel that streams the weights."""
     out = layer.new_output(x) if add_to is None else add_to
     rows, depth = layer.weight.shape
-    tile = gemv_tile(rows, depth)
+    tile = gemv_tile(rows, depth, x.itemsize, chip_of(x.device))
     gain, eps = norm or (None, 0.0)
     _gemv[tile.blocks(rows), len(x)](
         x, layer.weight, layer.bias, gain, out, eps, layer.scale,
-        layer.outputs, depth, tile.n, tile.k, tile.ahead, layer.gate, add_to is not None,
+        layer.outputs, depth, tile.n, tile.k, layer.gate, add_to is not None,
         num_warps=tile.warps, **dependent_launch(x.device),
     )  # fmt: skip
     return out
@@ -67,26 +67,59 @@ def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | No
 
 @triton.jit(do_not_specialize=["count"])
 def _skinny_gemm(
-    x: tensor, weight: tensor, bias: tensor, out: tensor, count: tensor, scale: tensor, N: constexpr, K: constexpr,
-    BM: constexpr, BN: constexpr, BK: constexpr, AHEAD: constexpr, GATE: constexpr, ADD: constexpr, PDL: constexpr,
+    x: tensor, weight: tensor, bias: tensor, out: tensor, partial: tensor, arrivals: tensor, count: tensor,
+    scale: tensor, N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, AHEAD: constexpr,
+    SPLITS: constexpr, GATE: constexpr, ADD: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: BM tokens times BN weight rows, on tensor cores."""
-    block = tl.program_id(1)
-    tokens = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64)
+    """One program: BM tokens times BN weight rows on tensor cores, over one split of the depth.
+
+    The last of a tile's programs to finish sums the splits, always in the same order.
+    """
+    DEPTH: constexpr = K // SPLITS
+    split, block = tl.program_id(0) % SPLITS, tl.program_id(1)
+    tokens = (tl.program_id(0) // SPLITS * BM + tl.arange(0, BM)).to(tl.int64)
     rows = weight_rows(block, N, BN, GATE)
-    prefetch(weight + rows * K, K, AHEAD, PDL)
+    weights = weight + rows * K + split * DEPTH
+    if PDL and AHEAD > 0:
+        prefetch(weights, min(AHEAD, DEPTH))
     await_inputs(PDL)
-    product = tile_product(x + tl.minimum(tokens, count - 1) * K, weight + rows * K, K, BK)
-    if bias is not None:
-        product += tl.load(bias + rows).to(tl.float32)[None, :]
-    store_product(product, out + tokens[:, None] * N, tokens[:, None] < count, block, scale, N, GATE, ADD)
+    product = tile_product(x + tl.minimum(tokens, count - 1) * K + split * DEPTH, weights, DEPTH, BK)
+    last = True
+    if SPLITS > 1:
+        mine = partial + (block * SPLITS * BM + tl.arange(0, BM)[:, None]) * BN + tl.arange(0, BN)[None, :]
+        tl.store(mine + split * BM * BN, product)
+        tl.debug_barrier()
+        last = tl.atomic_add(arrivals + block, 1) == SPLITS - 1
+    if last:
+        if SPLITS > 1:
+            tl.store(arrivals + block, 0)
+            total = tl.load(mine, cache_modifier=".cg")
+            for other in tl.static_range(1, SPLITS):
+                total += tl.load(mine + other * BM * BN, cache_modifier=".cg")
+        else:
+            total = product
+        if bias is not None:
+            total += tl.load(bias + rows).to(tl.float32)[None, :]
+        store_product(total, out + tokens[:, None] * N, tokens[:, None] < count, block, scale, N, GATE, ADD)
 
 
 def skinny_tile(tokens: int, rows: int, depth: int, itemsize: int, chip: Chip) -> Tile:
-    m = 16 if tokens <= 16 else 32 if tokens <= 32 else 64
-    n = 64 if rows >= 64 * chip.multiprocessors else 32 if rows >= 24 * chip.multiprocessors else 16
-    k = (512 if chip.roomy and n < 64 else 256) // itemsize
-    return Tile(m, n, max(16, min(k, triton.next_power_of_2(depth))), 4, 4 if chip.roomy else 3)
+    m = min(128, max(16, triton.next_power_of_2(tokens)))
+    if tokens <= m and (tile := measured_tile(m, rows, depth, itemsize, chip)):
+        return tile
+    k, splits = max(16, min(256 // itemsize, triton.next_power_of_2(depth))), 1
+    # Split the depth until every multiprocessor has a program.
+    while (
+        tokens <= 64 and triton.cdiv(rows, 64) * splits < chip.multiprocessors * 0.9 and depth % (4 * splits * k) == 0
+    ):
+        splits *= 2
+    return Tile(min(m, 64), 64, k, 4, 4 if chip.roomy else 3, splits=min(splits, 8))
+
+
+@functools.cache
+def _arrivals(device: torch.device) -> Tensor:
+    """A counter for each tile of a split product, zero between launches. Launches on one stream share them."""
+    return torch.zeros(4096, dtype=torch.int32, device=device)
 
 
 def skinny_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
@@ -95,9 +128,12 @@ def skinny_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tens
     out = layer.new_output(x) if add_to is None else add_to
     rows, depth = layer.weight.shape
     tile = skinny_tile(len(x), rows, depth, x.itemsize, chip_of(x.device))
-    _skinny_gemm[triton.cdiv(len(x), tile.m), tile.blocks(rows)](
-        x, layer.weight, layer.bias, out, len(x), layer.scale, layer.outputs, depth,
-        tile.m, tile.n, tile.k, tile.ahead, layer.gate, add_to is not None,
+    blocks, partial = tile.blocks(rows), None
+    if tile.splits > 1:
+        partial = x.new_empty(blocks, tile.splits, tile.m, tile.n, dtype=torch.float32)
+    _skinny_gemm[triton.cdiv(len(x), tile.m) * tile.splits, blocks](
+        x, layer.weight, layer.bias, out, partial, _arrivals(x.device), len(x), layer.scale, layer.outputs, depth,
+        tile.m, tile.n, tile.k, tile.ahead, tile.splits, layer.gate, add_to is not None,
         num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(x.device),
     )  # fmt: skip
     return out

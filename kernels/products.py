@@ -4,28 +4,12 @@ A gated weight holds N gate rows and then N up rows. A program reads them interl
 register beside its up and the activation costs no extra pass.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
 from hocket.kernels.activation import apply_gate
 from hocket.kernels.chip import await_inputs
-
-
-class Tile(NamedTuple):
-    """What one program multiplies at a time: m tokens by n weight rows, k deep."""
-
-    m: int
-    n: int
-    k: int
-    warps: int
-    stages: int = 1
-    ahead: int = 0  # how much of each weight row to fetch into L2 while the kernel before still runs
-
-    def blocks(self, weight_rows: int) -> int:
-        return -(-weight_rows // self.n)
 
 
 @triton.jit
@@ -51,11 +35,15 @@ def load_within(pointers: tensor, k: tensor, K: constexpr, BK: constexpr, ONCE: 
 
 
 @triton.jit
-def prefetch(rows: tensor, K: constexpr, AHEAD: constexpr, PDL: constexpr) -> None:
-    """Starts moving the first AHEAD numbers of each row into L2."""
-    if PDL and AHEAD > 0:
-        lines = rows[:, None] + tl.minimum(tl.arange(0, AHEAD // 64) * 64, K - 1)[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [lines], tl.int32, False, 1)
+def prefetch(rows: tensor, COUNT: constexpr) -> None:
+    """Starts moving COUNT 16-bit numbers from each of `rows` into L2. Both must be multiples of 16 bytes."""
+    size = tl.full(rows.shape, 2 * COUNT, tl.int32)
+    # Triton gives an element to every thread, so with fewer rows than threads all but the first copy must sit out.
+    tl.inline_asm_elementwise(
+        "{ .reg .pred first; mov.u32 $0, %tid.x; setp.lt.u32 first, $0, $3;"
+        " @first cp.async.bulk.prefetch.L2.global [$1], $2; }",
+        "=&r,l,r,r", [rows, size, tl.full(rows.shape, rows.shape[0], tl.int32)], tl.int32, False, 1,
+    )  # fmt: skip
 
 
 @triton.jit

@@ -12,7 +12,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
         *(norm.rms_norm, norm.rms_norm_twin),
         *(linear.gemv, linear.skinny_gemm, linear.cublas_gemm, linear.linear_twin),
         *(rope.rope_and_store, rope.rope_and_store_twin),
-        *(attention.attention, attention.attention_twin),
+        *(attention.prefill_attention, attention.prefill_attention_twin),
+        *(attention.decode_attention, attention.decode_attention_twin),
         *(experts.experts_gemv, experts.experts_grouped, experts.experts_twin),
         *(sampling.sample, sampling.sample_twin),
     )

@@ -8,10 +8,16 @@ import sys
 from typing import NoReturn
 
 import hocket
-from hocket.launch import generate, serve
+from hocket.launch import generate, plan, serve
+from hocket.launch.bench import command as bench
 from hocket.runtime.errors import EngineError, HocketError
 
-COMMANDS = {"generate": (generate, "stream an answer to each prompt"), "serve": (serve, "serve a model over gRPC")}
+COMMANDS = {
+    "generate": (generate, "stream an answer to each prompt"),
+    "serve": (serve, "serve a model over gRPC"),
+    "plan": (plan, "show sharding, memory, kernels and the limit on speed, without running"),
+    "bench": (bench, "measure speed"),
+}
 
 
 class _Parser(argparse.ArgumentParser):

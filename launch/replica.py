@@ -46,7 +46,7 @@ def start_replica(options: EngineOptions) -> Iterator[Frontend]:
         text = None if options.skip_tokenizer_init else Text(checkpoint.folder)
         channel, ready = _attach(launcher, deployment.key)
         with contextlib.closing(Frontend(channel, ready, checkpoint, text)) as frontend:
-            _announce(ready, options)
+            _announce(ready, options, checkpoint.shape.max_positions)
             yield frontend
     finally:
         launcher.stop()
@@ -87,15 +87,11 @@ def _await_ready(channel: Channel, launcher: Launcher) -> Ready:
                     bar.set_description_str(stage)
 
 
-def _announce(ready: Ready, options: EngineOptions) -> None:
-    first = ready.workers[0]
+def _announce(ready: Ready, options: EngineOptions, model_length: int) -> None:
+    plan, first = ready.plan, ready.workers[0]
     ranks = f"{len(ready.workers)} ranks" if len(ready.workers) > 1 else "1 rank"
-    log.info(
-        "%s: %s on %s, %s, %d tokens of cache", options.model, ranks, first.device, ready.plan.dtype, ready.cache_tokens
-    )
+    log.info("%s: %s on %s, %s, %d tokens of cache", options.model, ranks, first.device, plan.dtype, plan.cache_tokens)
     if first.sharers > 1 and first.kind == "cuda":
         log.warning("There are more ranks than GPUs, so ranks take turns on one. This is for testing, and is slow.")
-    if ready.max_model_len < ready.plan.max_model_len:
-        log.warning(
-            "The cache limits a request to %d tokens, of the model's %d.", ready.max_model_len, ready.plan.max_model_len
-        )
+    if plan.max_model_len < model_length and not options.max_model_len:
+        log.warning("The cache limits a request to %d tokens, of the model's %d.", plan.max_model_len, model_length)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from hocket.kernels.attention_work import AttentionWork, Ints, split_contexts, tile_chunks
 from hocket.runtime.engine.worker_messages import StepPlan
-from hocket.workers.rows import staged
+from hocket.runtime.planning.memory import GRAPH_TOKENS
+from hocket.workers.staging import staged
 
-GRAPH_TOKENS = 2048  # Longer steps keep a GPU busy for longer than it takes to launch their kernels.
 GRAPH_CHUNKS = 16  # Prompts in a graph's step. Room for each costs every replay idle programs.
 
 

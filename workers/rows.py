@@ -1,23 +1,11 @@
 """Each running request's fixed row of device tensors, kept up to date from the differences in the step plans."""
 
-from typing import Any
-
 import numpy as np
 import torch
-from torch import Tensor
 
 from hocket.kernels.sampling import IN_PROMPT, IS_STOP, SamplingRows
 from hocket.runtime.engine.worker_messages import NewRow, StepPlan
-
-
-def staged(values: Any, dtype: Any, device: torch.device) -> Tensor:
-    """On the host, in memory from which a copy to `device` does not make the host wait."""
-    tensor = torch.from_numpy(np.asarray(values, dtype))
-    return tensor.pin_memory() if device.type == "cuda" else tensor
-
-
-def upload(values: Any, dtype: Any, device: torch.device) -> Tensor:
-    return staged(values, dtype, device).to(device, non_blocking=True)
+from hocket.workers.staging import staged, upload
 
 
 class Rows:

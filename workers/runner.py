@@ -13,16 +13,16 @@ from hocket.kernels.chip import chip_of
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.precompile import compile_variants, missing_variants
 from hocket.runtime.engine.worker_messages import PromptSpan, StepPlan
-from hocket.runtime.planner import Plan
+from hocket.runtime.planning.memory import SCORED_AT_ONCE
+from hocket.runtime.planning.planner import Plan
 from hocket.runtime.sampling_params import MAX_LOGPROBS
 from hocket.workers.batch import Batcher, Layout
 from hocket.workers.graphs import Graphs
 from hocket.workers.models.decoder import Decoder
 from hocket.workers.results import PendingResult, PendingScores, download
-from hocket.workers.rows import Rows, upload
+from hocket.workers.rows import Rows
+from hocket.workers.staging import upload
 from hocket.workers.step import Step, kernels_for
-
-SCORED_AT_ONCE = 64  # positions; bounds the memory that logprobs take
 
 
 class Runner:

@@ -8,23 +8,25 @@ from torch import Tensor
 from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.table import KERNELS
-from hocket.runtime.planner import Plan
+from hocket.runtime.planning.planner import Plan
 
 
 class Kernels(NamedTuple):
     embed: Callable[..., Tensor]
     norm: Callable[..., Tensor]
-    linear: Callable[..., Tensor]
+    dense: Callable[..., Tensor]
+    head: Callable[..., Tensor]
     rope: Callable[..., Tensor]
-    attention: Callable[..., Tensor]
-    experts: Callable[..., Tensor]
+    prefill_attention: Callable[..., None]
+    decode_attention: Callable[..., None]
     sample: Callable[..., None]
+    experts: Callable[..., Tensor] | None = None
 
 
 def kernels_for(plan: Plan, tokens: int) -> Kernels:
     return Kernels(
         **{
-            role: KERNELS[next(choice.kernel for choice in choices if tokens <= choice.most_tokens)]
+            role: KERNELS[next(choice.kernel for choice in choices if tokens <= (choice.most_tokens or tokens))]
             for role, choices in plan.kernels.items()
         }
     )

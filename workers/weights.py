@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hocket.runtime.errors import ConfigError
+from hocket.workers.staging import Conveyor
 
 
 class Part(NamedTuple):
@@ -26,6 +27,8 @@ class Part(NamedTuple):
 
 
 class SafetensorsSource:
+    """The files are mapped, not loaded, so the host never holds a copy of the model."""
+
     def __init__(self, paths: list[Path]) -> None:
         self._files: dict[str, Any] = {}
         for path in paths:
@@ -35,6 +38,7 @@ class SafetensorsSource:
                 raise ConfigError(f"{path} is truncated or damaged ({error}). Download it again.") from None
             self._files.update(dict.fromkeys(file.keys(), file))
         self._unread = set(self._files)
+        self._conveyor: Conveyor | None = None
 
     def has(self, name: str) -> bool:
         return name in self._files
@@ -52,7 +56,11 @@ class SafetensorsSource:
         self._unread.discard(part.name)
         if not out.is_meta and part.size:
             values = stored[tuple(slice(cut.start, cut.stop) for cut in part.ranges) or slice(None)]
-            out.view(values.shape).copy_(values)
+            if out.is_cuda:
+                self._conveyor = self._conveyor or Conveyor(out.dtype)
+                self._conveyor.move(values, out.view(values.shape))
+            else:
+                out.view(values.shape).copy_(values)
 
     def check_all_used(self) -> None:
         """Leftovers mean that config.json describes another model: fewer layers, say, or no biases."""

@@ -17,12 +17,14 @@ from hocket.runtime.engine.worker_messages import Allocated, Deployment, Failure
 from hocket.runtime.errors import ConfigError, HocketError
 from hocket.runtime.model.checkpoint import fetch_weights
 from hocket.runtime.model.sharding import shard_model
-from hocket.runtime.planner import ITEMSIZES, Plan, token_bytes, weight_count
-from hocket.workers.device import cache_bytes, describe, open_device
+from hocket.runtime.planning.planner import Plan, check_weights_fit
+from hocket.workers.device import describe, free_bytes, open_device
 from hocket.workers.models.decoder import Decoder
 from hocket.workers.results import PendingResult
 from hocket.workers.runner import Runner
 from hocket.workers.weights import RandomSource, SafetensorsSource, Weights
+
+MARGIN_BYTES = 256 * 2**20  # for kernels that cuBLAS and torch load late
 
 
 class Worker:
@@ -72,16 +74,17 @@ class Worker:
         load = self._channel.receive()
         if device.type == "cpu":
             torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // load.sharers))
+        memory = load.plan.memory[rank]
+        check_weights_fit(memory, free_bytes(device, hardware), hardware.name, options)
         group = join_group(rank, ranks, load.store, listener, device, load.sharers > 1, options.step_timeout)
         try:
-            model = self._load_model(load.plan, group, device)
-            runner = Runner(model, load.plan, options.page_size)
+            runner = Runner(self._load_model(load.plan, group, device), load.plan, options.page_size)
             if device.type == "cuda":
                 runner.warm_up(functools.partial(self._progress, "Compiling kernels"))
                 torch.cuda.empty_cache()
             group.all_reduce(torch.zeros(1, device=device)).item()  # Ranks that share memory measure it together.
-            room = cache_bytes(device, hardware.free_bytes, options.gpu_memory_utilization, load.sharers)
-            self._channel.send(Loaded(room // token_bytes(model.shape, model.shard, load.plan.dtype)))
+            spare = free_bytes(device, hardware) // load.sharers - memory.activations - memory.graphs - MARGIN_BYTES
+            self._channel.send(Loaded(spare // memory.token))
 
             runner.allocate_cache(self._channel.receive().pages)
             use_graphs = device.type == "cuda" and not options.enforce_eager
@@ -103,10 +106,8 @@ class Worker:
             Decoder(Weights(source, torch.device("meta"), dtype), shape, shard_model(shape, 1, False)[0], Group(), 0)
             source.check_all_used()
         shard = shard_model(shape, group.size, options.enable_expert_parallel)[group.rank]
-        itemsize, total = ITEMSIZES[plan.dtype], weight_count(shape, shard)
-        weights = Weights(
-            source, device, dtype, lambda n: self._progress("Loading weights", n * itemsize, total * itemsize)
-        )
+        total = plan.memory[group.rank].weights
+        weights = Weights(source, device, dtype, lambda n: self._progress("Loading weights", n * dtype.itemsize, total))
         return Decoder(weights, shape, shard, group, plan.max_model_len)
 
     def _progress(self, stage: str, done: int, total: int) -> None:

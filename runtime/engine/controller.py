@@ -27,7 +27,7 @@ from hocket.runtime.engine.worker_messages import (
     StepResult,
 )
 from hocket.runtime.errors import EngineError, HocketError
-from hocket.runtime.planner import make_plan, size_cache
+from hocket.runtime.planning.planner import fit_cache, make_plan
 
 _Reply = TypeVar("_Reply")
 _FRONTEND = -1
@@ -110,19 +110,20 @@ class Controller:
         options, users = self._options, collections.Counter(hello.device_id for hello in hellos)
         sharers = [users[hello.device_id] for hello in hellos]
         hardware = [
-            msgspec.structs.replace(hello.hardware, free_bytes=hello.hardware.free_bytes // count)
+            msgspec.structs.replace(hello.hardware, memory_bytes=hello.hardware.memory_bytes // count)
             for hello, count in zip(hellos, sharers, strict=True)
         ]
         plan = make_plan(self._deployment.shape, hardware, options)
         for rank, count in enumerate(sharers):
             self._send(rank, Load(plan, (hellos[0].host, hellos[0].store_port), count))
-        pages, max_model_len = size_cache(plan, options, min(reply.room for reply in self._gather(Loaded)))
+        plan = fit_cache(plan, options, min(reply.room for reply in self._gather(Loaded)))
+        pages = plan.cache_tokens // options.page_size
         self._broadcast(Allocate(pages))
         workers = [
             WorkerInfo(h.rank, h.host, h.pid, h.hardware.kind, h.hardware.name, sharers[h.rank], reply.graphs)
             for h, reply in zip(hellos, self._gather(Allocated), strict=True)
         ]
-        self._send(_FRONTEND, Ready(plan, max_model_len, pages * options.page_size, workers))
+        self._send(_FRONTEND, Ready(plan, workers))
         return Scheduler(pages, options.page_size, plan.rows, plan.step_tokens, options.enable_prefix_caching)
 
     def _gather(self, kind: type[_Reply]) -> list[_Reply]:

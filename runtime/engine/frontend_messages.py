@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from hocket.runtime.engine.worker_messages import Failure, Message, Progress, Sampling, Scores
-from hocket.runtime.planner import Plan
+from hocket.runtime.planning.planner import Plan
 
 
 class Attach(Message):
@@ -22,8 +22,6 @@ class WorkerInfo(Struct, frozen=True):
 
 class Ready(Message):
     plan: Plan
-    max_model_len: int
-    cache_tokens: int
     workers: list[WorkerInfo]
 
 

@@ -5,7 +5,8 @@ from msgspec import Struct
 from hocket.runtime.errors import ConfigError, EngineError, HocketError
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.options import EngineOptions
-from hocket.runtime.planner import Hardware, Plan
+from hocket.runtime.planning.hardware import Hardware
+from hocket.runtime.planning.planner import Plan
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):

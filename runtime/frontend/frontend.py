@@ -22,7 +22,7 @@ class Frontend:
 
     def __init__(self, channel: Channel, ready: Ready, checkpoint: Checkpoint, text: Text | None) -> None:
         self.ready, self.text, self.checkpoint, self.stats = ready, text, checkpoint, Stats()
-        self.accept = Intake(checkpoint, text, ready.max_model_len).accept
+        self.accept = Intake(checkpoint, text, ready.plan.max_model_len).accept
         self.failure: str | None = None
         self._channel, self._ids = channel, itertools.count()
         self._choices: dict[int, Choice] = {}

@@ -12,7 +12,8 @@ from hocket.runtime.options import EngineOptions
 from hocket.runtime.sampling_params import SamplingParams
 
 INDEX, WEIGHTS = "model.safetensors.index.json", "model.safetensors"
-_SMALL_FILES = ["*config.json", INDEX, "*token*.json", "vocab.json", "merges.txt", "tokenizer.model", "chat_template.*"]
+_CONFIG_FILES = ["config.json", "generation_config.json", INDEX]
+_TOKENIZER_FILES = ["*token*.json", "vocab.json", "merges.txt", "tokenizer.model", "chat_template.*"]
 _DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
 
 
@@ -26,7 +27,7 @@ class Checkpoint:
 
 def open_checkpoint(options: EngineOptions) -> Checkpoint:
     """Reads the config first, so that no weights are downloaded for a model that cannot run."""
-    folder = _fetch(options.model, _SMALL_FILES)
+    folder = _fetch(options.model, _CONFIG_FILES + ([] if options.skip_tokenizer_init else _TOKENIZER_FILES))
     config, path = ConfigFile.read(folder / "config.json"), folder / "generation_config.json"
     generation = ConfigFile.read(path) if path.exists() else ConfigFile(str(path), {})
     shape = read_shape(config)
@@ -48,7 +49,7 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
 
 def fetch_weights(model: str, folder: Path) -> list[Path]:
     """The weight files, all present. A node that lacks `folder` looks for `model` on its own."""
-    folder = folder if folder.is_dir() else _fetch(model, _SMALL_FILES)
+    folder = folder if folder.is_dir() else _fetch(model, _CONFIG_FILES)
     names = [WEIGHTS]
     if (folder / INDEX).exists() and not (folder / WEIGHTS).exists():
         names = sorted(set(ConfigFile.read(folder / INDEX).get("weight_map", dict[str, str]).values()))

@@ -58,7 +58,7 @@ class GrpcServer:
         await self._server.stop(grace)
 
     async def _get_model(self, request: pb.GetModelRequest, context: Any) -> pb.Model:
-        length, vocabulary = self._frontend.ready.max_model_len, self._frontend.checkpoint.shape.vocabulary
+        length, vocabulary = self._frontend.ready.plan.max_model_len, self._frontend.checkpoint.shape.vocabulary
         return pb.Model(name=self._model_name, max_model_len=length, vocab_size=vocabulary)
 
     async def _generate(self, request: pb.GenerateRequest, context: Any) -> AsyncIterator[pb.GenerateResponse]:

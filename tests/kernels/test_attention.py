@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hocket.kernels.attention import attention, attention_twin
+from hocket.kernels.attention import decode_attention, decode_attention_twin, prefill_attention, prefill_attention_twin
 from hocket.kernels.attention_work import split_contexts, split_target, tile_tokens
 from hocket.kernels.chip import chip_of
 from hocket.kernels.norm import Norm
@@ -34,8 +34,12 @@ def scene(requests, kv_heads, size, page, dtype, spare_pages=1):
 def check(requests, heads, kv_heads, size, page, window, dtype, **settings):
     cache, tokens, work = scene(requests, kv_heads, size, page, dtype, **settings)
     q = randn(len(tokens.rows), heads + 2, size, dtype=dtype, scale=2)[:, :heads]
-    got, live = attention(q, cache, tokens, work, size**-0.5, window), tokens.rows >= 0
-    assert_close(got[live], attention_twin(exact(q), exact(cache), tokens, work, size**-0.5, window)[live], dtype)
+    got, live = q.new_full(q.shape, torch.nan), tokens.rows >= 0
+    expected, exact_cache = exact(got), exact(cache)
+    for kernel, twin in (prefill_attention, prefill_attention_twin), (decode_attention, decode_attention_twin):
+        kernel(q, cache, tokens, work, size**-0.5, window, got)
+        twin(exact(q), exact_cache, tokens, work, size**-0.5, window, expected)
+    assert_close(got[live], expected[live], dtype)
 
 
 @every_dtype

@@ -35,7 +35,13 @@ def check(kernel, tokens, outputs, inputs, dtype, norm=False, bias=False, add=Fa
 @pytest.mark.parametrize("fusion", FUSIONS)
 @pytest.mark.parametrize(
     ("kernel", "tokens", "outputs", "inputs"),
-    [(gemv, 2, 27, 1100), (skinny_gemm, 3, 270, 136), (skinny_gemm, 70, 27, 64), (cublas_gemm, 5, 27, 64)],
+    [
+        (gemv, 2, 27, 1100),
+        (skinny_gemm, 3, 270, 136),
+        (skinny_gemm, 5, 27, 1024),
+        (skinny_gemm, 70, 27, 64),
+        (cublas_gemm, 5, 27, 64),
+    ],
 )
 def test_every_fusion_matches_the_twin_on_ragged_shapes(kernel, tokens, outputs, inputs, fusion, dtype):
     check(kernel, tokens, outputs, inputs, dtype, **FUSIONS[fusion])

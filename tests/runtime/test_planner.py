@@ -3,17 +3,21 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from hocket import ConfigError
 from hocket.kernels.table import KERNELS
+from hocket.launch.bench.offline import WORKLOADS
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families import read_shape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
-from hocket.runtime.planner import GIB, Hardware, make_plan, size_cache
+from hocket.runtime.planning.hardware import GIB, PROFILES, Hardware
+from hocket.runtime.planning.limits import Limits
+from hocket.runtime.planning.planner import fit_cache, make_plan
 from support.compile_for import CONFIG
 
-CPU, H100 = Hardware("cpu", "the CPU", 500 * GIB), Hardware("cuda", "H100", 78 * GIB, 90)
+CPU, H100 = Hardware("cpu", "the CPU", 500 * GIB), PROFILES["h100"]
 
 
 def shape(**changes):
@@ -48,9 +52,10 @@ def test_an_old_gpu_is_refused():
 
 def test_a_small_cache_shortens_the_default_context_and_never_one_that_was_asked_for():
     plan = make_plan(shape(), [H100], EngineOptions("m"))
-    assert size_cache(plan, EngineOptions("m", page_size=64), 1000) == (15, 960)
+    fitted = fit_cache(plan, EngineOptions("m", page_size=64), 1000)
+    assert (fitted.cache_tokens, fitted.max_model_len) == (960, 960)
     with pytest.raises(ConfigError, match="room for 960 tokens"):
-        size_cache(plan, EngineOptions("m", page_size=64, max_model_len=2000), 1000)
+        fit_cache(plan, EngineOptions("m", page_size=64, max_model_len=2000), 1000)
 
 
 @given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 3000), st.booleans(), st.data())
@@ -65,3 +70,22 @@ def test_shards_cover_everything_once_and_queries_stay_with_their_keys(kv_heads,
     for shard in shards:
         local_group = len(shard.heads) // len(shard.kv_heads)
         assert [head // group for head in shard.heads] == [kv for kv in shard.kv_heads for _ in range(local_group)]
+
+
+def test_an_h100_holds_as_much_cache_for_the_30b_as_vllm_gets():
+    assert make_plan(shape(), [H100], EngineOptions("m", max_model_len=33280)).cache_tokens >= 147_776
+
+
+def test_memory_that_is_shared_with_the_host_leaves_it_half():
+    own, shared = (make_plan(shape(), [replace(H100, shares_host_memory=s)], EngineOptions("m")) for s in (False, True))
+    assert shared.cache_tokens == pytest.approx(own.cache_tokens / 2, abs=128)
+
+
+@pytest.mark.parametrize(("workload", "by_hand"), [("single", 520), ("batch16", 1190), ("mixed", 6100)])
+def test_limits_on_the_30b_are_those_worked_out_by_hand(workload, by_hand):
+    limits, requests = Limits(shape(), shard_model(shape(), 1, False), H100, "bfloat16"), WORKLOADS[workload]
+    prompts, answers = zip(*requests, strict=True)
+    seconds = limits.prefill_seconds(prompts) + limits.answer_seconds(requests)
+    assert sum(answers) / seconds == pytest.approx(by_hand, rel=0.03)
+    assert 8192 / limits.prefill_seconds([8192]) == pytest.approx(91900, rel=0.01)
+    assert 511 / limits.answer_seconds(WORKLOADS["long"]) == pytest.approx(340, rel=0.01)

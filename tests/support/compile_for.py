@@ -21,7 +21,8 @@ from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families import read_shape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
-from hocket.runtime.planner import Hardware, make_plan
+from hocket.runtime.planning.hardware import Hardware
+from hocket.runtime.planning.planner import make_plan
 from hocket.workers.models.decoder import Decoder
 from hocket.workers.runner import Runner
 from hocket.workers.weights import Weights

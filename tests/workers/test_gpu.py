@@ -12,6 +12,7 @@ from triton import knobs
 from hocket import LLM, Client, SamplingParams
 from hocket.workers.graphs import Graphs
 from hocket.workers.runner import Runner
+from hocket.workers.staging import Conveyor
 from support.accuracy import assert_as_near_as_bfloat16, load_references
 from support.checkpoints import SMOLLM2
 from support.oracle import PRESSURE, assert_matches_under_pressure, generate, random_prompts
@@ -120,3 +121,13 @@ def test_smollm2_answers_on_one_rank_and_on_two_ray_actors_over_nccl(tmp_path):
             if token != theirs:  # They may part only where rounding decides.
                 assert ours[token].logprob - ours[theirs].logprob < 0.25
                 break
+
+
+def test_the_conveyor_moves_strided_tensors_that_outgrow_its_buffers():
+    whole, conveyor = torch.randn(3, 70, 500), Conveyor(torch.bfloat16, buffer_bytes=600)
+    sources = [whole[1:, 5:, 30:], whole[:1, :, :7], whole[0, 0, :9], whole[:, 3, 3]]
+    outs = [torch.empty(source.shape, dtype=torch.bfloat16, device="cuda") for source in sources]
+    torch.cuda._sleep(10**8)  # Uploads lag, so a buffer that is refilled too early shows.
+    for source, out in zip(sources, outs, strict=True):
+        conveyor.move(source, out)
+    assert all(torch.equal(out.cpu(), source.bfloat16()) for source, out in zip(sources, outs, strict=True))

@@ -10,7 +10,7 @@ from hocket.comm.group import Group
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import parse_options
-from hocket.runtime.planner import weight_count
+from hocket.runtime.planning.memory import weight_count
 from hocket.workers.models.decoder import Decoder
 from hocket.workers.weights import SafetensorsSource, Weights
 from support.checkpoints import FAMILIES, edited

@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from hocket.runtime import planner
+from hocket.runtime.planning import planner
+from hocket.runtime.planning.hardware import PROFILES
 from hocket.workers import runner
 from support import oracle
 from support.checkpoints import FAMILIES, edited
@@ -36,13 +37,11 @@ def test_scheduling_options_change_no_token(tiny, options):
 def test_a_gpus_plan_matches_in_the_interpreter_with_padded_steps(tiny, family):
     choose, load = planner.choose_kernels, runner.Batcher.load
     with (
-        mock.patch.object(
-            planner, "choose_kernels", lambda shape, _: choose(shape, planner.Hardware("cuda", "", 0, 90))
-        ),
+        mock.patch.object(planner, "choose_kernels", lambda shape, _, dtype: choose(shape, PROFILES["h100"], dtype)),
         mock.patch.object(runner.Batcher, "load", lambda self, plan, _: load(self, plan, True)),
         threaded_llm(tiny(family, vocab_size=64), max_num_batched_tokens=32, max_num_seqs=4) as llm,
     ):
-        assert llm._frontend.ready.plan.kernels["attention"][0].kernel == "attention"
+        assert llm._frontend.ready.plan.kernels["dense"][0].kernel == "gemv"
         assert_matches(llm, tiny(family, vocab_size=64), random_prompts(3, 2, 35, vocabulary=64), 3)
 
 

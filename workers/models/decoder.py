@@ -29,7 +29,10 @@ class Attention:
 
     def __call__(self, x: Residual, step: Step, cache: Cache) -> None:
         q = step.kernels.rope(x.project(self.norm, self.qkv), self.rope, cache, step.tokens)
-        x.add(step.kernels.attention(q, cache, step.tokens, step.work, self.scale, self.window), self.out)
+        attended = q.new_empty(q.shape)
+        for attend in (step.kernels.prefill_attention, step.kernels.decode_attention):
+            attend(q, cache, step.tokens, step.work, self.scale, self.window, attended)
+        x.add(attended.flatten(1), self.out)
 
 
 class Mlp:
@@ -84,4 +87,4 @@ class Decoder:
 
     def logits(self, hidden: Tensor, kernels: Kernels) -> Tensor:
         """[tokens, vocabulary] in float32, on every rank."""
-        return self.group.gather_columns(kernels.linear(hidden, self.head))[:, : self.shape.vocabulary]
+        return self.group.gather_columns(kernels.head(hidden, self.head))[:, : self.shape.vocabulary]

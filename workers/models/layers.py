@@ -30,12 +30,13 @@ class Residual:
 
     def project(self, norm: Norm, layer: Linear) -> Tensor:
         x, prologue = self._read(norm)
-        return self._kernels.linear(x, layer, prologue)
+        return self._kernels.dense(x, layer, prologue)
 
     def add(self, x: Tensor, layer: Linear) -> None:
-        self._reduce(self._kernels.linear(x, layer, None, self._epilogue))
+        self._reduce(self._kernels.dense(x, layer, None, self._epilogue))
 
     def add_experts(self, norm: Norm, layer: Experts) -> None:
+        assert self._kernels.experts
         x, prologue = self._read(norm)
         self._reduce(self._kernels.experts(x, layer, self._step.tokens.rows, prologue, self._epilogue))
 

@@ -1,0 +1,45 @@
+"""Tile sizes that were measured. Each kernel has a rule, beside it, for all other shapes and chips.
+
+An entry is the fastest of about a dozen tiles inside a whole step's CUDA graph, in 16 bits. Timing a kernel alone would
+miss how it overlaps with its neighbours.
+"""
+
+from typing import NamedTuple
+
+from hocket.kernels.chip import Chip
+
+
+class Tile(NamedTuple):
+    """What one program multiplies at a time: m tokens by n weight rows, k deep."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int = 1
+    ahead: int = 0  # how much of each weight row to fetch into L2 while the kernel before still runs
+    splits: int = 1  # programs that share the depth
+
+    def blocks(self, weight_rows: int) -> int:
+        return -(-weight_rows // self.n)
+
+
+# capability -> (tokens, weight rows, depth) -> tile
+MEASURED: dict[int, dict[tuple[int, int, int], Tile]] = {
+    90: {
+        # Qwen3-0.6B
+        (1, 4096, 1024): Tile(1, 4, 1024, 4),
+        (1, 1024, 2048): Tile(1, 4, 2048, 4),
+        (1, 6144, 1024): Tile(1, 4, 1024, 4),
+        # Qwen3-8B
+        (1, 4096, 4096): Tile(1, 4, 2048, 8),
+        (1, 4096, 12288): Tile(1, 8, 1024, 4),
+        # Qwen3-30B-A3B
+        (1, 2048, 4096): Tile(1, 4, 1024, 4),
+        (1, 128, 2048): Tile(1, 4, 2048, 8),
+    },
+}
+
+
+def measured_tile(tokens: int, rows: int, depth: int, itemsize: int, chip: Chip) -> Tile | None:
+    return MEASURED.get(chip.capability, {}).get((tokens, rows, depth)) if itemsize == 2 else None

@@ -1,0 +1,62 @@
+"""`hocket bench` and its benchmarks."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+import hocket
+from hocket.launch.bench import offline
+from hocket.launch.bench.report import Figure, add_output_flag, output_name, publish, read_report, show
+from hocket.runtime.errors import ConfigError
+from hocket.runtime.planning.hardware import Hardware, detect, detect_gpu
+
+
+def _publish(arguments: argparse.Namespace, hardware: Hardware, figures: Iterator[Figure]) -> None:
+    name, measured = output_name(arguments), list(tqdm(figures, "Measuring", leave=False, disable=None))
+    publish(name, arguments.benchmark, f"hocket {hocket.__version__}", hardware, {}, measured)
+
+
+def _kernels(arguments: argparse.Namespace) -> None:
+    if not (gpu := detect_gpu()):
+        raise ConfigError(
+            "The kernels need a CUDA GPU, and this machine has none. `hocket bench offline` runs anywhere."
+        )
+    from hocket.launch.bench.kernel_cases import measure_kernels  # imports torch
+
+    _publish(arguments, gpu, measure_kernels(gpu))
+
+
+def _host(arguments: argparse.Namespace) -> None:
+    from hocket.launch.bench.host_cases import measure_host  # imports torch
+
+    hardware = detect("auto")
+    _publish(arguments, hardware, measure_host(hardware))
+
+
+def _show(arguments: argparse.Namespace) -> None:
+    show([read_report(path) for path in arguments.results], output_name(arguments))
+
+
+def _add_show_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("results", metavar="FILE", nargs="+", type=Path, help="JSON that a benchmark wrote")
+    parser.add_argument("--output", metavar="NAME", help="write NAME.png; by default named by the time")
+
+
+_BENCHMARKS = {
+    "offline": (offline.add_flags, offline.run, "time a whole engine on five workloads"),
+    "kernels": (add_output_flag, _kernels, "time attention, experts and GEMVs alone"),
+    "host": (add_output_flag, _host, "time the host's part of a step"),
+    "show": (_add_show_flags, _show, "print saved results, and plot them together"),
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    benchmarks = parser.add_subparsers(dest="benchmark", required=True, metavar="BENCHMARK")
+    for name, (add, _, summary) in _BENCHMARKS.items():
+        add(benchmarks.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _BENCHMARKS[arguments.benchmark][1](arguments)

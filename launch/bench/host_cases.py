@@ -1,0 +1,50 @@
+"""What the host spends on a decode step: scheduling it, sending it, applying it, and taking in its result."""
+
+import time
+from collections.abc import Iterator
+
+import msgspec
+import torch
+
+from hocket.kernels.attention_work import split_target
+from hocket.kernels.chip import chip_of
+from hocket.launch.bench.report import Figure
+from hocket.runtime.engine.frontend_messages import NewRequest
+from hocket.runtime.engine.scheduler import Scheduler
+from hocket.runtime.engine.worker_messages import Sampling, StepPlan, StepResult
+from hocket.runtime.options import EngineOptions
+from hocket.runtime.planning.hardware import Hardware
+from hocket.workers.batch import Batcher
+from hocket.workers.rows import Rows
+
+RUNNING, STEPS = 256, 512
+
+
+def _step_seconds(context: int, waiting: int, device: torch.device) -> float:
+    """The mean over enough steps for every request to cross into new pages."""
+    page, length = EngineOptions.page_size, context + 4 * STEPS
+    scheduler = Scheduler(RUNNING * length // page, page, RUNNING, RUNNING * length, True)
+    rows, batcher = (
+        Rows(RUNNING, length, page, 16, device),
+        Batcher(RUNNING, RUNNING, split_target(8, chip_of(device)), 128, device),
+    )
+    for number in range(RUNNING + waiting):
+        scheduler.add(
+            NewRequest(number, [number] * (context + number if number < RUNNING else 128), 3 * STEPS, Sampling())
+        )
+    scheduler.schedule()
+    result = msgspec.msgpack.encode(StepResult([1] * RUNNING))
+    for _ in range(2):  # The first round warms up.
+        start = time.perf_counter()
+        for _ in range(STEPS):
+            plan = msgspec.msgpack.decode(msgspec.msgpack.encode(scheduler.schedule()), type=StepPlan)
+            rows.apply(plan)
+            batcher.load(plan, for_graph=True)
+            msgspec.msgpack.encode(scheduler.retire(msgspec.msgpack.decode(result, type=StepResult)))
+    return (time.perf_counter() - start) / STEPS
+
+
+def measure_host(hardware: Hardware) -> Iterator[Figure]:
+    for context, waiting in (1024, 0), (32768, 0), (1024, 20000):
+        seconds = _step_seconds(context, waiting, torch.device(hardware.kind))
+        yield Figure(f"{RUNNING} running requests", f"context {context}, {waiting} waiting", seconds * 1e6, "µs")

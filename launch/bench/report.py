@@ -1,0 +1,102 @@
+"""A benchmark's results: as a table, as versioned JSON, and as a plot."""
+
+import argparse
+import datetime
+import importlib.metadata
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hocket.launch.tables import print_table
+from hocket.runtime.errors import ConfigError
+from hocket.runtime.planning.hardware import Hardware
+
+VERSION = 1
+
+
+class Figure(msgspec.Struct, frozen=True):
+    subject: str  # a model, or a kernel
+    workload: str
+    value: float
+    unit: str
+    limit: float | None = None  # the best that the card allows, in the same unit
+
+    @property
+    def share(self) -> float | None:
+        if not self.limit or not self.value:
+            return None
+        return self.value / self.limit if self.unit.endswith("/s") else self.limit / self.value
+
+
+class Report(msgspec.Struct, frozen=True):
+    version: int
+    benchmark: str
+    engine: str  # with its version
+    date: str
+    device: str
+    software: dict[str, str]
+    settings: dict[str, Any]
+    figures: list[Figure]
+
+
+class _Version(msgspec.Struct):
+    version: int
+
+
+def add_output_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", metavar="NAME", help="write NAME.json and NAME.png; by default named by the time")
+
+
+def output_name(arguments: argparse.Namespace) -> str:
+    """Checked before the benchmark runs, so that its results are not lost."""
+    name = arguments.output or f"bench-{arguments.benchmark}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    if not os.access(folder := Path(name + ".json").parent, os.W_OK) or not folder.is_dir():
+        raise ConfigError(f"Cannot write into {folder}. Choose another --output.")
+    return name.removesuffix(".json").removesuffix(".png")
+
+
+def publish(
+    name: str, benchmark: str, engine: str, hardware: Hardware, settings: dict[str, Any], figures: list[Figure]
+) -> None:
+    software = {package: importlib.metadata.version(package) for package in ("torch", "triton")}
+    date = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    report = Report(VERSION, benchmark, engine, date, hardware.name, software, settings, figures)
+    Path(f"{name}.json").write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    show([report], name)
+
+
+def read_report(path: Path) -> Report:
+    try:
+        text = path.read_text("utf-8-sig")
+        if (version := msgspec.json.decode(text, type=_Version).version) != VERSION:
+            raise ConfigError(f"{path} has format version {version}, and this hocket reads {VERSION}. Upgrade hocket.")
+        return msgspec.json.decode(text, type=Report)
+    except (OSError, UnicodeError, msgspec.DecodeError) as error:
+        raise ConfigError(f"{path} is not a readable benchmark result: {error}.") from None
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def show(reports: Sequence[Report], name: str) -> None:
+    from hocket.launch.bench.plot import plot  # matplotlib takes a second to import
+
+    for report in reports:
+        rows = [
+            [
+                f.subject,
+                f.workload,
+                number(f.value),
+                f.unit,
+                *([number(f.limit), f"{f.share:.0%}"] if f.limit and f.share else ["", ""]),
+            ]
+            for f in report.figures
+        ]
+        print_table(
+            f"{report.engine} on {report.device}", ["subject", "workload", "figure", "unit", "limit", "share"], rows
+        )
+    plot(reports, Path(f"{name}.png"))

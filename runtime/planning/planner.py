@@ -1,0 +1,78 @@
+"""(model, hardware, options) -> plan. Pure: it needs no GPU and no weights, and the workers run what it says."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from hocket.runtime.errors import ConfigError
+from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.sharding import shard_model
+from hocket.runtime.options import EngineOptions
+from hocket.runtime.planning.hardware import GIB, Hardware
+from hocket.runtime.planning.kernel_choice import KernelChoice, choose_kernels
+from hocket.runtime.planning.memory import RankMemory, rank_memory
+
+
+class Plan(Struct, frozen=True):
+    dtype: str
+    max_model_len: int
+    rows: int
+    step_tokens: int
+    cache_tokens: int
+    kernels: dict[str, list[KernelChoice]]
+    memory: list[RankMemory]
+
+
+def choose_dtype(shape: ModelShape, hardware: Hardware, options: EngineOptions) -> str:
+    if options.dtype != "auto":
+        return options.dtype
+    return "float32" if hardware.kind == "cpu" else "float16" if shape.dtype == "float16" else "bfloat16"
+
+
+def make_plan(shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions) -> Plan:
+    """`hardware` has an entry for each rank, with that rank's share of the memory."""
+    first = hardware[0]
+    for device in hardware:
+        if device.kind != first.kind:
+            raise ConfigError("Some ranks have a GPU and some have none. Choose with --device.")
+        if device.kind == "cuda" and device.capability < 80:
+            raise ConfigError(f"{device.name} is sm_{device.capability}, and the kernels need sm_80. Try --device cpu.")
+    dtype = choose_dtype(shape, first, options)
+    length = options.max_model_len or min(shape.max_positions, options.kv_cache_tokens or shape.max_positions)
+    rows = min(options.max_num_seqs, options.max_num_batched_tokens)
+    step_tokens = min(options.max_num_batched_tokens, rows * length)
+    memory = [
+        rank_memory(shape, shard, dtype, length, rows, step_tokens, first.kind == "cuda", not options.enforce_eager)
+        for shard in shard_model(shape, len(hardware), options.enable_expert_parallel)
+    ]
+    rooms = []
+    for rank, device in zip(memory, hardware, strict=True):
+        check_weights_fit(rank, device.memory_bytes, device.name, options)
+        spare = device.memory_bytes * (options.gpu_memory_utilization if device.kind == "cuda" else 1) - rank.fixed
+        # Where the host lives in the same memory, it keeps half of what the model leaves.
+        rooms.append(int(spare / (2 if device.shares_host_memory else 1)) // rank.token)
+    plan = Plan(dtype, length, rows, step_tokens, min(rooms), choose_kernels(shape, first, dtype), memory)
+    return fit_cache(plan, options, min(rooms))
+
+
+def check_weights_fit(rank: RankMemory, available: int, device: str, options: EngineOptions) -> None:
+    if rank.weights > available:
+        raise ConfigError(
+            f"{options.model} needs {rank.weights / GIB:.1f} GiB of weights on each rank, and {device} has "
+            f"{available / GIB:.1f} GiB free. Try a larger --tp on more devices, or a smaller model."
+        )
+
+
+def fit_cache(plan: Plan, options: EngineOptions, room: int) -> Plan:
+    """The plan with a cache of whole pages and at most `room` tokens, and no request longer than that."""
+    size, room = options.page_size, max(0, room)
+    tokens = min(room, plan.cache_tokens) // size * size
+    if options.kv_cache_tokens and (tokens := -(-options.kv_cache_tokens // size) * size) > room:
+        raise ConfigError(f"--kv-cache-tokens is {options.kv_cache_tokens}, and the free memory holds only {room}.")
+    if tokens < (options.max_model_len or 1):
+        raise ConfigError(
+            f"Beside the weights there is room for {max(0, tokens)} tokens of cache, too few for one request. "
+            "Raise --gpu-memory-utilization or --tp, or lower --max-model-len or --max-num-batched-tokens."
+        )
+    return replace(plan, cache_tokens=tokens, max_model_len=min(plan.max_model_len, tokens))

@@ -1,0 +1,70 @@
+"""That the benchmarks run and report; never how fast."""
+
+import json
+
+import pytest
+
+from hocket.launch.bench.report import Figure
+from support.processes import ROOT, hocket
+
+PNG = b"\x89PNG"
+
+
+def results(name):
+    assert name.with_suffix(".png").read_bytes().startswith(PNG)
+    report = json.loads(name.with_suffix(".json").read_text())
+    assert report["version"] == 1 and all(figure["value"] > 0 for figure in report["figures"])
+    return report
+
+
+def test_offline_writes_a_table_json_and_a_plot_of_the_workloads_that_fit(tiny, tmp_path):
+    model = tiny(max_position_embeddings=700)
+    done = hocket("bench", "offline", model, "--device=cpu", "--runs=1", "--output", tmp_path / "run")
+    assert "tokens/s" in done.stdout, done.stderr
+    assert [figure["workload"] for figure in results(tmp_path / "run")["figures"]] == [
+        "first token after start",
+        "single",
+    ]
+
+
+@pytest.mark.parametrize(("benchmark", "count"), [("host", 3), pytest.param("kernels", 13, marks=pytest.mark.gpu)])
+def test_the_other_benchmarks_report_every_case(tmp_path, benchmark, count):
+    done = hocket("bench", benchmark, "--output", tmp_path / "run")
+    assert done.returncode == 0, done.stderr
+    assert len(results(tmp_path / "run")["figures"]) == count
+
+
+def test_a_share_is_of_the_limit_for_rates_and_for_times():
+    assert Figure("", "", 150, "tokens/s", 200).share == Figure("", "", 40, "µs", 30).share == 0.75
+
+
+def test_results_of_format_1_open_also_after_an_editor_and_with_odd_names(tmp_path):
+    figure = dict(subject=r"$\nope$ [model]", workload="single", value=150, unit="tokens/s", limit=200)
+    report = dict(
+        version=1, benchmark="offline", engine="e 1", date="2026-12-25", device="GPU", software={}, settings={}
+    )
+    (tmp_path / "a.json").write_text(json.dumps(report | dict(figures=[figure]), indent=2), "utf-8-sig", newline="\r\n")
+    published = sorted((ROOT / "docs/results").glob("*.json"))
+    done = hocket("bench", "show", tmp_path / "a.json", *published, "--output", tmp_path / "all")
+    assert r"$\nope$ [model]" in done.stdout and "75%" in done.stdout, done.stderr
+    assert (tmp_path / "all.png").read_bytes().startswith(PNG)
+
+
+@pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "format version 2"), ("{", "not a readable")])
+def test_a_newer_or_broken_result_is_named(tmp_path, text, message):
+    (tmp_path / "a.json").write_text(text)
+    done = hocket("bench", "show", tmp_path / "a.json")
+    assert done.returncode == 2 and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--only=huge", "does not exist"),
+        ("--only=long", "tokens of context"),
+        ("--output=/nonexistent/a", "Cannot write"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_runs(tiny, flag, message):
+    done = hocket("bench", "offline", tiny(), flag)
+    assert done.returncode == 2 and message in done.stderr
