@@ -10,10 +10,10 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from hocket.kernels.attention_work import AttentionWork, split_target, tile_tokens
+from hocket.kernels.attention_work import AttentionWork, split_target
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.paging import Cache, Tokens
-from hocket.kernels.products import load_within
+from hocket.kernels.products import load_within, prefetch
 from hocket.kernels.tiles import Tile
 
 # Finite, so that a query that has seen no key yet subtracts it from itself without a NaN.
@@ -21,41 +21,54 @@ NO_SCORE = constexpr(-1e30)
 
 
 @triton.jit
+def _slot(pages: tensor, first: tensor, kv_head: tensor, KV_HEADS: constexpr, PAGE: constexpr) -> tensor:
+    """Where the keys from position `first` on lie, in a cache seen as [slots, head size]."""
+    return (tl.load(pages + first // PAGE) * KV_HEADS + kv_head) * PAGE + first % PAGE
+
+
+@triton.jit
 def _attend(
     q: tensor, total: tensor, top: tensor, mass: tensor, keys: tensor, values: tensor, kv_head: tensor, pages: tensor,
-    begin: tensor, end: tensor, positions: tensor, length: tensor, scale: tensor, WINDOW: constexpr,
-    KV_HEADS: constexpr, D: constexpr, PAGE: constexpr, BN: constexpr, MASK: constexpr, TMA: constexpr,
+    begin: tensor, end: tensor, masked_from: tensor, positions: tensor, length: tensor, scale: tensor,
+    WINDOW: constexpr, KV_HEADS: constexpr, D: constexpr, PAGE: constexpr, BN: constexpr,
+    RAGGED: constexpr, TMA: constexpr, STAGES: constexpr,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
     """Folds key blocks `begin` to `end` into a running softmax in base 2: the weighted values, the highest score, the
-    sum of weights. With TMA, `keys` and `values` are descriptors. A block never spans two pages."""
+    sum of weights. Only RAGGED blocks may reach past `length`. With TMA, `keys` and `values` are descriptors."""
     BD: constexpr = q.shape[1]
     n, d = tl.arange(0, BN), tl.arange(0, BD)
-    for block in range(begin, end):
-        first = block * BN
-        slot = (tl.load(pages + first // PAGE) * KV_HEADS + kv_head) * PAGE + first % PAGE
-        at = slot.to(tl.int64) * D + (n[:, None] * D + d[None, :])
+    if TMA:  # Looking up each page a turn early leaves all of the pipeline's stages to the copies.
+        slot = _slot(pages, tl.minimum(begin * BN, (length - 1) // BN * BN), kv_head, KV_HEADS, PAGE)
+    for block in tl.range(begin, end, num_stages=STAGES):
+        seen = block * BN + n
         if TMA:
-            seen = first + n
             k, v = keys.load([slot, 0]), values.load([slot, 0])
-            if MASK:
-                v = tl.where(seen[:, None] < length, v, 0)
-        elif MASK:
-            seen = first + n
-            written = (seen[:, None] < length) & (d[None, :] < D)
-            k, v = tl.load(keys + at, written, 0), tl.load(values + at, written, 0)
+            slot = _slot(pages, tl.minimum(block + 1, end - 1) * BN, kv_head, KV_HEADS, PAGE)
         else:
-            k, v = load_within(keys + at, d[None, :], D, BD), load_within(values + at, d[None, :], D, BD)
+            at = _slot(pages, block * BN, kv_head, KV_HEADS, PAGE).to(tl.int64) * D + (n[:, None] * D + d[None, :])
+            if RAGGED:
+                written = (seen[:, None] < length) & (d[None, :] < D)
+                k, v = tl.load(keys + at, written, 0), tl.load(values + at, written, 0)
+            else:
+                k, v = load_within(keys + at, d[None, :], D, BD), load_within(values + at, d[None, :], D, BD)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if MASK:
-            visible = seen[None, :] <= positions
-            if WINDOW is not None:
-                visible &= seen[None, :] > positions - WINDOW
-            scores = tl.where(visible, scores, float("-inf"))
+        if masked_from is None:  # noqa: SIM114
+            scores = _visible(scores, seen, positions, WINDOW)
+        elif block >= masked_from:
+            scores = _visible(scores, seen, positions, WINDOW)
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
         total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
         top, mass = new_top, mass * decay + tl.sum(weights, 1)
     return total, top, mass
+
+
+@triton.jit
+def _visible(scores: tensor, seen: tensor, positions: tensor, WINDOW: constexpr) -> tensor:
+    visible = seen[None, :] <= positions
+    if WINDOW is not None:
+        visible &= seen[None, :] > positions - WINDOW
+    return tl.where(visible, scores, float("-inf"))
 
 
 @triton.jit
@@ -69,18 +82,24 @@ def _decode(
     work = splits + split * 8
     token, row, length = tl.load(work).to(tl.int64), tl.load(work + 1), tl.load(work + 2)
     part, parts = tl.load(work + 3), tl.load(work + 4)
+    pages = table + row * table_stride
+    first = 0 if WINDOW is None else tl.maximum(length - WINDOW, 0) // BN
+    blocks, divisor = tl.cdiv(length, BN) - first, tl.maximum(parts, 1)
+    begin, end = first + blocks * part // divisor, first + blocks * (part + 1) // divisor
+    if PDL:  # noqa: SIM102
+        if begin < end:
+            ahead = _slot(pages, begin * BN + tl.arange(0, 1), kv_head, KV_HEADS, PAGE).to(tl.int64) * D
+            prefetch(keys + ahead, BN * D)
+            prefetch(values + ahead, BN * D)
     await_inputs(PDL)
     if parts > 0:
         g, d = tl.arange(0, BG), tl.arange(0, BD)[None, :]
         heads, live = kv_head * GROUP + g, (g[:, None] < GROUP) & (d < D)
         queries = tl.load(q + token * q_stride + heads[:, None] * D + d, live, 0)
-        first = 0 if WINDOW is None else tl.maximum(length - WINDOW, 0) // BN
-        blocks = tl.cdiv(length, BN) - first
         total, top, mass = _attend(
             queries, tl.zeros((BG, BD), tl.float32), tl.full((BG,), NO_SCORE, tl.float32), tl.zeros((BG,), tl.float32),
-            keys, values, kv_head, table + row * table_stride,
-            first + blocks * part // parts, first + blocks * (part + 1) // parts, length - 1, length, scale,
-            WINDOW, KV_HEADS, D, PAGE, BN, True, False,
+            keys, values, kv_head, pages, begin, end, None, length - 1, length, scale,
+            WINDOW, KV_HEADS, D, PAGE, BN, True, False, None,
         )  # fmt: skip
         mass = tl.maximum(mass, 1e-30)  # a split of a short window may be empty
         total /= mass[:, None]
@@ -127,24 +146,17 @@ def _prefill(
         pages, kv_head = table + row * table_stride, head // GROUP
         total, mass = tl.zeros((BM, BD), tl.float32), tl.zeros((BM,), tl.float32)
         top = tl.full((BM,), NO_SCORE, tl.float32)
-        if WINDOW is None:
-            masked_from = start // BN
-            total, top, mass = _attend(
-                queries, total, top, mass, key_blocks, value_blocks, kv_head, pages, 0, masked_from,
-                start + m, length, scale, WINDOW, KV_HEADS, D, PAGE, BN, False, TMA > 0,
-            )  # fmt: skip
-        else:
-            masked_from = tl.maximum(start + 1 - WINDOW, 0) // BN
-        if TMA == 2:
-            total, top, mass = _attend(
-                queries, total, top, mass, key_blocks, value_blocks, kv_head, pages, masked_from, tl.cdiv(length, BN),
-                start + m, length, scale, WINDOW, KV_HEADS, D, PAGE, BN, True, True,
-            )  # fmt: skip
-        else:
-            total, top, mass = _attend(
-                queries, total, top, mass, keys, values, kv_head, pages, masked_from, tl.cdiv(length, BN),
-                start + m, length, scale, WINDOW, KV_HEADS, D, PAGE, BN, True, False,
-            )  # fmt: skip
+        # Whole blocks run in one pipelined loop. Only the last block may hold slots that were never written.
+        begin, whole = 0 if WINDOW is None else tl.maximum(start + 1 - WINDOW, 0) // BN, length // BN
+        total, top, mass = _attend(
+            queries, total, top, mass, key_blocks, value_blocks, kv_head, pages, begin, whole,
+            start // BN if WINDOW is None else None, start + m, length, scale,
+            WINDOW, KV_HEADS, D, PAGE, BN, False, TMA, None,
+        )  # fmt: skip
+        total, top, mass = _attend(
+            queries, total, top, mass, keys, values, kv_head, pages, whole, tl.cdiv(length, BN),
+            None, start + m, length, scale, WINDOW, KV_HEADS, D, PAGE, BN, True, False, 1,
+        )  # fmt: skip
         results = out + (token * KV_HEADS * GROUP + head) * D + (m * KV_HEADS * GROUP * D + d)
         tl.store(results, total * (1 / tl.maximum(mass, 1e-30))[:, None], live)
 
@@ -155,9 +167,11 @@ def _shapes(q: Tensor, cache: Cache, tokens: Tokens, scale: float, window: int |
     return *strides, scale * math.log2(math.e), window, kv_heads, q.shape[1] // kv_heads, size, page_size
 
 
-def prefill_tile(head_size: int, itemsize: int, chip: Chip) -> Tile:
-    m, k = tile_tokens(head_size, itemsize), max(16, triton.next_power_of_2(head_size))
-    return Tile(m, 128 if chip.roomy else 32, k, 8, 3, 1) if m == 128 else Tile(m, 16, k, 4, 2)
+def prefill_tile(queries: int, head_size: int, chip: Chip) -> Tile:
+    k = max(16, triton.next_power_of_2(head_size))
+    if queries == 128:
+        return Tile(queries, 128 if chip.roomy else 32, k, 8, 3)
+    return Tile(queries, 64, k, 4, 3 if chip.roomy else 2) if queries == 64 else Tile(queries, 16, k, 4, 2)
 
 
 def prefill_attention(
@@ -167,8 +181,8 @@ def prefill_attention(
     if not len(work.tiles):
         return
     (_, heads, size), chip = q.shape, chip_of(q.device)
-    tile = prefill_tile(size, q.itemsize, chip)
-    block, tma = min(tile.n, cache.keys.shape[2]), tile.ahead if chip.capability >= 90 and size == tile.k else 0
+    tile = prefill_tile(work.tile_tokens, size, chip)
+    block, tma = min(tile.n, cache.keys.shape[2]), chip.capability >= 90 and size == tile.k and q.itemsize == 2
     blocks = [TensorDescriptor.from_tensor(part.view(-1, size), [block, size]) for part in cache] if tma else cache
     _prefill[heads, len(work.tiles)](
         q, *cache, *blocks, tokens.page_table, work.tiles, out, *_shapes(q, cache, tokens, scale, window),

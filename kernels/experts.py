@@ -144,7 +144,7 @@ def grouped_tile(load: float, gated: bool, itemsize: int, chip: Chip) -> Tile:
     if itemsize == 4 or not chip.roomy:
         return Tile(16 if load <= 16 else 64, 64, 128 // itemsize, 4, 3)
     if load <= 8:
-        return Tile(16, 64, 128, 4, 4)
+        return Tile(16, 64, 128, 4, 4) if gated else Tile(16, 128, 128, 8, 3)
     if load <= 16:
         return Tile(32, 64, 128, 4, 3)
     return Tile(64, 128, 64, 4, 4) if load <= 32 else Tile(128, 256, 64, 8, 4)

@@ -104,16 +104,14 @@ def _skinny_gemm(
 
 
 def skinny_tile(tokens: int, rows: int, depth: int, itemsize: int, chip: Chip) -> Tile:
-    m = min(128, max(16, triton.next_power_of_2(tokens)))
+    m = min(64, max(16, triton.next_power_of_2(tokens)))
     if tokens <= m and (tile := measured_tile(m, rows, depth, itemsize, chip)):
         return tile
     k, splits = max(16, min(256 // itemsize, triton.next_power_of_2(depth))), 1
-    # Split the depth until every multiprocessor has a program.
-    while (
-        tokens <= 64 and triton.cdiv(rows, 64) * splits < chip.multiprocessors * 0.9 and depth % (4 * splits * k) == 0
-    ):
+    # Split the depth while half of the multiprocessors would be idle.
+    while tokens <= m and 2 * triton.cdiv(rows, 64) * splits <= chip.multiprocessors and depth % (4 * splits * k) == 0:
         splits *= 2
-    return Tile(min(m, 64), 64, k, 4, 4 if chip.roomy else 3, splits=min(splits, 8))
+    return Tile(m, 64, k, 4, 4 if chip.roomy else 3, splits=min(splits, 8))
 
 
 @functools.cache

@@ -67,6 +67,7 @@ def _embedded_ray(ranks: int) -> Iterator[dict[str, str]]:
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this is what keeps Ray on loopback
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=secrets.token_hex(32),
+            RAY_worker_niceness="0",
             RAY_memory_monitor_refresh_ms="0",  # it would take mapped weights for a leak
         )
         import ray

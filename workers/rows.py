@@ -11,7 +11,8 @@ from hocket.workers.staging import staged, upload
 class Rows:
     def __init__(self, rows: int, positions: int, page_size: int, vocabulary: int, device: torch.device) -> None:
         self._device = device
-        self.page_table = torch.zeros(rows, -(-positions // page_size), dtype=torch.int32, device=device)
+        # The last row takes the writes of padding.
+        self.page_table = torch.zeros(rows + 1, -(-positions // page_size), dtype=torch.int32, device=device)
         self.sampling = SamplingRows(
             floats=torch.zeros(rows, 6, device=device),
             ints=torch.zeros(rows, 5, dtype=torch.int32, device=device),
@@ -21,9 +22,6 @@ class Rows:
         )
 
     def apply(self, plan: StepPlan) -> None:
-        if plan.new_pages:
-            rows, places, pages = upload(plan.new_pages, np.int64, self._device).unbind(1)
-            self.page_table[rows, places] = pages.int()
         if plan.new_rows:
             floats, ints = zip(*map(self._start, plan.new_rows), strict=True)
             rows = upload([new.row for new in plan.new_rows], np.int64, self._device)
@@ -31,10 +29,11 @@ class Rows:
             self.sampling.ints[rows] = upload(ints, np.int32, self._device)
 
     def _start(self, new: NewRow) -> tuple[tuple[float, ...], tuple[int, ...]]:
-        """Uploads a row's tokens and returns its settings."""
+        """Uploads a row's tokens and pages, and returns its settings."""
         s, device = new.sampling, self._device
         ids = self.sampling.ids[new.row, : len(new.token_ids)]
         ids.copy_(staged(new.token_ids, np.int32, device), non_blocking=True)
+        self.page_table[new.row, : len(new.pages)].copy_(staged(new.pages, np.int32, device), non_blocking=True)
         penalties = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
         adjusted = penalties != (1, 0, 0) or bool(s.logit_bias) or s.min_tokens > 0
         if adjusted:

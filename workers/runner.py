@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.kernels.attention_work import split_target, tile_tokens
+from hocket.kernels.attention_work import split_target, tile_sizes
 from hocket.kernels.chip import chip_of
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.precompile import compile_variants, missing_variants
 from hocket.runtime.engine.worker_messages import PromptSpan, StepPlan
-from hocket.runtime.planning.memory import SCORED_AT_ONCE
+from hocket.runtime.planning.memory import GRAPH_TOKENS, SCORED_AT_ONCE
 from hocket.runtime.planning.planner import Plan
 from hocket.runtime.sampling_params import MAX_LOGPROBS
 from hocket.workers.batch import Batcher, Layout
@@ -31,7 +31,7 @@ class Runner:
         shape, like, self._device = model.shape, model.embedding, model.embedding.device
         self._rows = Rows(plan.rows, plan.max_model_len, page_size, shape.vocabulary, self._device)
         target = split_target(len(model.shard.kv_heads), chip_of(self._device))
-        tile = tile_tokens(shape.head_size, like.itemsize)
+        tile = tile_sizes(shape.head_size, like.itemsize)
         self._batcher = Batcher(plan.rows, plan.step_tokens, target, tile, self._device)
         # Between the forward graphs and the sampling graphs, and after the latter.
         self._last_hidden = like.new_zeros(plan.rows, shape.hidden)
@@ -71,6 +71,7 @@ class Runner:
         most = self._plan.step_tokens
         for tokens in sorted({min(2**power, most) for power in range(most.bit_length() + 1)}, reverse=True):
             layout = self._batcher.layout(tokens, 1)
+            layout = layout._replace(tile_tokens=self._batcher.tile_sizes[tokens > GRAPH_TOKENS])
             self._batcher.load_padding(layout)
             self._forward(layout)
             self._sample(min(tokens, self._plan.rows))
@@ -96,6 +97,7 @@ class Runner:
 
     def _forward(self, layout: Layout) -> Tensor:
         batch, kernels = self._batcher.views(layout), kernels_for(self._plan, layout.tokens)
+        self._batcher.write_new_pages(self._rows.page_table, layout)
         tokens = Tokens(batch.rows, batch.positions, self._rows.page_table)
         hidden = self._model.forward(Step(self._rows.sampling.ids, tokens, batch.work, self.caches, kernels))
         count = min(layout.tokens, self._plan.rows)

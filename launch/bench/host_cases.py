@@ -1,5 +1,6 @@
 """What the host spends on a decode step: scheduling it, sending it, applying it, and taking in its result."""
 
+import statistics
 import time
 from collections.abc import Iterator
 
@@ -17,31 +18,35 @@ from hocket.runtime.planning.hardware import Hardware
 from hocket.workers.batch import Batcher
 from hocket.workers.rows import Rows
 
-RUNNING, STEPS = 256, 512
+RUNNING, STEPS, ROUNDS = 256, 256, 7
 
 
 def _step_seconds(context: int, waiting: int, device: torch.device) -> float:
-    """The mean over enough steps for every request to cross into new pages."""
-    page, length = EngineOptions.page_size, context + 4 * STEPS
+    """The median round; each is long enough for every request to cross into new pages."""
+    page, length = EngineOptions.page_size, context + 2 * ROUNDS * STEPS
     scheduler = Scheduler(RUNNING * length // page, page, RUNNING, RUNNING * length, True)
     rows, batcher = (
         Rows(RUNNING, length, page, 16, device),
-        Batcher(RUNNING, RUNNING, split_target(8, chip_of(device)), 128, device),
+        Batcher(RUNNING, RUNNING, split_target(8, chip_of(device)), (64, 128), device),
     )
     for number in range(RUNNING + waiting):
         scheduler.add(
-            NewRequest(number, [number] * (context + number if number < RUNNING else 128), 3 * STEPS, Sampling())
+            NewRequest(
+                number, [number] * (context + number if number < RUNNING else 128), (ROUNDS + 1) * STEPS, Sampling()
+            )
         )
     scheduler.schedule()
     result = msgspec.msgpack.encode(StepResult([1] * RUNNING))
-    for _ in range(2):  # The first round warms up.
+    rounds = []
+    for _ in range(ROUNDS):
         start = time.perf_counter()
         for _ in range(STEPS):
             plan = msgspec.msgpack.decode(msgspec.msgpack.encode(scheduler.schedule()), type=StepPlan)
             rows.apply(plan)
             batcher.load(plan, for_graph=True)
             msgspec.msgpack.encode(scheduler.retire(msgspec.msgpack.decode(result, type=StepResult)))
-    return (time.perf_counter() - start) / STEPS
+        rounds.append((time.perf_counter() - start) / STEPS)
+    return statistics.median(rounds)
 
 
 def measure_host(hardware: Hardware) -> Iterator[Figure]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hocket.kernels.attention import decode_attention, prefill_attention
-from hocket.kernels.attention_work import split_target, tile_tokens
+from hocket.kernels.attention_work import split_target, tile_sizes
 from hocket.kernels.chip import chip_of
 from hocket.kernels.experts import Experts, follow_each_route, follow_grouped_routes
 from hocket.kernels.linear import Linear, gemv
@@ -62,7 +62,7 @@ def _attention(requests: int, new: int, context: int) -> Case:
     page, cached = EngineOptions.page_size, 2 * requests * context * KV_HEADS * SIZE * 2
     pages, copies = requests * context // page, min(16, max(1, 2**29 // cached))
     caches = [Cache(*_random(2, pages, KV_HEADS, page, SIZE)) for _ in range(copies)]
-    batcher = Batcher(requests, requests * new, split_target(KV_HEADS, chip_of(DEVICE)), tile_tokens(SIZE, 2), DEVICE)
+    batcher = Batcher(requests, requests * new, split_target(KV_HEADS, chip_of(DEVICE)), tile_sizes(SIZE, 2), DEVICE)
     plan = StepPlan(list(range(requests)), [context - new] * requests, [new] * requests, [])
     batch = batcher.views(batcher.load(plan, for_graph=new == 1))
     tokens = Tokens(batch.rows, batch.positions, torch.randperm(pages, device=DEVICE).int().view(requests, -1))

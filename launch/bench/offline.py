@@ -65,12 +65,11 @@ def run(arguments: argparse.Namespace) -> None:
     SamplingParams(**sampling)
     if arguments.runs < 1:
         raise ConfigError("--runs must be at least 1.")
-    output, shape, hardware = output_name(arguments), open_checkpoint(options).shape, detect(options.device)
+    output, shape = output_name(arguments), open_checkpoint(options).shape
     workloads = _chosen(
         arguments.only, options.max_model_len or min(shape.max_positions, options.kv_cache_tokens or 2**31)
     )
     shards = shard_model(shape, options.tensor_parallel_size, options.enable_expert_parallel)
-    limits = Limits(shape, shards, hardware, choose_dtype(shape, hardware, options))
 
     started, rng = time.perf_counter(), random.Random(0)
     try:
@@ -78,6 +77,8 @@ def run(arguments: argparse.Namespace) -> None:
     except ImportError as error:
         raise ConfigError(f"--engine {arguments.engine} needs it installed beside hocket: {error}.") from None
     llm = engine.LLM(options.model, **_given(options))
+    hardware = detect(options.device)  # only now: an engine that forks needs CUDA untouched
+    limits = Limits(shape, shards, hardware, choose_dtype(shape, hardware, options))
 
     def seconds(requests: Requests) -> float:
         prompts = [{"prompt_token_ids": rng.choices(range(shape.vocabulary), k=n)} for n, _ in requests]  # never cached

@@ -21,10 +21,12 @@ class Request:
     prompt_length: int
     final_length: int
     length: int  # counts the tokens that steps in flight will draw, too
-    computed: int = 0
+    uncomputed: int = 0  # tokens at its end that are not in the cache
     scored: int = 0  # prompt positions whose logprobs are scheduled
     row: int = -1
     pages: list[int] = field(default_factory=list)
+    steady_until: int = 0  # the length up to which it decodes with no new page and no logprobs
+    review_at: int = 0  # the number of known tokens at which there is more to do than to append one
     hashes: list[bytes] = field(default_factory=list)
     published: int = 0  # pages
     cached_tokens: int = 0
@@ -35,7 +37,7 @@ class Scheduler:
     def __init__(self, pages: int, page_size: int, rows: int, step_tokens: int, prefix_caching: bool) -> None:
         self._pool, self._page_size = PagePool(pages), page_size
         self._step_tokens, self._prefix_caching = step_tokens, prefix_caching
-        self._free_rows = list(range(rows - 1, -1, -1))
+        self._free_rows = list(range(min(rows, step_tokens) - 1, -1, -1))
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
         self._in_flight: deque[tuple[list[Request], list[Request]]] = deque()  # who samples, and who is scored
@@ -61,9 +63,11 @@ class Scheduler:
             self._finish(request)
 
     def schedule(self) -> StepPlan | None:
-        plan, budget = StepPlan([], [], [], []), self._step_tokens
+        plan, running = StepPlan([], [], [], []), self._running.values()
         owners: tuple[list[Request], list[Request]] = ([], [])
-        for request in list(self._running.values()):
+        steady = [request for request in running if request.length < request.steady_until]
+        budget = self._step_tokens - len(steady)
+        for request in [request for request in running if request.length >= request.steady_until]:
             if not budget or request.row < 0:  # Preemption takes the newest, so all that follow are gone too.
                 break
             if request.length == request.final_length:
@@ -71,6 +75,9 @@ class Scheduler:
             if request.length > len(request.pages) * self._page_size and not self._grow(request, plan):
                 break
             budget -= self._advance(request, budget, plan, owners)
+        while steady and steady[-1].row < 0:
+            steady.pop()
+        self._advance_steady(steady, plan, owners[0])
         while budget and (admitted := self._admit(plan)):
             budget -= self._advance(admitted, budget, plan, owners)
         if not plan.rows:
@@ -85,33 +92,53 @@ class Scheduler:
             outputs.prompt_logprobs[request.id] = scores
         for index, chosen in result.logprobs.items():
             outputs.logprobs[sampled[index].id] = chosen
-        for request, token in zip(sampled, result.token_ids, strict=True):
-            if request.finished:
-                continue
+        outputs.ids, outputs.token_ids = [request.id for request in sampled if not request.finished], result.token_ids
+        if len(outputs.ids) < len(sampled):
+            outputs.token_ids = [
+                token for request, token in zip(sampled, result.token_ids, strict=True) if not request.finished
+            ]
+            sampled = [request for request in sampled if not request.finished]
+        for request, token in zip(sampled, outputs.token_ids, strict=True):
             request.token_ids.append(token)
-            outputs.ids.append(request.id)
-            outputs.token_ids.append(token)
-            length = len(request.token_ids)
-            if length % self._page_size <= 1:
-                self._publish(request)
-            if token in request.sampling.stop_token_ids or length == request.final_length:
-                outputs.finished[request.id] = "stop" if token in request.sampling.stop_token_ids else "length"
-                self._finish(request)
-            if length == request.prompt_length + 1:
-                outputs.cached_tokens[request.id] = request.cached_tokens
+            if len(request.token_ids) >= request.review_at or token in request.sampling.stop_token_ids:
+                self._review(request, outputs)
         outputs.stats = self.stats
         return outputs
+
+    def _review(self, request: Request, outputs: Outputs) -> None:
+        """After a request's first token, its last, and each that completes a page."""
+        length, size = len(request.token_ids), self._page_size
+        if length == request.prompt_length + 1:
+            outputs.cached_tokens[request.id] = request.cached_tokens
+        self._publish(request, length - 1)
+        request.review_at = min(request.final_length, (length - 1) // size * size + size + 1)
+        stopped = request.token_ids[-1] in request.sampling.stop_token_ids
+        if stopped or length == request.final_length:
+            outputs.finished[request.id] = "stop" if stopped else "length"
+            self._finish(request)
+
+    @staticmethod
+    def _advance_steady(requests: list[Request], plan: StepPlan, sampled: list[Request]) -> None:
+        """`_advance`, in bulk, for requests that just need one more token. Most of every step is these."""
+        plan.samples += range(len(plan.rows), len(plan.rows) + len(requests))
+        plan.rows += [request.row for request in requests]
+        plan.starts += [request.length - 1 for request in requests]
+        plan.counts += [1] * len(requests)
+        sampled += requests
+        for request in requests:
+            request.length += 1
 
     def _advance(
         self, request: Request, budget: int, plan: StepPlan, owners: tuple[list[Request], list[Request]]
     ) -> int:
-        start, stop, index = request.computed, min(request.length, request.computed + budget), len(plan.rows)
+        start = request.length - request.uncomputed
+        stop, index = min(request.length, start + budget), len(plan.rows)
         plan.rows.append(request.row)
         plan.starts.append(start)
         plan.counts.append(stop - start)
-        request.computed = stop
+        request.uncomputed = request.length - stop
         if stop - start > 1 or start < request.prompt_length:
-            self._publish(request)
+            self._publish(request, stop)
             if request.scored < (scored := min(stop, request.prompt_length - 1)):
                 plan.prompt_spans.append(
                     PromptSpan(index, request.scored, scored, request.sampling.prompt_logprobs or 0)
@@ -121,9 +148,11 @@ class Scheduler:
         if stop == request.length:
             if request.sampling.logprobs is not None:
                 plan.logprobs[len(plan.samples)] = request.sampling.logprobs
+            else:
+                request.steady_until = min(request.final_length, len(request.pages) * self._page_size + 1)
             plan.samples.append(index)
             owners[0].append(request)
-            request.length += 1
+            request.length, request.uncomputed = stop + 1, 1
         return stop - start
 
     def _admit(self, plan: StepPlan) -> Request | None:
@@ -141,12 +170,13 @@ class Scheduler:
             self._out_of_pages = True
             return None
         request.row, request.pages = self._free_rows.pop(), pages
-        request.computed, request.published = len(found) * size, len(found)
+        request.uncomputed, request.published = request.length - len(found) * size, len(found)
         if request.length == request.prompt_length:
-            request.cached_tokens = request.computed
+            request.cached_tokens = len(found) * size
         self._running[request.id] = self._waiting.pop(request.id)
-        plan.new_rows.append(NewRow(request.row, request.token_ids.copy(), request.prompt_length, request.sampling))
-        plan.new_pages.extend((request.row, place, page) for place, page in enumerate(pages))
+        plan.new_rows.append(
+            NewRow(request.row, request.token_ids.copy(), request.prompt_length, request.sampling, pages.copy())
+        )
         return request
 
     def _grow(self, request: Request, plan: StepPlan) -> bool:
@@ -172,18 +202,17 @@ class Scheduler:
             )
         return hashes
 
-    def _publish(self, request: Request) -> None:
-        if self._prefix_caching:
-            full = min(request.computed, len(request.token_ids)) // self._page_size
-            for place in range(request.published, full):
-                self._pool.publish(request.pages[place], self._hashes(request, full)[place])
+    def _publish(self, request: Request, computed: int) -> None:
+        full = min(computed // self._page_size, len(request.pages)) if self._prefix_caching else 0
+        for place in range(request.published, full):
+            self._pool.publish(request.pages[place], self._hashes(request, full)[place])
             request.published = full
 
     def _evict(self, request: Request) -> None:
         del self._running[request.id]
         self._pool.release(request.pages)
         self._free_rows.append(request.row)
-        request.row, request.pages, request.computed, self._out_of_pages = -1, [], 0, False
+        request.row, request.pages, request.steady_until, self._out_of_pages = -1, [], 0, False
 
     def _finish(self, request: Request) -> None:
         request.finished = True

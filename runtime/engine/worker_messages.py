@@ -91,6 +91,7 @@ class NewRow(Struct, array_like=True, gc=False):
     token_ids: list[int]  # after a preemption, the prompt and the answer so far
     prompt_length: int
     sampling: Sampling
+    pages: list[int] = []
 
 
 class PromptSpan(Struct, array_like=True, gc=False):
@@ -110,7 +111,7 @@ class StepPlan(Message):
     counts: list[int]
     samples: list[int]  # the indices that reach their request's end, and draw a token
     new_rows: list[NewRow] = []
-    new_pages: list[tuple[int, int, int]] = []  # row, place in its table, page
+    new_pages: list[tuple[int, int, int]] = []  # row, place in its table, page; at most one for each older row
     logprobs: dict[int, int] = {}  # index in `samples`: how many alternatives
     prompt_spans: list[PromptSpan] = []
 

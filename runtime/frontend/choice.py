@@ -45,7 +45,10 @@ class Choice:
         if params.logprobs is not None:
             delta.logprobs = [self._logprobs(outputs.logprobs[request_id])]
         if self._count == 1 and self._index == 0:
-            delta.prompt_token_ids, stream.cached_tokens = stream.request.token_ids, outputs.cached_tokens[request_id]
+            delta.prompt_token_ids, stream.cached_tokens = (
+                stream.request.token_ids,
+                outputs.cached_tokens[request_id],
+            )
             if params.prompt_logprobs is not None:
                 delta.prompt_logprobs = [None, *map(self._logprobs, self.prompt_scores)]
         if delta.finish_reason == "stop" and token in (params.stop_token_ids or ()):

@@ -43,7 +43,7 @@ def choose_kernels(shape: ModelShape, hardware: Hardware, dtype: str) -> dict[st
     ]
     choices = {role: [KernelChoice(*choice)] for role, choice in _ALWAYS.items()} | {"dense": linear, "head": linear}
     if shape.experts:
-        unshared = 2 if shape.experts.count >= 8 * shape.experts.top_k else 1
+        unshared = min(4, max(1, shape.experts.count // (4 * shape.experts.top_k)))
         choices["experts"] = [
             KernelChoice("experts_gemv", "tokens seldom share an expert, so nothing is sorted", unshared),
             KernelChoice("experts_grouped", "reads each expert once for all its tokens"),

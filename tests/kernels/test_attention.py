@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hocket.kernels.attention import decode_attention, decode_attention_twin, prefill_attention, prefill_attention_twin
-from hocket.kernels.attention_work import split_contexts, split_target, tile_tokens
+from hocket.kernels.attention_work import split_contexts, split_target, tile_sizes
 from hocket.kernels.chip import chip_of
 from hocket.kernels.norm import Norm
 from hocket.kernels.paging import Cache, Tokens
@@ -25,7 +25,7 @@ def scene(requests, kv_heads, size, page, dtype, spare_pages=1):
     for row, request in enumerate(requests):
         at = torch.arange(sum(request), device=DEVICE)
         memory[:, table[row, at // page], :, at % page] = randn(len(at), 2, kv_heads, size, dtype=dtype)
-    target, tile = split_target(kv_heads, chip_of(DEVICE)), tile_tokens(size, dtype.itemsize)
+    target, tile = split_target(kv_heads, chip_of(DEVICE)), tile_sizes(size, dtype.itemsize)
     batcher = Batcher(256, 2**15, target, tile, DEVICE)
     batch = batcher.views(batcher.load(StepPlan(list(range(len(requests))), starts, counts, []), for_graph=True))
     return Cache(*memory), Tokens(batch.rows, batch.positions, table), batch.work
@@ -63,10 +63,11 @@ def test_attention_matches_the_twin_among_nan(requests, heads, kv_heads, size, p
     "requests",
     [
         on_gpu([(32767, 1)]),
+        on_gpu([(0, 1024), (128, 1000), (77, 333), (0, 5)]),
         on_gpu([(100 + i * 7919 % 1900, 1) for i in range(250)]),
         on_gpu([(9000, 1), (3, 1), (0, 3000), (5001, 777)]),
     ],
-    ids=["long", "many", "mixed"],
+    ids=["long", "prompts", "many", "mixed"],
 )
 def test_real_shapes_match_the_twin(requests, kv_heads):
     check(requests, 32, kv_heads, 128, 128, None, torch.bfloat16)
@@ -96,7 +97,7 @@ def test_rope_and_the_cache_write_match_the_twin(heads, kv_heads, size, norm, dt
 def test_splits_cover_each_context_once_within_the_room_that_graphs_have(lengths, target):
     order = np.arange(len(lengths), dtype=np.int32)
     splits, merges = split_contexts(order, order, np.array(lengths, np.int32), target)
-    room = Batcher(300, 300, target, 128, torch.device("cpu")).layout(len(lengths), 0)
+    room = Batcher(300, 300, target, (64, 128), torch.device("cpu")).layout(len(lengths), 0)
     assert len(splits) <= room.splits and len(merges) <= room.merges
     for token in order:
         mine = splits[splits[:, 0] == token]

@@ -24,6 +24,7 @@ class PaperWorker:
 
     def run(self, plan):
         self.ids |= {new.row: list(new.token_ids) for new in plan.new_rows}
+        self.table |= {(new.row, place): page for new in plan.new_rows for place, page in enumerate(new.pages)}
         self.table |= {(row, place): page for row, place, page in plan.new_pages}
         work = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
         for row, start, count in work:
@@ -110,7 +111,7 @@ def test_a_second_step_is_planned_before_the_first_one_ends():
     scheduler.add(NewRequest(1, [4] * 9, 9, Sampling()))
     first, second = scheduler.schedule(), scheduler.schedule()
     assert (first.starts, first.counts, first.samples) == ([0, 0], [3, 2], [0])
-    assert (second.starts, second.counts, second.samples) == ([3, 2], [1, 4], [0])
+    assert (second.starts, second.counts, second.samples) == ([2, 3], [4, 1], [1])
 
 
 def test_the_pool_takes_blank_pages_first_and_then_evicts_a_prefix_from_its_end():
