@@ -24,9 +24,11 @@ def open_device(wanted: str, rank: int) -> torch.device:
 
 def describe(device: torch.device) -> tuple[Hardware, str]:
     """The device, and a name for it that is the same for all ranks that share it."""
-    if device.type == "cuda" and (gpu := detect_gpu(device.index)):
-        return gpu, str(torch.cuda.get_device_properties(device).uuid)
-    return detect_cpu(), socket.gethostname()
+    if device.type == "cpu":
+        return detect_cpu(), socket.gethostname()
+    if not (gpu := detect_gpu(device.index)):
+        raise ConfigError(f"torch has a GPU on {socket.gethostname()}, but it is not NVIDIA's. Try --device cpu.")
+    return gpu, str(torch.cuda.get_device_properties(device).uuid)
 
 
 def free_bytes(device: torch.device, hardware: Hardware) -> int:

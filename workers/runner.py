@@ -73,7 +73,9 @@ class Runner:
             layout = self._batcher.layout(tokens, 1)
             layout = layout._replace(tile_tokens=self._batcher.tile_sizes[tokens > GRAPH_TOKENS])
             self._batcher.load_padding(layout)
-            self._forward(layout)
+            self._model.logits(
+                self._forward(layout)[:SCORED_AT_ONCE], kernels_for(self._plan, min(tokens, SCORED_AT_ONCE))
+            )
             self._sample(min(tokens, self._plan.rows))
 
     def warm_up(self, progress: Callable[[int, int], None]) -> None:

@@ -67,8 +67,6 @@ class Choice:
 
     def _logprobs(self, scores: Scores) -> TokenLogprobs:
         return {
-            token: Logprob(
-                logprob, rank or scores.rank, self._text.backend.decode([token], False) if self._text else None
-            )
+            token: Logprob(logprob, rank or scores.rank, self._text.token_text(token) if self._text else None)
             for rank, (token, logprob) in enumerate(zip(scores.token_ids, scores.logprobs, strict=True))
         }

@@ -17,6 +17,8 @@ from hocket.runtime.sampling_params import SamplingParams
 # Text, or a mapping with one of "prompt", "prompt_token_ids" and "messages" (then also "chat_template_kwargs").
 Prompt = str | Mapping[str, Any]
 GREEDY_BELOW = 1e-3
+# Products of sizes that are each fine alone, and together would stall every other request.
+MAX_COPIED_IDS, MAX_PROMPT_LOGPROBS = 2**23, 2**21
 _FORMS = ("prompt", "prompt_token_ids", "messages")
 
 
@@ -56,6 +58,15 @@ class Intake:
                 f"The prompt has {len(token_ids)} tokens, and max_model_len is {self._max_model_len}: "
                 f"that leaves no room for {'min_tokens' if room > 0 else 'an answer'}."
             )
+        if (
+            params.n * (len(token_ids) + len(params.logit_bias or ()) + len(params.stop_token_ids or ()))
+            > MAX_COPIED_IDS
+        ):
+            raise RequestError(
+                f"n times the ids in the prompt and the options may be at most {MAX_COPIED_IDS}. Lower n."
+            )
+        if len(token_ids) * (params.prompt_logprobs or 0) > MAX_PROMPT_LOGPROBS:
+            raise RequestError(f"prompt_logprobs times the prompt's tokens may be at most {MAX_PROMPT_LOGPROBS}.")
         if params.stop and not self._text:
             raise RequestError("stop needs the tokenizer, which was skipped. Use stop_token_ids.")
         self._checked_ids("logit_bias", params.logit_bias or ())

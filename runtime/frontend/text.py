@@ -1,5 +1,6 @@
 """Text to token ids, through the checkpoint's own tokenizer and chat template."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ class Text:
             raise ConfigError(f"The tokenizer in {folder} does not load: {' '.join(str(error).split())}") from None
         self.backend.no_truncation()
         self.backend.no_padding()
+        self.token_text = functools.cache(lambda token: self.backend.decode([token], skip_special_tokens=False))
 
     def encode(self, text: str, most_tokens: int, add_special_tokens: bool) -> list[int]:
         if len(text) > most_tokens * CHARACTERS_PER_TOKEN:

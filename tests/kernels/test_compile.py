@@ -17,8 +17,10 @@ ROOT = Path(__file__).parents[2]
 )
 def test_the_engine_launches_every_kernel_and_each_compiles_within_the_chips_limits(capability, shared_kib, dtype):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compile_for", str(capability), str(shared_kib * 1024), dtype]
-    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    command = [sys.executable, "-m", "support.compile_for", str(capability), str(shared_kib * 1024), dtype]
+    output = subprocess.check_output(
+        command, cwd=ROOT, env=environment | {"PYTHONPATH": str(ROOT / "tests")}, text=True
+    )
     variants = [json.loads(line) for line in output.splitlines()]
 
     sources = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))

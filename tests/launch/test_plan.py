@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from hocket.runtime.planning.hardware import PROFILES
-from support.compile_for import CONFIG
+from support.configs import QWEN3_30B
 from support.processes import ROOT, hocket
 from support.threads import threaded_llm
 
@@ -14,8 +14,7 @@ from support.threads import threaded_llm
 @pytest.fixture
 def model(tmp_path):
     """The config of Qwen3-30B-A3B, and nothing else."""
-    whole = dict(num_hidden_layers=48, mlp_only_layers=[], use_sliding_window=False)
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | whole))
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B))
     return tmp_path
 
 

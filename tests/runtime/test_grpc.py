@@ -105,11 +105,13 @@ def test_both_clients_give_what_llm_gives(address, llm, settings):
         (dict(prompt="a", sampling=dict(temperature=float("nan"))), "INVALID_ARGUMENT", "temperature"),
         (dict(prompt="a", sampling=dict(logit_bias={1003: 1})), "INVALID_ARGUMENT", "logit_bias"),
         (dict(prompt="a", sampling=dict(stop_token_ids=[1003])), "INVALID_ARGUMENT", "stop_token_ids"),
+        (dict(prompt_token_ids=[5] * 9000, sampling=dict(n=1000)), "INVALID_ARGUMENT", "Lower n"),
+        (dict(prompt_token_ids=[5] * 30000, sampling=dict(prompt_logprobs=99)), "INVALID_ARGUMENT", "prompt_logprobs"),
         (dict(messages=[dict(content="a")]), "INVALID_ARGUMENT", "role"),
         (dict(prompt="a", model="other"), "NOT_FOUND", "tiny"),
         (dict(prompt="a" * 2**25), "RESOURCE_EXHAUSTED", "larger than max"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_errors_have_canonical_codes(address, fields, code, message):
     with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as caught:

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,15 +13,14 @@ from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import GIB, PROFILES, Hardware
 from hocket.runtime.planning.limits import Limits
 from hocket.runtime.planning.planner import fit_cache, make_plan
-from support.compile_for import CONFIG
+from support.configs import QWEN3_30B
 
 CPU, H100 = Hardware("cpu", "the CPU", 500 * GIB), PROFILES["h100"]
 
 
 def shape(**changes):
     """Qwen3-30B-A3B."""
-    whole = dict(num_hidden_layers=48, mlp_only_layers=[], use_sliding_window=False)
-    return read_shape(ConfigFile("config.json", json.loads(json.dumps(CONFIG | whole | changes))))
+    return read_shape(ConfigFile("config.json", QWEN3_30B | changes))
 
 
 def test_plans_name_every_kernel_and_a_gpus_names_no_twin():

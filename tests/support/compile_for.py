@@ -3,6 +3,7 @@
 Prints a line of JSON for each variant. It is a program of its own because the tests' process interprets Triton.
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -17,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from hocket.comm.group import Group
 from hocket.kernels.precompile import missing_variants
+from hocket.runtime.engine.worker_messages import StepPlan
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families import read_shape
 from hocket.runtime.model.sharding import shard_model
@@ -26,13 +28,15 @@ from hocket.runtime.planning.planner import make_plan
 from hocket.workers.models.decoder import Decoder
 from hocket.workers.runner import Runner
 from hocket.workers.weights import Weights
+from support.configs import QWEN3_30B
 
-CONFIG = dict(
-    architectures=["Qwen3MoeForCausalLM"], vocab_size=151936, hidden_size=2048, intermediate_size=6144, head_dim=128,
-    num_attention_heads=32, num_key_value_heads=4, num_hidden_layers=2, max_position_embeddings=40960, rope_theta=1e6,
-    num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, mlp_only_layers=[0], norm_topk_prob=True,
-    use_sliding_window=True, sliding_window=4096, layer_types=["full_attention", "sliding_attention"],
-)  # fmt: skip
+# One layer of each kind.
+CONFIG = QWEN3_30B | dict(
+    num_hidden_layers=2,
+    mlp_only_layers=[0],
+    use_sliding_window=True,
+    layer_types=["full_attention", "sliding_attention"],
+)
 
 
 def describe(variant):
@@ -44,6 +48,15 @@ def describe(variant):
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     waits = "griddepcontrol.wait" in compiled.asm["ptx"]
     return dict(name=compiled.name, shared=compiled.metadata.shared, registers=registers, stack=stack, waits=waits)
+
+
+def serve(runner):
+    for decodes, chunk in itertools.product((0, 1, 3, 17, 33, 100, 255), (0, 2, 41, 300, 2047, 7001)):
+        if counts := [1] * decodes + [chunk] * bool(chunk):
+            step = StepPlan(list(range(len(counts))), [30 * n for n in range(len(counts))], counts, [0])
+            for padded in (False, True):
+                runner._forward(runner._batcher.load(step, padded))
+            runner._sample(len(counts))
 
 
 def main(capability, shared_bytes, dtype):
@@ -61,7 +74,9 @@ def main(capability, shared_bytes, dtype):
     plan = make_plan(shape, [Hardware("cuda", "GPU", 2**40, capability)], EngineOptions("model", dtype=dtype))
     weights = Weights(SimpleNamespace(has=bool, fill=lambda *_: None), torch.device("meta"), getattr(torch, dtype))
     model = Decoder(weights, shape, shard_model(shape, 1, False)[0], Group(), plan.max_model_len)
-    variants = missing_variants(Runner(model, plan, EngineOptions.page_size).rehearse)
+    runner = Runner(model, plan, EngineOptions.page_size)
+    variants = missing_variants(runner.rehearse)
+    assert set(missing_variants(lambda: serve(runner))) <= set(variants), "a step would compile while serving"
     with ThreadPoolExecutor(2) as pool:
         for line in pool.map(describe, variants):
             print(json.dumps(line), flush=True)

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from triton import knobs
 
 from hocket import LLM, Client, SamplingParams
+from hocket.runtime.planning.hardware import detect_gpu
 from hocket.workers.graphs import Graphs
 from hocket.workers.runner import Runner
 from hocket.workers.staging import Conveyor
@@ -105,7 +106,7 @@ def test_smollm2_answers_on_one_rank_and_on_two_ray_actors_over_nccl(tmp_path):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     with serving(tmp_path, REAL, "--tp", 2, *flags) as server, Client(server.address) as client:
         assert [process.cmdline()[0].split(".")[0] for process in ranks(server)] == ["ray::HocketWorker"] * 2
-        assert f"2 ranks on {torch.cuda.get_device_name()}, bfloat16" in server.log.read_text()
+        assert f"2 ranks on {detect_gpu().name}, bfloat16" in server.log.read_text()
         two = [client.chat(chat, params) for chat in chats]
         streamed = list(client.stream({"messages": chats[0]}, SamplingParams(temperature=0)))
     text = "".join(delta.text for delta in streamed)

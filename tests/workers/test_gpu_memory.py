@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hocket import LLM, SamplingParams
-from support.compile_for import CONFIG
+from support.configs import QWEN3_30B
 from support.oracle import random_prompts
 from support.processes import hocket
 
@@ -14,8 +14,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 
 def test_the_30b_runs_its_plan_and_survives_the_heaviest_loads_with_the_card_full(tmp_path):
-    whole = dict(num_hidden_layers=48, mlp_only_layers=[], use_sliding_window=False)
-    (tmp_path / "config.json").write_text(json.dumps(CONFIG | whole))
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B))
     planned = json.loads(hocket("plan", tmp_path, "--json", "--gpu-memory-utilization=1").stdout)
     assert planned["hardware"]["name"] in torch.cuda.get_device_name() and not planned["hardware"]["shares_host_memory"]
 
