@@ -1,6 +1,6 @@
+import ast
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,8 +23,9 @@ def test_the_engine_launches_every_kernel_and_each_compiles_within_the_chips_lim
     )
     variants = [json.loads(line) for line in output.splitlines()]
 
-    sources = "".join(path.read_text() for path in (ROOT / "kernels").glob("*.py"))
-    written = set(re.findall(r'def (\w+)\([^"]*?"""One program', sources))
+    nodes = [node for path in (ROOT / "kernels").glob("*.py") for node in ast.parse(path.read_text()).body]
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    written = {node.name for node in functions if (ast.get_docstring(node) or "").startswith("One program")}
     assert {variant["name"] for variant in variants} == written
     for variant in variants:
         assert variant["shared"] <= shared_kib * 1024, variant
