@@ -16,6 +16,7 @@ class Rows:
         """A stage that draws no tokens has a vocabulary of 0."""
         self._device = device
         self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # a constrained row's logit_bias: ids and values
+        self._bits = upload(1 << np.arange(8), np.uint8, device)
         # The last row takes the writes of padding.
         self.page_table = torch.zeros(rows + 1, -(-positions // page_size), dtype=torch.int32, device=device)
         self.sampling = SamplingRows(
@@ -36,11 +37,10 @@ class Rows:
     def mask(self, rows: list[int], masks: list[bytes]) -> None:
         """A mask is a bias of minus infinity on the tokens that it rules out, so the kernels need not know of it."""
         bias, live = self.sampling.bias, [(row, mask) for row, mask in zip(rows, masks, strict=True) if mask]
-        bits = upload(1 << np.arange(8), np.uint8, self._device)
         for at in range(0, len(live), _MASKS_AT_ONCE):
             some, packed = zip(*live[at : at + _MASKS_AT_ONCE], strict=True)
             words = upload(bytearray().join(packed), np.uint8, self._device).view(len(some), -1, 1)
-            allowed = (words & bits).flatten(1)[:, : bias.shape[1]] != 0
+            allowed = (words & self._bits).flatten(1)[:, : bias.shape[1]] != 0
             bias[upload(some, np.int64, self._device)] = torch.where(allowed, 0.0, -torch.inf)
         for row in self._biases.keys() & {row for row, _ in live}:
             bias[row].index_add_(0, *self._biases[row])
