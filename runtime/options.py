@@ -44,6 +44,13 @@ class EngineOptions:
     ray_address: str | None = _option(None, "join this Ray cluster (HOST:PORT or auto) and start none")
     device: Literal["auto", "cuda", "cpu"] = _option("auto", "auto takes a GPU if there is one")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option("auto", "auto: 16 bits on a GPU, 32 on a CPU")
+    quantization: Literal["fp8", "int8", "int4", "nvfp4", "fp8-residual"] | None = _option(
+        None, "quantize a 16-bit checkpoint as it loads; a quantized one needs no flag"
+    )
+    quantize_head: bool = _option(False, "let --quantization cover the output head too")
+    quantize_activations: Literal["auto", "on", "off"] = _option(
+        "auto", "8-bit activations for W8A8 formats: where that is faster, in every step, or never"
+    )
     kv_cache_dtype: Literal["auto"] = _option("auto", "auto is the model's dtype")
     kv_cache_tokens: int | None = _option(None, "size of the cache; by default, what fits in memory")
     page_size: Literal[16, 32, 64, 128, 256] = _option(128, "tokens in a page of the cache")
@@ -70,6 +77,8 @@ class EngineOptions:
         _check_numbers(self)
         if self.grid.ranks > MOST_RANKS:
             raise ConfigError(f"--tp, --pp and --dp make {self.grid.ranks} ranks, and the most is {MOST_RANKS}.")
+        if self.quantize_head and not self.quantization:
+            raise ConfigError("--quantize-head needs --quantization.")
         if self.ray_address and self.launcher == "local":
             raise ConfigError("ray_address needs the ray launcher. Drop --launcher local.")
         if self.kv_cache_tokens and self.kv_cache_tokens < max(self.max_model_len or 0, self.page_size):
