@@ -4,15 +4,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from hocket.runtime.errors import ConfigError, RequestError
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families import read_shape
+from hocket.runtime.model.quantization_rules import HEAD, PROJECTIONS, Rules, resolve
+from hocket.runtime.model.schemes import AT_LOAD
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.sampling_params import SamplingParams
 
 INDEX, WEIGHTS = "model.safetensors.index.json", "model.safetensors"
-_CONFIG_FILES = ["config.json", "generation_config.json", INDEX]
+_QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_CONFIG_FILES = ["config.json", "generation_config.json", INDEX, *_QUANTIZATION_FILES]
 _TOKENIZER_FILES = ["*token*.json", "vocab.json", "merges.txt", "tokenizer.model", "chat_template.*"]
 _DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
 
@@ -30,7 +35,7 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
     folder = _fetch(options.model, _CONFIG_FILES + ([] if options.skip_tokenizer_init else _TOKENIZER_FILES))
     config, path = ConfigFile.read(folder / "config.json"), folder / "generation_config.json"
     generation = ConfigFile.read(path) if path.exists() else ConfigFile(str(path), {})
-    shape = read_shape(config)
+    shape = quantize_at_load(read_shape(_with_quantization_file(config, folder)), options)
     if (options.max_model_len or 0) > shape.max_positions:
         raise ConfigError(f"max_model_len is {options.max_model_len}, and the model's limit is {shape.max_positions}.")
     eos: set[int] = set()
@@ -45,6 +50,30 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
     if options.load_format != "dummy":
         fetch_weights(options.model, folder)
     return Checkpoint(folder, shape, frozenset(eos), defaults)
+
+
+def quantize_at_load(shape: ModelShape, options: EngineOptions) -> ModelShape:
+    """Applies --quantization. Naming the kind that a checkpoint already has changes nothing."""
+    if not options.quantization:
+        return shape
+    wanted, stored = AT_LOAD[options.quantization], shape.quantization
+    if not stored:
+        rules = [(PROJECTIONS, wanted), (HEAD, wanted if options.quantize_head else None)]
+        return replace(shape, quantization=resolve(Rules("Quantized at load", rules), shape))
+    schemes = filter(None, (stored.usual, *(scheme for scheme, _ in stored.unusual)))
+    if options.quantize_head or not any(s.code == wanted.code and s.scale != "e8m0" for s in schemes):
+        flags = f"--quantization {options.quantization}" + " --quantize-head" * options.quantize_head
+        raise ConfigError(f"{options.model} is already quantized ({stored.name}). Drop {flags}.")
+    return shape
+
+
+def _with_quantization_file(config: ConfigFile, folder: Path) -> ConfigFile:
+    """Some tools describe the quantization in a file of their own, and not in config.json."""
+    for name, method in _QUANTIZATION_FILES.items():
+        if (folder / name).exists() and not config.values.get("quantization_config"):
+            section = {"quant_method": method} | ConfigFile.read(folder / name).values
+            return ConfigFile(f"{config.name} with {name}", config.values | {"quantization_config": section})
+    return config
 
 
 def fetch_weights(model: str, folder: Path) -> list[Path]:

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile, Count, Positive, Size
+from hocket.runtime.model.quantization_methods import read_rules
+from hocket.runtime.model.quantization_rules import resolve
 from hocket.runtime.model.rope_scaling import read_rope
 from hocket.runtime.model.shape import ExpertNames, ExpertsShape, ModelShape
 
@@ -80,6 +82,12 @@ def _separate(block: str, *projections: str) -> ExpertNames:
     return ExpertNames(f"{block}.gate.weight", *(f"{block}.experts.{{}}.{name}.weight" for name in projections))
 
 
+def _switched(block: str, router: str = "gate") -> ExpertNames:
+    """As MLX has them."""
+    projections = (f"{block}.switch_mlp.{name}_proj.weight" for name in ("gate", "up", "down"))
+    return ExpertNames(f"{block}.{router}.weight", *projections)
+
+
 def llama(config: ConfigFile) -> ModelShape:
     return replace(_with_attention_bias(_decoder(config), config), mlp_bias=config.get("mlp_bias", bool, False))
 
@@ -90,7 +98,8 @@ def mistral(config: ConfigFile) -> ModelShape:
 
 def mixtral(config: ConfigFile) -> ModelShape:
     shape = _with_windows(_decoder(config, theta=1e6, eps=1e-5), config, usual=None)
-    return _with_experts(shape, config, _separate("block_sparse_moe", "w1", "w3", "w2"), _stacked("mlp"))
+    block = "block_sparse_moe"
+    return _with_experts(shape, config, _separate(block, "w1", "w3", "w2"), _stacked("mlp"), _switched(block))
 
 
 def qwen2(config: ConfigFile) -> ModelShape:
@@ -111,6 +120,7 @@ def qwen3_moe(config: ConfigFile) -> ModelShape:
         config,
         _separate("mlp", "gate_proj", "up_proj", "down_proj"),
         _stacked("mlp"),
+        _switched("mlp"),
         inner=config.get("moe_intermediate_size", Size),
         normalize=config.get("norm_topk_prob", bool, False),
         layers=frozenset(range(step - 1, shape.layers, step)) - dense,
@@ -126,9 +136,8 @@ def granite_moe(config: ConfigFile) -> ModelShape:
         logit_scale=1 / config.get("logits_scaling", Positive, 1.0),
     )
     router, gate_up, down = (f"block_sparse_moe.{n}.weight" for n in ("router.layer", "input_linear", "output_linear"))
-    return _with_experts(
-        shape, config, ExpertNames(router, gate_up, None, down), _stacked("block_sparse_moe", "router")
-    )
+    others = _stacked("block_sparse_moe", "router"), _switched("block_sparse_moe", "router.layer")
+    return _with_experts(shape, config, ExpertNames(router, gate_up, None, down), *others)
 
 
 FAMILIES: dict[str, Callable[[ConfigFile], ModelShape]] = {
@@ -146,7 +155,5 @@ def read_shape(config: ConfigFile) -> ModelShape:
     names = config.get("architectures", list[str])
     if not names or names[0] not in FAMILIES:
         raise ConfigError(f"The architecture {names} is not supported. These are: {', '.join(FAMILIES)}.")
-    if quantization := config.get("quantization_config|quantization", dict[str, Any], None):
-        method = quantization.get("quant_method", "an unnamed method")
-        raise ConfigError(f"{config.name} describes weights quantized with {method!r}. Use the unquantized checkpoint.")
-    return FAMILIES[names[0]](config)
+    shape, rules = FAMILIES[names[0]](config), read_rules(config)
+    return replace(shape, quantization=resolve(rules, shape)) if rules else shape

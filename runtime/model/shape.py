@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from hocket.runtime.model.quantization import Quantization
+
 
 class RopeShape(Struct, frozen=True):
     """Channel pair i turns by `position * theta ** (-2i / head size) * slowdowns[i]`."""
@@ -13,7 +15,10 @@ class RopeShape(Struct, frozen=True):
 
 
 class ExpertNames(Struct, frozen=True):
-    """One way to spell a layer's experts. With `up`, each has its own tensors; without, they are stacked."""
+    """One way to spell a layer's experts. With "{}" each has its own tensors, and otherwise they are stacked.
+
+    Without `up`, it follows the gate in one tensor.
+    """
 
     router: str
     gate: str
@@ -53,6 +58,7 @@ class ModelShape(Struct, frozen=True):
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     experts: ExpertsShape | None = None
+    quantization: Quantization | None = None
 
     @property
     def layers(self) -> int:

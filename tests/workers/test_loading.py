@@ -32,7 +32,7 @@ def refused(model, message, **options):
         (dict(num_hidden_layers="many"), "num_hidden_layers.*invalid"),
         (dict(num_key_value_heads=2), "9 attention heads cannot share 2"),
         (dict(rope_parameters=dict(rope_type="longrope", rope_theta=1e4)), "'longrope'.*not supported"),
-        (dict(quantization_config=dict(quant_method="awq")), "quantized with 'awq'"),
+        (dict(quantization_config=dict(quant_method="hqq")), "quantization with 'hqq' is not supported"),
         (dict(hidden_act="relu"), "'relu'.*not supported"),
         (dict(intermediate_size=128), r"gate_proj.weight has shape \[136, 72\].*\[128, 72\]"),
         (dict(num_hidden_layers=3), "lacks the tensor model.layers.2"),

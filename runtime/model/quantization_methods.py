@@ -1,0 +1,160 @@
+"""Reads each tool's `quantization_config`, and refuses by name whatever the readers of tensors would get wrong."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from hocket.runtime.errors import ConfigError
+from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.quantization_compressed import compressed_tensors
+from hocket.runtime.model.quantization_fields import absent, choice, group_size, integer_code, section, sections
+from hocket.runtime.model.quantization_rules import EMBEDDING, HEAD, ROUTERS, Rule, Rules, everywhere
+from hocket.runtime.model.schemes import Scheme
+
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "llm_int8_skip_modules")
+_FP8 = Scheme("fp8", activations=True, reader="fp8")
+_FP8_BLOCKS = replace(_FP8, group=128, span=128, scale="32")
+_NVFP4 = Scheme("e2m1", 16, scale="e4m3", reader="modelopt")
+_MODELOPT = {
+    "FP8": _FP8,
+    "FP8_PER_CHANNEL_PER_TOKEN": _FP8,
+    "FP8_PB_WO": replace(_FP8_BLOCKS, activations=False),
+    "NVFP4": _NVFP4,
+    "W4A16_NVFP4": _NVFP4,
+}
+
+
+def _skipped(config: ConfigFile, head: bool = False) -> list[str]:
+    listed = [pattern for key in _SKIP_LISTS for pattern in config.get(key, list[str], [])]
+    return [*listed, EMBEDDING, ROUTERS, *([] if head else [HEAD])]
+
+
+def _fp8(config: ConfigFile) -> Rules:
+    choice(config, "fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
+    choice(config, "activation_scheme", ("dynamic", "static"), "dynamic")
+    blocks = choice(config, "weight_block_size", (None, [128, 128]), None)
+    return Rules("FP8 checkpoint", everywhere(_FP8_BLOCKS if blocks else _FP8), _skipped(config))
+
+
+def _modelopt(config: ConfigFile) -> Rules:
+    if "quantization" in config.values:  # as hf_quant_config.json nests it
+        config = section(config, "quantization")
+    absent(config, "pre_quant_scale", "has_zero_point")
+    scheme = _MODELOPT[choice(config, "quant_algo", tuple(_MODELOPT))]
+    if scheme == _NVFP4:
+        for part in (config, *(section(group, "weights") for group in sections(config, "config_groups").values())):
+            choice(part, "group_size", (16,), 16)
+    return Rules("ModelOpt", everywhere(scheme), _skipped(config))
+
+
+def _integers(config: ConfigFile, reader: str) -> Scheme:
+    """As GPTQ and AWQ pack them. Both always store zeros, and the reader drops them if they are all in the middle."""
+    bits = choice(config, "bits|w_bit", (4,) if reader == "awq" else (4, 8))
+    group, symmetric = group_size(config, "group_size|q_group_size"), config.get("sym", bool, reader != "awq")
+    shuffled = group > 0 and config.get("desc_act", bool, False) and not config.get("static_groups", bool, False)
+    return Scheme(integer_code(bits), group, zero=None if symmetric else "integer", shuffled=shuffled, reader=reader)
+
+
+def _overridden(config: ConfigFile, changes: ConfigFile) -> ConfigFile:
+    return ConfigFile(changes.name, config.values | changes.values)
+
+
+def _gptq(config: ConfigFile) -> Rules:
+    absent(config, "is_marlin_format", "adapter", "rotation")
+    choice(config, "pack_dtype", ("int32",), "int32")
+    readers = {"gptq": "gptq", "gptq_v2": "gptq-v2"}
+    reader = readers[choice(config, "checkpoint_format|format", tuple(readers), "gptq")]
+    rules: list[Rule] = []
+    skipped = _skipped(config, config.get("lm_head", bool, False))
+    for pattern, changes in sections(config, "dynamic").items():
+        if pattern.startswith("-:"):
+            skipped.append("re:" + pattern.removeprefix("-:"))
+        else:
+            rules.append(("re:" + pattern.removeprefix("+:"), _integers(_overridden(config, changes), reader)))
+    return Rules("GPTQ", rules + everywhere(_integers(config, reader)), skipped)
+
+
+def _awq(config: ConfigFile) -> Rules:
+    choice(config, "version|format", ("gemm", "GEMM"), "gemm")
+    choice(config, "checkpoint_format", ("gemm", "GEMM"), "gemm")
+    if config.get("backend", str, "") == "llm-awq":
+        choice(config, "backend", ("autoawq",))
+    absent(config, "dynamic", "adapter", "rotation")
+    return Rules("AWQ", everywhere(_integers(config, "awq")), _skipped(config))
+
+
+def _auto_round(config: ConfigFile) -> Rules:
+    readers = {
+        "auto_round:auto_gptq": "gptq",
+        "auto_round:gptqmodel": "gptq-v2",
+        "auto_round": "gptq-v2",
+        "auto_round:auto_awq": "awq",
+    }
+    absent(config, "rotation_config", "hadamard_config", "transform_config")
+    reader = readers[choice(config, "packing_format", tuple(readers))]
+
+    def scheme(part: ConfigFile) -> Scheme:
+        choice(part, "data_type", ("int",), "int")
+        return _integers(part, reader)
+
+    layers = {name: _overridden(config, changes) for name, changes in sections(config, "extra_config").items()}
+    plain = {name for name, layer in layers.items() if layer.get("bits", int) >= 16}
+    rules = _by_scheme([(name, scheme(layer)) for name, layer in layers.items() if name not in plain])
+    return Rules("AutoRound", rules + everywhere(scheme(config)), [*_skipped(config, HEAD in layers), *plain])
+
+
+def _bitsandbytes(config: ConfigFile) -> Rules:
+    if config.get("load_in_4bit|_load_in_4bit", bool, False):
+        code = choice(config, "bnb_4bit_quant_type", ("nf4", "fp4"), "fp4")
+        nested = config.get("bnb_4bit_use_double_quant", bool, False)
+        scheme = Scheme(code, 64, scale="fixed" if nested else "32", reader="bitsandbytes")
+    else:
+        choice(config, "load_in_8bit|_load_in_8bit", (True,))
+        absent(config, "llm_int8_has_fp16_weight")
+        scheme = Scheme("int8", reader="bitsandbytes")
+    return Rules("bitsandbytes", everywhere(scheme), _skipped(config))
+
+
+def _mlx(config: ConfigFile) -> Rules:
+    def scheme(part: ConfigFile) -> Scheme:
+        choice(part, "mode", ("affine",), "affine")
+        bits, group = choice(part, "bits", (4, 8)), choice(part, "group_size", (32, 64, 128), 64)
+        return Scheme(integer_code(bits), group, zero="float", reader="mlx")
+
+    layers: dict[str, Any] = config.values
+    rules = [(name, scheme(section(config, name))) for name, value in layers.items() if isinstance(value, dict)]
+    skipped = [name for name, value in layers.items() if value is False]
+    return Rules("MLX", _by_scheme(rules) + everywhere(scheme(config)), skipped)
+
+
+def _by_scheme(rules: list[tuple[str, Scheme]]) -> list[Rule]:
+    """For rules whose order means nothing: neighbours with one scheme are matched as one."""
+    return [*sorted(rules, key=lambda rule: repr(rule[1]))]
+
+
+METHODS: dict[str, Callable[[ConfigFile], Rules]] = {
+    "auto-round": _auto_round,
+    "awq": _awq,
+    "bitsandbytes": _bitsandbytes,
+    "compressed-tensors": compressed_tensors,
+    "fbgemm_fp8": _fp8,
+    "fp8": _fp8,
+    "gptq": _gptq,
+    "mlx": _mlx,
+    "modelopt": _modelopt,
+}
+
+
+def read_rules(model: ConfigFile) -> Rules | None:
+    """MLX alone writes `quantization`, and names no method."""
+    keys = [key for key in ("quantization", "quantization_config", "compression_config") if model.values.get(key)]
+    if not keys:
+        return None
+    config = section(model, keys[0])
+    method = config.get("quant_method", str, "mlx" if keys[0] == "quantization" else "an unnamed method")
+    if method.lower() not in METHODS:
+        raise ConfigError(
+            f"{model.name}: quantization with {method!r} is not supported. These are: {', '.join(METHODS)}."
+        )
+    return METHODS[method.lower()](config)
