@@ -35,7 +35,7 @@ class Fields(NamedTuple):
                 numbers = numbers.narrow(axis, cut.start - span.start, len(cut))
             else:
                 numbers = numbers.index_select(axis, (cut - span.start).to(device))
-        return numbers & (2**self.bits - 1) ^ self.flip
+        return numbers & ((1 << self.bits) - 1) ^ self.flip
 
 
 class Stored(NamedTuple):
