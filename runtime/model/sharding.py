@@ -1,11 +1,16 @@
 """Which part of each dimension a rank holds. Parts may be uneven, so any number of ranks works."""
 
 import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
+
+LEAST_GROUP = 32  # A cut inside a group makes smaller groups that repeat its scale, of at least this many inputs.
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,33 @@ def _split_heads(shape: ModelShape, ranks: int) -> list[tuple[range, range]]:
     ]
 
 
+def _split_inner(shape: ModelShape, total: int, parts: int, sparse: bool) -> list[range]:
+    """Whole groups and blocks of scales, where every rank can have some."""
+    layers = (layer for layer in model_schemes(shape).layers if layer.sparse == sparse)
+    schemes = [scheme for layer in layers for scheme in (layer.gate, layer.up, layer.down) if scheme]
+    if not schemes:
+        return split(total, parts, 64)
+    whole = math.lcm(*(size for scheme in schemes if scheme.group for size in (scheme.group, scheme.span)))
+    units = (math.lcm(64, whole), 64, LEAST_GROUP, whole)  # The last serves groups of fewer than 32.
+    return split(total, parts, next((unit for unit in units if total >= unit * parts), 1))
+
+
+def _broken_groups(shape: ModelShape, parts: int, by_expert: bool) -> Iterator[str]:
+    """Describes each cut that a quantized matrix's scales cannot follow."""
+    for layer in model_schemes(shape).layers:
+        cuts = []
+        if layer.out:
+            cuts += [("attention", layer.out, q.start * shape.head_size) for q, _ in _split_heads(shape, parts)]
+        if layer.down and not (layer.sparse and by_expert):
+            name, total = (
+                ("each expert", shape.experts.inner) if shape.experts and layer.sparse else ("the MLP", shape.inner)
+            )
+            cuts += [(name, layer.down, cut.start) for cut in _split_inner(shape, total, parts, layer.sparse)]
+        for name, scheme, column in cuts:
+            if scheme.group and column % scheme.group and column % LEAST_GROUP:
+                yield f"{name} at channel {column}, inside a group of {scheme.group} quantized weights"
+
+
 def _check(shape: ModelShape, grid: Grid) -> None:
     experts, parts = shape.experts, grid.parts
     if grid.by_expert and not experts:
@@ -57,6 +89,10 @@ def _check(shape: ModelShape, grid: Grid) -> None:
     for ranks, limit, name, flags in limits:
         if ranks > limit:
             raise ConfigError(f"{ranks} ranks cannot share the model's {limit} {name}. Lower {flags}.")
+    by_expert = grid.by_expert or grid.lanes > 1
+    if broken := next(_broken_groups(shape, parts, by_expert), None):
+        fewer = next(n for n in range(parts - 1, 0, -1) if not any(_broken_groups(shape, n, by_expert)))
+        raise ConfigError(f"--tp {parts} would cut {broken}. Try --tp {fewer}.")
 
 
 def shard_model(shape: ModelShape, grid: Grid) -> list[Shard]:
@@ -65,10 +101,11 @@ def shard_model(shape: ModelShape, grid: Grid) -> list[Shard]:
     count, inner = (shape.experts.count, shape.experts.inner) if shape.experts else (0, 0)
     parts, by_expert = grid.parts, grid.by_expert or grid.lanes > 1
     slots = -(-shape.vocabulary // (16 * parts)) * 16 if parts > 1 else shape.vocabulary
-    layers, heads, inners = split(shape.layers, grid.stages), _split_heads(shape, parts), split(shape.inner, parts, 64)
+    layers, heads = split(shape.layers, grid.stages), _split_heads(shape, parts)
+    inners = _split_inner(shape, shape.inner, parts, sparse=False)
     routed = split(count, parts) if by_expert else [range(count)] * parts
     held = [split(len(experts), grid.lanes) for experts in routed]
-    expert_inners = [range(inner)] * parts if by_expert else split(inner, parts, 64)
+    expert_inners = [range(inner)] * parts if by_expert else _split_inner(shape, inner, parts, sparse=True)
     return [
         Shard(
             layers=layers[stage],
