@@ -131,7 +131,8 @@ def _describe(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> di
             hardware, memory_bytes=hardware.memory_bytes // grid.ranks // options.replicas
         )
     plan = plan_on(shape, options, cluster._replace(gpu=hardware))
-    limits, context = Limits(shape, grid, hardware, plan.dtype), min(1024, plan.max_model_len)
+    limits = Limits(shape, grid, hardware, plan.dtype, options.quantize_activations)
+    context = min(1024, plan.max_model_len)
     most = grid.lanes * min(plan.rows, plan.cache_tokens // context)
     loads = [(1, 1), (1, context), (min(16, most), context), (most, context), (1, min(32768, plan.max_model_len))]
     return {
@@ -140,6 +141,7 @@ def _describe(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> di
         "hardware": msgspec.to_builtins(hardware),
         "layout": _describe_grid(grid),
         "dtype": plan.dtype,
+        "quantization": shape.quantization.name if shape.quantization else None,
         "max_model_len": plan.max_model_len,
         "cache_tokens": plan.cache_tokens,
         "overlap_tokens": plan.overlap_tokens,

@@ -17,6 +17,8 @@ def print_plan(plan: dict[str, Any]) -> None:
     memory = "shared with the host" if hardware["shares_host_memory"] and hardware["kind"] == "cuda" else "of its own"
     print(f"{plan['model']} in {plan['dtype']} on {len(ranks)} x {hardware['name']}", end=", ")
     print(f"each with {hardware['memory_bytes'] / GIB:.1f} GiB {memory}")
+    if plan["quantization"]:
+        print(f"Weights: {plan['quantization']}.")
     if plan["cluster"]["gpus"] > 1:
         print(f"The details are for {' '.join(plan['layout']['flags'])}.")
     lanes = " in each lane" * (plan["layout"]["data_parallel_size"] > 1)

@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError(f"--engine {arguments.engine} needs it installed beside hocket: {error}.") from None
     llm = engine.LLM(options.model, **_given(options))
     hardware = detect(options.device)  # only now: an engine that forks needs CUDA untouched
-    limits = Limits(shape, options.grid, hardware, choose_dtype(shape, hardware, options))
+    limits = Limits(shape, options.grid, hardware, choose_dtype(shape, hardware, options), options.quantize_activations)
 
     def seconds(requests: Requests) -> float:
         prompts = [{"prompt_token_ids": rng.choices(range(shape.vocabulary), k=n)} for n, _ in requests]  # never cached

@@ -5,10 +5,11 @@ import math
 from typing import NamedTuple
 
 from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
 from hocket.runtime.planning.hardware import Hardware
-from hocket.runtime.planning.memory import ITEMSIZES, sparse_layers
+from hocket.runtime.planning.memory import ITEMSIZES
 from hocket.runtime.planning.planner import Plan
 from hocket.runtime.planning.work import Load, RankWork, busiest_lane
 
@@ -54,7 +55,8 @@ class Costs:
         stages = busiest_lane(shape, grid)  # Ranks and stages that are alike are timed once.
         ranks = {_kind(shape, shard): shard for stage in stages for shard in stage}
         counts = collections.Counter(frozenset(_kind(shape, shard) for shard in stage) for stage in stages)
-        self._stages = [([RankWork(shape, ranks[k], grid.lanes) for k in kinds], n) for kinds, n in counts.items()]
+        works = {k: RankWork(shape, shard, grid.lanes, self._itemsize, plan.eight_bit) for k, shard in ranks.items()}
+        self._stages = [([works[k] for k in kinds], n) for kinds, n in counts.items()]
 
     def step_seconds(self, load: Load, turns: int = 1) -> float:
         """From one step's end to the next's, when `turns` of them follow each other through the stages."""
@@ -100,10 +102,11 @@ class Costs:
     def _rank_seconds(self, rank: RankWork, load: Load) -> float:
         gpu, achieved, plan = self._cluster.gpu, self._achieved, self._plan
         assert gpu.bandwidth and gpu.flops
-        reading, flops = self._itemsize / (gpu.bandwidth * achieved.bandwidth), gpu.flops
+        bandwidth, flops = gpu.bandwidth * achieved.bandwidth, gpu.flops
+        reading = self._itemsize / bandwidth
         halves = 2 if plan.is_halved(load.tokens) else 1
         work = rank.step(load._replace(decoding=load.decoding / halves, reading=load.reading / halves))
-        multiplying = halves * max(work.weights * reading, work.products / (flops * achieved.flops))
+        multiplying = halves * max(work.weights / bandwidth, work.products / (flops * achieved.flops))
         attending = halves * (work.cache * reading + work.attention / (flops * ATTENTION_SHARE))
         layer = achieved.layer_seconds if load.tokens <= 1 else achieved.batch_layer_seconds
         rest = rank.activations(load) * reading + halves * rank.layers * layer
@@ -122,4 +125,5 @@ class Costs:
 def _kind(shape: ModelShape, shard: Shard) -> tuple[object, ...]:
     """Equal for shards with equal work."""
     sizes = map(len, (shard.heads, shard.kv_heads, shard.inner, shard.experts, shard.expert_inner))
-    return shape.windows[shard.layers.start : shard.layers.stop], sparse_layers(shape, shard), shard.last, *sizes
+    layers = tuple(len(numbers.intersection(shard.layers)) for numbers in model_schemes(shape).layers.values())
+    return shape.windows[shard.layers.start : shard.layers.stop], layers, shard.last, *sizes

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
+from hocket.runtime.model.schemes import Code, Scheme
 
 GIB = 2**30
 
@@ -43,6 +44,16 @@ PROFILES = {
 }
 # CUdevice_attribute
 _INTEGRATED, _MEMORY_KHZ, _BUS_BITS, _MAJOR, _MINOR = 18, 36, 37, 75, 76
+
+
+def eight_bit_codes(hardware: Hardware, activations: str) -> frozenset[Code]:
+    """Those that the device multiplies by 8-bit activations. `activations` is --quantize-activations."""
+    least: dict[Code, int] = {"int8": 80, "fp8": 89}
+    return frozenset(code for code, sm in least.items() if activations != "off" and hardware.capability >= sm)
+
+
+def is_eight_bit(scheme: Scheme | None, codes: frozenset[Code]) -> bool:
+    return scheme is not None and scheme.activations and scheme.code in codes
 
 
 def detect_gpu(index: int = 0) -> Hardware | None:

@@ -14,7 +14,7 @@ from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import MOST_RANKS, EngineOptions
 from hocket.runtime.planning.costs import Cluster, Costs
 from hocket.runtime.planning.hardware import GIB
-from hocket.runtime.planning.memory import ITEMSIZES, weight_count
+from hocket.runtime.planning.memory import ITEMSIZES, weight_bytes
 from hocket.runtime.planning.planner import Plan, choose_dtype, make_plan
 from hocket.runtime.planning.steady_state import SteadyState, Workload
 
@@ -101,7 +101,7 @@ def _grids(shape: ModelShape, fixed: Fixed, cluster: Cluster) -> Iterator[Grid]:
 
 
 def _weight_bytes(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> int:
-    return weight_count(shape, shard_model(shape, Grid())[0]) * ITEMSIZES[choose_dtype(shape, cluster.gpu, options)]
+    return weight_bytes(shape, shard_model(shape, Grid())[0], ITEMSIZES[choose_dtype(shape, cluster.gpu, options)])
 
 
 def _fitting(
@@ -125,7 +125,8 @@ def _too_few(shape: ModelShape, options: EngineOptions, fixed: Fixed, cluster: C
     advice = f"Nor would it fit {plenty} with these flags."
     if fits(plenty):
         advice = f"The least that fits is --gpus {bisect.bisect_left(range(plenty), True, cluster.gpus, key=fits)}."
+    smaller = "" if shape.quantization else "Try --quantization fp8, or more GPUs. "
     return ConfigError(
         f"{options.model} has {weights / GIB:.1f} GiB of weights, and with a request of {length} tokens does not fit "
-        f"{cluster.gpus} x {gpu.name} ({gpu.memory_bytes / GIB:.1f} GiB each). {advice}"
+        f"{cluster.gpus} x {gpu.name} ({gpu.memory_bytes / GIB:.1f} GiB each). {smaller}{advice}"
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.shape import ModelShape
-from hocket.runtime.planning.hardware import Hardware
+from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
 from hocket.runtime.planning.memory import ITEMSIZES
 from hocket.runtime.planning.work import RankWork, Work, busiest_lane
 
@@ -13,10 +13,12 @@ from hocket.runtime.planning.work import RankWork, Work, busiest_lane
 class Limits:
     """Each stage is as slow as its slowest rank. A rate that is not known counts as unlimited."""
 
-    def __init__(self, shape: ModelShape, grid: Grid, hardware: Hardware, dtype: str) -> None:
+    def __init__(
+        self, shape: ModelShape, grid: Grid, hardware: Hardware, dtype: str, activations: str = "auto"
+    ) -> None:
         self._shape, self._grid, self._itemsize = shape, grid, ITEMSIZES[dtype]
         self._bandwidth, self._flops = hardware.bandwidth or float("inf"), hardware.flops or float("inf")
-        self._stages = busiest_lane(shape, grid)
+        self._stages, self._eight_bit = busiest_lane(shape, grid), eight_bit_codes(hardware, activations)
         self._ranks = functools.cache(self._ranks_for)
 
     def decode_seconds(self, contexts: Sequence[int]) -> float:
@@ -40,8 +42,11 @@ class Limits:
         return sum(self.decode_seconds([prompt + i for prompt, answer in requests if i < answer]) for i in steps)
 
     def _ranks_for(self, busy_lanes: int) -> list[list[RankWork]]:
-        return [[RankWork(self._shape, shard, busy_lanes) for shard in stage] for stage in self._stages]
+        return [
+            [RankWork(self._shape, shard, busy_lanes, self._itemsize, self._eight_bit) for shard in stage]
+            for stage in self._stages
+        ]
 
     def _seconds(self, work: Work) -> float:
-        multiplying = max(work.weights * self._itemsize / self._bandwidth, work.products / self._flops)
+        multiplying = max(work.weights / self._bandwidth, work.products / self._flops)
         return multiplying + work.cache * self._itemsize / self._bandwidth

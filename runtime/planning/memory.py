@@ -3,8 +3,12 @@
 from msgspec import Struct
 
 from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.layer_schemes import model_schemes
+from hocket.runtime.model.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
+from hocket.runtime.planning.footprint import held_weights
+from hocket.runtime.planning.hardware import is_eight_bit
 
 MIB = 2**20
 ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -25,6 +29,7 @@ class RankMemory(Struct, frozen=True):
     graphs: int
     libraries: int
     token: int  # in the cache
+    quantized: bool = False
 
     @property
     def fixed(self) -> int:
@@ -45,20 +50,13 @@ def sparse_layers(shape: ModelShape, shard: Shard) -> int:
     return len(shape.experts.layers.intersection(shard.layers)) if shape.experts else 0
 
 
-def weight_count(shape: ModelShape, shard: Shard, experts_read: float | None = None) -> int:
-    """How many numbers a rank's weights hold; or how many a step reads, given the share of experts that it uses."""
-    hidden, queries = shape.hidden, len(shard.heads) * shape.head_size
-    qkv = queries + 2 * len(shard.kv_heads) * shape.head_size
-    attention = (qkv + queries + 2) * hidden + qkv * shape.qkv_bias + hidden * shape.out_bias
-    attention += 2 * shape.head_size * shape.qk_norm
-    mlp = 3 * len(shard.inner) * hidden + (2 * len(shard.inner) + hidden) * shape.mlp_bias
-    tables = shard.last + (shard.first and experts_read is None and not (shard.last and shape.tied_head))
-    total = len(shard.layers) * (attention + mlp) + (shard.last + tables * shard.vocabulary_slots) * hidden
-    if shape.experts:
-        banks = 3 * len(shard.experts) * len(shard.expert_inner) * hidden
-        read = banks if experts_read is None else round(banks * experts_read)
-        total += sparse_layers(shape, shard) * (read + shape.experts.count * hidden - mlp)
-    return total
+def weight_count(shape: ModelShape, shard: Shard) -> int:
+    return sum(held.numbers for held in held_weights(shape, shard))
+
+
+def weight_bytes(shape: ModelShape, shard: Shard, itemsize: int) -> int:
+    """With scales and zeros. `itemsize` is that of the weights that are not quantized."""
+    return sum(held.bytes(itemsize) for held in held_weights(shape, shard))
 
 
 def _activations(shape: ModelShape, shard: Shard, grid: Grid, itemsize: int, tokens: int, rows: int) -> int:
@@ -76,19 +74,42 @@ def _activations(shape: ModelShape, shard: Shard, grid: Grid, itemsize: int, tok
     return int(1.1 * max(forward, shard.last * logit_copies * rows * shape.vocabulary * 4))
 
 
-def rank_memory(shape: ModelShape, shard: Shard, grid: Grid, dtype: str, sizes: Sizes, gpu: bool) -> RankMemory:
+def _dequantized(shape: ModelShape, shard: Shard, eight_bit: frozenset[Code]) -> int:
+    """Numbers in the largest fused matrix that a long step unpacks. Experts are multiplied as they are held."""
+    queries, keys, widths = len(shard.heads) * shape.head_size, len(shard.kv_heads) * shape.head_size, [0]
+    for layer, numbers in model_schemes(shape).layers.items():
+        fused = [(queries + 2 * keys, (layer.q, layer.k, layer.v)), (queries, (layer.out,))]
+        if not layer.sparse:
+            fused += [(2 * len(shard.inner), (layer.gate, layer.up)), (len(shard.inner), (layer.down,))]
+        if not numbers.isdisjoint(shard.layers):
+            widths += [width for width, schemes in fused if any(s and not is_eight_bit(s, eight_bit) for s in schemes)]
+    return max(widths) * shape.hidden
+
+
+def rank_memory(
+    shape: ModelShape,
+    shard: Shard,
+    grid: Grid,
+    dtype: str,
+    sizes: Sizes,
+    gpu: bool,
+    eight_bit: frozenset[Code] = frozenset(),
+) -> RankMemory:
     itemsize, rows, layers = ITEMSIZES[dtype], sizes.rows, len(shard.layers)
     state = shape.hidden * itemsize  # of one token
     # A stage keeps what it received, and what it has sent for the steps in flight.
     relayed = (grid.stages > 1) * (grid.stages + 2) * sizes.step_tokens * state
-    pool = _activations(shape, shard, grid, itemsize, max(sizes.graph_tokens, rows), rows)
+    scratch = _dequantized(shape, shard, eight_bit) * itemsize if gpu and shape.quantization else 0
+    pool = _activations(shape, shard, grid, itemsize, max(sizes.graph_tokens, rows), rows) + scratch
     groups = (grid.parts > 1) + (grid.lanes > 1 and bool(shape.experts)) + (grid.stages > 1)
     return RankMemory(
-        weights=weight_count(shape, shard) * itemsize,
+        weights=weight_bytes(shape, shard, itemsize),
         rows=rows * (8 * shape.vocabulary * shard.last + 5 * sizes.length + state) + 4 * sizes.length * shape.head_size,
         activations=_activations(shape, shard, grid, itemsize, sizes.step_tokens, max(rows, 2 * SCORED_AT_ONCE))
-        + relayed,
+        + relayed
+        + scratch,
         graphs=pool + GRAPH_BYTES_A_LAYER * layers if sizes.graph_tokens else 0,
         libraries=CUDA_BYTES + NCCL_BYTES * groups + 2 * grid.parts * sizes.peer_tokens * state if gpu else 0,
         token=2 * layers * len(shard.kv_heads) * shape.head_size * itemsize,
+        quantized=shape.quantization is not None,
     )

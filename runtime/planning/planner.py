@@ -6,11 +6,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
+from hocket.runtime.model.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning import traffic
-from hocket.runtime.planning.hardware import GIB, Hardware
+from hocket.runtime.planning.hardware import GIB, Hardware, eight_bit_codes
 from hocket.runtime.planning.kernel_choice import KernelChoice, choose_kernels
 from hocket.runtime.planning.memory import GRAPH_TOKENS, RankMemory, Sizes, rank_memory
 
@@ -27,6 +28,7 @@ class Plan(Struct, frozen=True):
     overlap_tokens: int | None  # the shortest that runs as two halves
     kernels: dict[str, list[KernelChoice]]
     memory: list[RankMemory]
+    eight_bit: frozenset[Code] = frozenset()  # the codes that W8A8 formats multiply by 8-bit activations
 
     def kernel(self, role: str, tokens: float) -> str:
         return next(choice.kernel for choice in self.kernels[role] if tokens <= (choice.most_tokens or tokens))
@@ -63,28 +65,30 @@ def make_plan(shape: ModelShape, hardware: Sequence[Hardware], options: EngineOp
     graph_tokens = min(step_tokens, GRAPH_TOKENS, padded) if graphs else 0
     mapped = mapped and gpu and first.link != "PCIe"  # which has no atomics between GPUs
     sizes = Sizes(length, rows, step_tokens, graph_tokens, traffic.peer_tokens(shape, options, mapped))
-    memory = [rank_memory(shape, shard, grid, dtype, sizes, gpu) for shard in shard_model(shape, grid)]
+    eight_bit = eight_bit_codes(first, options.quantize_activations)
+    memory = [rank_memory(shape, shard, grid, dtype, sizes, gpu, eight_bit) for shard in shard_model(shape, grid)]
     rooms = []
     for rank, device in zip(memory, hardware, strict=True):
         check_weights_fit(rank, device.memory_bytes, device.name, options)
         spare = device.memory_bytes * (options.gpu_memory_utilization if device.kind == "cuda" else 1) - rank.fixed
         # Where the host lives in the same memory, it keeps half of what the model leaves.
         rooms.append(int(spare / (2 if device.shares_host_memory else 1)) // rank.token)
-    kernels = choose_kernels(shape, first, dtype, exchange)
+    kernels = choose_kernels(shape, first, dtype, exchange, options.quantize_activations)
     if grid.parts > 1:
         kernels["all_reduce"] = traffic.choose_all_reduce(shape, options, dtype, sizes.peer_tokens)
     plan = Plan(
         dtype, length, rows, step_tokens, min(rooms), graph_tokens, sizes.peer_tokens, padded,
-        traffic.overlap_tokens(shape, options), kernels, memory,
+        traffic.overlap_tokens(shape, options), kernels, memory, eight_bit,
     )  # fmt: skip
     return fit_cache(plan, options, min(rooms))
 
 
 def check_weights_fit(rank: RankMemory, available: int, device: str, options: EngineOptions) -> None:
     if rank.weights > available:
+        smaller = "a smaller model" if rank.quantized else "--quantization fp8"
         raise ConfigError(
             f"{options.model} needs {rank.weights / GIB:.1f} GiB of weights on each rank, and {device} has "
-            f"{available / GIB:.1f} GiB free. Try a larger --tp or --pp on more devices, or a smaller model."
+            f"{available / GIB:.1f} GiB free. Try a larger --tp or --pp on more devices, or {smaller}."
         )
 
 

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard, shard_model
-from hocket.runtime.planning.memory import sparse_layers, weight_count
+from hocket.runtime.planning.footprint import held_weights
+from hocket.runtime.planning.hardware import is_eight_bit
+from hocket.runtime.planning.memory import sparse_layers
 
 
 class Work(NamedTuple):
-    weights: float  # numbers read
-    products: float  # operations on them
+    weights: float  # bytes read
+    products: float  # 16-bit operations on them, of which an 8-bit one is half
     cache: float  # numbers read by decoding
     attention: float  # operations of prefill
 
@@ -40,12 +43,15 @@ def busiest_lane(shape: ModelShape, grid: Grid) -> list[list[Shard]]:
 class RankWork:
     """`lanes` is how many lanes bring as many tokens as this rank's own."""
 
-    def __init__(self, shape: ModelShape, shard: Shard, lanes: int) -> None:
+    def __init__(self, shape: ModelShape, shard: Shard, lanes: int, itemsize: int, eight_bit: frozenset[Code]) -> None:
         self._shape, self._shard, self._lanes = shape, shard, lanes
         self._chosen = shape.experts.top_k / shape.experts.count if shape.experts else 1.0
-        self._dense = weight_count(shape, shard, 0.0)
-        self._experts = weight_count(shape, shard, 1.0) - self._dense
-        self._head = shard.last * shard.vocabulary_slots * shape.hidden
+        size, cost = collections.defaultdict[str, float](float), collections.defaultdict[str, float](float)
+        for held in held_weights(shape, shard):
+            size[held.role] += held.bytes(itemsize)
+            cost[held.role] += held.numbers / (2 if is_eight_bit(held.scheme, eight_bit) else 1)
+        self._dense_bytes, self._dense = (each["dense"] + each["plain"] + each["head"] for each in (size, cost))
+        self._expert_bytes, self._experts, self._head = size["experts"], cost["experts"], cost["head"]
         self._windows = collections.Counter(shape.windows[shard.layers.start : shard.layers.stop])
         self.layers, self.sparse_layers, self.last = len(shard.layers), sparse_layers(shape, shard), shard.last
 
@@ -87,4 +93,4 @@ class RankWork:
     def _multiply(self, tokens: float, fill: float = 1) -> tuple[float, float]:
         read = 1 - (1 - self._chosen) ** (tokens * self._lanes * fill)
         used = self._dense + self._experts * self._chosen * self._lanes * fill
-        return self._dense + self._experts * read, 2 * used * tokens
+        return self._dense_bytes + self._expert_bytes * read, 2 * used * tokens

@@ -55,6 +55,16 @@ def test_the_tables_give_memory_kernels_and_limits_without_loading_torch(model):
 def test_a_model_that_does_not_fit_gets_one_line(model):
     done = hocket("plan", model, "--gpu", "rtx4090")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "56.9 GiB" in done.stderr
+    assert "--quantization fp8" in done.stderr
+
+
+def test_a_quantized_plan_names_its_format_and_every_kernel(model):
+    plan = planned(model, "--quantization=fp8")
+    text = hocket("plan", model, "--gpu=h100", "--quantization=fp8").stdout
+    assert "FP8" in plan["quantization"] and f"Weights: {plan['quantization']}." in text
+    assert all(f"\n  {role} " in text for role in plan["kernels"])
+    # Of 30.5 billion weights, the 0.64 billion in the two tables and the routers keep two bytes.
+    assert plan["ranks"][0]["memory_bytes"]["weights"] == pytest.approx(30.53e9 + 0.64e9, rel=0.005)
 
 
 def test_the_engine_runs_the_plan_that_is_printed(tiny):
@@ -68,7 +78,7 @@ def test_the_engine_runs_the_plan_that_is_printed(tiny):
 @pytest.mark.parametrize("flags", [[], ["--tp=1"], ["--tp=4"]])
 def test_gpus_alone_describes_that_many_tensor_parallel_ranks(model, flags):
     plan = planned(model, "--gpus=4", *flags)
-    assert plan["version"] == 1
+    assert (plan["version"], plan["quantization"]) == (1, None)
     assert [rank["shard"]["heads"] for rank in plan["ranks"]] == [[0, 8], [8, 16], [16, 24], [24, 32]]
 
 
