@@ -36,6 +36,7 @@ class PendingResult:
     wanted: dict[int, int] = field(default_factory=dict)  # the plan's `logprobs`
     logprobs: list[PendingScores] = field(default_factory=list)
     prompt_logprobs: list[list[PendingScores]] = field(default_factory=list)
+    prompt_states: dict[int, Tensor] = field(default_factory=dict)  # by span
     done: torch.cuda.Event | None = None
 
     def wait(self) -> StepResult:
@@ -45,6 +46,7 @@ class PendingResult:
         for (index, top), scores in zip(self.wanted.items(), _read(self.logprobs), strict=True):
             result.logprobs[index] = Scores(scores.token_ids[: top + 1], scores.logprobs[: top + 1], scores.rank)
         result.prompt_logprobs = [_read(parts) for parts in self.prompt_logprobs]
+        result.prompt_states = {i: x.view(torch.uint8).numpy().tobytes() for i, x in self.prompt_states.items()}
         return result
 
 

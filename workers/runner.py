@@ -119,7 +119,13 @@ class Runner:
         return hidden
 
     def _draw(self, plan: StepPlan, hidden: Tensor) -> PendingResult:
-        result = PendingResult(prompt_logprobs=[self._score_prompt(hidden, plan, span) for span in plan.prompt_spans])
+        result = PendingResult()
+        for index, span in enumerate(plan.prompt_spans):
+            first = sum(plan.counts[: span.index]) + span.start - plan.starts[span.index]
+            states = hidden[first : first + span.stop - span.start]
+            result.prompt_logprobs.append(self._score_prompt(states, plan.rows[span.index], span))
+            if span.top is None and self._links.parts.rank == 0:
+                result.prompt_states[index] = download(states)
         if plan.masked:
             self._rows.mask(plan.masked, self.await_masks())
         if count := len(plan.samples):
@@ -145,11 +151,11 @@ class Runner:
         kernels_for(self._plan, count).sample(logits, self._rows.sampling, rows, positions, self._drawn)
         return logits
 
-    def _score_prompt(self, hidden: Tensor, plan: StepPlan, span: PromptSpan) -> list[PendingScores]:
-        first = sum(plan.counts[: span.index]) + span.start - plan.starts[span.index]
-        states = hidden[first : first + span.stop - span.start].split(SCORED_AT_ONCE)
-        following = self._rows.sampling.ids[plan.rows[span.index], span.start + 1 : span.stop + 1].split(SCORED_AT_ONCE)
+    def _score_prompt(self, states: Tensor, row: int, span: PromptSpan) -> list[PendingScores]:
+        if span.top is None:
+            return []
+        following = self._rows.sampling.ids[row, span.start + 1 : span.stop + 1].split(SCORED_AT_ONCE)
         return [
             PendingScores.of(self._logits(part), chosen, span.top)
-            for part, chosen in zip(states, following, strict=True)
+            for part, chosen in zip(states.split(SCORED_AT_ONCE), following, strict=True)
         ]

@@ -97,6 +97,7 @@ class Outputs(Message):
     prompt_logprobs: dict[int, list[Scores]] = {}
     cached_tokens: dict[int, int] = {}
     stats: Stats = Stats()
+    prompt_states: dict[int, bytes] = {}
 
 
 FromFrontend = Attach | Submit | Cancel | Masks | AskLoad

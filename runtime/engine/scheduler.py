@@ -23,7 +23,8 @@ class Request:
     final_length: int
     length: int  # counts the tokens that steps in flight will draw, too
     uncomputed: int = 0  # tokens at its end that are not in the cache
-    scored: int = 0  # prompt positions whose logprobs are scheduled
+    to_score: int = 0  # prompt positions that want logprobs or states
+    scored: int = 0  # those of them that are scheduled
     row: int = -1
     pages: list[int] = field(default_factory=list)
     steady_until: int = 0  # the length up to which it decodes with no new page, no logprobs and no mask
@@ -38,9 +39,9 @@ class Request:
     @classmethod
     def of(cls, new: NewRequest) -> "Request":
         length, prompt = len(new.token_ids), len(new.token_ids) - new.answered
-        scored = prompt - 1 if new.sampling.prompt_logprobs is None or new.answered else 0
-        final = length + new.max_tokens
-        return cls(new.id, new.token_ids, new.sampling, prompt, final, length, scored=scored, mask=new.mask)
+        wanted = prompt if new.sampling.prompt_states else 0 if new.sampling.prompt_logprobs is None else prompt - 1
+        final, to_score = length + new.max_tokens, 0 if new.answered else wanted
+        return cls(new.id, new.token_ids, new.sampling, prompt, final, length, to_score=to_score, mask=new.mask)
 
 
 class Turn(NamedTuple):
@@ -135,6 +136,8 @@ class Scheduler:
         (sampled, scored), outputs = self._in_flight.popleft(), Outputs()
         for request, scores in zip(scored, result.prompt_logprobs, strict=True):
             outputs.prompt_logprobs[request.id] = scores
+        for index, states in result.prompt_states.items():
+            outputs.prompt_states[scored[index].id] = states
         for index, chosen in result.logprobs.items():
             outputs.logprobs[sampled[index].id] = chosen
         outputs.ids, outputs.token_ids = [request.id for request in sampled if not request.finished], result.token_ids
@@ -183,10 +186,8 @@ class Scheduler:
         request.uncomputed = request.length - stop
         if stop - start > 1 or start < request.prompt_length:
             self._publish(request, stop)
-            if request.scored < (scored := min(stop, request.prompt_length - 1)):
-                plan.prompt_spans.append(
-                    PromptSpan(index, request.scored, scored, request.sampling.prompt_logprobs or 0)
-                )
+            if request.scored < (scored := min(stop, request.to_score)):
+                plan.prompt_spans.append(PromptSpan(index, request.scored, scored, request.sampling.prompt_logprobs))
                 owners[1].append(request)
                 request.scored = scored
         if stop == request.length:
@@ -224,8 +225,8 @@ class Scheduler:
         return request
 
     def _find(self, request: Request) -> list[int]:
-        """Logits are not cached: the last token is always computed, and so is any that still wants its logprobs."""
-        tokens = request.scored if request.scored < request.prompt_length - 1 else request.length - 1
+        """Logits are not cached: the last token is always computed, and so is any that is still to be scored."""
+        tokens = request.scored if request.scored < request.to_score else request.length - 1
         reusable = tokens // self._page_size
         return self._pool.find(self._hashes(request, reusable)[:reusable]) if self._prefix_caching else []
 

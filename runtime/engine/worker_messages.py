@@ -105,6 +105,7 @@ class Sampling(Struct, array_like=True, gc=False):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     constrained: bool = False  # each token is drawn under a mask
+    prompt_states: bool = False  # in place of prompt logprobs: what the head would get, at each prompt position
 
 
 class NewRow(Struct, array_like=True, gc=False):
@@ -116,12 +117,12 @@ class NewRow(Struct, array_like=True, gc=False):
 
 
 class PromptSpan(Struct, array_like=True, gc=False):
-    """Prompt positions in this step whose following tokens want logprobs."""
+    """Prompt positions in this step whose following tokens want logprobs, or whose final states are wanted."""
 
     index: int  # in the plan's lists
     start: int
     stop: int
-    top: int
+    top: int | None  # None for states
 
 
 class StepPlan(Message):
@@ -161,6 +162,7 @@ class StepResult(Message):
     token_ids: list[int]  # one for each of the plan's samples
     logprobs: dict[int, Scores] = {}
     prompt_logprobs: list[list[Scores]] = []  # one list for each of the plan's spans
+    prompt_states: dict[int, bytes] = {}  # by span: [positions, hidden] in the model's dtype
 
 
 class Ping(Message):

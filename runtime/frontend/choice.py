@@ -28,6 +28,7 @@ class Stream:
     suspicion: Suspicion = field(default_factory=Suspicion)
     completion_tokens: int = 0
     cached_tokens: int = 0
+    prompt_states: bytearray = field(default_factory=bytearray)  # if asked for; whole from the first delta on
 
     @property
     def progress(self) -> int:
@@ -53,6 +54,8 @@ class Choice:
         """From its last token on. Under a new id, so that whatever an earlier run still sends is dropped."""
         request, answered = self.stream.request, len(self.answer)
         self.id, self.prompt_scores = request_id, []
+        if self.index == 0 and not answered:
+            self.stream.prompt_states.clear()
         token_ids, mask = request.token_ids + self.answer, self.grammar.mask if self.grammar else None
         return NewRequest(
             self.id, token_ids, request.max_tokens - answered, request.choices[self.index], answered, mask

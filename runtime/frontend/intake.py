@@ -51,7 +51,8 @@ class Intake:
         self._eos = frozenset(token for token in eos if token is not None and 0 <= token < self._vocabulary)
         self._grammars = Grammars(text, self._vocabulary, self._eos)
 
-    def accept(self, prompt: Prompt, params: SamplingParams) -> Accepted:
+    def accept(self, prompt: Prompt, params: SamplingParams, prompt_states: bool = False) -> Accepted:
+        """`prompt_states` is for a request without prompt logprobs."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}.")
         text, token_ids = self._tokenize(prompt)
@@ -92,6 +93,7 @@ class Intake:
                 logprobs=params.logprobs,
                 prompt_logprobs=None if choice else params.prompt_logprobs,
                 constrained=grammar is not None,
+                prompt_states=prompt_states and not choice,
             )
             for choice in range(params.n)
         ]

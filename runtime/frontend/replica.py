@@ -85,4 +85,6 @@ class Replica:
                 self.choices[request_id].scores.append(outputs.logprobs[request_id])
             for request_id in outputs.prompt_logprobs.keys() & self.choices.keys():
                 self.choices[request_id].prompt_scores += outputs.prompt_logprobs[request_id]
+            for request_id in outputs.prompt_states.keys() & self.choices.keys():
+                self.choices[request_id].stream.prompt_states += outputs.prompt_states[request_id]
         return gained, finished
