@@ -8,7 +8,7 @@ import sys
 from typing import NoReturn
 
 import hocket
-from hocket.launch import chat, generate, plan, serve, status
+from hocket.launch import chat, evaluate, generate, plan, serve, status
 from hocket.launch.bench import command as bench
 from hocket.launch.flags import parse_flags
 from hocket.runtime.errors import EngineError, HocketError
@@ -19,6 +19,7 @@ COMMANDS = {
     "status": (status, "show a running server's replicas and workers"),
     "chat": (chat, "talk with a running server's model"),
     "plan": (plan, "choose a layout for a cluster, and show its sharding, memory and kernels, without running"),
+    "eval": (evaluate, "measure what quantization costs, on your own text"),
     "bench": (bench, "measure speed"),
 }
 
