@@ -99,7 +99,8 @@ def mistral(config: ConfigFile) -> ModelShape:
 def mixtral(config: ConfigFile) -> ModelShape:
     shape = _with_windows(_decoder(config, theta=1e6, eps=1e-5), config, usual=None)
     block = "block_sparse_moe"
-    return _with_experts(shape, config, _separate(block, "w1", "w3", "w2"), _stacked("mlp"), _switched(block))
+    renamed = _separate(block, "gate_proj", "up_proj", "down_proj")  # by llmcompressor
+    return _with_experts(shape, config, _separate(block, "w1", "w3", "w2"), _stacked("mlp"), renamed, _switched(block))
 
 
 def qwen2(config: ConfigFile) -> ModelShape:

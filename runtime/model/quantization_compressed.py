@@ -25,7 +25,6 @@ _CLASSES = {"Linear": (PROJECTIONS, ROUTERS, HEAD), "Embedding": (EMBEDDING,)}
 
 
 def compressed_tensors(config: ConfigFile) -> Rules:
-    absent(config, "transform_config")
     if config.get("sparsity_config", dict, None) and config.values["sparsity_config"].get("format") != "dense":
         absent(config, "sparsity_config")
     groups = [group for group in sections(config, "config_groups").values() if group.values.get("weights")]

@@ -1,5 +1,6 @@
 """Reads each tool's `quantization_config`, and refuses by name whatever the readers of tensors would get wrong."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from hocket.runtime.model.quantization_rules import EMBEDDING, HEAD, ROUTERS, Ru
 from hocket.runtime.model.schemes import Scheme
 
 _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "llm_int8_skip_modules")
+_EXTRA_STEPS = ("adapter", "rotation", "rotation_config", "hadamard_config", "spinquant_config", "transform_config")
 _FP8 = Scheme("fp8", activations=True, reader="fp8")
 _FP8_BLOCKS = replace(_FP8, group=128, span=128, scale="32")
 _NVFP4 = Scheme("e2m1", 16, scale="e4m3", reader="modelopt")
@@ -61,12 +63,15 @@ def _overridden(config: ConfigFile, changes: ConfigFile) -> ConfigFile:
 
 
 def _gptq(config: ConfigFile) -> Rules:
-    absent(config, "is_marlin_format", "adapter", "rotation")
+    absent(config, "is_marlin_format")
     choice(config, "pack_dtype", ("int32",), "int32")
     readers = {"gptq": "gptq", "gptq_v2": "gptq-v2"}
     reader = readers[choice(config, "checkpoint_format|format", tuple(readers), "gptq")]
     rules: list[Rule] = []
     skipped = _skipped(config, config.get("lm_head", bool, False))
+    if blocks := config.get("modules_in_block_to_quantize", list[list[str]], None):
+        listed = "|".join(re.escape(name) for names in blocks for name in names)
+        skipped.append(rf"re:model\.layers\.\d+\.(?!(?:{listed})$)")
     for pattern, changes in sections(config, "dynamic").items():
         if pattern.startswith("-:"):
             skipped.append("re:" + pattern.removeprefix("-:"))
@@ -80,7 +85,7 @@ def _awq(config: ConfigFile) -> Rules:
     choice(config, "checkpoint_format", ("gemm", "GEMM"), "gemm")
     if config.get("backend", str, "") == "llm-awq":
         choice(config, "backend", ("autoawq",))
-    absent(config, "dynamic", "adapter", "rotation")
+    absent(config, "dynamic")
     return Rules("AWQ", everywhere(_integers(config, "awq")), _skipped(config))
 
 
@@ -91,7 +96,6 @@ def _auto_round(config: ConfigFile) -> Rules:
         "auto_round": "gptq-v2",
         "auto_round:auto_awq": "awq",
     }
-    absent(config, "rotation_config", "hadamard_config", "transform_config")
     reader = readers[choice(config, "packing_format", tuple(readers))]
 
     def scheme(part: ConfigFile) -> Scheme:
@@ -113,7 +117,7 @@ def _bitsandbytes(config: ConfigFile) -> Rules:
         choice(config, "load_in_8bit|_load_in_8bit", (True,))
         absent(config, "llm_int8_has_fp16_weight")
         scheme = Scheme("int8", reader="bitsandbytes")
-    return Rules("bitsandbytes", everywhere(scheme), _skipped(config))
+    return Rules("bitsandbytes", everywhere(scheme), [name for name in _skipped(config) if name != ROUTERS])
 
 
 def _mlx(config: ConfigFile) -> Rules:
@@ -157,4 +161,5 @@ def read_rules(model: ConfigFile) -> Rules | None:
         raise ConfigError(
             f"{model.name}: quantization with {method!r} is not supported. These are: {', '.join(METHODS)}."
         )
+    absent(config, *_EXTRA_STEPS)
     return METHODS[method.lower()](config)

@@ -19,10 +19,8 @@ HEAD, EMBEDDING = "lm_head", "model.embed_tokens"
 PROJECTIONS, ROUTERS = "<projections>", "<routers>"  # patterns for kinds of module, whatever a family calls them
 EVERYTHING = (PROJECTIONS, ROUTERS, HEAD, EMBEDDING)
 SECONDS = 10.0  # of processor time, for all patterns on all modules
-_MOST_STATES, _MOST_MODULES = 1_000_000, 500_000
-_FUSED = dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj") | dict.fromkeys(
-    ("gate_proj", "up_proj"), "gate_up_proj"
-)
+_LONGEST_GLOB, _MOST_STATES, _MOST_MODULES = 512, 300_000, 500_000
+_FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _KINDS = {
     "int4": "4 bits",
     "int8": "8 bits",
@@ -53,28 +51,35 @@ class _Patterns:
     def __init__(self, patterns: Iterable[str]) -> None:
         self._names: set[str] = set()
         expressions = []
-        for pattern in patterns:
+        for pattern in _unfused(patterns):
             if pattern.startswith(("re:", ".*")) or any(mark in pattern for mark in "\\^$(|"):
                 expressions.append(pattern.removeprefix("re:"))
             elif any(mark in pattern for mark in "*?["):
-                expressions.append(fnmatch.translate(pattern[:1000]))
+                if len(pattern) > _LONGEST_GLOB:
+                    raise ConfigError(f"The quantization config's patterns are too large, from {pattern[:80]!r} on.")
+                expressions.append(fnmatch.translate(pattern))
             else:
                 self._names.add(pattern.removesuffix(".weight").strip("."))
         self._last_words = {name.rpartition(".")[2] for name in self._names}
         self._expression = _compile(expressions) if expressions else None
 
     def match(self, module: str, kind: str, deadline: float) -> bool:
-        if kind in self._names or self._match(module, deadline):
+        if kind in self._names:
             return True
-        parent, _, last = module.rpartition(".")
-        return last in _FUSED and self._match(f"{parent}.{_FUSED[last]}", deadline)
-
-    def _match(self, module: str, deadline: float) -> bool:
         words = module.split(".")
         for end, word in enumerate(words, 1):
             if word in self._last_words and any(".".join(words[start:end]) in self._names for start in range(end)):
                 return True
         return bool(self._expression and self._expression.match(module, timeout=_left(deadline)))
+
+
+def _unfused(patterns: Iterable[str]) -> Iterator[str]:
+    """Lists made for vLLM name its fused layers."""
+    for pattern in patterns:
+        yield pattern
+        for fused, parts in _FUSED.items():
+            if fused in pattern:
+                yield from (pattern.replace(fused, part) for part in parts)
 
 
 def _left(deadline: float) -> float:

@@ -20,7 +20,7 @@ class Fields(NamedTuple):
     flip: int = 0  # bits to invert in each number
 
     def take(self, rows: Cut, columns: Cut, device: torch.device) -> Tensor:
-        """[rows, columns] uint8."""
+        """[rows, columns] uint8, or int16 if that is too narrow."""
         per, cuts = len(self.places), [rows, columns]
         spans = [cut if isinstance(cut, range) else range(int(cut.min()), int(cut.max()) + 1) for cut in cuts]
         packed = spans[self.axis]
@@ -28,7 +28,9 @@ class Fields(NamedTuple):
         slices = [slice(span.start, span.stop) for span in spans]
         slices[self.axis] = slice(packed.start // per, -(-packed.stop // per))
         words = self.words[tuple(slices)].to(device)
-        fields = [(words >> self.bits * place).to(torch.uint8) for place in self.places]
+        fields = [
+            (words >> self.bits * place).to(torch.uint8 if self.bits <= 8 else torch.int16) for place in self.places
+        ]
         numbers = torch.stack(fields, self.axis + 1).flatten(self.axis, self.axis + 1)
         for axis, (cut, span) in enumerate(zip(cuts, spans, strict=True)):
             if isinstance(cut, range):
@@ -49,7 +51,7 @@ class Stored(NamedTuple):
     codes: Fields
     scales: Tensor  # [outputs / span, inputs / group] rounded up, of any float dtype; without groups also [1, 1]
     zeros: Tensor | None = None  # shaped as the scales: uint8, or floats
-    gain: float = 1.0  # only with e4m3 scales, or without groups
+    gain: float | Tensor = 1.0  # or [outputs, 1]; only with e4m3 scales, or without groups
     groups: Tensor | None = None  # [inputs], unless g is k // group
 
 

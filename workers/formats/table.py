@@ -15,8 +15,8 @@ READERS: dict[str, Callable[[Module, Scheme], Stored]] = {
     "bitsandbytes": bitsandbytes.read,
     "compressed-tensors": compressed_tensors.read,
     "fp8": fp8.read,
-    "gptq": partial(gptq.read, zero_offset=1),
-    "gptq-v2": partial(gptq.read, zero_offset=0),
+    "gptq": partial(gptq.read, version=1),
+    "gptq-v2": partial(gptq.read, version=2),
     "mlx": mlx.read,
     "modelopt": modelopt.read,
 }
