@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -42,11 +41,12 @@ def _fp8(config: ConfigFile) -> Rules:
 def _modelopt(config: ConfigFile) -> Rules:
     if "quantization" in config.values:  # as hf_quant_config.json nests it
         config = section(config, "quantization")
-    absent(config, "pre_quant_scale", "has_zero_point")
     scheme = _MODELOPT[choice(config, "quant_algo", tuple(_MODELOPT))]
-    if scheme == _NVFP4:
-        for part in (config, *(section(group, "weights") for group in sections(config, "config_groups").values())):
-            choice(part, "group_size", (16,), 16)
+    groups = sections(config, "config_groups").values()
+    for part in (config, *groups, *(section(group, "weights") for group in groups)):
+        absent(part, "pre_quant_scale", "has_zero_point")
+        if scheme.group:
+            choice(part, "group_size", (scheme.group,), scheme.group)
     return Rules("ModelOpt", everywhere(scheme), _skipped(config))
 
 
@@ -100,6 +100,7 @@ def _auto_round(config: ConfigFile) -> Rules:
 
     def scheme(part: ConfigFile) -> Scheme:
         choice(part, "data_type", ("int",), "int")
+        choice(part, "act_bits", (16, 32), 16)
         return _integers(part, reader)
 
     layers = {name: _overridden(config, changes) for name, changes in sections(config, "extra_config").items()}
@@ -126,9 +127,12 @@ def _mlx(config: ConfigFile) -> Rules:
         bits, group = choice(part, "bits", (4, 8)), choice(part, "group_size", (32, 64, 128), 64)
         return Scheme(integer_code(bits), group, zero="float", reader="mlx")
 
-    layers: dict[str, Any] = config.values
-    rules = [(name, scheme(section(config, name))) for name, value in layers.items() if isinstance(value, dict)]
-    skipped = [name for name, value in layers.items() if value is False]
+    def spellings(name: str) -> set[str]:
+        return {name, name.replace("switch_mlp", "experts.*")}  # A plan cannot know how the tensors are named.
+
+    schemes = {name: scheme(section(config, name)) for name, value in config.values.items() if isinstance(value, dict)}
+    rules = [(spelling, schemes[name]) for name in schemes for spelling in spellings(name)]
+    skipped = [spelling for name, value in config.values.items() if value is False for spelling in spellings(name)]
     return Rules("MLX", _by_scheme(rules) + everywhere(scheme(config)), skipped)
 
 

@@ -97,7 +97,9 @@ def _compile(expressions: list[str]) -> "regex.Pattern[str]":
         if states > _MOST_STATES:
             raise ConfigError(f"The quantization config's patterns are too large, from {text[:80]!r} on.")
     try:
-        return regex.compile("|".join(f"(?:{text})" for text in expressions))
+        return regex.compile(
+            "(?|" + "|".join(f"(?:{text})" for text in expressions) + ")"
+        )  # Each counts its own groups.
     except (regex.error, RecursionError, OverflowError, ValueError) as error:
         raise ConfigError(f"The quantization config holds an invalid regular expression: {error}.") from None
 

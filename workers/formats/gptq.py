@@ -7,7 +7,6 @@ from hocket.runtime.model.schemes import CODE_BITS, Scheme
 from hocket.workers.formats import parts
 from hocket.workers.formats.stored import Module, Stored
 
-
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
