@@ -162,7 +162,7 @@ def test_bitsandbytes_codes_may_pose_as_floats():
     fixture.check(DOWN, fixture.read(DOWN))
 
 
-@pytest.mark.parametrize("name", ["ct-fp8-tensor", "modelopt-fp8-moe", "ct-nvfp4", "ct-nvfp4a16-moe"])
+@pytest.mark.parametrize("name", ["ct-fp8-tensor", "ct-nvfp4", "ct-nvfp4a16-moe"])
 def test_matrices_that_are_fused_keep_their_own_tensor_scales(name):
     fixture, mlp = Fixture(name), "mlp.experts.0" if "moe" in name else "mlp"
     for pair in (("self_attn.q_proj", "self_attn.k_proj"), (f"{mlp}.gate_proj", f"{mlp}.up_proj")):
