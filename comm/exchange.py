@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hocket.comm.group import Group
-from hocket.kernels.dispatch import Packed
+from hocket.kernels.dispatch import Shipment
 
 
 class Exchange:
@@ -16,12 +16,12 @@ class Exchange:
     lanes first tell each other their counts, and the host waits for those.
     """
 
-    def __init__(self, packed: Packed, lanes: Group, padded: bool) -> None:
-        self.places, self._lanes, parcels = packed.places, lanes, packed.parcels
+    def __init__(self, shipment: Shipment, lanes: Group, padded: bool) -> None:
+        self.places, self._lanes, parcels = shipment.places, lanes, shipment.parcels
         self._outgoing = self._incoming = [len(parcels) // lanes.size] * lanes.size
         if not padded:
-            lanes.start_all_to_all(incoming := torch.empty_like(packed.counts), packed.counts)()
-            self._outgoing, self._incoming = torch.stack([packed.counts, incoming]).tolist()
+            lanes.start_all_to_all(incoming := torch.empty_like(shipment.counts), shipment.counts)()
+            self._outgoing, self._incoming = torch.stack([shipment.counts, incoming]).tolist()
         self._start(parcels[: sum(self._outgoing)], self._outgoing, self._incoming)
 
     def answer(self, compute: Callable[[Tensor], Tensor]) -> None:

@@ -20,7 +20,7 @@ from hocket.kernels.norm import row_launch
 from hocket.kernels.routing import Routes, route_twin
 
 
-class Packed(NamedTuple):
+class Shipment(NamedTuple):
     """Padded, each lane's parcels start at a multiple of the tokens, and blank ones follow. Otherwise they adjoin."""
 
     parcels: Tensor  # [lanes * tokens, width]
@@ -28,10 +28,10 @@ class Packed(NamedTuple):
     places: Tensor  # [tokens, lanes] int32: the token's parcel for that lane, or -1
 
 
-def _new_packed(x: Tensor, top_k: int, lanes: int) -> Packed:
+def _new_shipment(x: Tensor, top_k: int, lanes: int) -> Shipment:
     width = sum(-(-size // 16) * 16 for size in (x.shape[1], 2 * top_k * 4 // x.itemsize))
     places = x.new_empty(len(x), lanes, dtype=torch.int32)
-    return Packed(x.new_empty(lanes * len(x), width), places.new_empty(lanes), places)
+    return Shipment(x.new_empty(lanes * len(x), width), places.new_empty(lanes), places)
 
 
 def unpack(parcels: Tensor, hidden: int, top_k: int) -> tuple[Tensor, Routes]:
@@ -88,35 +88,36 @@ def _permute(
         tl.store(out_shares + at, tl.load(shares + pairs, slots < TOP_K), slots < TOP_K)
 
 
-def dispatch(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: bool) -> Packed:
+def dispatch(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: bool) -> Shipment:
     """Routes normalized tokens, and packs them."""
     routes, (tokens, hidden) = layer.routes(skinny_gemm(x, layer.router), rows), x.shape
-    packed = _new_packed(x, layer.top_k, lanes)
-    turns, (states, out) = torch.empty_like(packed.places), unpack(packed.parcels, hidden, layer.top_k)
+    shipment = _new_shipment(x, layer.top_k, lanes)
+    turns, (states, out) = torch.empty_like(shipment.places), unpack(shipment.parcels, hidden, layer.top_k)
     shapes = dict(E=len(layer.routed), LANES=lanes, TOP_K=layer.top_k, BT=triton.next_power_of_2(layer.top_k))
-    _queue[(lanes,)](routes.experts, turns, packed.counts, tokens, BLOCK=256, **shapes, **dependent_launch(x.device))
+    _queue[(lanes,)](routes.experts, turns, shipment.counts, tokens, BLOCK=256, **shapes, **dependent_launch(x.device))
     _permute[tokens, lanes](
-        x, *routes, turns, packed.counts, packed.places, states, *out, tokens if padded else 0,
+        x, *routes, turns, shipment.counts, shipment.places, states, *out, tokens if padded else 0,
         hidden, states.stride(0), out.experts.stride(0), BL=triton.next_power_of_2(lanes),
         **shapes, **row_launch(hidden, x.device),
     )  # fmt: skip
-    return packed
+    return shipment
 
 
-def dispatch_twin(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: bool) -> Packed:
-    routes, packed = layer.routes(linear_twin(x, layer.router), rows, route_twin), _new_packed(x, layer.top_k, lanes)
-    (states, out), first = unpack(packed.parcels, x.shape[1], layer.top_k), 0
+def dispatch_twin(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: bool) -> Shipment:
+    routes = layer.routes(linear_twin(x, layer.router), rows, route_twin)
+    shipment = _new_shipment(x, layer.top_k, lanes)
+    (states, out), first = unpack(shipment.parcels, x.shape[1], layer.top_k), 0
     out.experts.fill_(-1)
-    packed.places.fill_(-1)
+    shipment.places.fill_(-1)
     for lane, held in enumerate(torch.arange(len(layer.routed), device=x.device).tensor_split(lanes)):
         there = torch.isin(routes.experts, held)
         going = there.any(1).nonzero()[:, 0]
         at = first + torch.arange(len(going), device=x.device)
         states[at], out.weights[at] = x[going], routes.weights[going]
         out.experts[at] = torch.where(there, routes.experts - int(held[0]), -1)[going]
-        packed.places[going, lane], packed.counts[lane] = at.int(), len(going)
+        shipment.places[going, lane], shipment.counts[lane] = at.int(), len(going)
         first += len(x) if padded else len(going)
-    return packed
+    return shipment
 
 
 @triton.jit

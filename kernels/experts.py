@@ -10,17 +10,23 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
-from hocket.kernels.linear import Linear, gemv, linear_twin, skinny_gemm
+from hocket.kernels.linear import Linear, eight_bit_gemm_twin, gemv, linear_twin, skinny_gemm
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
+from hocket.kernels.packed import Packed, Weight, depth_of, is_ordered, takes_eight_bits, weight_arguments
+from hocket.kernels.packed_products import packed_tile_product, packed_vector_product
+from hocket.kernels.packed_tiles import packed_expert_gemv_tile, packed_grouped_tile
+from hocket.kernels.preparing import quantize, reorder
 from hocket.kernels.products import store_product, tile_product, vector_product, weight_rows
 from hocket.kernels.routing import Groups, Routes, group, group_twin, route, route_twin
 from hocket.kernels.tiles import Tile
 
+Bank = list[Weight]  # Runs of experts that are held alike. Unless a checkpoint mixes formats, there is one.
+
 
 class Experts(NamedTuple):
     router: Linear  # over all experts, with float32 results
-    gate_up: Tensor  # [held, 2 * inner, hidden], gates first
-    down: Tensor  # [held, hidden, inner]
+    gate_up: Bank  # [held, 2 * inner, hidden], gates first
+    down: Bank  # [held, hidden, inner]
     routed: range  # those that it sends tokens to: the held ones, and any that other lanes hold for it
     top_k: int
     normalize: bool  # whether the chosen experts' weights are made to sum to one
@@ -28,53 +34,80 @@ class Experts(NamedTuple):
     scale: float = 1.0
     load: Tensor | None = None  # [all experts] int64: how many tokens were routed to each
 
+    @property
+    def held(self) -> int:
+        return sum(map(len, self.down))
+
+    @property
+    def eight_bits(self) -> bool:
+        return all(len(bank) == 1 and takes_eight_bits(bank[0]) for bank in (self.gate_up, self.down))
+
     def routes(self, logits: Tensor, rows: Tensor, kernel: Callable[..., Routes] = route) -> Routes:
         return kernel(logits, rows, self.top_k, self.normalize, self.routed, self.load)
 
 
 @triton.jit
 def _gate_up_gemv(
-    x: tensor, weight: tensor, experts: tensor, norm: tensor, out: tensor, eps: tensor,
-    N: constexpr, K: constexpr, TOP_K: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr, PDL: constexpr,
+    x: tensor, experts: tensor, norm: tensor, out: tensor, eps: tensor,
+    N: constexpr, K: constexpr, TOP_K: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr,
+    weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
+    CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: one pair's token times BN gate and up rows of its expert."""
     block, pair = tl.program_id(0), tl.program_id(1)
     await_inputs(PDL)
     expert = tl.load(experts + pair).to(tl.int64)
     if expert >= 0:
-        rows = weight + (expert * 2 * N + weight_rows(block, N, BN, GATE)) * K
-        product = vector_product(x + pair // TOP_K * K, rows, norm, eps, K, BK, False)
+        rows, token = expert * 2 * N + weight_rows(block, N, BN, GATE), x + pair // TOP_K * K
+        if CODE is None:
+            product = vector_product(token, weight + rows * K, norm, eps, K, BK, False)
+        else:
+            product = packed_vector_product(
+                token + tl.arange(0, 1), weight, scales, zeros, gains, rows[None, :], norm, eps,
+                K, BK, CODE, GROUP, SPAN, SM, False,
+            )  # fmt: skip
         store_product(product, out + pair * N, True, block, 1.0, N, GATE, False)
 
 
 @triton.jit
 def _down_gemv(
-    x: tensor, weight: tensor, experts: tensor, shares: tensor, out: tensor, scale: tensor, N: constexpr, K: constexpr,
-    TOP_K: constexpr, BT: constexpr, BN: constexpr, BK: constexpr, ADD: constexpr, PDL: constexpr,
+    x: tensor, experts: tensor, shares: tensor, out: tensor, scale: tensor, N: constexpr, K: constexpr,
+    TOP_K: constexpr, BT: constexpr, BN: constexpr, BK: constexpr, ADD: constexpr,
+    weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
+    CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BN outputs of one token, summed over all its experts."""
     block, token = tl.program_id(0), tl.program_id(1)
-    slot, k = tl.arange(0, BT)[:, None, None], tl.arange(0, BK)[None, None, :]
+    slot = tl.arange(0, BT)[:, None, None] if CODE is None else tl.arange(0, BT)
     pair = token * TOP_K + slot
     await_inputs(PDL)
     expert = tl.load(experts + pair, slot < TOP_K, -1).to(tl.int64)
     share = tl.load(shares + pair, expert >= 0, 0)
-    rows = weight + (expert * N + weight_rows(block, N, BN, None)[None, :, None]) * K
-    total = tl.zeros((BT, BN, BK), tl.float32)
-    for start in tl.static_range(0, K, BK):
-        live = (expert >= 0) & (start + k < K)
-        w = tl.load(rows + start + k, live, 0, eviction_policy="evict_first")
-        total += w.to(tl.float32) * tl.load(x + pair * K + start + k, live, 0).to(tl.float32)
-    product = tl.sum(tl.sum(total * share, 2), 0)[None, :]
+    if CODE is None:
+        rows = weight + (expert * N + weight_rows(block, N, BN, None)[None, :, None]) * K
+        total, k = tl.zeros((BT, BN, BK), tl.float32), tl.arange(0, BK)[None, None, :]
+        for start in tl.static_range(0, K, BK):
+            live = (expert >= 0) & (start + k < K)
+            w = tl.load(rows + start + k, live, 0, eviction_policy="evict_first")
+            total += w.to(tl.float32) * tl.load(x + pair * K + start + k, live, 0).to(tl.float32)
+        product = tl.sum(tl.sum(total * share, 2), 0)[None, :]
+    else:  # Empty slots read the first expert, and their products are dropped.
+        rows = tl.maximum(expert, 0)[:, None] * N + weight_rows(block, N, BN, None)[None, :]
+        each = packed_vector_product(
+            x + (token * TOP_K + tl.minimum(slot, TOP_K - 1)) * K, weight, scales, zeros, gains, rows, None, 0.0,
+            K, BK, CODE, GROUP, SPAN, SM, False,
+        )  # fmt: skip
+        product = tl.sum(tl.where(expert[:, None] >= 0, each * share[:, None], 0), 0)[None, :]
     store_product(product, out + token * N, True, block, scale, N, None, ADD)
 
 
-def gemv_tiles(hidden: int, inner: int) -> tuple[Tile, Tile]:
-    """For gate-up, and for down."""
-    k = min(2048, triton.next_power_of_2(hidden))
-    return Tile(1, 2, k, max(1, k // 256)), Tile(
-        1, 4, min(256 if inner <= 2048 else 1024, triton.next_power_of_2(inner)), 8
-    )
+def gemv_tile(weight: Weight, gated: bool) -> Tile:
+    if isinstance(weight, Packed):
+        return packed_expert_gemv_tile(weight, gated)
+    whole = triton.next_power_of_2(weight.shape[2])
+    if gated:
+        return Tile(1, 2, min(2048, whole), max(1, min(2048, whole) // 256))
+    return Tile(1, 4, min(256 if whole <= 2048 else 1024, whole), 8)
 
 
 def experts_gemv(
@@ -87,26 +120,32 @@ def experts_gemv(
 def follow_each_route(
     x: Tensor, layer: Experts, routes: Routes, norm: Norm | None = None, add_to: Tensor | None = None
 ) -> Tensor:
-    tokens, (_, hidden, inner), top_k = len(x), layer.down.shape, layer.top_k
+    (gate_up, *more), (down, *others) = layer.gate_up, layer.down
+    if more or others or is_ordered(gate_up) or is_ordered(down):
+        return follow_grouped_routes(rms_norm(x, norm) if norm else x, layer, routes, add_to)
+    tokens, (_, hidden, inner), top_k = len(x), down.shape, layer.top_k
     middle, out = x.new_empty(tokens * top_k, inner), torch.empty_like(x) if add_to is None else add_to
-    (up, down), (gain, eps) = gemv_tiles(hidden, inner), norm or (None, 0.0)
-    _gate_up_gemv[up.blocks(2 * inner), tokens * top_k](
-        x, layer.gate_up, routes.experts, gain, middle, eps, inner, hidden, top_k, up.n, up.k, layer.gate,
-        num_warps=up.warps, **dependent_launch(x.device),
+    tile, (gain, eps) = gemv_tile(gate_up, True), norm or (None, 0.0)
+    _gate_up_gemv[tile.blocks(2 * inner), tokens * top_k](
+        x, routes.experts, gain, middle, eps, inner, hidden, top_k, tile.n, tile.k, layer.gate,
+        num_warps=tile.warps, **weight_arguments(gate_up), **dependent_launch(x.device),
     )  # fmt: skip
-    _down_gemv[down.blocks(hidden), tokens](
-        middle, layer.down, *routes, out, layer.scale, hidden, inner,
-        top_k, triton.next_power_of_2(top_k), down.n, down.k, add_to is not None,
-        num_warps=down.warps, **dependent_launch(x.device),
+    tile = gemv_tile(down, False)
+    _down_gemv[tile.blocks(hidden), tokens](
+        middle, *routes, out, layer.scale, hidden, inner,
+        top_k, triton.next_power_of_2(top_k), tile.n, tile.k, add_to is not None,
+        num_warps=tile.warps, **weight_arguments(down), **dependent_launch(x.device),
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["pairs", "counts"])
 def _grouped_gemm(
-    x: tensor, weight: tensor, pairs: tensor, counts: tensor, out: tensor, tokens: tensor,
+    x: tensor, x_scales: tensor, pairs: tensor, counts: tensor, out: tensor, tokens: tensor,
     N: constexpr, K: constexpr, E: constexpr, PAIRS_PER_INPUT: constexpr, STRIDE: constexpr,
-    BE: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr, PDL: constexpr,
+    BE: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr,
+    weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
+    CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BM of one expert's pairs times BN of its rows. It finds its expert from the counts."""
     ROWS: constexpr = N if GATE is None else 2 * N
@@ -121,8 +160,13 @@ def _grouped_gemm(
         m = (tile - tl.sum(tl.where(before, tiles, 0))) * BM + tl.arange(0, BM)
         count = tl.load(counts + expert)
         pair = tl.load(pairs + expert * tokens + tl.minimum(m, count - 1)).to(tl.int64)
-        rows = weight + (expert.to(tl.int64) * ROWS + weight_rows(block, N, BN, GATE)) * K
-        product = tile_product(x + pair // PAIRS_PER_INPUT * STRIDE, rows, K, BK)
+        inputs, rows = pair // PAIRS_PER_INPUT, expert.to(tl.int64) * ROWS + weight_rows(block, N, BN, GATE)
+        if CODE is None:
+            product = tile_product(x + inputs * STRIDE, weight + rows * K, K, BK)
+        else:
+            product = packed_tile_product(
+                x, x_scales, inputs, weight, scales, zeros, gains, rows, 0, K, K, STRIDE, BK, CODE, GROUP, SPAN, SM
+            )
         store_product(product, out + pair[:, None] * N, m[:, None] < count, block, 1.0, N, GATE, False)
 
 
@@ -154,32 +198,45 @@ def grouped_tile(load: float, gated: bool, itemsize: int, chip: Chip) -> Tile:
     return Tile(64, 128, 64, 4, 4) if load <= 32 else Tile(128, 256, 64, 8, 4)
 
 
-def _multiply_groups(x: Tensor, weight: Tensor, groups: Groups, layer: Experts, gate: str | None) -> Tensor:
-    (held, tokens), (_, rows, depth) = groups.pairs.shape, weight.shape
-    pairs = tokens * layer.top_k
-    tile = grouped_tile(pairs / layer.router.outputs, gate is not None, x.itemsize, chip_of(x.device))
-    out = x.new_empty(pairs, rows // 2 if gate else rows)
-    most_tiles = min(pairs, pairs // tile.m + held)
-    _grouped_gemm[(most_tiles * tile.blocks(rows),)](
-        x, weight, *groups, out, tokens, out.shape[1], depth, held, pairs // len(x), x.stride(0),
-        triton.next_power_of_2(held), tile.m, tile.n, tile.k, gate,
-        num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(x.device),
-    )  # fmt: skip
+def _multiply_groups(
+    x: Tensor, bank: Bank, layer: Experts, routes: Routes, groups: Groups, gate: str | None, eight_bits: bool
+) -> Tensor:
+    """In 8 bits the gate comes before the product, in the pass that rounds its result. Otherwise it comes after."""
+    pairs, rows, chip, first = routes.experts.numel(), bank[0].shape[1], chip_of(x.device), 0
+    load, epilogue = pairs / layer.router.outputs, None if eight_bits else gate
+    out = x.new_empty(pairs, rows // 2 if epilogue else rows)
+    for weight in bank:
+        inputs, scales, held = reorder(x, weight, routes.experts, first), None, len(weight)
+        if isinstance(weight, Packed):
+            tile = packed_grouped_tile(load, weight, eight_bits, chip)
+            inputs, scales = quantize(x, weight, gate) if eight_bits else (inputs, None)
+        else:
+            tile = grouped_tile(load, gate is not None, x.itemsize, chip)
+        most_tiles, mine = min(pairs, pairs // tile.m + held), (part[first:] if first else part for part in groups)
+        _grouped_gemm[(most_tiles * tile.blocks(rows),)](
+            inputs, scales, *mine, out, len(routes.experts), out.shape[1], depth_of(weight), held,
+            pairs // len(inputs), inputs.stride(0), triton.next_power_of_2(held), tile.m, tile.n, tile.k, epilogue,
+            num_warps=tile.warps, num_stages=tile.stages, **weight_arguments(weight), **dependent_launch(x.device),
+        )  # fmt: skip
+        first += held
     return out
 
 
 def experts_grouped(
-    x: Tensor, layer: Experts, rows: Tensor, norm: Norm | None = None, add_to: Tensor | None = None
-) -> Tensor:
+    x: Tensor, layer: Experts, rows: Tensor, norm: Norm | None = None, add_to: Tensor | None = None,
+    eight_bits: bool = False,
+) -> Tensor:  # fmt: skip
     """Groups the tokens by expert, so that an expert's weights are read once for all of them."""
     x = rms_norm(x, norm) if norm else x
-    return follow_grouped_routes(x, layer, layer.routes(skinny_gemm(x, layer.router), rows), add_to)
+    return follow_grouped_routes(x, layer, layer.routes(skinny_gemm(x, layer.router), rows), add_to, eight_bits)
 
 
-def follow_grouped_routes(x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None) -> Tensor:
-    groups = group(routes.experts, len(layer.down))
-    middle = _multiply_groups(x, layer.gate_up, groups, layer, layer.gate)
-    results = _multiply_groups(middle, layer.down, groups, layer, None)
+def follow_grouped_routes(
+    x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None, eight_bits: bool = False
+) -> Tensor:
+    groups, eight_bits = group(routes.experts, layer.held), eight_bits and layer.eight_bits
+    middle = _multiply_groups(x, layer.gate_up, layer, routes, groups, None if eight_bits else layer.gate, eight_bits)
+    results = _multiply_groups(middle, layer.down, layer, routes, groups, layer.gate if eight_bits else None, eight_bits)
     out, (tokens, hidden), block = x.new_empty(x.shape) if add_to is None else add_to, x.shape, 1024
     _combine[tokens, triton.cdiv(hidden, block)](
         results, *routes, out, layer.scale, hidden, layer.top_k, routes.experts.stride(0), block, add_to is not None,
@@ -189,18 +246,31 @@ def follow_grouped_routes(x: Tensor, layer: Experts, routes: Routes, add_to: Ten
 
 
 def experts_twin(
-    x: Tensor, layer: Experts, rows: Tensor, norm: Norm | None = None, add_to: Tensor | None = None
-) -> Tensor:
+    x: Tensor, layer: Experts, rows: Tensor, norm: Norm | None = None, add_to: Tensor | None = None,
+    eight_bits: bool = False,
+) -> Tensor:  # fmt: skip
     x = rms_norm_twin(x, norm) if norm else x
-    return follow_grouped_routes_twin(x, layer, layer.routes(linear_twin(x, layer.router), rows, route_twin), add_to)
+    routes = layer.routes(linear_twin(x, layer.router), rows, route_twin)
+    return follow_grouped_routes_twin(x, layer, routes, add_to, eight_bits)
 
 
-def follow_grouped_routes_twin(x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None) -> Tensor:
-    groups, total = group_twin(routes.experts, len(layer.down)), x.new_zeros(x.shape, dtype=torch.float32)
+def follow_grouped_routes_twin(
+    x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None, eight_bits: bool = False
+) -> Tensor:
+    groups, total = group_twin(routes.experts, layer.held), x.new_zeros(x.shape, dtype=torch.float32)
+    multiply: Callable[..., Tensor] = eight_bit_gemm_twin if eight_bits and layer.eight_bits else linear_twin
     for expert, count in enumerate(groups.counts.tolist()):
         if count:
             pairs = groups.pairs[expert, :count].long()
-            middle = linear_twin(x[pairs // layer.top_k], Linear(layer.gate_up[expert], gate=layer.gate))
-            result = linear_twin(middle, Linear(layer.down[expert], scale=layer.scale, float32=True))
+            middle = multiply(x[pairs // layer.top_k], Linear(_expert(layer.gate_up, expert), gate=layer.gate))
+            result = multiply(middle, Linear(_expert(layer.down, expert), scale=layer.scale, float32=True))
             total.index_add_(0, pairs // layer.top_k, result * routes.weights.flatten()[pairs, None])
     return total.to(x.dtype) if add_to is None else add_to.add_(total)
+
+
+def _expert(bank: Bank, index: int) -> Weight:
+    for run in bank:
+        if index < len(run):
+            break
+        index -= len(run)
+    return run[index]

@@ -1,4 +1,7 @@
-"""Dense layers: `add_to + scale * gate(norm(x) @ weight.T + bias)`, each part optional, in three regimes."""
+"""Dense layers: `add_to + scale * gate(norm(x) @ weight.T + bias)`, each part optional, in three regimes.
+
+A weight may be quantized. The kernels then take its scales and layout too, and run another inner loop.
+"""
 
 import functools
 from typing import NamedTuple
@@ -13,12 +16,17 @@ from triton.language import constexpr, tensor
 from hocket.kernels.activation import gated, gated_twin
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
+from hocket.kernels.packed import Packed, Weight, dense_weight, depth_of, is_ordered, weight_arguments
+from hocket.kernels.packed_products import packed_tile_product, packed_vector_product
+from hocket.kernels.packed_tiles import eight_bit_tile, packed_gemv_tile, packed_tile
+from hocket.kernels.preparing import Prologue, dequantize, quantize, reorder, rounded_twin
 from hocket.kernels.products import prefetch, store_product, tile_product, vector_product, weight_rows
 from hocket.kernels.tiles import Tile, measured_tile
+from hocket.kernels.unpacking import row_words
 
 
 class Linear(NamedTuple):
-    weight: Tensor  # [outputs, inputs]; gated: [2 * outputs, inputs], gates first
+    weight: Weight  # [outputs, inputs]; gated: [2 * outputs, inputs], gates first
     bias: Tensor | None = None
     gate: str | None = None
     scale: float = 1.0
@@ -32,15 +40,32 @@ class Linear(NamedTuple):
         return x.new_empty(len(x), self.outputs, dtype=torch.float32 if self.float32 else x.dtype)
 
 
+class Stack(NamedTuple):
+    """Layers that would be one, if their weights were held alike."""
+
+    pieces: list[Linear]
+    gate: str | None
+
+
 @triton.jit
 def _gemv(
-    x: tensor, weight: tensor, bias: tensor, norm: tensor, out: tensor, eps: tensor, scale: tensor,
-    N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr, ADD: constexpr, PDL: constexpr,
+    x: tensor, bias: tensor, norm: tensor, out: tensor, eps: tensor, scale: tensor,
+    N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, AHEAD: constexpr, GATE: constexpr, ADD: constexpr,
+    weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
+    CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: one token times BN weight rows, in registers."""
     block, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
     rows = weight_rows(block, N, BN, GATE)
-    product = vector_product(x + token * K, weight + rows * K, norm, eps, K, BK, PDL)
+    if CODE is None:
+        product = vector_product(x + token * K, weight + rows * K, norm, eps, K, BK, PDL)
+    else:
+        if PDL and AHEAD > 0:
+            prefetch(weight + rows * row_words(K, CODE), row_words(min(AHEAD, K), CODE))
+        product = packed_vector_product(
+            x + token * K + tl.arange(0, 1), weight, scales, zeros, gains, rows[None, :], norm, eps,
+            K, BK, CODE, GROUP, SPAN, SM, PDL,
+        )  # fmt: skip
     if bias is not None:
         product += tl.load(bias + rows).to(tl.float32)[None, :]
     store_product(product, out + token * N, True, block, scale, N, GATE, ADD)
@@ -53,23 +78,27 @@ def gemv_tile(rows: int, depth: int, itemsize: int, chip: Chip) -> Tile:
 
 def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
     """For one token: a single kernel that streams the weights."""
-    out = layer.new_output(x) if add_to is None else add_to
-    rows, depth = layer.weight.shape
-    tile = gemv_tile(rows, depth, x.itemsize, chip_of(x.device))
+    out, weight, chip = layer.new_output(x) if add_to is None else add_to, layer.weight, chip_of(x.device)
+    rows, depth = len(weight), depth_of(weight)
+    if is_ordered(weight):
+        x, norm = reorder(rms_norm(x, norm) if norm else x, weight), None
+    tile = packed_gemv_tile(weight, chip) if isinstance(weight, Packed) else gemv_tile(rows, depth, x.itemsize, chip)
     gain, eps = norm or (None, 0.0)
     _gemv[tile.blocks(rows), len(x)](
-        x, layer.weight, layer.bias, gain, out, eps, layer.scale,
-        layer.outputs, depth, tile.n, tile.k, layer.gate, add_to is not None,
-        num_warps=tile.warps, **dependent_launch(x.device),
+        x, layer.bias, gain, out, eps, layer.scale,
+        layer.outputs, depth, tile.n, tile.k, tile.ahead, layer.gate, add_to is not None,
+        num_warps=tile.warps, **weight_arguments(weight), **dependent_launch(x.device),
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def _skinny_gemm(
-    x: tensor, weight: tensor, bias: tensor, out: tensor, partial: tensor, arrivals: tensor, count: tensor,
-    scale: tensor, N: constexpr, K: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, AHEAD: constexpr,
-    SPLITS: constexpr, GATE: constexpr, ADD: constexpr, PDL: constexpr,
+    x: tensor, x_scales: tensor, bias: tensor, out: tensor, partial: tensor, arrivals: tensor, count: tensor,
+    scale: tensor, N: constexpr, K: constexpr, STRIDE: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
+    AHEAD: constexpr, SPLITS: constexpr, GATE: constexpr, ADD: constexpr,
+    weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
+    CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BM tokens times BN weight rows on tensor cores, over one split of the depth.
 
@@ -77,22 +106,30 @@ def _skinny_gemm(
     """
     DEPTH: constexpr = K // SPLITS
     split, block = tl.program_id(0) % SPLITS, tl.program_id(1)
-    tokens = (tl.program_id(0) // SPLITS * BM + tl.arange(0, BM)).to(tl.int64)
-    rows = weight_rows(block, N, BN, GATE)
-    weights = weight + rows * K + split * DEPTH
+    tile = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) // SPLITS
+    tokens, rows = (tile * BM + tl.arange(0, BM)).to(tl.int64), weight_rows(block, N, BN, GATE)
+    weights = weight + rows * row_words(K, CODE) + split * row_words(DEPTH, CODE)
     if PDL and AHEAD > 0:
-        prefetch(weights, min(AHEAD, DEPTH))
+        prefetch(weights, row_words(min(AHEAD, DEPTH), CODE))
     await_inputs(PDL)
-    product = tile_product(x + tl.minimum(tokens, count - 1) * K + split * DEPTH, weights, DEPTH, BK)
+    live = tl.minimum(tokens, count - 1)
+    if CODE is None:
+        product = tile_product(x + live * STRIDE + split * DEPTH, weights, DEPTH, BK)
+    else:
+        product = packed_tile_product(
+            x, x_scales, live, weight, scales, zeros, gains, rows, split * DEPTH,
+            K, DEPTH, STRIDE, BK, CODE, GROUP, SPAN, SM,
+        )  # fmt: skip
     last = True
     if SPLITS > 1:
-        mine = partial + (block * SPLITS * BM + tl.arange(0, BM)[:, None]) * BN + tl.arange(0, BN)[None, :]
+        place = tile * tl.num_programs(1) + block
+        mine = partial + (place * SPLITS * BM + tl.arange(0, BM)[:, None]) * BN + tl.arange(0, BN)[None, :]
         tl.store(mine + split * BM * BN, product)
         tl.debug_barrier()
-        last = tl.atomic_add(arrivals + block, 1) == SPLITS - 1
+        last = tl.atomic_add(arrivals + place, 1) == SPLITS - 1
     if last:
         if SPLITS > 1:
-            tl.store(arrivals + block, 0)
+            tl.store(arrivals + place, 0)
             total = tl.load(mine, cache_modifier=".cg")
             for other in tl.static_range(1, SPLITS):
                 total += tl.load(mine + other * BM * BN, cache_modifier=".cg")
@@ -122,38 +159,60 @@ def _arrivals(device: torch.device) -> Tensor:
 
 def skinny_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
     """For a few tokens, where reading the weights still takes longer than multiplying them."""
-    x = rms_norm(x, norm) if norm else x
+    weight, chip = layer.weight, chip_of(x.device)
+    x = reorder(rms_norm(x, norm) if norm else x, weight)
+    if isinstance(weight, Packed):
+        tile = packed_tile(len(x), weight, chip)
+    else:
+        tile = skinny_tile(len(x), len(weight), x.shape[1], x.itemsize, chip)
+    return _multiply_tiles(x, None, layer, tile, layer.new_output(x) if add_to is None else add_to, add_to is not None)
+
+
+def eight_bit_gemm(x: Tensor, layer: Linear, before: Prologue = None, add_to: Tensor | None = None) -> Tensor:
+    """Rounds the activations to 8 bits in the pass that normalizes or gates them."""
+    assert isinstance(layer.weight, Packed)
+    if layer.gate:
+        return gated(eight_bit_gemm(x, layer._replace(gate=None), before), layer.gate)
+    tile = eight_bit_tile(len(x), layer.weight, chip_of(x.device))
     out = layer.new_output(x) if add_to is None else add_to
-    rows, depth = layer.weight.shape
-    tile = skinny_tile(len(x), rows, depth, x.itemsize, chip_of(x.device))
-    blocks, partial = tile.blocks(rows), None
-    if tile.splits > 1:
-        partial = x.new_empty(blocks, tile.splits, tile.m, tile.n, dtype=torch.float32)
-    _skinny_gemm[triton.cdiv(len(x), tile.m) * tile.splits, blocks](
-        x, layer.weight, layer.bias, out, partial, _arrivals(x.device), len(x), layer.scale, layer.outputs, depth,
-        tile.m, tile.n, tile.k, tile.ahead, tile.splits, layer.gate, add_to is not None,
-        num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(x.device),
+    return _multiply_tiles(*quantize(x, layer.weight, before), layer, tile, out, add_to is not None)
+
+
+def _multiply_tiles(x: Tensor, x_scales: Tensor | None, layer: Linear, tile: Tile, out: Tensor, add: bool) -> Tensor:
+    """Tokens go in bands that stay in L2 while all the weights pass."""
+    tiles, blocks, bands = triton.cdiv(len(x), tile.m), tile.blocks(len(layer.weight)), triton.cdiv(len(x), 1024)
+    partial = x.new_empty(tiles, blocks, tile.splits, tile.m, tile.n, dtype=torch.float32) if tile.splits > 1 else None
+    _skinny_gemm[triton.cdiv(tiles, bands) * tile.splits, blocks, bands](
+        x, x_scales, layer.bias, out, partial, _arrivals(x.device), len(x), layer.scale,
+        layer.outputs, depth_of(layer.weight), x.shape[1], tile.m, tile.n, tile.k, tile.ahead, tile.splits, layer.gate,
+        add, num_warps=tile.warps, num_stages=tile.stages, **weight_arguments(layer.weight), **dependent_launch(x.device),
     )  # fmt: skip
     return out
 
 
 def cublas_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-    """For many tokens: cuBLAS multiplies, between our norm and our gate."""
-    x = rms_norm(x, norm) if norm else x
+    """For many tokens: cuBLAS multiplies, between our norm and our gate. A quantized weight is unpacked for it."""
+    x = reorder(rms_norm(x, norm) if norm else x, layer.weight)
+    weight = dequantize(layer.weight) if isinstance(layer.weight, Packed) else layer.weight
     if add_to is not None and layer.bias is None and not layer.gate:
-        return add_to.addmm_(x, layer.weight.T, alpha=layer.scale)
+        return add_to.addmm_(x, weight.T, alpha=layer.scale)
     if layer.float32 and x.dtype != torch.float32:
-        out = torch.mm(x, layer.weight.T, out_dtype=torch.float32)
+        out = torch.mm(x, weight.T, out_dtype=torch.float32)
         out = out if layer.bias is None else out.add_(layer.bias)
     else:
-        out = F.linear(x, layer.weight, layer.bias)
+        out = F.linear(x, weight, layer.bias)
     return _scale_and_add(gated(out, layer.gate) if layer.gate else out, layer.scale, add_to)
 
 
 def linear_twin(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-    out = F.linear(rms_norm_twin(x, norm) if norm else x, layer.weight, layer.bias)
+    out = F.linear(rms_norm_twin(x, norm) if norm else x, dense_weight(layer.weight, x.dtype), layer.bias)
     out = gated_twin(out, layer.gate) if layer.gate else out
     return _scale_and_add(out.float() if layer.float32 else out, layer.scale, add_to)
+
+
+def eight_bit_gemm_twin(x: Tensor, layer: Linear, before: Prologue = None, add_to: Tensor | None = None) -> Tensor:
+    assert isinstance(layer.weight, Packed)
+    return linear_twin(rounded_twin(x, layer.weight, before).to(x.dtype), layer, None, add_to)
 
 
 def _scale_and_add(out: Tensor, scale: float, add_to: Tensor | None) -> Tensor:

@@ -15,12 +15,12 @@ from hocket.kernels.chip import await_inputs
 @triton.jit
 def weight_rows(block: tensor, N: constexpr, BN: constexpr, GATE: constexpr) -> tensor:
     """The BN weight rows of a block. Past the end the last row repeats, which spares the loop a mask."""
-    n = block * BN + tl.arange(0, BN)
-    if GATE is not None:
-        rows = tl.minimum(n // 2, N - 1) + n % 2 * N
-    else:
-        rows = tl.minimum(n, N - 1)
-    return rows.to(tl.int64)
+    HALVES: constexpr = 1 if GATE is None else 2
+    n = tl.arange(0, BN)
+    rows = block.to(tl.int64) * (BN // HALVES) + n // HALVES
+    if constexpr(N * HALVES) % BN != 0:
+        rows = tl.minimum(rows, N - 1)
+    return rows + n % HALVES * N
 
 
 @triton.jit
@@ -30,14 +30,14 @@ def load_within(pointers: tensor, k: tensor, K: constexpr, BK: constexpr, ONCE: 
     if constexpr(K) % BK == 0:
         values = tl.load(pointers, eviction_policy=EVICT)
     else:
-        values = tl.load(pointers, k < K, 0, eviction_policy=EVICT)
+        values = tl.load(pointers, k < K, 0.0, eviction_policy=EVICT)
     return values
 
 
 @triton.jit
 def prefetch(rows: tensor, COUNT: constexpr) -> None:
-    """Starts moving COUNT 16-bit numbers from each of `rows` into L2. Both must be multiples of 16 bytes."""
-    size = tl.full(rows.shape, 2 * COUNT, tl.int32)
+    """Starts moving COUNT numbers from each of `rows` into L2. Both must be multiples of 16 bytes."""
+    size = tl.full(rows.shape, COUNT * rows.dtype.element_ty.primitive_bitwidth // 8, tl.int32)
     # Triton gives an element to every thread, so with fewer rows than threads all but the first copy must sit out.
     tl.inline_asm_elementwise(
         "{ .reg .pred first; mov.u32 $0, %tid.x; setp.lt.u32 first, $0, $3;"

@@ -1,9 +1,10 @@
 """Every operation that a plan can name. Those of one role take the same arguments."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from hocket.kernels import attention, dispatch, embedding, experts, linear, norm, rope, sampling
+from hocket.kernels import activation, attention, dispatch, embedding, experts, linear, norm, rope, sampling
 
 KERNELS: dict[str, Callable[..., Any]] = {
     kernel.__name__: kernel
@@ -11,6 +12,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
         *(embedding.embed, embedding.embed_twin),
         *(norm.rms_norm, norm.rms_norm_twin),
         *(linear.gemv, linear.skinny_gemm, linear.cublas_gemm, linear.linear_twin),
+        *(linear.eight_bit_gemm, linear.eight_bit_gemm_twin),
+        *(activation.gated, activation.gated_twin),
         *(rope.rope_and_store, rope.rope_and_store_twin),
         *(attention.prefill_attention, attention.prefill_attention_twin),
         *(attention.decode_attention, attention.decode_attention_twin),
@@ -19,4 +22,10 @@ KERNELS: dict[str, Callable[..., Any]] = {
         *(experts.follow_grouped_routes, experts.follow_grouped_routes_twin),
         *(sampling.sample, sampling.sample_twin),
     )
+}
+KERNELS |= {
+    "eight_bit_experts": partial(experts.experts_grouped, eight_bits=True),
+    "eight_bit_experts_twin": partial(experts.experts_twin, eight_bits=True),
+    "eight_bit_routes": partial(experts.follow_grouped_routes, eight_bits=True),
+    "eight_bit_routes_twin": partial(experts.follow_grouped_routes_twin, eight_bits=True),
 }

@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hocket.comm.links import Links
 from hocket.comm.reductions import REDUCTIONS, Finish
 from hocket.kernels.attention_work import AttentionWork
-from hocket.kernels.dispatch import Packed
+from hocket.kernels.dispatch import Shipment
+from hocket.kernels.linear import Linear, Stack, eight_bit_gemm, eight_bit_gemm_twin
+from hocket.kernels.packed import Packed, takes_eight_bits
 from hocket.kernels.paging import Cache, Tokens
+from hocket.kernels.preparing import Prologue
 from hocket.kernels.table import KERNELS
 from hocket.runtime.planning.planner import Plan
 
@@ -27,9 +31,33 @@ class Kernels(NamedTuple):
     sample: Callable[..., None]
     experts: Callable[..., Tensor] | None = None
     all_reduce: Callable[..., Finish] | None = None
-    dispatch: Callable[..., Packed] | None = None
+    dispatch: Callable[..., Shipment] | None = None
     routed_experts: Callable[..., Tensor] | None = None
     combine: Callable[..., Tensor] | None = None
+    packed: Callable[..., Tensor] | None = None
+    eight_bit: Callable[..., Tensor] | None = None
+    packed_head: Callable[..., Tensor] | None = None
+    gate: Callable[..., Tensor] | None = None
+
+    def linear(self, x: Tensor, layer: Linear | Stack, before: Prologue, add_to: Tensor | None = None) -> Tensor:
+        """Runs the role that suits how the layer is held."""
+        if isinstance(layer, Stack):
+            assert self.gate and add_to is None
+            out = torch.cat([self.linear(x, piece, before) for piece in layer.pieces], 1)
+            return self.gate(out, layer.gate) if layer.gate else out
+        if not isinstance(layer.weight, Packed):
+            return self.dense(x, layer, before, add_to)
+        kernel = self.eight_bit if layer.weight.activations else self.packed
+        assert kernel
+        return kernel(x, layer, before, add_to)
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        kernel = self.packed_head if isinstance(head.weight, Packed) else self.head
+        assert kernel
+        return kernel(hidden, head)
+
+    def rounds_inputs(self, layer: Linear) -> bool:
+        return takes_eight_bits(layer.weight) and self.eight_bit in (eight_bit_gemm, eight_bit_gemm_twin)
 
 
 def kernels_for(plan: Plan, tokens: int) -> Kernels:

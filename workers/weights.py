@@ -4,14 +4,18 @@ import math
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from hocket.kernels.packed import Weight
 from hocket.runtime.errors import ConfigError
+from hocket.workers.formats.table import CACHE_SCALES
 from hocket.workers.staging import Conveyor
+
+Held = TypeVar("Held", bound=Weight)
 
 
 class Part(NamedTuple):
@@ -19,7 +23,7 @@ class Part(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    ranges: tuple[range, ...] = ()
+    ranges: tuple[Any, ...] = ()  # For a quantized tensor, rows and columns may also be listed in tensors.
 
     @property
     def size(self) -> int:
@@ -43,17 +47,26 @@ class SafetensorsSource:
     def has(self, name: str) -> bool:
         return name in self._files
 
+    def has_matrix(self, name: str) -> bool:
+        return any(self.has(name + suffix) for suffix in ("", "_packed")) or self.has(name.replace(".weight", ".qweight"))
+
+    def slice(self, name: str) -> Any:
+        if name not in self._files:
+            raise ConfigError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
+        self._unread.discard(name)
+        return self._files[name].get_slice(name)
+
+    def module(self, part: Part) -> "StoredModule":
+        return StoredModule(self, part)
+
     def fill(self, part: Part, out: Tensor) -> None:
-        if part.name not in self._files:
-            raise ConfigError(f"The checkpoint lacks the tensor {part.name}, which its config.json calls for.")
-        stored = self._files[part.name].get_slice(part.name)
+        stored = self.slice(part.name)
         if tuple(stored.get_shape()) != part.shape:
             raise ConfigError(
                 f"{part.name} has shape {stored.get_shape()}, and config.json implies {list(part.shape)}."
             )
         if stored.get_dtype() not in ("F16", "BF16", "F32", "F64"):
-            raise ConfigError(f"{part.name} is stored as {stored.get_dtype()}. Use the unquantized checkpoint.")
-        self._unread.discard(part.name)
+            raise ConfigError(f"{part.name} is stored as {stored.get_dtype()}, and config.json does not say how.")
         if not out.is_meta and part.size:
             values = stored[tuple(slice(cut.start, cut.stop) for cut in part.ranges) or slice(None)]
             if out.is_cuda:
@@ -64,14 +77,44 @@ class SafetensorsSource:
 
     def check_all_used(self) -> None:
         """Leftovers mean that config.json describes another model: fewer layers, say, or no biases."""
-        if unread := sorted(name for name in self._unread if not name.endswith(("inv_freq", "lm_head.weight"))):
+        spare = ("inv_freq", *(f"attn.{name}" for name in CACHE_SCALES))
+        if unread := sorted(name for name in self._unread if not (name.endswith(spare) or name.startswith("lm_head."))):
             raise ConfigError(f"The checkpoint holds {unread[0]}, for which its config.json has no place.")
+
+
+class StoredModule:
+    """The tensors of a part's matrix, as a format's reader asks for them. Of stacked ones it sees one expert's."""
+
+    def __init__(self, source: SafetensorsSource, part: Part) -> None:
+        self.name, (*self._stack, self.outputs, self.inputs) = part.name.removesuffix(".weight"), part.shape
+        self._source, self._part = source, part
+
+    def has(self, suffix: str) -> bool:
+        return self._source.has(self._name(suffix))
+
+    def get(self, suffix: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
+        name = self._name(suffix)
+        stored = self._source.slice(name)
+        found, allowed = stored.get_shape(), [[*self._stack, *shape] for shape in shapes]
+        if (allowed and found not in allowed) or found[: len(self._stack)] != self._stack:
+            raise ConfigError(f"{name} has shape {found}, and config.json implies {(allowed or [self._stack])[0]}.")
+        tensor: Tensor = stored[self._part.ranges[0].start] if self._stack else stored[...]
+        if tensor.dtype not in dtypes:
+            raise ConfigError(f"{name} is stored as {stored.get_dtype()}, and its format calls for {dtypes[0]}.")
+        return tensor
+
+    def skip(self, *suffixes: str) -> None:
+        for suffix in filter(self.has, suffixes):
+            self._source.slice(self._name(suffix))
+
+    def _name(self, suffix: str) -> str:
+        return self._part.name if suffix == "weight" else f"{self.name}.{suffix}"
 
 
 class RandomSource:
     """Norms 1, biases 0, embeddings N(0, 1), matrices N(0, 0.002). What ranks hold in common comes out equal."""
 
-    def has(self, name: str) -> bool:
+    def has_matrix(self, name: str) -> bool:
         return True
 
     def fill(self, part: Part, out: Tensor) -> None:
@@ -88,19 +131,30 @@ class Weights:
         source: SafetensorsSource | RandomSource,
         device: torch.device,
         dtype: torch.dtype,
-        progress: Callable[[int], None] = lambda count: None,
+        progress: Callable[[int], None] = lambda done: None,
+        eight_bit: frozenset[str] = frozenset(),
     ) -> None:
-        self.has, self.device, self.dtype = source.has, device, dtype
-        self.count = 0  # numbers made so far
-        self._source, self._progress = source, progress
+        """`eight_bit` has the codes that the device can multiply by 8-bit activations."""
+        self.source, self.device, self.dtype, self.eight_bit = source, device, dtype, eight_bit
+        self.bytes = 0  # made so far
+        self._progress = progress
 
     def tensor(self, shape: tuple[int, ...], *parts: Part) -> Tensor:
         """The parts end to end, and then zeros."""
         out, at = torch.empty(math.prod(shape), device=self.device, dtype=self.dtype), 0
         for part in parts:
-            self._source.fill(part, out[at : at + part.size])
+            self.source.fill(part, out[at : at + part.size])
             at += part.size
         out[at:] = 0
-        self.count += len(out)
-        self._progress(self.count)
-        return out.view(shape)
+        return self.keep(out.view(shape))
+
+    def scratch(self, part: Part) -> Tensor:
+        """A matrix that is not counted, since it is only on its way."""
+        out = torch.empty(*map(len, part.ranges[-2:]), device=self.device, dtype=self.dtype)
+        self.source.fill(part, out.view(-1))
+        return out
+
+    def keep(self, weight: Held) -> Held:
+        self.bytes += weight.nbytes
+        self._progress(self.bytes)
+        return weight

@@ -101,7 +101,9 @@ def _load_model(member: Member, plan: Plan) -> tuple[Decoder, int]:
         # A dry run checks every name and shape before any time goes into reading.
         Decoder(Weights(source, torch.device("meta"), dtype), shape, shard_model(shape, Grid())[0], 0)
         source.check_all_used()
-    total, size = plan.memory[member.rank].weights, dtype.itemsize
-    weights = Weights(source, member.device, dtype, lambda n: member.progress("Loading weights", n * size, total))
+    total = plan.memory[member.rank].weights
+    weights = Weights(
+        source, member.device, dtype, lambda n: member.progress("Loading weights", min(n, total), total), plan.eight_bit
+    )
     model = Decoder(weights, shape, shard_model(shape, options.grid)[member.rank], plan.max_model_len)
-    return model, weights.count * size
+    return model, weights.bytes

@@ -81,7 +81,7 @@ def _experts(tokens: int) -> Case:
     router, held = Linear(_random(count, hidden)), range(count)
     shapes = (count, 2 * inner, hidden), (count, hidden, inner)
     layers = [
-        Experts(router, _random(*shapes[0], scale=0.02), _random(*shapes[1], scale=0.02), held, top_k, True, "silu")
+        Experts(router, [_random(*shapes[0], scale=0.02)], [_random(*shapes[1], scale=0.02)], held, top_k, True, "silu")
         for _ in range(4)
     ]
     x, rows = _random(tokens, hidden), torch.zeros(tokens, dtype=torch.int32, device=DEVICE)

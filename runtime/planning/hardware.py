@@ -49,6 +49,8 @@ _INTEGRATED, _MEMORY_KHZ, _BUS_BITS, _MAJOR, _MINOR = 18, 36, 37, 75, 76
 def eight_bit_codes(hardware: Hardware, activations: str) -> frozenset[Code]:
     """Those that the device multiplies by 8-bit activations. `activations` is --quantize-activations."""
     least: dict[Code, int] = {"int8": 80, "fp8": 89}
+    if hardware.kind == "cpu":  # It gains nothing, but can show what they would cost in quality.
+        return frozenset(least if activations == "on" else ())
     return frozenset(code for code, sm in least.items() if activations != "off" and hardware.capability >= sm)
 
 

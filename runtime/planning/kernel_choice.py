@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from hocket.runtime.model.shape import ModelShape
-from hocket.runtime.planning.hardware import Hardware
+from hocket.runtime.planning.hardware import Hardware, eight_bit_codes, is_eight_bit
 
 
 class KernelChoice(Struct, frozen=True):
@@ -17,6 +17,7 @@ class KernelChoice(Struct, frozen=True):
 
 # By capability: the most tokens for which the skinny GEMM was faster than cuBLAS, inside a whole step.
 _MEASURED_SKINNY_TOKENS = {90: 64}
+_MEASURED_PACKED_TOKENS = {90: 256}  # likewise, where cuBLAS needs the weights unpacked first
 _ALWAYS = {
     "embed": ("embed", "reads ids that are already on the device"),
     "norm": ("rms_norm", "adds the residual in the same pass"),
@@ -30,18 +31,18 @@ _EXCHANGE = {
     "routed_experts": ("follow_grouped_routes", "reads each expert once for the tokens of all lanes"),
     "combine": ("combine", "sums what the lanes return, in a fixed order"),
 }
+_TWINS = {"skinny_gemm": "linear", "cublas_gemm": "linear", "experts_grouped": "experts"}
+_GEMV = KernelChoice("gemv", "only streams the weights, with the norm and residual fused", 1)
 
 
-def choose_kernels(shape: ModelShape, hardware: Hardware, dtype: str, exchange: bool) -> dict[str, list[KernelChoice]]:
+def choose_kernels(
+    shape: ModelShape, hardware: Hardware, dtype: str, exchange: bool, activations: str
+) -> dict[str, list[KernelChoice]]:
     """For a step, each role runs the first of its choices that admits that many tokens."""
     fixed, local_experts = _ALWAYS | (_EXCHANGE if exchange else {}), None if exchange else shape.experts
-    if hardware.kind == "cpu":
-        names = {role: kernel for role, (kernel, _) in fixed.items()} | {"dense": "linear", "head": "linear"}
-        names |= {"experts": "experts"} if local_experts else {}
-        return {role: [KernelChoice(f"{name}_twin", "a CPU runs the torch twins")] for role, name in names.items()}
     measured = _MEASURED_SKINNY_TOKENS.get(hardware.capability) if dtype != "float32" else None
     linear = [
-        KernelChoice("gemv", "only streams the weights, with the norm and residual fused", 1),
+        _GEMV,
         KernelChoice(
             "skinny_gemm", "still bound by reading weights", measured or 32, "measured" if measured else "rule"
         ),
@@ -54,4 +55,38 @@ def choose_kernels(shape: ModelShape, hardware: Hardware, dtype: str, exchange: 
             KernelChoice("experts_gemv", "tokens seldom share an expert, so nothing is sorted", unshared),
             KernelChoice("experts_grouped", "reads each expert once for all its tokens"),
         ]
+    if shape.quantization:
+        choices |= _for_packed_weights(hardware)
+        codes, usual, unusual = eight_bit_codes(hardware, activations), shape.quantization.usual, shape.quantization.unusual
+        if any(is_eight_bit(scheme, codes) for scheme in (usual, *(scheme for scheme, _ in unusual))):
+            choices |= _for_eight_bits(choices, activations == "on")
+    if hardware.kind == "cpu":
+        twins = {role: _TWINS.get(each[-1].kernel, each[-1].kernel) for role, each in choices.items()}
+        return {role: [KernelChoice(f"{name}_twin", "a CPU runs the torch twins")] for role, name in twins.items()}
     return choices
+
+
+def _for_packed_weights(hardware: Hardware) -> dict[str, list[KernelChoice]]:
+    """Weights that stay quantized while activations keep the model's dtype."""
+    measured = _MEASURED_PACKED_TOKENS.get(hardware.capability)
+    tiles = "skinny_gemm", "unpacks in registers, on the way to the tensor cores"
+    return {
+        "packed": [
+            _GEMV,
+            KernelChoice(*tiles, measured or 128, "measured" if measured else "rule"),
+            KernelChoice("cublas_gemm", "bound by arithmetic, which repays unpacking each weight first"),
+        ],
+        "packed_head": [_GEMV, KernelChoice(*tiles)],
+        "gate": [KernelChoice("gated", "for an MLP whose gate and up are held in different ways")],
+    }
+
+
+def _for_eight_bits(choices: dict[str, list[KernelChoice]], always: bool) -> dict[str, list[KernelChoice]]:
+    """The GEMVs have nothing to gain from 8-bit activations."""
+    reason = "rounds activations to 8 bits, for twice the rate on tensor cores"
+    eight_bit = {"eight_bit": [_GEMV, KernelChoice("eight_bit_gemm", reason)]}
+    if "experts" in choices:
+        eight_bit["experts"] = [choices["experts"][0], KernelChoice("eight_bit_experts", reason)]
+    if "routed_experts" in choices:
+        eight_bit["routed_experts"] = [KernelChoice("eight_bit_routes", reason)]
+    return {role: each[-1:] if always else each for role, each in eight_bit.items()}

@@ -15,7 +15,7 @@ def make(tokens, count, routed, top_k, hidden, inner, dtype):
     down = randn(len(routed), hidden, inner, dtype=dtype, scale=inner**-0.5)
     load, rows = torch.zeros(count, dtype=torch.int64, device=DEVICE), ints(range(tokens))
     rows[1:2] = -1
-    layer = Experts(router, gate_up, down, routed, top_k, True, "silu", 0.5, load)
+    layer = Experts(router, [gate_up], [down], routed, top_k, True, "silu", 0.5, load)
     return randn(tokens, hidden, dtype=dtype).sign(), layer, rows
 
 
@@ -40,7 +40,8 @@ def test_parcels_match_the_twin_and_come_back_as_the_whole_layers_result(
     for parcels, held in zip(
         got.parcels[sent].split(tokens if padded else got.counts.tolist()), split(len(routed), lanes), strict=True
     ):
-        there = layer._replace(gate_up=layer.gate_up[held.start : held.stop], down=layer.down[held.start : held.stop])
+        cut = slice(held.start, held.stop)
+        there = layer._replace(gate_up=[layer.gate_up[0][cut]], down=[layer.down[0][cut]])
         states, routes = unpack(parcels, hidden, top_k)
         returned.append(follow_grouped_routes(states, there, routes) if len(parcels) else states)
     returned = torch.cat(returned)

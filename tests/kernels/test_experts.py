@@ -42,7 +42,7 @@ def check(kernel, tokens, count, held, top_k, hidden, inner, dtype, fused):
     # Signs normalize to themselves, so no rounding can send a token to another expert than the twin's.
     arguments = (
         randn(tokens, hidden, dtype=dtype).sign() * 2,
-        Experts(router, gate_up, down, held, top_k, fused, "silu", 0.5),
+        Experts(router, [gate_up], [down], held, top_k, fused, "silu", 0.5),
         rows,
         Norm(randn(hidden, dtype=dtype), 0.0) if fused else None,
         randn(tokens, hidden, dtype=dtype, scale=0.05) if fused else None,

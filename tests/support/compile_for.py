@@ -86,7 +86,7 @@ def make_runner(capability, options):
     sizes = plan.peer_tokens, shape.hidden, dtype
     memory = torch.empty(mailbox_bytes(grid.parts, *sizes), dtype=torch.uint8, device="meta")
     links.parts.mailbox = open_mailbox(memory, [0] * grid.parts, 0, *sizes, 1) if plan.peer_tokens else None
-    weights = Weights(SimpleNamespace(has=bool, fill=lambda *_: None), torch.device("meta"), dtype)
+    weights = Weights(SimpleNamespace(has_matrix=bool, fill=lambda *_: None), torch.device("meta"), dtype)
     return Runner(Decoder(weights, shape, shard_model(shape, grid)[0], plan.max_model_len), plan, options, links)
 
 

@@ -26,6 +26,8 @@ def exact(value):
     """A float32 copy of the tensors in `value`, for the twin."""
     if isinstance(value, torch.Tensor):
         return value.to(torch.float32 if value.is_floating_point() else value.dtype, copy=True)
+    if isinstance(value, list):
+        return list(map(exact, value))
     return type(value)(*map(exact, value)) if hasattr(value, "_fields") else value
 
 

@@ -136,4 +136,4 @@ def test_a_rank_reads_only_its_slice_and_holds_what_the_planner_counts(tiny, fam
         source = Counting([tiny(family) / "model.safetensors"])
         weights = Weights(source, torch.device("cpu"), torch.float32)
         Decoder(weights, shape, shard, 8)
-        assert source.read <= weights.count == weight_count(shape, shard) < 0.5 * stored
+        assert source.read <= weights.bytes / 4 == weight_count(shape, shard) < 0.5 * stored

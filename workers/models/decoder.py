@@ -7,9 +7,10 @@ from hocket.kernels.linear import Linear
 from hocket.kernels.norm import Norm
 from hocket.kernels.paging import Cache
 from hocket.kernels.rope import Rope
+from hocket.runtime.model.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
-from hocket.workers.models.layers import load_experts, load_norm, rope_angles, split_inputs, split_outputs
+from hocket.workers.models.layers import load_experts, load_mlp, load_norm, load_table, rope_angles, split_inputs, split_outputs
 from hocket.workers.models.residual import Residual
 from hocket.workers.step import Kernels, Step
 from hocket.workers.weights import Part, Weights
@@ -22,7 +23,7 @@ class Attention:
         kv = shape.kv_heads * size, range(shard.kv_heads.start * size, shard.kv_heads.stop * size)
         stacked = (prefix + "q_proj", *q), (prefix + "k_proj", *kv), (prefix + "v_proj", *kv)
         self.norm = load_norm(weights, shape, f"model.layers.{layer}.input_layernorm")
-        self.qkv = split_outputs(weights, shape.hidden, shape.qkv_bias, *stacked)
+        self.qkv = split_outputs(weights, shape, shape.qkv_bias, *stacked)
         self.out = split_inputs(weights, shape, shape.out_bias, prefix + "o_proj", *q)
         gains = (Part(f"{prefix}{name}_norm.weight", (size,)) for name in "qk")
         self.rope = Rope(angles, Norm(weights.tensor((2, size), *gains), shape.norm_eps) if shape.qk_norm else None)
@@ -38,11 +39,8 @@ class Attention:
 
 class Mlp:
     def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, layer: int) -> None:
-        prefix, inner = f"model.layers.{layer}.mlp.", (shape.inner, shard.inner)
-        stacked = (prefix + "gate_proj", *inner), (prefix + "up_proj", *inner)
         self.norm = load_norm(weights, shape, f"model.layers.{layer}.post_attention_layernorm")
-        self.gate_up = split_outputs(weights, shape.hidden, shape.mlp_bias, *stacked)._replace(gate=shape.gate)
-        self.down = split_inputs(weights, shape, shape.mlp_bias, prefix + "down_proj", *inner)
+        self.gate_up, self.down = load_mlp(weights, shape, shard.inner, f"model.layers.{layer}.mlp.")
 
     def __call__(self, x: Residual) -> None:
         x.add_mlp(self.norm, self.gate_up, self.down)
@@ -64,20 +62,18 @@ class Decoder:
     def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, positions: int) -> None:
         self.shape, self.shard, self.device, self.dtype = shape, shard, weights.device, weights.dtype
 
-        def vocabulary(name: str) -> Tensor:
-            part = Part(name, (shape.vocabulary, shape.hidden), (shard.vocabulary,))
-            return weights.tensor((shard.vocabulary_slots, shape.hidden), part)
-
+        shared, embedding = model_schemes(shape).shared, "model.embed_tokens"
         angles, sparse = rope_angles(shape, positions, weights.device), shape.experts.layers if shape.experts else ()
-        if shard.first or (shard.last and shape.tied_head):
-            self.embedding = vocabulary("model.embed_tokens.weight")
+        if shard.first or (shard.last and shared):
+            self.embedding = load_table(weights, shape, shard, embedding, embedding)
         self.layers = [
             (Attention(weights, shape, shard, i, angles), (Mixture if i in sparse else Mlp)(weights, shape, shard, i))
             for i in shard.layers
         ]
         if shard.last:
             self.norm = load_norm(weights, shape, "model.norm")
-            head = self.embedding if shape.tied_head else vocabulary("lm_head.weight")
+            stored = embedding if shape.tied_head else "lm_head"
+            head = self.embedding if shared else load_table(weights, shape, shard, "lm_head", stored)
             self.head = Linear(head, scale=shape.logit_scale, float32=True)
 
     def forward(self, step: Step, incoming: Tensor) -> Tensor:
@@ -90,7 +86,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor, kernels: Kernels, parts: Group) -> Tensor:
         """[tokens, vocabulary] in float32, on every part."""
-        return parts.gather_columns(kernels.head(hidden, self.head))[:, : self.shape.vocabulary]
+        return parts.gather_columns(kernels.logits(hidden, self.head))[:, : self.shape.vocabulary]
 
     def expert_loads(self) -> dict[int, Tensor]:
         """By layer: how many of this lane's tokens were routed to each expert."""

@@ -10,7 +10,7 @@ from hocket.comm.exchange import Exchange
 from hocket.comm.reductions import Finish
 from hocket.kernels.dispatch import unpack
 from hocket.kernels.experts import Experts
-from hocket.kernels.linear import Linear
+from hocket.kernels.linear import Linear, Stack
 from hocket.kernels.norm import Norm
 from hocket.runtime.planning.memory import EXPERT_TOKENS
 from hocket.workers.step import Step
@@ -41,16 +41,19 @@ class Residual:
             half.read(any_norm)
         return self._x
 
-    def project(self, norm: Norm, layer: Linear) -> Tensor:
+    def project(self, norm: Norm, layer: Linear | Stack) -> Tensor:
         return _joined([half.project(norm, layer) for half in self._halves])
 
     def add(self, x: Tensor, layer: Linear) -> None:
         for half, mine in self._cut(x):
             half.add(mine, layer)
 
-    def add_mlp(self, norm: Norm, gate_up: Linear, down: Linear) -> None:
+    def add_mlp(self, norm: Norm, gate_up: Linear | Stack, down: Linear) -> None:
+        gate = None
+        if self._step.kernels.rounds_inputs(down):  # The pass that rounds them can gate them too.
+            gate, gate_up = gate_up.gate, gate_up._replace(gate=None)
         for half in self._halves:
-            half.add(half.project(norm, gate_up), down)
+            half.add(half.project(norm, gate_up), down, gate)
 
     def add_experts(self, norm: Norm, layer: Experts) -> None:
         if self._step.links.lanes.size == 1:
@@ -97,12 +100,12 @@ class _Half:
         """An input, and the norm that it still needs."""
         return (self._x, norm) if self._pending is None else (self.normalized(norm), None)
 
-    def project(self, norm: Norm, layer: Linear) -> Tensor:
+    def project(self, norm: Norm, layer: Linear | Stack) -> Tensor:
         x, prologue = self.read(norm)
-        return self._kernels.dense(x, layer, prologue)
+        return self._kernels.linear(x, layer, prologue)
 
-    def add(self, x: Tensor, layer: Linear) -> None:
-        self.reduce(self._kernels.dense(x, layer, None, self._epilogue))
+    def add(self, x: Tensor, layer: Linear, gate: str | None = None) -> None:
+        self.reduce(self._kernels.linear(x, layer, gate, self._epilogue))
 
     def add_experts(self, norm: Norm, layer: Experts) -> None:
         assert self._kernels.experts

@@ -1,0 +1,207 @@
+"""From packed codes and scales to numbers, inside a kernel. SM is the chip's capability, and 0 in the interpreter."""
+
+import math
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from hocket.kernels.packed import CHUNK, TABLES
+from hocket.kernels.products import load_within
+
+
+@triton.constexpr_function
+def has_nibbles(code: str) -> bool:
+    return code == "int4" or code in TABLES
+
+
+@triton.constexpr_function
+def padded(depth: int) -> int:
+    return -(-depth // CHUNK) * CHUNK
+
+
+@triton.constexpr_function
+def row_words(depth: int, code: str | None) -> int:
+    if code is None:
+        return depth
+    return -(-depth // CHUNK) * {"fp8": CHUNK, "i8": CHUNK, "fp8+4": CHUNK * 3 // 2}.get(code, CHUNK // 4)
+
+
+@triton.constexpr_function
+def _entry(code: str, index: int) -> float:
+    return float(TABLES[code][index])
+
+
+@triton.constexpr_function
+def _shuffle_program(code: str) -> str:
+    """For eight codes. The assembler keeps one copy of the part that finds the lane's own entry."""
+    own = (f"setp.eq.u32 p, lane, {i}; selp.f32 own, {entry:.17f}, own, p;" for i, entry in enumerate(TABLES[code]))
+    fetches = (f"shfl.sync.idx.b32 ${i}, own, ${i + 8}, 31, -1;" for i in range(8))
+    start = ".reg .pred p; .reg .u32 lane; .reg .f32 own; mov.u32 lane, %laneid; and.b32 lane, lane, 15; mov.f32 own, 0.0;"
+    return " ".join(["{", start, *own, *fetches, "}"])
+
+
+@triton.constexpr_function
+def _common(group: int, depth: int) -> int:
+    return math.gcd(group, depth)
+
+
+@triton.constexpr_function
+def _nibbles_program(bfloat: bool) -> str:
+    """Puts each nibble of two words into the mantissa of 128 or 1024, where its lowest bit counts one."""
+    magic = "0x43004300" if bfloat else "0x64006400"
+    steps = (f"shr.u32 t, $4, {4 * j}; lop3.b32 ${j}, t, 0x000F000F, {magic}, 0xEA;" for j in range(4))
+    return "{ .reg .b32 t; " + " ".join(steps) + " }"
+
+
+@triton.constexpr_function
+def _affine_program(bfloat: bool) -> str:
+    """(a + b) * c + d, on pairs."""
+    fma, one = ("fma.rn.bf16x2", "0x3F803F80") if bfloat else ("fma.rn.f16x2", "0x3C003C00")
+    return f"{{ .reg .b32 t; mov.b32 t, {one}; {fma} t, $1, t, $2; {fma} $0, t, $3, $4; }}"
+
+
+@triton.jit
+def _e4m3(codes: tensor, more: tensor, SM: constexpr) -> tensor:
+    """`codes` is int8. `more` may hold four further bits of each mantissa."""
+    if SM >= 89 and more is None:
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    else:
+        bits = codes.to(tl.int32) << 7 & 0xBF80
+        if more is not None:
+            bits |= (more & 15) << 3
+        values = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+    return values
+
+
+@triton.jit
+def look_up(codes: tensor, CODE: constexpr, SM: constexpr) -> tensor:
+    """By the lowest four bits. On a GPU each lane of a warp holds one entry, and a shuffle fetches it."""
+    if SM > 0:
+        values = tl.inline_asm_elementwise(_shuffle_program(CODE), "=&f," * 8 + "r," * 7 + "r", [codes], tl.float32, True, 8)
+    else:
+        values = tl.zeros(codes.shape, tl.float32)
+        for entry in tl.static_range(16):
+            values = tl.where(codes & 15 == entry, _entry(CODE, entry), values)
+    return values
+
+
+@triton.jit
+def widened(x: tensor, SM: constexpr) -> tensor:
+    """In float32. For a pair of bfloat16 that takes two instructions, where the compiler would spend three."""
+    if SM > 0 and x.dtype == tl.bfloat16:
+        x = tl.inline_asm_elementwise("shl.b32 $0, $2, 16; and.b32 $1, $2, -65536;", "=&r,=r,r", [x], tl.float32, True, 2)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def load_bytes(row: tensor, k: tensor, K: constexpr, BK: constexpr, ONCE: constexpr) -> tensor:
+    return load_within(row + k, k, padded(K), BK, ONCE)
+
+
+@triton.jit
+def byte_values(codes: tensor, row: tensor, k: tensor, K: constexpr, CODE: constexpr, SM: constexpr) -> tensor:
+    """The values of 8-bit codes from columns `k`, which run in eights along the last axis."""
+    if CODE == "i8":  # Through the mantissa of 2 ** 23, as a conversion is slower.
+        values = (codes.to(tl.uint8).to(tl.int32) ^ 0x4B000080).to(tl.float32, bitcast=True) - (2.0**23 + 128)
+    elif CODE == "fp8":
+        values = _e4m3(codes, None, SM)
+    else:
+        nibbles = (row + padded(K)).to(tl.pointer_type(tl.int32))
+        values = _e4m3(codes, tl.load(nibbles + tl.minimum(k // 8, padded(K) // 8 - 1)) >> k % 8 * 4, SM)
+    return values
+
+
+@triton.jit
+def _scale_index(rows: tensor, k: tensor, K: constexpr, GROUP: constexpr, SPAN: constexpr) -> tensor:
+    GROUPS: constexpr = (K + GROUP - 1) // GROUP
+    return (rows if SPAN == 1 else rows.to(tl.int32) // SPAN) * GROUPS + tl.minimum(k // GROUP, GROUPS - 1)
+
+
+@triton.jit
+def warm_scales(
+    scales: tensor, zeros: tensor, rows: tensor, k: tensor,
+    K: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
+) -> None:  # fmt: skip
+    """Starts fetching the scales from column `k` on, which a pipeline of weights would otherwise stall on."""
+    if scales is not None and SM > 0:
+        at = _scale_index(rows, k, K, GROUP, SPAN)
+        tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [scales + at], tl.int32, False, 1)
+        if zeros is not None:
+            tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [zeros + at], tl.int32, False, 1)
+
+
+@triton.jit
+def load_scales(
+    scales: tensor, zeros: tensor, rows: tensor, k: tensor,
+    K: constexpr, CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
+) -> tuple[tensor, tensor, tensor]:  # fmt: skip
+    """For the weights at `rows` and columns `k`, which are `scale * (value - zero) + bias`."""
+    scale, zero, bias = 1.0, 8.0 if CODE == "int4" else 0.0, 0.0
+    if scales is not None:
+        at = _scale_index(rows, k, K, GROUP, SPAN)
+        scale = tl.load(scales + at)
+        if scale.dtype == tl.int8:
+            scale = _e4m3(scale, None, SM)
+        elif scale.dtype == tl.uint8:
+            scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+        scale = scale.to(tl.float32)
+        if zeros is not None:
+            LOWEST: constexpr = -128.0 if CODE == "i8" else 0.0
+            if zeros.dtype.element_ty == tl.uint8:
+                zero = (tl.load(zeros + at).to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 - LOWEST)
+            else:
+                zero, bias = LOWEST, tl.load(zeros + at).to(tl.float32)
+    return scale, zero, bias
+
+
+@triton.jit
+def _in_order(p0: tensor, p1: tensor, p2: tensor, p3: tensor) -> tensor:
+    """[BN, BK] from what each nibble of [BN, BK / 4] words stands for. No number leaves its register."""
+    BN: constexpr = p0.shape[0]
+    WORDS: constexpr = p0.shape[1]
+    joined = tl.reshape(tl.join(tl.join(p0, p2), tl.join(p1, p3)), (BN, WORDS // 8, 8, 4))
+    return tl.reshape(tl.permute(joined, (0, 1, 3, 2)), (BN, 4 * WORDS))
+
+
+@triton.jit
+def _spread(x: tensor, BK: constexpr, DTYPE: constexpr) -> tensor:
+    """One number for each of BK columns, from one for each run of them."""
+    x = tl.cast(x, DTYPE)
+    if len(x.shape) > 0:
+        if x.shape[1] > 1:
+            x = tl.reshape(tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], BK // x.shape[1])), (x.shape[0], BK))
+    return x
+
+
+@triton.jit
+def unpack_tile(
+    weight: tensor, scales: tensor, zeros: tensor, rows: tensor, start: tensor, K: constexpr, BK: constexpr,
+    DTYPE: constexpr, CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
+) -> tensor:  # fmt: skip
+    """[rows, BK] weights from column `start`, a multiple of BK, before their gains. Past K they are anything finite."""
+    RUN: constexpr = _common(GROUP, BK)
+    runs, row = start + tl.arange(0, BK // RUN)[None, :] * RUN, weight + rows[:, None] * row_words(K, CODE)
+    scale, zero, bias = load_scales(scales, zeros, rows[:, None], runs, K, CODE, GROUP, SPAN, SM)
+    if has_nibbles(CODE):
+        at = start // BK * (BK // 4) + tl.arange(0, BK // 4)[None, :]
+        words = load_within(row + at, at, row_words(K, CODE), BK // 4)
+    if CODE == "int4" and SM > 0 and DTYPE != tl.float32:
+        BFLOAT: constexpr = DTYPE == tl.bfloat16
+        p0, p1, p2, p3 = tl.inline_asm_elementwise(
+            _nibbles_program(BFLOAT), "=&r,=&r,=&r,=&r,r", [words], (DTYPE.value,) * 4, True, 2
+        )
+        offset = _spread(-zero - (128 if BFLOAT else 1024), BK, DTYPE)
+        terms = [_in_order(p0, p1, p2, p3), offset, _spread(scale, BK, DTYPE), _spread(bias, BK, DTYPE)]
+        tile = tl.inline_asm_elementwise(_affine_program(BFLOAT), "=r,r,r,r,r", terms, DTYPE.value, True, 2)
+    else:
+        if has_nibbles(CODE):
+            wide = words.to(tl.uint16).to(tl.int32)
+            codes = _in_order(wide, wide >> 4, wide >> 8, wide >> 12)
+            values = (codes & 15).to(tl.float32) if CODE == "int4" else look_up(codes, CODE, SM)
+        else:
+            k = start + tl.arange(0, BK)[None, :]
+            values = byte_values(load_bytes(row, k, K, BK, False), row, k, K, CODE, SM)
+        values = (values - _spread(zero, BK, tl.float32)) * _spread(scale, BK, tl.float32)
+        tile = (values if zeros is None else values + _spread(bias, BK, tl.float32)).to(DTYPE)
+    return tile

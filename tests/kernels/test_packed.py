@@ -1,0 +1,129 @@
+import pytest
+import torch
+
+from hocket.kernels.embedding import embed, embed_twin
+from hocket.kernels.experts import Experts, follow_each_route, follow_grouped_routes, follow_grouped_routes_twin
+from hocket.kernels.linear import (
+    Linear,
+    cublas_gemm,
+    eight_bit_gemm,
+    eight_bit_gemm_twin,
+    gemv,
+    linear_twin,
+    skinny_gemm,
+)
+from hocket.kernels.norm import Norm
+from hocket.kernels.packed import dense_weight
+from hocket.kernels.paging import Tokens
+from hocket.kernels.routing import route_twin
+from hocket.workers.packing import join
+from support.packed import EIGHT_BITS, SCHEMES, random_packed
+from support.tensors import GPU, assert_close, every_dtype, exact, ints, on_gpu, randn
+
+HALF = torch.bfloat16 if GPU else torch.float32
+# A code that lies between two neighbours may be rounded either way, so 8-bit activations agree as bfloat16 does.
+ROUNDED = torch.bfloat16
+
+
+def check(kernel, name, tokens, outputs, inputs, dtype, gated):
+    """Either a normalized, gated layer with a bias, or one that adds to the residual."""
+    weight = random_packed(name, outputs * (1 + gated), inputs, dtype)
+    layer = Linear(weight, randn(2 * outputs, dtype=dtype), "silu") if gated else Linear(weight, scale=0.5)
+    before = Norm(randn(inputs, dtype=dtype), 0.01) if gated else "silu" if kernel is eight_bit_gemm else None
+    x = randn(tokens, inputs * (2 if before == "silu" else 1), dtype=dtype, scale=2)
+    arguments = x, layer, before, None if gated else randn(tokens, outputs, dtype=dtype, scale=0.1)
+    expected = (eight_bit_gemm_twin if kernel is eight_bit_gemm else linear_twin)(*map(exact, arguments))
+    assert_close(kernel(*arguments), expected, ROUNDED if kernel is eight_bit_gemm else dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize(
+    ("kernel", "tokens", "outputs", "inputs", "gated"),
+    [(gemv, 1, 21, 1100, True), (skinny_gemm, 3, 140, 200, False), (cublas_gemm, 5, 11, 600, True)],
+)
+def test_weight_only_kernels_match_the_twin_on_ragged_shapes(kernel, name, tokens, outputs, inputs, gated, dtype):
+    check(kernel, name, tokens, outputs, inputs, dtype, gated)
+
+
+@pytest.mark.parametrize("name", ["int4", "fp8-blocks", "fp8-residual"])
+@pytest.mark.parametrize(("kernel", "tokens", "inputs"), [(gemv, 1, 8320), (skinny_gemm, 3, 1024)])
+def test_a_depth_that_is_looped_over_or_split_matches_the_twin(kernel, name, tokens, inputs):
+    check(kernel, name, tokens, 20, inputs, HALF, gated=False)
+
+
+@every_dtype
+@pytest.mark.parametrize("name", EIGHT_BITS)
+@pytest.mark.parametrize(("tokens", "outputs", "inputs", "gated"), [(3, 70, 200, True), (5, 128, 1024, False)])
+def test_eight_bit_activations_match_the_twin(name, tokens, outputs, inputs, gated, dtype):
+    check(eight_bit_gemm, name, tokens, outputs, inputs, dtype, gated)
+
+
+def test_integers_are_summed_exactly_past_the_range_of_a_floats_mantissa():
+    weight = random_packed("int8", 16, 4096, HALF)
+    weight.data.fill_(127)[:, 2048:] = -127
+    weight.data[:, -1] = -126
+    weight.gains.fill_(1)
+    x = torch.full((2, 4096), 127, dtype=HALF, device=weight.data.device)
+    assert eight_bit_gemm(x, Linear(weight, float32=True)).unique().tolist() == pytest.approx([127], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["affine-4", "affine-8", "nvfp4"])
+def test_a_packed_embedding_matches_the_twin(name):
+    weight, ids = random_packed(name, 9, 200, HALF), ints([[3, 4, 12, 13, 7]])
+    arguments = ids, Tokens(ints([0, 0, 0, 0, -1]), ints(range(5)), None), weight, 4, 0.5
+    expected = embed_twin(*arguments)
+    assert expected.any(1).tolist() == [False, True, True, False, False]
+    assert_close(embed(*arguments), expected, HALF)
+
+
+def check_experts(kernel, names, tokens, top_k, hidden, inner, eight_bits=False):
+    """`names` has a scheme, or None, and a number of experts for each run. Two more experts are another rank's."""
+
+    def bank(rows, inputs):
+        runs = [join([random_packed(name or "int8", rows, inputs, HALF) for _ in range(n)], True) for name, n in names]
+        dense = [torch.stack([dense_weight(run[e], HALF) for e in range(len(run))]) for run in runs if len(runs) > 1]
+        return [run if name else dense[i] for i, (run, (name, _)) in enumerate(zip(runs, names, strict=True))]
+
+    held = range(1, 1 + sum(count for _, count in names))
+    router = Linear(randn(len(held) + 2, hidden, dtype=HALF))
+    layer = Experts(router, bank(2 * inner, hidden), bank(hidden, inner), held, top_k, True, "silu", 0.5)
+    routes = route_twin(randn(tokens, len(held) + 2, dtype=torch.float32), ints(range(tokens)), top_k, True, held)
+    x, options = randn(tokens, hidden, dtype=HALF), dict(eight_bits=True) if eight_bits else {}
+    expected = follow_grouped_routes_twin(exact(x), exact(layer), routes, **options)
+    got = kernel(x, layer, routes, **options)
+    if eight_bits:  # Two roundings in a row: the kernel is much nearer to its twin than either is to 16 bits.
+        unrounded = follow_grouped_routes_twin(exact(x), exact(layer), routes)
+        assert (got - expected).norm() < 0.7 * (unrounded - expected).norm() < 0.1 * expected.norm()
+    else:
+        assert_close(got, expected, HALF)
+
+
+@pytest.mark.parametrize("name", ["int4", "act-order", "nvfp4", "fp8-blocks", "affine-8"])
+@pytest.mark.parametrize(("kernel", "tokens"), [(follow_each_route, 1), (follow_grouped_routes, 5)])
+def test_quantized_experts_match_the_twin(kernel, name, tokens):
+    check_experts(kernel, [(name, 3)], tokens, 3, 136, 40)
+
+
+@pytest.mark.parametrize("name", EIGHT_BITS)
+def test_experts_with_eight_bit_activations_match_the_twin(name):
+    check_experts(follow_grouped_routes, [(name, 3)], 5, 3, 256, 128, eight_bits=True)
+
+
+def test_a_bank_of_mixed_formats_matches_the_twin():
+    check_experts(follow_each_route, [("fp8", 1), (None, 2), ("act-order", 2)], 4, 3, 136, 40)
+
+
+@pytest.mark.parametrize("name", ["w4a16", "int4", "nvfp4", "nf4", "fp8", "fp8-blocks", "int8", "fp8-residual"])
+@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(12288, 4096, True), (4096, 12288, False)])
+@pytest.mark.parametrize("tokens", [on_gpu(1), on_gpu(16), on_gpu(200), on_gpu(2100)])
+def test_real_shapes_match_the_twin(name, tokens, outputs, inputs, gated):
+    kernel = eight_bit_gemm if name in EIGHT_BITS else skinny_gemm if tokens <= 256 else cublas_gemm
+    check(gemv if tokens == 1 else kernel, name, tokens, outputs, inputs, HALF, gated)
+
+
+@pytest.mark.parametrize("name", ["w4a16", "fp8-blocks"])
+@pytest.mark.parametrize("tokens", [on_gpu(1), on_gpu(16), on_gpu(256), on_gpu(4096)])
+def test_real_experts_match_the_twin(name, tokens):
+    kernel = follow_each_route if tokens == 1 else follow_grouped_routes
+    check_experts(kernel, [(name, 126)], tokens, 8, 2048, 768, eight_bits=name in EIGHT_BITS and tokens > 1)

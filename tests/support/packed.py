@@ -1,0 +1,31 @@
+"""Random quantized weights in every layout that the kernels tell apart."""
+
+import torch
+
+from hocket.runtime.model.schemes import AT_LOAD, Scheme
+from hocket.workers.packing import pack
+from hocket.workers.quantizers import quantize
+from support.tensors import DEVICE
+
+SCHEMES = AT_LOAD | {
+    "w4a16": Scheme("int4", 128),
+    "act-order": Scheme("int4", 64, zero="integer", shuffled=True),
+    "int4-rows": Scheme("int4", zero="integer"),
+    "int4-by-16": Scheme("int4", 16, zero="integer"),
+    "affine-4": Scheme("int4", 32, zero="float"),
+    "affine-8": Scheme("int8", 64, zero="float"),
+    "w8a16": Scheme("int8", 96, zero="integer"),
+    "fp8-blocks": Scheme("fp8", 128, 128, "32", activations=True),
+    "mxfp4": Scheme("e2m1", 32, scale="e8m0"),
+    "nf4": Scheme("nf4", 64, scale="fixed"),
+    "fp4": Scheme("fp4", 64, scale="32"),
+}
+EIGHT_BITS = [name for name, scheme in SCHEMES.items() if scheme.activations]
+
+
+def random_packed(name, outputs, inputs, dtype):
+    """Rows and stretches of columns differ in size, so that a scale from the wrong place shows."""
+    rows = torch.rand(outputs, 1, device=DEVICE) + 0.3
+    columns = (torch.rand(inputs // 16 + 1, device=DEVICE) + 0.3).repeat_interleave(16)[:inputs]
+    weight = torch.randn(outputs, inputs, device=DEVICE) * rows * columns * inputs**-0.5
+    return pack(quantize(weight, SCHEMES[name], dtype), range(outputs), range(inputs), DEVICE, dtype)
