@@ -47,8 +47,7 @@ def _round_scales(scales: Tensor, scheme: Scheme, dtype: torch.dtype) -> tuple[T
 def _nearest(values: Tensor, code: str) -> Tensor:
     if code == "fp8":
         return values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
-    if code == "fp8+4":  # A 256th of an FP8 number has the same bits in float16, and seven more of mantissa.
-        bits = (values.abs().clamp(max=448) / 256).half().view(torch.int16)
-        return bits + 3 + (bits >> 3 & 1) >> 3 | (values < 0).short() << 11
+    if code == "fp8+4":  # Scaled so, an FP8 number has the same exponent in bfloat16, and four more bits of mantissa.
+        return (values.abs().clamp(max=448) * 2.0**-120).bfloat16().view(torch.int16) | (values < 0).short() << 11
     table, codes = torch.tensor(TABLES[code], device=values.device).sort()
     return codes.to(torch.uint8)[torch.bucketize(values, (table[1:] + table[:-1]) / 2, out_int32=True)]
