@@ -1,10 +1,17 @@
-"""An LLM whose controller and one worker are threads of the test's process: quick to start, and open to patches."""
+"""An LLM whose controller and workers are threads of the test's process: quick to start, and open to patches."""
 
+import datetime
+import functools
 import socket
 import threading
 from unittest import mock
 
+import torch
+import torch.distributed as dist
+
 from hocket import LLM
+from hocket.comm.group import Group
+from hocket.comm.links import World
 from hocket.launch.jobs import run_controller, run_worker
 from support.processes import wait_for
 
@@ -13,9 +20,10 @@ class ThreadLauncher:
     def __init__(self, deployment):
         listener = socket.create_server(("127.0.0.1", 0))
         self._address = listener.getsockname()
+        ranks = range(deployment.options.grid.ranks)
         jobs = (
-            lambda: run_controller(deployment, listener),
-            lambda: run_worker(deployment, 0, "127.0.0.1", self._address),
+            functools.partial(run_controller, deployment, listener),
+            *(functools.partial(run_worker, deployment, rank, "127.0.0.1", self._address) for rank in ranks),
         )
         self._threads = [threading.Thread(target=job, daemon=True) for job in jobs]
         for thread in self._threads:
@@ -35,10 +43,41 @@ class ThreadLauncher:
             thread.join(2)
 
 
+class ThreadWorld:
+    """torch has one world a process, so these gloo groups belong to none. Pipeline stages need real processes."""
+
+    links = World.links
+
+    def __init__(self, store, rank, size, _address, listener, interface, *_):
+        self._store, self._rank, self._size, self._interface, self._groups = store, rank, size, interface, 0
+        if listener:
+            listener.close()
+
+    def barrier(self):
+        self.group([range(self._size)]).handle.barrier().wait()
+
+    def group(self, choices):
+        self._groups += 1
+        ranks = next((ranks for ranks in choices if self._rank in ranks), ())
+        if len(ranks) < 2:
+            return Group()
+        options, place = dist.ProcessGroupGloo._Options(), ranks.index(self._rank)
+        options._devices = [dist.ProcessGroupGloo.create_device(interface=self._interface)]
+        options._timeout = datetime.timedelta(seconds=120)
+        store = dist.PrefixStore(f"{self._groups} {ranks[0]}", self._store)
+        handle, kind = dist.ProcessGroup(store, place, len(ranks)), dist.ProcessGroup.BackendType.GLOO
+        handle._set_default_backend(kind)
+        handle._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, place, len(ranks), options))
+        return Group(place, len(ranks), handle)
+
+
 def wait_until_idle(llm):
     wait_for(lambda: (stats := llm._frontend.stats).running == stats.waiting == stats.used_pages == 0)
 
 
 def threaded_llm(model, **options):
-    with mock.patch("hocket.launch.replica.LocalLauncher", ThreadLauncher):
-        return LLM(model, **{"device": "cpu", "page_size": 16, "recovery_timeout": 0} | options)
+    with (
+        mock.patch("hocket.launch.replica.LocalLauncher", ThreadLauncher),
+        mock.patch("hocket.workers.member.join_world", functools.partial(ThreadWorld, dist.HashStore())),
+    ):
+        return LLM(model, **{"device": "cpu", "launcher": "local", "page_size": 16, "recovery_timeout": 0} | options)
