@@ -4,23 +4,25 @@ import collections
 import functools
 from typing import NamedTuple
 
-from msgspec.structs import astuple
-
 from hocket.runtime.model.schemes import Scheme
 from hocket.runtime.model.shape import ModelShape
+
+
+class MlpSchemes(NamedTuple):
+    gate: Scheme | None
+    up: Scheme | None
+    down: Scheme | None
 
 
 class LayerSchemes(NamedTuple):
     """A matrix without a scheme is held in the model's dtype."""
 
-    sparse: bool  # whether the last three are of experts
+    sparse: bool  # whether its MLPs are experts
     q: Scheme | None
     k: Scheme | None
     v: Scheme | None
     out: Scheme | None
-    gate: Scheme | None
-    up: Scheme | None
-    down: Scheme | None
+    mlps: tuple[tuple[MlpSchemes, frozenset[int]], ...]  # each with the experts that are held so
 
 
 class ModelSchemes(NamedTuple):
@@ -43,13 +45,18 @@ def model_schemes(shape: ModelShape) -> ModelSchemes:
 
 
 def _layer_schemes(shape: ModelShape, layer: int) -> LayerSchemes:
-    """A layer's experts are held as one bank, so the first stands for all."""
-    mlp, sparse = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"], False
-    if shape.experts and layer in shape.experts.layers:
-        _, gate, up, down = astuple(shape.experts.spellings[0])
-        mlp, sparse = [name.format(0).removesuffix(".weight") for name in (gate, up or gate, down)], True
-    modules = [*(f"self_attn.{name}_proj" for name in "qkvo"), *mlp]
-    return LayerSchemes(sparse, *(_scheme(shape, f"model.layers.{layer}.{module}") for module in modules))
+    prefix = f"model.layers.{layer}."
+    q, k, v, out = (_scheme(shape, f"{prefix}self_attn.{name}_proj") for name in "qkvo")
+    if not (shape.experts and layer in shape.experts.layers):
+        mlp = MlpSchemes(*(_scheme(shape, f"{prefix}mlp.{name}_proj") for name in ("gate", "up", "down")))
+        return LayerSchemes(False, q, k, v, out, ((mlp, frozenset({0})),))
+    names, alike = shape.experts.spellings[0], collections.defaultdict(list)
+    modules = [prefix + name.removesuffix(".weight") for name in (names.gate, names.up or names.gate, names.down)]
+    for expert in range(shape.experts.count):
+        gate, up, down = (_scheme(shape, module.format(expert)) for module in modules)
+        # An expert's gate and up are one matrix, which is unpacked if they differ.
+        alike[MlpSchemes(gate, up, down) if gate == up else MlpSchemes(None, None, down)].append(expert)
+    return LayerSchemes(True, q, k, v, out, tuple((mlp, frozenset(experts)) for mlp, experts in alike.items()))
 
 
 def _scheme(shape: ModelShape, module: str) -> Scheme | None:

@@ -51,7 +51,7 @@ def _split_heads(shape: ModelShape, ranks: int) -> list[tuple[range, range]]:
 def _split_inner(shape: ModelShape, total: int, parts: int, sparse: bool) -> list[range]:
     """Whole groups and blocks of scales, where every rank can have some."""
     layers = (layer for layer in model_schemes(shape).layers if layer.sparse == sparse)
-    schemes = [scheme for layer in layers for scheme in (layer.gate, layer.up, layer.down) if scheme]
+    schemes = [scheme for layer in layers for mlp, _ in layer.mlps for scheme in mlp if scheme]
     if not schemes:
         return split(total, parts, 64)
     whole = math.lcm(*(size for scheme in schemes if scheme.group for size in (scheme.group, scheme.span)))
@@ -65,11 +65,13 @@ def _broken_groups(shape: ModelShape, parts: int, by_expert: bool) -> Iterator[s
         cuts = []
         if layer.out:
             cuts += [("attention", layer.out, q.start * shape.head_size) for q, _ in _split_heads(shape, parts)]
-        if layer.down and not (layer.sparse and by_expert):
+        downs = [mlp.down for mlp, _ in layer.mlps if mlp.down]
+        if downs and not (layer.sparse and by_expert):
             name, total = (
                 ("each expert", shape.experts.inner) if shape.experts and layer.sparse else ("the MLP", shape.inner)
             )
-            cuts += [(name, layer.down, cut.start) for cut in _split_inner(shape, total, parts, layer.sparse)]
+            inners = _split_inner(shape, total, parts, layer.sparse)
+            cuts += [(name, down, cut.start) for down in downs for cut in inners]
         for name, scheme, column in cuts:
             if scheme.group and column % scheme.group and column % LEAST_GROUP:
                 yield f"{name} at channel {column}, inside a group of {scheme.group} quantized weights"

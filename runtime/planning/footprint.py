@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from hocket.runtime.model.layer_schemes import model_schemes
 from hocket.runtime.model.schemes import Scheme
 from hocket.runtime.model.shape import ModelShape
-from hocket.runtime.model.sharding import Shard
+from hocket.runtime.model.sharding import LEAST_GROUP, Shard
 
 
 class Held(NamedTuple):
@@ -26,6 +28,15 @@ class Held(NamedTuple):
         return round(self.numbers * self.scheme.bits(self.inputs) / 8) if self.scheme else self.numbers * itemsize
 
 
+def _padded(held: Held, all_inputs: int) -> Held:
+    """With act-order, a rank's heads have some of every group. Each piece is padded, by half a run on average."""
+    if not (held.scheme and held.scheme.shuffled) or held.inputs == all_inputs:
+        return held
+    groups, run = -(-all_inputs // held.scheme.group), min(held.scheme.group, LEAST_GROUP)
+    inputs = max(groups * run, held.inputs + groups * run // 2)
+    return held._replace(scheme=replace(held.scheme, group=run), inputs=inputs)
+
+
 def held_weights(shape: ModelShape, shard: Shard) -> Iterator[Held]:
     schemes, hidden = model_schemes(shape), shape.hidden
     queries, keys = len(shard.heads) * shape.head_size, len(shard.kv_heads) * shape.head_size
@@ -35,17 +46,19 @@ def held_weights(shape: ModelShape, shard: Shard) -> Iterator[Held]:
             continue
         for scheme, outputs in (layer.q, queries), (layer.k, keys), (layer.v, keys):
             yield Held("dense", scheme, outputs, hidden, layers)
-        yield Held("dense", layer.out, hidden, queries, layers)
+        yield _padded(Held("dense", layer.out, hidden, queries, layers), shape.heads * shape.head_size)
         role: Literal["dense", "experts"]
         if shape.experts and layer.sparse:
-            role, inner, copies = "experts", len(shard.expert_inner), layers * len(shard.experts)
+            role, inner, mine = "experts", len(shard.expert_inner), shard.experts
             yield Held("plain", None, 1, plain + shape.experts.count * hidden, layers)
         else:
-            role, inner, copies = "dense", len(shard.inner), layers
+            role, inner, mine = "dense", len(shard.inner), range(1)
             yield Held("plain", None, 1, plain + (2 * inner + hidden) * shape.mlp_bias, layers)
-        yield Held(role, layer.gate, inner, hidden, copies)
-        yield Held(role, layer.up, inner, hidden, copies)
-        yield Held(role, layer.down, hidden, inner, copies)
+        for mlp, experts in layer.mlps:
+            copies = layers * len(experts.intersection(mine))
+            yield Held(role, mlp.gate, inner, hidden, copies)
+            yield Held(role, mlp.up, inner, hidden, copies)
+            yield Held(role, mlp.down, hidden, inner, copies)
     if shard.first and not (shard.last and schemes.shared):
         yield Held("embedding", schemes.embedding, shard.vocabulary_slots, hidden)
     if shard.last:

@@ -79,8 +79,8 @@ def _dequantized(shape: ModelShape, shard: Shard, eight_bit: frozenset[Code]) ->
     queries, keys, widths = len(shard.heads) * shape.head_size, len(shard.kv_heads) * shape.head_size, [0]
     for layer, numbers in model_schemes(shape).layers.items():
         fused = [(queries + 2 * keys, (layer.q, layer.k, layer.v)), (queries, (layer.out,))]
-        if not layer.sparse:
-            fused += [(2 * len(shard.inner), (layer.gate, layer.up)), (len(shard.inner), (layer.down,))]
+        for mlp, _ in () if layer.sparse else layer.mlps:
+            fused += [(2 * len(shard.inner), (mlp.gate, mlp.up)), (len(shard.inner), (mlp.down,))]
         if not numbers.isdisjoint(shard.layers):
             widths += [width for width, schemes in fused if any(s and not is_eight_bit(s, eight_bit) for s in schemes)]
     return max(widths) * shape.hidden
