@@ -28,7 +28,9 @@ class Matrices:
     def stack(self, *parts: Part) -> list[Weight]:
         """The parts one below the other: in one piece, unless the checkpoint holds them in different ways."""
         if not self._quantization:
-            return [self._weights.tensor((sum(len(part.ranges[-2]) for part in parts), len(parts[0].ranges[-1])), *parts)]
+            return [
+                self._weights.tensor((sum(len(part.ranges[-2]) for part in parts), len(parts[0].ranges[-1])), *parts)
+            ]
         return [self._weights.keep(piece) for piece in self._stack(parts)]
 
     def table(self, part: Part, rows: int, name: str) -> Weight:
@@ -55,7 +57,7 @@ class Matrices:
         stored, cut = self._stored(down), down.ranges[-1]
         if stored is None or stored.groups is None or not all(map(self._stored, sources)):
             return cut
-        return stored.groups.argsort(stable=True)[cut.start : cut.stop]
+        return stored.groups.argsort(stable=True).narrow(0, cut.start, len(cut))
 
     def _stack(self, parts: Sequence[Part]) -> list[Weight]:
         def kind(weight: Weight) -> object:

@@ -23,12 +23,13 @@ def pack(stored: Stored, rows: Cut, columns: Cut, device: torch.device, dtype: t
     blocks = _every(rows, span, scheme.span if scheme.group else 1)
 
     def cut(x: Tensor) -> Tensor:
-        """One row may stand for all."""
-        return _take(_take(x, 0, blocks if len(x) > 1 else range(1)).to(device), 1, groups).expand(len(blocks), -1)
+        """One row may stand for all. The result is a copy, since a view would keep what other ranks hold."""
+        mine = _take(_take(x, 0, blocks if len(x) > 1 else range(1)).to(device), 1, groups)
+        return mine.expand(len(blocks), -1).clone(memory_format=torch.contiguous_format)
 
     e4m3 = scheme.scale == "e4m3" and bool(scheme.group)
     scales = cut(stored.scales.to(torch.float8_e4m3fn).view(torch.int8) if e4m3 else stored.scales)
-    zeros = None if stored.zeros is None else cut(stored.zeros).contiguous()
+    zeros = None if stored.zeros is None else cut(stored.zeros)
     if isinstance(stored.gain, Tensor):
         gains = _take(stored.gain, 0, rows)[:, 0].clone()
     elif e4m3 or stored.gain != 1:
@@ -43,7 +44,7 @@ def pack(stored: Stored, rows: Cut, columns: Cut, device: torch.device, dtype: t
         scales = (scales / gains[:, None]).round().short()
     eight_bits = scheme.activations and zeros is None and order is None and group >= CHUNK and group.bit_count() == 1
     order = None if order is None else order.to(device, torch.int32)
-    return Packed(scheme.code, len(columns), dtype, data, scales.contiguous(), zeros, gains, order, group, span, eight_bits)
+    return Packed(scheme.code, len(columns), dtype, data, scales, zeros, gains, order, group, span, eight_bits)
 
 
 def _arrange(stored: Stored, columns: Cut) -> tuple[Tensor | None, Cut, int]:

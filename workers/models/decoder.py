@@ -10,7 +10,15 @@ from hocket.kernels.rope import Rope
 from hocket.runtime.model.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
-from hocket.workers.models.layers import load_experts, load_mlp, load_norm, load_table, rope_angles, split_inputs, split_outputs
+from hocket.workers.models.layers import (
+    load_experts,
+    load_mlp,
+    load_norm,
+    load_table,
+    rope_angles,
+    split_inputs,
+    split_outputs,
+)
 from hocket.workers.models.residual import Residual
 from hocket.workers.step import Kernels, Step
 from hocket.workers.weights import Part, Weights
