@@ -143,7 +143,7 @@ def follow_each_route(
 def _grouped_gemm(
     x: tensor, x_scales: tensor, pairs: tensor, counts: tensor, out: tensor, tokens: tensor,
     N: constexpr, K: constexpr, E: constexpr, PAIRS_PER_INPUT: constexpr, STRIDE: constexpr,
-    BE: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr,
+    BE: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, STAGES: constexpr, GATE: constexpr,
     weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -165,8 +165,9 @@ def _grouped_gemm(
             product = tile_product(x + inputs * STRIDE, weight + rows * K, K, BK)
         else:
             product = packed_tile_product(
-                x, x_scales, inputs, weight, scales, zeros, gains, rows, 0, K, K, STRIDE, BK, CODE, GROUP, SPAN, SM
-            )
+                x, x_scales, inputs, weight, scales, zeros, gains, rows, 0,
+                K, K, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
+            )  # fmt: skip
         store_product(product, out + pair[:, None] * N, m[:, None] < count, block, 1.0, N, GATE, False)
 
 
@@ -215,8 +216,9 @@ def _multiply_groups(
         most_tiles, mine = min(pairs, pairs // tile.m + held), (part[first:] if first else part for part in groups)
         _grouped_gemm[(most_tiles * tile.blocks(rows),)](
             inputs, scales, *mine, out, len(routes.experts), out.shape[1], depth_of(weight), held,
-            pairs // len(inputs), inputs.stride(0), triton.next_power_of_2(held), tile.m, tile.n, tile.k, epilogue,
-            num_warps=tile.warps, num_stages=tile.stages, **weight_arguments(weight), **dependent_launch(x.device),
+            pairs // len(inputs), inputs.stride(0), triton.next_power_of_2(held), tile.m, tile.n, tile.k, tile.stages,
+            epilogue, num_warps=tile.warps, num_stages=tile.stages,
+            **weight_arguments(weight), **dependent_launch(x.device),
         )  # fmt: skip
         first += held
     return out

@@ -96,7 +96,7 @@ def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | No
 def _skinny_gemm(
     x: tensor, x_scales: tensor, bias: tensor, out: tensor, partial: tensor, arrivals: tensor, count: tensor,
     scale: tensor, N: constexpr, K: constexpr, STRIDE: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
-    AHEAD: constexpr, SPLITS: constexpr, GATE: constexpr, ADD: constexpr,
+    STAGES: constexpr, AHEAD: constexpr, SPLITS: constexpr, GATE: constexpr, ADD: constexpr,
     weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -118,7 +118,7 @@ def _skinny_gemm(
     else:
         product = packed_tile_product(
             x, x_scales, live, weight, scales, zeros, gains, rows, split * DEPTH,
-            K, DEPTH, STRIDE, BK, CODE, GROUP, SPAN, SM,
+            K, DEPTH, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
         )  # fmt: skip
     last = True
     if SPLITS > 1:
@@ -184,8 +184,9 @@ def _multiply_tiles(x: Tensor, x_scales: Tensor | None, layer: Linear, tile: Til
     partial = x.new_empty(tiles, blocks, tile.splits, tile.m, tile.n, dtype=torch.float32) if tile.splits > 1 else None
     _skinny_gemm[triton.cdiv(tiles, bands) * tile.splits, blocks, bands](
         x, x_scales, layer.bias, out, partial, _arrivals(x.device), len(x), layer.scale,
-        layer.outputs, depth_of(layer.weight), x.shape[1], tile.m, tile.n, tile.k, tile.ahead, tile.splits, layer.gate,
-        add, num_warps=tile.warps, num_stages=tile.stages, **weight_arguments(layer.weight), **dependent_launch(x.device),
+        layer.outputs, depth_of(layer.weight), x.shape[1], tile.m, tile.n, tile.k, tile.stages, tile.ahead,
+        tile.splits, layer.gate, add, num_warps=tile.warps, num_stages=tile.stages,
+        **weight_arguments(layer.weight), **dependent_launch(x.device),
     )  # fmt: skip
     return out
 
@@ -202,6 +203,30 @@ def cublas_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tens
     else:
         out = F.linear(x, weight, layer.bias)
     return _scale_and_add(gated(out, layer.gate) if layer.gate else out, layer.scale, add_to)
+
+
+def cublas_eight_bit_gemm(x: Tensor, layer: Linear, before: Prologue = None, add_to: Tensor | None = None) -> Tensor:
+    """For many tokens: cuBLAS multiplies FP8. Integers, and scales that it cannot take, stay with our own kernel."""
+    weight = layer.weight
+    assert isinstance(weight, Packed)
+    if (weight_scales := _scales_for_cublas(weight)) is None:
+        return eight_bit_gemm(x, layer, before, add_to)
+    codes, scales = quantize(x, weight, before, for_cublas=True)
+    operands = codes.view(torch.float8_e4m3fn), weight.data.view(torch.float8_e4m3fn).T
+    out = torch._scaled_mm(*operands, scales, weight_scales, out_dtype=x.dtype)[: len(x)]
+    out = out if layer.bias is None else out.add_(layer.bias)
+    return _scale_and_add(gated(out, layer.gate) if layer.gate else out, layer.scale, add_to)
+
+
+def _scales_for_cublas(weight: Packed) -> Tensor | None:
+    """One for each row, or since CUDA 12.9 one for each block of 128 x 128."""
+    if weight.code != "fp8" or weight.dtype == torch.float32 or len(weight) % 16:
+        return None
+    if weight.scales is None:
+        return None if weight.gains is None else weight.gains[None]
+    blocks = weight.group == weight.span == 128 and len(weight) % 128 == 0 and weight.inputs % 512 == 0
+    recent = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
+    return weight.scales.float().T if blocks and recent and weight.gains is None else None
 
 
 def linear_twin(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:

@@ -8,14 +8,15 @@ from hocket.kernels.chip import await_inputs
 from hocket.kernels.products import load_within
 from hocket.kernels.unpacking import (
     byte_values,
+    decode_scales,
     has_nibbles,
     load_bytes,
+    load_residuals,
     load_scales,
     look_up,
     padded,
     row_words,
     unpack_tile,
-    warm_scales,
     widened,
 )
 
@@ -43,8 +44,8 @@ def packed_vector_product(
         if PLANES > 1:
             words = load_within(row + at, at, row_words(K, CODE), BK // 4, True)
         else:
-            words = load_bytes(row, at, K, BK, True)
-        scale, zero, bias = load_scales(scales, zeros, mine, first, K, CODE, GROUP, SPAN, SM)
+            words, residuals = load_bytes(row, at, K, BK, True), load_residuals(row, first[:, :, :, None], K, CODE)
+        stored = load_scales(scales, zeros, mine, first, K, GROUP, SPAN)
         await_inputs(PDL)  # with the first weights on their way; later it returns at once
         products, inputs = -0.0, -0.0
         for plane in tl.static_range(PLANES):
@@ -60,16 +61,17 @@ def packed_vector_product(
             elif PLANES > 1:
                 products += tl.sum(look_up(words.to(tl.uint16).to(tl.int32) >> 4 * plane, CODE, SM) * value, 3)
             else:
-                products += tl.sum(byte_values(words, row, k, K, CODE, SM) * value, 3)
+                products += tl.sum(byte_values(words, residuals, i, CODE, SM) * value, 3)
             if plane == PLANES - 1 or (plane == 1 and GROUP == 16):
+                scale, zero, bias = decode_scales(stored[0], stored[1], CODE, SM)
                 if CODE == "int4" or zeros is not None:
                     products -= zero * inputs
                 total += scale * products
                 if zeros is not None:
                     total += bias * inputs
                 if plane < PLANES - 1:
-                    products, inputs, half = -0.0, -0.0, first + 16
-                    scale, zero, bias = load_scales(scales, zeros, mine, half, K, CODE, GROUP, SPAN, SM)
+                    products, inputs = -0.0, -0.0
+                    stored = load_scales(scales, zeros, mine, first + 16, K, GROUP, SPAN)
     result = tl.sum(total, 0)
     if gains is not None:
         result *= tl.load(gains + rows)
@@ -79,14 +81,21 @@ def packed_vector_product(
 
 
 @triton.jit
+def _finished(total: tensor, SM: constexpr) -> tensor:
+    """Waits for a product. Triton 3.6 would let it run on while the next slice is unpacked into its registers."""
+    if SM == 90:
+        total = tl.inline_asm_elementwise("mov.f32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+    return total
+
+
+@triton.jit
 def packed_tile_product(
     x: tensor, x_scales: tensor, tokens: tensor, weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
-    rows: tensor, first: tensor, K: constexpr, DEPTH: constexpr, STRIDE: constexpr, BK: constexpr,
+    rows: tensor, first: tensor, K: constexpr, DEPTH: constexpr, STRIDE: constexpr, BK: constexpr, STAGES: constexpr,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
 ) -> tensor:  # fmt: skip
     """[BM, BN] on tensor cores, over DEPTH columns from `first`. If `x` comes with scales, it is of 8 bits."""
     starts = x + tokens * STRIDE
-    warm_scales(scales, zeros, rows, first, K, GROUP, SPAN, SM)
     if x_scales is None:
         # Only the left operand can come from registers, so the weights go there.
         total = tl.zeros((rows.shape[0], tokens.shape[0]), tl.float32)
@@ -94,18 +103,12 @@ def packed_tile_product(
             start = first + step * BK
             k = start + tl.arange(0, BK)[:, None]
             a = load_within(starts[None, :] + k, k, K, BK)
-            if scales is not None and zeros is None and constexpr(GROUP) % BK == 0 and tokens.shape[0] <= 32:
-                # There are fewer sums than weights to scale.
-                scale, _, _ = load_scales(scales, None, rows[:, None], start, K, CODE, GROUP, SPAN, SM)
-                w = unpack_tile(weight, None, None, rows, start, K, BK, a.dtype, CODE, GROUP, SPAN, SM)
-                total += tl.dot(w, a, input_precision="ieee") * scale
-            else:
-                w = unpack_tile(weight, scales, zeros, rows, start, K, BK, a.dtype, CODE, GROUP, SPAN, SM)
-                total = tl.dot(w, a, total, input_precision="ieee")
+            w = unpack_tile(weight, scales, zeros, rows, start, K, BK, a.dtype, CODE, GROUP, SPAN, SM)
+            total = _finished(tl.dot(w, a, total, input_precision="ieee"), SM)
         product = tl.trans(total)
     else:
         x_scales += tokens * (tl.cdiv(K, GROUP) if GROUP > 0 else 1)
-        product = _eight_bit_product(starts, x_scales, weight, scales, rows, first, K, DEPTH, BK, CODE, GROUP, SPAN)
+        product = _eight_bit_product(starts, x_scales, weight, scales, rows, first, K, DEPTH, BK, STAGES, CODE, GROUP, SPAN)
     if gains is not None:
         product *= tl.load(gains + rows)[None, :]
     return product
@@ -114,27 +117,27 @@ def packed_tile_product(
 @triton.jit
 def _eight_bit_product(
     tokens: tensor, token_scales: tensor, weight: tensor, scales: tensor, rows: tensor, first: tensor,
-    K: constexpr, DEPTH: constexpr, BK: constexpr, CODE: constexpr, GROUP: constexpr, SPAN: constexpr,
+    K: constexpr, DEPTH: constexpr, BK: constexpr, STAGES: constexpr, CODE: constexpr, GROUP: constexpr, SPAN: constexpr,
 ) -> tensor:  # fmt: skip
-    """`rows` are consecutive, and BK divides a group. Tensor cores add FP8 products with few bits, so each slice's sum
-    moves to float32."""
+    """`rows` are consecutive. Tensor cores add FP8 products with few bits, so each slice's sum moves to float32."""
     BM: constexpr = tokens.shape[0]
     BN: constexpr = rows.shape[0]
     SWAP: constexpr = BM < 64
     UNIFORM: constexpr = constexpr(SPAN) % BN == 0  # whether all rows share their scales
     KIND: constexpr = tl.int8 if CODE == "i8" else tl.float8e4nv
     SUM: constexpr = tl.int32 if CODE == "i8" else tl.float32
-    k, starts = first + tl.arange(0, BK), weight + rows * padded(K)
+    SLICE: constexpr = GROUP if GROUP > 0 and GROUP < BK else BK
+    k, starts = first + tl.arange(0, SLICE), weight + rows * padded(K)
     left = (starts if SWAP else tokens).to(tl.pointer_type(KIND))
     right = (tokens if SWAP else starts).to(tl.pointer_type(KIND))
     total = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32 if GROUP > 0 else SUM)
     if GROUP > 0:
         scales += (tl.min(rows) if UNIFORM else rows) // SPAN * tl.cdiv(K, GROUP)
-    for start in range(0, DEPTH, BK):
-        a = load_bytes(left[:, None], start + k[None, :], K, BK, False)
-        b = load_bytes(right[None, :], start + k[:, None], K, BK, False)
+    for start in tl.range(0, DEPTH, SLICE, num_stages=STAGES, loop_unroll_factor=BK // SLICE):
+        a = load_bytes(left[:, None], start + k[None, :], K, SLICE, False)
+        b = load_bytes(right[None, :], start + k[:, None], K, SLICE, False)
         if GROUP == 0:
-            total = tl.dot(a, b, total, max_num_imprecise_acc=BK, out_dtype=SUM)
+            total = tl.dot(a, b, total, max_num_imprecise_acc=min(BK, 128), out_dtype=SUM)
         else:
             group = (first + start) // GROUP
             scale = tl.load(scales + group).to(tl.float32)

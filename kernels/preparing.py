@@ -78,10 +78,11 @@ def reorder(x: Tensor, weight: Weight, experts: Tensor | None = None, first: int
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["token_stride", "group_stride"])
 def _quantize(
-    x: tensor, norm: tensor, codes: tensor, scales: tensor, eps: tensor, K: constexpr, STRIDE: constexpr,
-    GROUP: constexpr, LARGEST: constexpr, GATE: constexpr, BLOCK: constexpr, SM: constexpr, PDL: constexpr,
+    x: tensor, norm: tensor, codes: tensor, scales: tensor, token_stride: tensor, group_stride: tensor, eps: tensor,
+    K: constexpr, STRIDE: constexpr, GROUP: constexpr, LARGEST: constexpr, GATE: constexpr, BLOCK: constexpr,
+    SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BLOCK columns of one token, in whole groups, after their norm or gate."""
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * (BLOCK // GROUP)
@@ -103,18 +104,22 @@ def _quantize(
         bits = (tl.abs(value) * 2.0**-120).to(tl.int32, bitcast=True)
         code = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20 | tl.where(value < 0, 128, 0)).to(tl.int8)
     tl.store(codes + token * padded(K) + k, code, k < padded(K))
-    tl.store(scales + token * tl.cdiv(K, GROUP) + groups, scale, groups * GROUP < K)
+    tl.store(scales + token * token_stride + groups * group_stride, scale, groups * GROUP < K)
 
 
-def quantize(x: Tensor, weight: Packed, before: Prologue = None) -> Activations:
-    """To the weight's type, with a scale for each token and each of the weight's groups."""
+def quantize(x: Tensor, weight: Packed, before: Prologue = None, for_cublas: bool = False) -> Activations:
+    """To the weight's type, with a scale for each token and each of the weight's groups.
+
+    cuBLAS wants tokens in fours, so the last rows may hold anything, and each group's scales side by side.
+    """
     tokens, depth, whole = len(x), weight.inputs, max(CHUNK, triton.next_power_of_2(weight.inputs))
     group, (gain, eps) = min(weight.group or whole, whole), before if isinstance(before, Norm) else (None, 0.0)
     block = whole if gain is not None else max(group, min(whole, 1024))
-    codes = weight.data.new_empty(tokens, weight.data.shape[-1])
-    out = Activations(codes, codes.new_empty(tokens, triton.cdiv(depth, group), dtype=torch.float32))
+    codes = weight.data.new_empty(tokens + -tokens % 4 * for_cublas, weight.data.shape[-1])
+    scales = codes.new_empty(len(codes), triton.cdiv(depth, group), dtype=torch.float32)
+    out = Activations(codes, scales.view(-1, len(codes)).T if for_cublas and weight.group else scales)
     _quantize[tokens, triton.cdiv(depth, block)](
-        x, gain, *out, eps, depth, x.stride(0), group, _LARGEST[weight.code],
+        x, gain, *out, *out.scales.stride(), eps, depth, x.stride(0), group, _LARGEST[weight.code],
         before if isinstance(before, str) else None, block, chip_of(x.device).capability,
         num_warps=min(16, max(2, block // 512)), **dependent_launch(x.device),
     )  # fmt: skip

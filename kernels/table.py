@@ -12,7 +12,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
         *(embedding.embed, embedding.embed_twin),
         *(norm.rms_norm, norm.rms_norm_twin),
         *(linear.gemv, linear.skinny_gemm, linear.cublas_gemm, linear.linear_twin),
-        *(linear.eight_bit_gemm, linear.eight_bit_gemm_twin),
+        *(linear.eight_bit_gemm, linear.cublas_eight_bit_gemm, linear.eight_bit_gemm_twin),
         *(activation.gated, activation.gated_twin),
         *(rope.rope_and_store, rope.rope_and_store_twin),
         *(attention.prefill_attention, attention.prefill_attention_twin),

@@ -100,15 +100,22 @@ def load_bytes(row: tensor, k: tensor, K: constexpr, BK: constexpr, ONCE: conste
 
 
 @triton.jit
-def byte_values(codes: tensor, row: tensor, k: tensor, K: constexpr, CODE: constexpr, SM: constexpr) -> tensor:
-    """The values of 8-bit codes from columns `k`, which run in eights along the last axis."""
+def load_residuals(row: tensor, k: tensor, K: constexpr, CODE: constexpr) -> tensor:
+    """The word with the further nibbles of eight codes from column `k`, if they have any."""
+    words = 0
+    if CODE == "fp8+4":
+        words = tl.load((row + padded(K)).to(tl.pointer_type(tl.int32)) + tl.minimum(k // 8, padded(K) // 8 - 1))
+    return words
+
+
+@triton.jit
+def byte_values(codes: tensor, residuals: tensor, k: tensor, CODE: constexpr, SM: constexpr) -> tensor:
     if CODE == "i8":  # Through the mantissa of 2 ** 23, as a conversion is slower.
         values = (codes.to(tl.uint8).to(tl.int32) ^ 0x4B000080).to(tl.float32, bitcast=True) - (2.0**23 + 128)
     elif CODE == "fp8":
         values = _e4m3(codes, None, SM)
     else:
-        nibbles = (row + padded(K)).to(tl.pointer_type(tl.int32))
-        values = _e4m3(codes, tl.load(nibbles + tl.minimum(k // 8, padded(K) // 8 - 1)) >> k % 8 * 4, SM)
+        values = _e4m3(codes, residuals >> (k & 7) * 4, SM)
     return values
 
 
@@ -119,40 +126,48 @@ def _scale_index(rows: tensor, k: tensor, K: constexpr, GROUP: constexpr, SPAN: 
 
 
 @triton.jit
-def warm_scales(
-    scales: tensor, zeros: tensor, rows: tensor, k: tensor,
-    K: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
-) -> None:  # fmt: skip
-    """Starts fetching the scales from column `k` on, which a pipeline of weights would otherwise stall on."""
-    if scales is not None and SM > 0:
-        at = _scale_index(rows, k, K, GROUP, SPAN)
-        tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [scales + at], tl.int32, False, 1)
-        if zeros is not None:
-            tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [zeros + at], tl.int32, False, 1)
+def _load_scale(scales: tensor, at: tensor, IN_WORDS: constexpr) -> tensor:
+    """Triton pipelines no load of under 4 bytes, and one outside the pipeline stalls it."""
+    KIND: constexpr = scales.dtype.element_ty
+    BITS: constexpr = KIND.primitive_bitwidth
+    if IN_WORDS and BITS < 32:
+        words = tl.load(scales.to(tl.pointer_type(tl.int32)) + at // (32 // BITS))
+        bits = words >> (at.to(tl.int32) & 32 // BITS - 1) * BITS
+        scale = bits.to(tl.int8 if BITS == 8 else tl.int16).to(KIND, bitcast=True)
+    else:
+        scale = tl.load(scales + at)
+    return scale
 
 
 @triton.jit
 def load_scales(
     scales: tensor, zeros: tensor, rows: tensor, k: tensor,
-    K: constexpr, CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
-) -> tuple[tensor, tensor, tensor]:  # fmt: skip
-    """For the weights at `rows` and columns `k`, which are `scale * (value - zero) + bias`."""
-    scale, zero, bias = 1.0, 8.0 if CODE == "int4" else 0.0, 0.0
+    K: constexpr, GROUP: constexpr, SPAN: constexpr, IN_WORDS: constexpr = False,
+) -> tuple[tensor, tensor]:  # fmt: skip
+    """As stored, for the weights at `rows` and columns `k`. A plain number stands for what a format lacks."""
+    scale, zero = tl.cast(1, tl.float32), tl.cast(0, tl.float32)
     if scales is not None:
         at = _scale_index(rows, k, K, GROUP, SPAN)
-        scale = tl.load(scales + at)
-        if scale.dtype == tl.int8:
-            scale = _e4m3(scale, None, SM)
-        elif scale.dtype == tl.uint8:
-            scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        scale = scale.to(tl.float32)
+        scale = _load_scale(scales, at, IN_WORDS)
         if zeros is not None:
-            LOWEST: constexpr = -128.0 if CODE == "i8" else 0.0
-            if zeros.dtype.element_ty == tl.uint8:
-                zero = (tl.load(zeros + at).to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 - LOWEST)
-            else:
-                zero, bias = LOWEST, tl.load(zeros + at).to(tl.float32)
-    return scale, zero, bias
+            zero = _load_scale(zeros, at, IN_WORDS)
+    return scale, zero
+
+
+@triton.jit
+def decode_scales(scale: tensor, stored: tensor, CODE: constexpr, SM: constexpr) -> tuple[tensor, tensor, tensor]:
+    """From a stored scale and zero to the terms of `scale * (value - zero) + bias`."""
+    LOWEST: constexpr = -128.0 if CODE == "i8" else 0.0
+    zero, bias = 8.0 if CODE == "int4" else 0.0, 0.0
+    if scale.dtype == tl.int8:
+        scale = _e4m3(scale, None, SM)
+    elif scale.dtype == tl.uint8:
+        scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    if stored.dtype == tl.uint8:
+        zero = (stored.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 - LOWEST)
+    elif len(stored.shape) > 0:
+        zero, bias = LOWEST, stored.to(tl.float32)
+    return scale.to(tl.float32), zero, bias
 
 
 @triton.jit
@@ -169,8 +184,7 @@ def _spread(x: tensor, BK: constexpr, DTYPE: constexpr) -> tensor:
     """One number for each of BK columns, from one for each run of them."""
     x = tl.cast(x, DTYPE)
     if len(x.shape) > 0:
-        if x.shape[1] > 1:
-            x = tl.reshape(tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], BK // x.shape[1])), (x.shape[0], BK))
+        x = tl.reshape(tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], BK // x.shape[1])), (x.shape[0], BK))
     return x
 
 
@@ -180,9 +194,10 @@ def unpack_tile(
     DTYPE: constexpr, CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
 ) -> tensor:  # fmt: skip
     """[rows, BK] weights from column `start`, a multiple of BK, before their gains. Past K they are anything finite."""
-    RUN: constexpr = _common(GROUP, BK)
+    RUN: constexpr = _common(GROUP, BK // 2)
     runs, row = start + tl.arange(0, BK // RUN)[None, :] * RUN, weight + rows[:, None] * row_words(K, CODE)
-    scale, zero, bias = load_scales(scales, zeros, rows[:, None], runs, K, CODE, GROUP, SPAN, SM)
+    stored = load_scales(scales, zeros, rows[:, None], runs, K, GROUP, SPAN, True)
+    scale, zero, bias = decode_scales(stored[0], stored[1], CODE, SM)
     if has_nibbles(CODE):
         at = start // BK * (BK // 4) + tl.arange(0, BK // 4)[None, :]
         words = load_within(row + at, at, row_words(K, CODE), BK // 4)
@@ -200,8 +215,9 @@ def unpack_tile(
             codes = _in_order(wide, wide >> 4, wide >> 8, wide >> 12)
             values = (codes & 15).to(tl.float32) if CODE == "int4" else look_up(codes, CODE, SM)
         else:
-            k = start + tl.arange(0, BK)[None, :]
-            values = byte_values(load_bytes(row, k, K, BK, False), row, k, K, CODE, SM)
+            k = tl.arange(0, BK)[None, :]
+            residuals = _spread(load_residuals(row, start + 8 * tl.arange(0, BK // 8)[None, :], K, CODE), BK, tl.int32)
+            values = byte_values(load_bytes(row, start + k, K, BK, False), residuals, k, CODE, SM)
         values = (values - _spread(zero, BK, tl.float32)) * _spread(scale, BK, tl.float32)
         tile = (values if zeros is None else values + _spread(bias, BK, tl.float32)).to(DTYPE)
     return tile

@@ -10,7 +10,7 @@ from hocket.comm.links import Links
 from hocket.comm.reductions import REDUCTIONS, Finish
 from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.dispatch import Shipment
-from hocket.kernels.linear import Linear, Stack, eight_bit_gemm, eight_bit_gemm_twin
+from hocket.kernels.linear import Linear, Stack, gemv
 from hocket.kernels.packed import Packed, takes_eight_bits
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.preparing import Prologue
@@ -57,7 +57,7 @@ class Kernels(NamedTuple):
         return kernel(hidden, head)
 
     def rounds_inputs(self, layer: Linear) -> bool:
-        return takes_eight_bits(layer.weight) and self.eight_bit in (eight_bit_gemm, eight_bit_gemm_twin)
+        return takes_eight_bits(layer.weight) and self.eight_bit is not gemv
 
 
 def kernels_for(plan: Plan, tokens: int) -> Kernels:

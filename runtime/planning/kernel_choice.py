@@ -18,6 +18,7 @@ class KernelChoice(Struct, frozen=True):
 # By capability: the most tokens for which the skinny GEMM was faster than cuBLAS, inside a whole step.
 _MEASURED_SKINNY_TOKENS = {90: 64}
 _MEASURED_PACKED_TOKENS = {90: 256}  # likewise, where cuBLAS needs the weights unpacked first
+_MEASURED_EIGHT_BIT_TOKENS = {90: 64}  # likewise, in 8 bits
 _ALWAYS = {
     "embed": ("embed", "reads ids that are already on the device"),
     "norm": ("rms_norm", "adds the residual in the same pass"),
@@ -59,7 +60,7 @@ def choose_kernels(
         choices |= _for_packed_weights(hardware)
         codes, usual, unusual = eight_bit_codes(hardware, activations), shape.quantization.usual, shape.quantization.unusual
         if any(is_eight_bit(scheme, codes) for scheme in (usual, *(scheme for scheme, _ in unusual))):
-            choices |= _for_eight_bits(choices, activations == "on")
+            choices |= _for_eight_bits(choices, hardware, activations == "on")
     if hardware.kind == "cpu":
         twins = {role: _TWINS.get(each[-1].kernel, each[-1].kernel) for role, each in choices.items()}
         return {role: [KernelChoice(f"{name}_twin", "a CPU runs the torch twins")] for role, name in twins.items()}
@@ -81,12 +82,18 @@ def _for_packed_weights(hardware: Hardware) -> dict[str, list[KernelChoice]]:
     }
 
 
-def _for_eight_bits(choices: dict[str, list[KernelChoice]], always: bool) -> dict[str, list[KernelChoice]]:
+def _for_eight_bits(
+    choices: dict[str, list[KernelChoice]], hardware: Hardware, always: bool
+) -> dict[str, list[KernelChoice]]:
     """The GEMVs have nothing to gain from 8-bit activations."""
     reason = "rounds activations to 8 bits, for twice the rate on tensor cores"
-    eight_bit = {"eight_bit": [_GEMV, KernelChoice("eight_bit_gemm", reason)]}
+    dense = [KernelChoice("eight_bit_gemm", reason)]
+    if measured := _MEASURED_EIGHT_BIT_TOKENS.get(hardware.capability):
+        large = KernelChoice("cublas_eight_bit_gemm", "bound by arithmetic")
+        dense = [KernelChoice("eight_bit_gemm", reason, measured, "measured"), large]
+    eight_bit = {"eight_bit": dense if always else [_GEMV, *dense]}
     if "experts" in choices:
-        eight_bit["experts"] = [choices["experts"][0], KernelChoice("eight_bit_experts", reason)]
+        eight_bit["experts"] = [*([] if always else choices["experts"][:1]), KernelChoice("eight_bit_experts", reason)]
     if "routed_experts" in choices:
         eight_bit["routed_experts"] = [KernelChoice("eight_bit_routes", reason)]
-    return {role: each[-1:] if always else each for role, each in eight_bit.items()}
+    return eight_bit
