@@ -57,7 +57,7 @@ class Matrices:
         stored, cut = self._stored(down), down.ranges[-1]
         if stored is None or stored.groups is None or not all(map(self._stored, sources)):
             return cut
-        return stored.groups.argsort(stable=True).narrow(0, cut.start, len(cut))
+        return torch.argsort(stored.groups, stable=True)[cut.start : cut.stop]
 
     def _stack(self, parts: Sequence[Part]) -> list[Weight]:
         def kind(weight: Weight) -> object:
