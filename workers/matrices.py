@@ -54,10 +54,11 @@ class Matrices:
 
     def channels(self, down: Part, *sources: Part) -> Cut:
         """An MLP's channels for this rank. Taken in act-order, they spare `down` a shuffle and keep groups whole."""
-        stored, cut = self._stored(down), down.ranges[-1]
+        cut: range = down.ranges[-1]
+        stored = self._stored(down)
         if stored is None or stored.groups is None or not all(map(self._stored, sources)):
             return cut
-        return torch.argsort(stored.groups, stable=True)[cut.start : cut.stop]
+        return stored.groups.argsort(stable=True)[cut.start : cut.stop]
 
     def _stack(self, parts: Sequence[Part]) -> list[Weight]:
         def kind(weight: Weight) -> object:
