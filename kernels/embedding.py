@@ -27,7 +27,9 @@ def _embed(
         value = tl.load(weight + local * N + n, here & (n < N), 0)
     else:
         at = tl.where(here, local, 0) + tl.arange(0, 1)
-        value = tl.reshape(unpack_tile(weight, scales, zeros, at, 0, N, BLOCK, tl.float32, CODE, GROUP, SPAN, SM), BLOCK)
+        value = tl.reshape(
+            unpack_tile(weight, scales, zeros, at, 0, N, BLOCK, tl.float32, CODE, GROUP, SPAN, SM), BLOCK
+        )
         value = tl.where(here, value if gains is None else value * tl.load(gains + at), 0)
     tl.store(out + token * N + n, value.to(tl.float32) * scale, n < N)
 

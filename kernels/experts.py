@@ -238,7 +238,9 @@ def follow_grouped_routes(
 ) -> Tensor:
     groups, eight_bits = group(routes.experts, layer.held), eight_bits and layer.eight_bits
     middle = _multiply_groups(x, layer.gate_up, layer, routes, groups, None if eight_bits else layer.gate, eight_bits)
-    results = _multiply_groups(middle, layer.down, layer, routes, groups, layer.gate if eight_bits else None, eight_bits)
+    results = _multiply_groups(
+        middle, layer.down, layer, routes, groups, layer.gate if eight_bits else None, eight_bits
+    )
     out, (tokens, hidden), block = x.new_empty(x.shape) if add_to is None else add_to, x.shape, 1024
     _combine[tokens, triton.cdiv(hidden, block)](
         results, *routes, out, layer.scale, hidden, layer.top_k, routes.experts.stride(0), block, add_to is not None,

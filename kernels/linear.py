@@ -226,7 +226,7 @@ def _scales_for_cublas(weight: Packed) -> Tensor | None:
         return None if weight.gains is None else weight.gains[None]
     blocks = weight.group == weight.span == 128 and len(weight) % 128 == 0 and weight.inputs % 512 == 0
     recent = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
-    return weight.scales.float().T if blocks and recent and weight.gains is None else None
+    return weight.scales.T if blocks and recent and weight.gains is None else None
 
 
 def linear_twin(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:

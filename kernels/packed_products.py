@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import await_inputs
+from hocket.kernels.nibble_products import nibble_products
 from hocket.kernels.products import load_within
 from hocket.kernels.unpacking import (
     byte_values,
@@ -13,12 +14,24 @@ from hocket.kernels.unpacking import (
     load_bytes,
     load_residuals,
     load_scales,
-    look_up,
     padded,
     row_words,
     unpack_tile,
     widened,
 )
+
+
+@triton.jit
+def _eight_inputs(
+    x: tensor, norm: tensor, first: tensor, squares: tensor, K: constexpr, BK: constexpr, SM: constexpr
+) -> tuple[tensor, tensor]:
+    """Along a new last axis, times the norm's gains if there are any. Their squares are then added to `squares`."""
+    k = first[:, :, :, None] + tl.arange(0, 8)[None, None, None, :]
+    value = widened(load_within(x[None, :, None, None] + k, k, K, BK), SM)
+    if norm is not None:
+        squares += tl.sum(value * value, 3)
+        value *= widened(load_within(norm + k, k, K, BK), SM)
+    return value, squares
 
 
 @triton.jit
@@ -28,50 +41,40 @@ def packed_vector_product(
 ) -> tensor:  # fmt: skip
     """[BT, BN]: the BT vectors at `x`, normalized on the way if `norm` is given, each times its own `rows`.
 
-    A thread takes 8 words of every row, and scales their sum rather than each weight. A 4-bit integer is not even
-    converted: masked where it lies, it reads as a subnormal float, and the vector is enlarged to meet it.
+    A thread takes a chunk of nibbles, or 8 bytes, from every row, and scales their sum rather than each weight.
     """
-    PLANES: constexpr = 4 if has_nibbles(CODE) else 1
-    chunk, i = tl.arange(0, BK // (8 * PLANES))[:, None, None], tl.arange(0, 8)[None, None, None, :]
+    WIDTH: constexpr = 32 if has_nibbles(CODE) else 8
+    RUN: constexpr = min(WIDTH, 16 if GROUP == 16 else 32)  # weights that are scaled together
+    chunk = tl.arange(0, BK // WIDTH)[:, None, None]
     mine = rows[None, :, :]  # Threads spread over the first axes, so each holds all of a vector's rows.
-    row, vector = weight + mine[:, :, :, None] * row_words(K, CODE), x[None, :, None, None]
+    row = weight + mine[:, :, :, None] * row_words(K, CODE)
     total = tl.zeros((chunk.shape[0], rows.shape[0], rows.shape[1]), tl.float32)
     squares = tl.zeros((chunk.shape[0], rows.shape[0], 1), tl.float32)
     for step in range((K + BK - 1) // BK):
-        start = step * BK
-        first = start + chunk * 8 * PLANES
-        at = step * (BK // PLANES) + chunk[:, :, :, None] * 8 + i
-        if PLANES > 1:
-            words = load_within(row + at, at, row_words(K, CODE), BK // 4, True)
+        first = step * BK + chunk * WIDTH
+        if WIDTH == 32:
+            at = step * (BK // 8) + chunk[:, :, :, None] * 4 + tl.arange(0, 4)[None, None, None, :]
+            words = load_within(row.to(tl.pointer_type(tl.int32)) + at, at, padded(K) // 8, BK // 8, True)
         else:
-            words, residuals = load_bytes(row, at, K, BK, True), load_residuals(row, first[:, :, :, None], K, CODE)
+            words = load_bytes(row, first[:, :, :, None] + tl.arange(0, 8)[None, None, None, :], K, BK, True)
+            residuals = load_residuals(row, first[:, :, :, None] // 8, K, BK, CODE)
         stored = load_scales(scales, zeros, mine, first, K, GROUP, SPAN)
         await_inputs(PDL)  # with the first weights on their way; later it returns at once
-        products, inputs = -0.0, -0.0
-        for plane in tl.static_range(PLANES):
-            k = first[:, :, :, None] + 8 * plane + i
-            value = widened(load_within(vector + k, k, K, BK), SM)
-            if norm is not None:
-                squares += tl.sum(value * value, 3)
-                value *= widened(load_within(norm + k, k, K, BK), SM)
-            inputs += tl.sum(value, 3)
-            if CODE == "int4":
-                codes = (words.to(tl.uint16).to(tl.int32) & 15 << 4 * plane).to(tl.float32, bitcast=True)
-                products += tl.sum(codes * (value * 2.0**90), 3) * 2.0 ** (149 - 90 - 4 * plane)
-            elif PLANES > 1:
-                products += tl.sum(look_up(words.to(tl.uint16).to(tl.int32) >> 4 * plane, CODE, SM) * value, 3)
+        for part in tl.static_range(0, WIDTH, RUN):
+            planes = ()
+            for offset in tl.static_range(part, part + RUN, 8):
+                value, squares = _eight_inputs(x, norm, first + offset, squares, K, BK, SM)
+                planes = planes + (value,)  # noqa: RUF005 (Triton cannot unpack)
+            if WIDTH == 32:
+                products, inputs = nibble_products(words, planes, part // 8, CODE, SM)
             else:
-                products += tl.sum(byte_values(words, residuals, i, CODE, SM) * value, 3)
-            if plane == PLANES - 1 or (plane == 1 and GROUP == 16):
-                scale, zero, bias = decode_scales(stored[0], stored[1], CODE, SM)
-                if CODE == "int4" or zeros is not None:
-                    products -= zero * inputs
-                total += scale * products
-                if zeros is not None:
-                    total += bias * inputs
-                if plane < PLANES - 1:
-                    products, inputs = -0.0, -0.0
-                    stored = load_scales(scales, zeros, mine, first + 16, K, GROUP, SPAN)
+                products, inputs = tl.sum(byte_values(words, residuals, CODE, SM) * value, 3), tl.sum(value, 3)
+            if part > 0:
+                stored = load_scales(scales, zeros, mine, first + part, K, GROUP, SPAN)
+            scale, zero, bias = decode_scales(stored[0], stored[1], CODE, SM)
+            total += scale * (products - zero * inputs if CODE == "int4" or zeros is not None else products)
+            if len(stored[1].shape) > 0 and stored[1].dtype != tl.uint8:
+                total += bias * inputs
     result = tl.sum(total, 0)
     if gains is not None:
         result *= tl.load(gains + rows)
@@ -108,7 +111,9 @@ def packed_tile_product(
         product = tl.trans(total)
     else:
         x_scales += tokens * (tl.cdiv(K, GROUP) if GROUP > 0 else 1)
-        product = _eight_bit_product(starts, x_scales, weight, scales, rows, first, K, DEPTH, BK, STAGES, CODE, GROUP, SPAN)
+        product = _eight_bit_product(
+            starts, x_scales, weight, scales, rows, first, K, DEPTH, BK, STAGES, CODE, GROUP, SPAN
+        )
     if gains is not None:
         product *= tl.load(gains + rows)[None, :]
     return product

@@ -1,6 +1,4 @@
-"""Tile sizes for quantized weights: rules drawn from sweeps on an H100."""
-
-import math
+"""Tile sizes for quantized weights: rules drawn from sweeps over Qwen3's shapes on an H100."""
 
 import triton
 
@@ -17,44 +15,81 @@ def _has_nibbles(weight: Packed) -> bool:
     return weight.data.itemsize == 2
 
 
+def _vector_tile(n: int, k: int, weight: Packed) -> Tile:
+    """A thread takes 16 bytes of each row."""
+    k = _within(k, weight)
+    return Tile(1, n, k, max(1, k // (1024 if _has_nibbles(weight) else 512)))
+
+
 def packed_gemv_tile(weight: Packed, chip: Chip) -> Tile:
-    k = _within(4096 if _has_nibbles(weight) else 2048, weight)
-    return Tile(1, 8, k, max(1, k // (1024 if _has_nibbles(weight) else 512)))
+    """The fewer the rows, the more warps share them, until one wave of programs fills the chip."""
+    if not _has_nibbles(weight):
+        return _vector_tile(4, 2048, weight)
+    programs = len(weight) / 8 / chip.multiprocessors
+    return _vector_tile(8, 1024 if programs > 8 else 2048 if programs > 4 else 4096, weight)
 
 
 def packed_expert_gemv_tile(weight: Packed, gated: bool) -> Tile:
-    if not gated:
-        return Tile(1, 4, _within(1024 if _has_nibbles(weight) else 256, weight), 8)
-    k = _within(2048, weight)
-    return Tile(1, 8, k, max(1, k // (1024 if _has_nibbles(weight) else 512)))
+    if gated:
+        return _vector_tile(8, 2048, weight) if _has_nibbles(weight) else _vector_tile(4, 1024, weight)
+    return Tile(1, 4, _within(1024 if _has_nibbles(weight) else 256, weight), 8)
 
 
-def _split(tile: Tile, tokens: int, weight: Packed, programs: int) -> Tile:
-    """Splits the depth until there are about that many programs."""
-    tiles = tile.blocks(len(weight)) * triton.cdiv(triton.next_power_of_2(tokens), tile.m)
-    splits = 1
-    while splits < 8 and 2 * splits * tiles <= programs and depth_of(weight) % (4 * splits * tile.k) == 0:
-        splits *= 2
-    return tile._replace(splits=splits if tokens <= 1024 else 1)
+def _programs(tile: Tile, tokens: int, weight: Packed) -> int:
+    return tile.blocks(len(weight)) * triton.cdiv(triton.next_power_of_2(tokens), tile.m) * tile.splits
+
+
+def _split(tile: Tile, tokens: int, weight: Packed, most: float) -> Tile:
+    """Splits the depth among at most that many programs, each with several slices."""
+    while tile.splits < 8 and 2 * _programs(tile, tokens, weight) <= most:
+        if depth_of(weight) % (2 * tile.splits * tile.k) or depth_of(weight) < 6 * tile.splits * tile.k:
+            break
+        tile = tile._replace(splits=2 * tile.splits)
+    return tile
+
+
+def _slice(m: int, weight: Packed, chip: Chip) -> int:
+    """The depth of a slice, when weights are unpacked. A program waits for each, so they are as deep as fits."""
+    deep = chip.roomy and m <= 64 and weight.code != "fp8+4"
+    return _within((512 if deep else 256 if chip.roomy or m <= 32 else 128) // weight.dtype.itemsize, weight)
 
 
 def packed_tile(tokens: int, weight: Packed, chip: Chip) -> Tile:
     m = min(128 if chip.roomy else 64, max(16, triton.next_power_of_2(tokens)))
-    tile = Tile(m, 64, _within(256 // weight.dtype.itemsize, weight), 4, 4 if chip.roomy else 3)
-    return _split(tile, tokens, weight, 2 * chip.multiprocessors)
-
-
-def _eight_bit_depth(k: int, weight: Packed) -> int:
-    return math.gcd(_within(k, weight), weight.group)
+    light = m <= 32 and _has_nibbles(weight)
+    tile = _split(
+        Tile(m, 64, _slice(m, weight, chip), 4, 3), tokens, weight, (4 if light else 2) * chip.multiprocessors
+    )
+    return (
+        tile._replace(stages=4)
+        if light and m == 16 and _programs(tile, tokens, weight) <= 3 * chip.multiprocessors
+        else tile
+    )
 
 
 def eight_bit_tile(tokens: int, weight: Packed, chip: Chip) -> Tile:
-    m = min(64, max(16, triton.next_power_of_2(tokens)))
-    tile = Tile(m, 64 if tokens <= 64 else 128, _eight_bit_depth(128, weight), 4, 4 if chip.roomy else 3)
-    return _split(tile, tokens, weight, 2 * chip.multiprocessors)
+    m = max(16, triton.next_power_of_2(tokens))
+    if m > 128:
+        return Tile(128, 128, _within(128 if chip.roomy else 64, weight), 8, 3)
+    tile = _split(
+        Tile(min(m, 64), 64, _within(256 if chip.roomy else 128, weight), 4, 3),
+        tokens,
+        weight,
+        1.5 * chip.multiprocessors,
+    )
+    alone = _programs(tile, tokens, weight) <= chip.multiprocessors  # so it may take most of the shared memory
+    return (
+        tile._replace(k=512)
+        if chip.roomy and m <= 32 and alone and depth_of(weight) % (1024 * tile.splits) == 0
+        else tile
+    )
 
 
 def packed_grouped_tile(load: float, weight: Packed, eight_bits: bool, chip: Chip) -> Tile:
     """`load` is the mean number of tokens that an expert gets."""
-    k = _eight_bit_depth(128, weight) if eight_bits else _within(256 // weight.dtype.itemsize, weight)
-    return Tile(16 if load <= 8 else 32 if load <= 16 else 64, 64 if load <= 16 else 128, k, 4, 3)
+    m = 16 if load <= 8 else 32 if load <= 16 else 64
+    if not eight_bits:
+        return Tile(m, 64, _slice(m, weight, chip), 4, 3)
+    if m == 64:
+        return Tile(m, 128, _within(128, weight), 4, 4 if chip.roomy else 3)
+    return Tile(m, 64, _within(256, weight), 4, 3)

@@ -37,7 +37,9 @@ def _shuffle_program(code: str) -> str:
     """For eight codes. The assembler keeps one copy of the part that finds the lane's own entry."""
     own = (f"setp.eq.u32 p, lane, {i}; selp.f32 own, {entry:.17f}, own, p;" for i, entry in enumerate(TABLES[code]))
     fetches = (f"shfl.sync.idx.b32 ${i}, own, ${i + 8}, 31, -1;" for i in range(8))
-    start = ".reg .pred p; .reg .u32 lane; .reg .f32 own; mov.u32 lane, %laneid; and.b32 lane, lane, 15; mov.f32 own, 0.0;"
+    start = (
+        ".reg .pred p; .reg .u32 lane; .reg .f32 own; mov.u32 lane, %laneid; and.b32 lane, lane, 15; mov.f32 own, 0.0;"
+    )
     return " ".join(["{", start, *own, *fetches, "}"])
 
 
@@ -47,18 +49,29 @@ def _common(group: int, depth: int) -> int:
 
 
 @triton.constexpr_function
-def _nibbles_program(bfloat: bool) -> str:
-    """Puts each nibble of two words into the mantissa of 128 or 1024, where its lowest bit counts one."""
-    magic = "0x43004300" if bfloat else "0x64006400"
-    steps = (f"shr.u32 t, $4, {4 * j}; lop3.b32 ${j}, t, 0x000F000F, {magic}, 0xEA;" for j in range(4))
-    return "{ .reg .b32 t; " + " ".join(steps) + " }"
+def _nibbles_program(code: str, bfloat: bool) -> str:
+    """From two words to four pairs of 16-bit floats. An integer goes into the mantissa of 128 or 1024, where its lowest
+    bit counts one. An e2m1 goes to the sign and around the lowest bit of the exponent, which makes it tiny."""
+
+    def moved(to: str, bits: int) -> str:
+        return f"{'shl' if bits > 0 else 'shr'}.b32 {to}, $4, {abs(bits)};"
+
+    def plane(j: int) -> str:
+        if code == "int4":
+            return f"{moved('t', -4 * j)} lop3.b32 ${j}, t, 0x000F000F, {0x43004300 if bfloat else 0x64006400}, 0xEA;"
+        place = 6 if bfloat else 9
+        size, sign = f"{moved('t', place - 4 * j)} and.b32 t, t, {0x70007 << place};", moved("u", 12 - 4 * j)
+        return f"{size} {sign} lop3.b32 ${j}, u, 0x80008000, t, 0xEA;"
+
+    return "{ .reg .b32 t, u; " + " ".join(map(plane, range(4))) + " }"
 
 
 @triton.constexpr_function
-def _affine_program(bfloat: bool) -> str:
-    """(a + b) * c + d, on pairs."""
-    fma, one = ("fma.rn.bf16x2", "0x3F803F80") if bfloat else ("fma.rn.f16x2", "0x3C003C00")
-    return f"{{ .reg .b32 t; mov.b32 t, {one}; {fma} t, $1, t, $2; {fma} $0, t, $3, $4; }}"
+def _affine_program(code: str, bfloat: bool) -> str:
+    """(a + b) * c + d on pairs, once a tiny `a` is back to its size."""
+    size = {"int4": (0x3C00, 0x3F80), "e2m1": (0x7400, 0x7E80)}[code][bfloat] * 0x10001
+    fma = "fma.rn.bf16x2" if bfloat else "fma.rn.f16x2"
+    return f"{{ .reg .b32 t; mov.b32 t, {size}; {fma} t, $1, t, $2; {fma} $0, t, $3, $4; }}"
 
 
 @triton.jit
@@ -75,10 +88,12 @@ def _e4m3(codes: tensor, more: tensor, SM: constexpr) -> tensor:
 
 
 @triton.jit
-def look_up(codes: tensor, CODE: constexpr, SM: constexpr) -> tensor:
+def _look_up(codes: tensor, CODE: constexpr, SM: constexpr) -> tensor:
     """By the lowest four bits. On a GPU each lane of a warp holds one entry, and a shuffle fetches it."""
     if SM > 0:
-        values = tl.inline_asm_elementwise(_shuffle_program(CODE), "=&f," * 8 + "r," * 7 + "r", [codes], tl.float32, True, 8)
+        values = tl.inline_asm_elementwise(
+            _shuffle_program(CODE), "=&f," * 8 + "r," * 7 + "r", [codes], tl.float32, True, 8
+        )
     else:
         values = tl.zeros(codes.shape, tl.float32)
         for entry in tl.static_range(16):
@@ -90,7 +105,9 @@ def look_up(codes: tensor, CODE: constexpr, SM: constexpr) -> tensor:
 def widened(x: tensor, SM: constexpr) -> tensor:
     """In float32. For a pair of bfloat16 that takes two instructions, where the compiler would spend three."""
     if SM > 0 and x.dtype == tl.bfloat16:
-        x = tl.inline_asm_elementwise("shl.b32 $0, $2, 16; and.b32 $1, $2, -65536;", "=&r,=r,r", [x], tl.float32, True, 2)
+        x = tl.inline_asm_elementwise(
+            "shl.b32 $0, $2, 16; and.b32 $1, $2, -65536;", "=&r,=r,r", [x], tl.float32, True, 2
+        )
     return x.to(tl.float32)
 
 
@@ -100,58 +117,94 @@ def load_bytes(row: tensor, k: tensor, K: constexpr, BK: constexpr, ONCE: conste
 
 
 @triton.jit
-def load_residuals(row: tensor, k: tensor, K: constexpr, CODE: constexpr) -> tensor:
-    """The word with the further nibbles of eight codes from column `k`, if they have any."""
+def load_residuals(row: tensor, at: tensor, K: constexpr, BK: constexpr, CODE: constexpr) -> tensor:
+    """Words with the further nibbles of eight codes each, if they have any."""
     words = 0
     if CODE == "fp8+4":
-        words = tl.load((row + padded(K)).to(tl.pointer_type(tl.int32)) + tl.minimum(k // 8, padded(K) // 8 - 1))
+        words = load_within((row + padded(K)).to(tl.pointer_type(tl.int32)) + at, at, padded(K) // 8, BK // 8)
     return words
 
 
 @triton.jit
-def byte_values(codes: tensor, residuals: tensor, k: tensor, CODE: constexpr, SM: constexpr) -> tensor:
+def byte_values(codes: tensor, residuals: tensor, CODE: constexpr, SM: constexpr) -> tensor:
     if CODE == "i8":  # Through the mantissa of 2 ** 23, as a conversion is slower.
         values = (codes.to(tl.uint8).to(tl.int32) ^ 0x4B000080).to(tl.float32, bitcast=True) - (2.0**23 + 128)
     elif CODE == "fp8":
         values = _e4m3(codes, None, SM)
     else:
-        values = _e4m3(codes, residuals >> (k & 7) * 4, SM)
+        values = _e4m3(codes, _fields(residuals, 8, 4), SM)
     return values
+
+
+@triton.jit
+def _block_of(rows: tensor, SPAN: constexpr) -> tensor:
+    return rows if SPAN == 1 else rows.to(tl.int32) // SPAN
 
 
 @triton.jit
 def _scale_index(rows: tensor, k: tensor, K: constexpr, GROUP: constexpr, SPAN: constexpr) -> tensor:
     GROUPS: constexpr = (K + GROUP - 1) // GROUP
-    return (rows if SPAN == 1 else rows.to(tl.int32) // SPAN) * GROUPS + tl.minimum(k // GROUP, GROUPS - 1)
-
-
-@triton.jit
-def _load_scale(scales: tensor, at: tensor, IN_WORDS: constexpr) -> tensor:
-    """Triton pipelines no load of under 4 bytes, and one outside the pipeline stalls it."""
-    KIND: constexpr = scales.dtype.element_ty
-    BITS: constexpr = KIND.primitive_bitwidth
-    if IN_WORDS and BITS < 32:
-        words = tl.load(scales.to(tl.pointer_type(tl.int32)) + at // (32 // BITS))
-        bits = words >> (at.to(tl.int32) & 32 // BITS - 1) * BITS
-        scale = bits.to(tl.int8 if BITS == 8 else tl.int16).to(KIND, bitcast=True)
-    else:
-        scale = tl.load(scales + at)
-    return scale
+    return _block_of(rows, SPAN) * GROUPS + tl.minimum(k // GROUP, GROUPS - 1)
 
 
 @triton.jit
 def load_scales(
-    scales: tensor, zeros: tensor, rows: tensor, k: tensor,
-    K: constexpr, GROUP: constexpr, SPAN: constexpr, IN_WORDS: constexpr = False,
-) -> tuple[tensor, tensor]:  # fmt: skip
+    scales: tensor, zeros: tensor, rows: tensor, k: tensor, K: constexpr, GROUP: constexpr, SPAN: constexpr
+) -> tuple[tensor, tensor]:
     """As stored, for the weights at `rows` and columns `k`. A plain number stands for what a format lacks."""
     scale, zero = tl.cast(1, tl.float32), tl.cast(0, tl.float32)
     if scales is not None:
-        at = _scale_index(rows, k, K, GROUP, SPAN)
-        scale = _load_scale(scales, at, IN_WORDS)
-        if zeros is not None:
-            zero = _load_scale(zeros, at, IN_WORDS)
+        scale = tl.load(scales + _scale_index(rows, k, K, GROUP, SPAN))
+    if zeros is not None:
+        zero = tl.load(zeros + _scale_index(rows, k, K, GROUP, SPAN))
     return scale, zero
+
+
+@triton.jit
+def _fields(words: tensor, COUNT: constexpr, BITS: constexpr) -> tensor:
+    """Each word's first COUNT fields, side by side, each in the low bits of a word.
+
+    A shift by a range would keep the compiler from unpacking in the layout of the tensor cores.
+    """
+    if COUNT > 1:
+        words = _fields(tl.interleave(words, words >> COUNT // 2 * BITS), COUNT // 2, BITS)
+    return words
+
+
+@triton.constexpr_function
+def _runs_in_a_word(depth: int, tile: int, group: int, per_word: int) -> int:
+    run = math.gcd(group, tile)
+    return math.gcd(-(-depth // group), per_word, tile // run) if run == group else 1
+
+
+@triton.jit
+def _tile_scales(
+    table: tensor, rows: tensor, start: tensor, K: constexpr, BK: constexpr, GROUP: constexpr, SPAN: constexpr
+) -> tensor:
+    """Stored scales or zeros, for each run of columns that shares them among BK from `start`.
+
+    They come in as few 32-bit words as hold them: Triton pipelines no smaller load, and each row's costs a request.
+    """
+    KIND: constexpr = table.dtype.element_ty
+    BITS: constexpr = KIND.primitive_bitwidth
+    PER_WORD: constexpr = 32 // BITS
+    GROUPS: constexpr = (K + GROUP - 1) // GROUP
+    RUN: constexpr = _common(GROUP, BK)
+    SHARE: constexpr = _runs_in_a_word(K, BK, GROUP, PER_WORD)
+    WORDS: constexpr = BK // RUN // SHARE
+    table, word = table.to(tl.pointer_type(tl.int32)), tl.arange(0, WORDS)[None, :]
+    if RUN == GROUP and SHARE == PER_WORD:
+        ROW: constexpr = GROUPS // PER_WORD
+        word += start // BK * WORDS
+        words = load_within(table + _block_of(rows, SPAN) * ROW + word, word, ROW, WORDS)
+    else:
+        at = _scale_index(rows, start + word * (RUN * SHARE), K, GROUP, SPAN)
+        place = at.to(tl.int32)
+        words = tl.load(table + at // PER_WORD) >> (place & PER_WORD - 1) * BITS
+    if BK == RUN:  # With a single column, the compiler would pass the whole tile through shared memory.
+        words = tl.interleave(words, words)
+    WHOLE: constexpr = tl.int8 if BITS == 8 else tl.int16 if BITS == 16 else tl.int32
+    return _fields(words, SHARE, BITS).to(WHOLE).to(KIND, bitcast=True)
 
 
 @triton.jit
@@ -194,30 +247,31 @@ def unpack_tile(
     DTYPE: constexpr, CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
 ) -> tensor:  # fmt: skip
     """[rows, BK] weights from column `start`, a multiple of BK, before their gains. Past K they are anything finite."""
-    RUN: constexpr = _common(GROUP, BK // 2)
-    runs, row = start + tl.arange(0, BK // RUN)[None, :] * RUN, weight + rows[:, None] * row_words(K, CODE)
-    stored = load_scales(scales, zeros, rows[:, None], runs, K, GROUP, SPAN, True)
-    scale, zero, bias = decode_scales(stored[0], stored[1], CODE, SM)
+    row, scale, zero = weight + rows[:, None] * row_words(K, CODE), tl.cast(1, tl.float32), tl.cast(0, tl.float32)
+    if scales is not None:
+        scale = _tile_scales(scales, rows[:, None], start, K, BK, GROUP, SPAN)
+    if zeros is not None:
+        zero = _tile_scales(zeros, rows[:, None], start, K, BK, GROUP, SPAN)
+    scale, zero, bias = decode_scales(scale, zero, CODE, SM)
     if has_nibbles(CODE):
         at = start // BK * (BK // 4) + tl.arange(0, BK // 4)[None, :]
         words = load_within(row + at, at, row_words(K, CODE), BK // 4)
-    if CODE == "int4" and SM > 0 and DTYPE != tl.float32:
+    if (CODE == "int4" or CODE == "e2m1") and SM > 0 and DTYPE != tl.float32:
         BFLOAT: constexpr = DTYPE == tl.bfloat16
         p0, p1, p2, p3 = tl.inline_asm_elementwise(
-            _nibbles_program(BFLOAT), "=&r,=&r,=&r,=&r,r", [words], (DTYPE.value,) * 4, True, 2
+            _nibbles_program(CODE, BFLOAT), "=&r,=&r,=&r,=&r,r", [words], (DTYPE.value,) * 4, True, 2
         )
-        offset = _spread(-zero - (128 if BFLOAT else 1024), BK, DTYPE)
+        offset = _spread(-zero - (0 if CODE == "e2m1" else 128 if BFLOAT else 1024), BK, DTYPE)
         terms = [_in_order(p0, p1, p2, p3), offset, _spread(scale, BK, DTYPE), _spread(bias, BK, DTYPE)]
-        tile = tl.inline_asm_elementwise(_affine_program(BFLOAT), "=r,r,r,r,r", terms, DTYPE.value, True, 2)
+        tile = tl.inline_asm_elementwise(_affine_program(CODE, BFLOAT), "=r,r,r,r,r", terms, DTYPE.value, True, 2)
     else:
         if has_nibbles(CODE):
             wide = words.to(tl.uint16).to(tl.int32)
             codes = _in_order(wide, wide >> 4, wide >> 8, wide >> 12)
-            values = (codes & 15).to(tl.float32) if CODE == "int4" else look_up(codes, CODE, SM)
+            values = (codes & 15).to(tl.float32) if CODE == "int4" else _look_up(codes, CODE, SM)
         else:
-            k = tl.arange(0, BK)[None, :]
-            residuals = _spread(load_residuals(row, start + 8 * tl.arange(0, BK // 8)[None, :], K, CODE), BK, tl.int32)
-            values = byte_values(load_bytes(row, start + k, K, BK, False), residuals, k, CODE, SM)
+            residuals = load_residuals(row, start // BK * (BK // 8) + tl.arange(0, BK // 8)[None, :], K, BK, CODE)
+            values = byte_values(load_bytes(row, start + tl.arange(0, BK)[None, :], K, BK, False), residuals, CODE, SM)
         values = (values - _spread(zero, BK, tl.float32)) * _spread(scale, BK, tl.float32)
         tile = (values if zeros is None else values + _spread(bias, BK, tl.float32)).to(DTYPE)
     return tile

@@ -39,6 +39,8 @@ def pack(stored: Stored, rows: Cut, columns: Cut, device: torch.device, dtype: t
         return Packed(scheme.code, len(columns), dtype, data, gains=gains, activations=scheme.activations)
     if scheme.scale == "e8m0":
         scales = scales.to(torch.float8_e8m0fnu).view(torch.uint8)
+    elif scheme.span > 1:  # Scales of blocks are few, and cuBLAS takes no others.
+        scales = scales.float()
     elif scheme.scale == "fixed":
         gains = _take(stored.scales, 0, rows).abs().amax(1).to(device).clamp(min=1e-30) / 32767
         scales = (scales / gains[:, None]).round().short()

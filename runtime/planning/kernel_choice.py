@@ -17,7 +17,7 @@ class KernelChoice(Struct, frozen=True):
 
 # By capability: the most tokens for which the skinny GEMM was faster than cuBLAS, inside a whole step.
 _MEASURED_SKINNY_TOKENS = {90: 64}
-_MEASURED_PACKED_TOKENS = {90: 256}  # likewise, where cuBLAS needs the weights unpacked first
+_MEASURED_PACKED_TOKENS = {90: 512}  # likewise, where cuBLAS needs the weights unpacked first
 _MEASURED_EIGHT_BIT_TOKENS = {90: 64}  # likewise, in 8 bits
 _ALWAYS = {
     "embed": ("embed", "reads ids that are already on the device"),

@@ -16,6 +16,7 @@ from hocket.kernels.norm import Norm
 from hocket.kernels.packed import dense_weight
 from hocket.kernels.paging import Tokens
 from hocket.kernels.routing import route_twin
+from hocket.runtime.model.schemes import CODE_BITS
 from hocket.workers.packing import join
 from support.packed import EIGHT_BITS, SCHEMES, random_packed
 from support.tensors import GPU, assert_close, every_dtype, exact, ints, on_gpu, randn
@@ -23,6 +24,11 @@ from support.tensors import GPU, assert_close, every_dtype, exact, ints, on_gpu,
 HALF = torch.bfloat16 if GPU else torch.float32
 # A code that lies between two neighbours may be rounded either way, so 8-bit activations agree as bfloat16 does.
 ROUNDED = torch.bfloat16
+
+
+def integer_error(kernel, name):
+    """GEMVs on 4-bit codes round the vector to about 14 bits, which only float32 can tell."""
+    return 3e-4 if kernel in (gemv, follow_each_route) and CODE_BITS[SCHEMES[name].code] == 4 else 0
 
 
 def check(kernel, name, tokens, outputs, inputs, dtype, gated):
@@ -33,7 +39,7 @@ def check(kernel, name, tokens, outputs, inputs, dtype, gated):
     x = randn(tokens, inputs * (2 if before == "silu" else 1), dtype=dtype, scale=2)
     arguments = x, layer, before, None if gated else randn(tokens, outputs, dtype=dtype, scale=0.1)
     expected = (eight_bit_gemm_twin if kernel is eight_bit_gemm else linear_twin)(*map(exact, arguments))
-    assert_close(kernel(*arguments), expected, ROUNDED if kernel is eight_bit_gemm else dtype)
+    assert_close(kernel(*arguments), expected, ROUNDED if kernel is eight_bit_gemm else dtype, integer_error(kernel, name))
 
 
 @every_dtype
@@ -96,7 +102,7 @@ def check_experts(kernel, names, tokens, top_k, hidden, inner, eight_bits=False)
         unrounded = follow_grouped_routes_twin(exact(x), exact(layer), routes)
         assert (got - expected).norm() < 0.7 * (unrounded - expected).norm() < 0.1 * expected.norm()
     else:
-        assert_close(got, expected, HALF)
+        assert_close(got, expected, HALF, integer_error(kernel, names[0][0]))
 
 
 @pytest.mark.parametrize("name", ["int4", "act-order", "nvfp4", "fp8-blocks", "affine-8"])

@@ -31,9 +31,9 @@ def exact(value):
     return type(value)(*map(exact, value)) if hasattr(value, "_fields") else value
 
 
-def assert_close(got, expected, dtype):
+def assert_close(got, expected, dtype, at_least=0.0):
     """Row by row, so that one wrong token cannot hide among many right ones."""
     assert got.shape == expected.shape
     got, expected = got.flatten(1).double(), expected.flatten(1).double()
     errors = (got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-9)
-    assert errors.max() < {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}[dtype]
+    assert errors.max() < max(at_least, {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}[dtype])
