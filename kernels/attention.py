@@ -131,11 +131,14 @@ def _merge(
     await_inputs(PDL)
     if parts > 0:
         p, d = tl.arange(0, BP)[:, None], tl.program_id(2) * BD + tl.arange(0, BD)[None, :]
-        at = (first + p) * HEADS + head
-        logs = tl.load(sums + at, p < parts, NO_SCORE)
-        results = tl.load(partial + at * D + d, (p < parts) & (d < D), 0)
-        weights = tl.exp2(logs - tl.max(logs))
-        tl.store(out + (token * HEADS + head) * D + d, tl.sum(results * weights, 0)[None, :] / tl.sum(weights), d < D)
+        total, mass, top = tl.zeros((1, BD), tl.float32), 0.0, tl.full((), NO_SCORE, tl.float32)
+        for start in range(0, parts, BP):
+            at, live = (first + start + p) * HEADS + head, start + p < parts
+            logs, results = tl.load(sums + at, live, NO_SCORE), tl.load(partial + at * D + d, live & (d < D), 0)
+            higher = tl.maximum(top, tl.max(logs))
+            weights, fade, top = tl.exp2(logs - higher), tl.exp2(top - higher), higher
+            total, mass = total * fade + tl.sum(results * weights, 0)[None, :], mass * fade + tl.sum(weights)
+        tl.store(out + (token * HEADS + head) * D + d, total / mass, d < D)
 
 
 @triton.jit
@@ -235,10 +238,11 @@ def decode_attention(
         num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(q.device),
     )  # fmt: skip
     if len(work.merges):
-        most_parts = triton.next_power_of_2(split_target(kv_heads, chip))
-        block = min(tile.k, max(16, 4096 // most_parts))
+        # A few contexts have many splits each, which are read at once. With many, starting programs is what costs.
+        at_once = triton.next_power_of_2(split_target(kv_heads, chip)) if len(work.merges) <= 4 else 8
+        block = min(tile.k, max(16, 4096 // at_once))
         _merge[heads, len(work.merges), triton.cdiv(size, block)](
-            partial, sums, work.merges, out, heads, size, most_parts, block, **dependent_launch(q.device)
+            partial, sums, work.merges, out, heads, size, at_once, block, **dependent_launch(q.device)
         )
 
 

@@ -165,7 +165,7 @@ def _grouped_gemm(
             product = tile_product(x + inputs * STRIDE, weight + rows * K, K, BK)
         else:
             product = packed_tile_product(
-                x, x_scales, inputs, weight, scales, zeros, gains, rows, 0,
+                x, x_scales, inputs, None, 0, weight, scales, zeros, gains, rows, 0,
                 K, K, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
             )  # fmt: skip
         store_product(product, out + pair[:, None] * N, m[:, None] < count, block, 1.0, N, GATE, False)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hocket.kernels.activation import gated, gated_twin
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
@@ -87,15 +88,16 @@ def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | No
     _gemv[tile.blocks(rows), len(x)](
         x, layer.bias, gain, out, eps, layer.scale,
         layer.outputs, depth, tile.n, tile.k, tile.ahead, layer.gate, add_to is not None,
-        num_warps=tile.warps, **weight_arguments(weight), **dependent_launch(x.device),
+        num_warps=tile.warps, maxnreg=tile.registers, **weight_arguments(weight), **dependent_launch(x.device),
     )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
 def _skinny_gemm(
-    x: tensor, x_scales: tensor, bias: tensor, out: tensor, partial: tensor, arrivals: tensor, count: tensor,
-    scale: tensor, N: constexpr, K: constexpr, STRIDE: constexpr, BM: constexpr, BN: constexpr, BK: constexpr,
+    x: tensor, x_scales: tensor, x_tiles: tensor, bias: tensor, out: tensor, partial: tensor, arrivals: tensor,
+    count: tensor, scale: tensor, N: constexpr, K: constexpr, STRIDE: constexpr,
+    BM: constexpr, BN: constexpr, BK: constexpr,
     STAGES: constexpr, AHEAD: constexpr, SPLITS: constexpr, GATE: constexpr, ADD: constexpr,
     weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
@@ -117,7 +119,7 @@ def _skinny_gemm(
         product = tile_product(x + live * STRIDE + split * DEPTH, weights, DEPTH, BK)
     else:
         product = packed_tile_product(
-            x, x_scales, live, weight, scales, zeros, gains, rows, split * DEPTH,
+            x, x_scales, live, x_tiles, tile * BM, weight, scales, zeros, gains, rows, split * DEPTH,
             K, DEPTH, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
         )  # fmt: skip
     last = True
@@ -182,8 +184,9 @@ def _multiply_tiles(x: Tensor, x_scales: Tensor | None, layer: Linear, tile: Til
     """Tokens go in bands that stay in L2 while all the weights pass."""
     tiles, blocks, bands = triton.cdiv(len(x), tile.m), tile.blocks(len(layer.weight)), triton.cdiv(len(x), 1024)
     partial = x.new_empty(tiles, blocks, tile.splits, tile.m, tile.n, dtype=torch.float32) if tile.splits > 1 else None
+    x_tiles = TensorDescriptor.from_tensor(x, [tile.m, tile.k]) if tile.copied else None
     _skinny_gemm[triton.cdiv(tiles, bands) * tile.splits, blocks, bands](
-        x, x_scales, layer.bias, out, partial, _arrivals(x.device), len(x), layer.scale,
+        x, x_scales, x_tiles, layer.bias, out, partial, _arrivals(x.device), len(x), layer.scale,
         layer.outputs, depth_of(layer.weight), x.shape[1], tile.m, tile.n, tile.k, tile.stages, tile.ahead,
         tile.splits, layer.gate, add, num_warps=tile.warps, num_stages=tile.stages,
         **weight_arguments(layer.weight), **dependent_launch(x.device),

@@ -98,7 +98,7 @@ def pack_codes(codes: Tensor, code: str) -> Tensor:
         return torch.cat([codes >> 4, nibbles], 1).to(torch.int8)
     if code in ("fp8", "int8"):
         return (codes ^ 128 if code == "int8" else codes).contiguous().view(torch.int8)
-    planes = codes.unflatten(1, (-1, 4, 8))
+    planes: Tensor = codes.unflatten(1, (-1, 4, 8))
     pairs = planes[:, :, ::2] | planes[:, :, 1::2] << 4
     return pairs.transpose(2, 3).flatten(1).contiguous().view(torch.int16)
 
@@ -116,7 +116,7 @@ def _values(weight: Packed) -> Tensor:
     codes = torch.stack([data.unflatten(1, (-1, 8)) >> shift & 15 for shift in (0, 4, 8, 12)], 2).flatten(1)
     if weight.code == "int4":
         return codes.float()
-    return torch.tensor(TABLES[weight.code], device=data.device)[codes.int()]
+    return torch.tensor(TABLES[weight.code], device=data.device).take(codes.long())
 
 
 def dense_weight(weight: Weight, dtype: torch.dtype) -> Tensor:

@@ -61,7 +61,7 @@ def packed_vector_product(
         stored = load_scales(scales, zeros, mine, first, K, GROUP, SPAN)
         await_inputs(PDL)  # with the first weights on their way; later it returns at once
         for part in tl.static_range(0, WIDTH, RUN):
-            planes = ()
+            planes: tl.tuple = ()
             for offset in tl.static_range(part, part + RUN, 8):
                 value, squares = _eight_inputs(x, norm, first + offset, squares, K, BK, SM)
                 planes = planes + (value,)  # noqa: RUF005 (Triton cannot unpack)
@@ -93,11 +93,15 @@ def _finished(total: tensor, SM: constexpr) -> tensor:
 
 @triton.jit
 def packed_tile_product(
-    x: tensor, x_scales: tensor, tokens: tensor, weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
-    rows: tensor, first: tensor, K: constexpr, DEPTH: constexpr, STRIDE: constexpr, BK: constexpr, STAGES: constexpr,
+    x: tensor, x_scales: tensor, tokens: tensor, x_tiles: tensor, top: tensor,
+    weight: tensor, scales: tensor, zeros: tensor, gains: tensor, rows: tensor, first: tensor,
+    K: constexpr, DEPTH: constexpr, STRIDE: constexpr, BK: constexpr, STAGES: constexpr,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
 ) -> tensor:  # fmt: skip
-    """[BM, BN] on tensor cores, over DEPTH columns from `first`. If `x` comes with scales, it is of 8 bits."""
+    """[BM, BN] on tensor cores, over DEPTH columns from `first`. If `x` comes with scales, it is of 8 bits.
+
+    `x_tiles` may describe `x` to the copy engine. The tokens are then consecutive, from `top`.
+    """
     starts = x + tokens * STRIDE
     if x_scales is None:
         # Only the left operand can come from registers, so the weights go there.
@@ -105,7 +109,7 @@ def packed_tile_product(
         for step in range(tl.cdiv(DEPTH, BK)):
             start = first + step * BK
             k = start + tl.arange(0, BK)[:, None]
-            a = load_within(starts[None, :] + k, k, K, BK)
+            a = load_within(starts[None, :] + k, k, K, BK) if x_tiles is None else x_tiles.load([top, start]).T
             w = unpack_tile(weight, scales, zeros, rows, start, K, BK, a.dtype, CODE, GROUP, SPAN, SM)
             total = _finished(tl.dot(w, a, total, input_precision="ieee"), SM)
         product = tl.trans(total)
@@ -122,7 +126,8 @@ def packed_tile_product(
 @triton.jit
 def _eight_bit_product(
     tokens: tensor, token_scales: tensor, weight: tensor, scales: tensor, rows: tensor, first: tensor,
-    K: constexpr, DEPTH: constexpr, BK: constexpr, STAGES: constexpr, CODE: constexpr, GROUP: constexpr, SPAN: constexpr,
+    K: constexpr, DEPTH: constexpr, BK: constexpr, STAGES: constexpr,
+    CODE: constexpr, GROUP: constexpr, SPAN: constexpr,
 ) -> tensor:  # fmt: skip
     """`rows` are consecutive. Tensor cores add FP8 products with few bits, so each slice's sum moves to float32."""
     BM: constexpr = tokens.shape[0]

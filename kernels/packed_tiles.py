@@ -22,11 +22,10 @@ def _vector_tile(n: int, k: int, weight: Packed) -> Tile:
 
 
 def packed_gemv_tile(weight: Packed, chip: Chip) -> Tile:
-    """The fewer the rows, the more warps share them, until one wave of programs fills the chip."""
     if not _has_nibbles(weight):
         return _vector_tile(4, 2048, weight)
-    programs = len(weight) / 8 / chip.multiprocessors
-    return _vector_tile(8, 1024 if programs > 8 else 2048 if programs > 4 else 4096, weight)
+    few = len(weight) <= 32 * chip.multiprocessors  # so that four warps for every 8 rows all run at once
+    return _vector_tile(8, 4096 if few else 2048, weight)._replace(registers=128)
 
 
 def packed_expert_gemv_tile(weight: Packed, gated: bool) -> Tile:
@@ -36,7 +35,7 @@ def packed_expert_gemv_tile(weight: Packed, gated: bool) -> Tile:
 
 
 def _programs(tile: Tile, tokens: int, weight: Packed) -> int:
-    return tile.blocks(len(weight)) * triton.cdiv(triton.next_power_of_2(tokens), tile.m) * tile.splits
+    return tile.blocks(len(weight)) * max(1, int(triton.next_power_of_2(tokens)) // tile.m) * tile.splits
 
 
 def _split(tile: Tile, tokens: int, weight: Packed, most: float) -> Tile:
@@ -55,34 +54,25 @@ def _slice(m: int, weight: Packed, chip: Chip) -> int:
 
 
 def packed_tile(tokens: int, weight: Packed, chip: Chip) -> Tile:
-    m = min(128 if chip.roomy else 64, max(16, triton.next_power_of_2(tokens)))
-    light = m <= 32 and _has_nibbles(weight)
-    tile = _split(
-        Tile(m, 64, _slice(m, weight, chip), 4, 3), tokens, weight, (4 if light else 2) * chip.multiprocessors
-    )
-    return (
-        tile._replace(stages=4)
-        if light and m == 16 and _programs(tile, tokens, weight) <= 3 * chip.multiprocessors
-        else tile
-    )
+    m, wave = min(128 if chip.roomy else 64, max(16, triton.next_power_of_2(tokens))), chip.multiprocessors
+    copied = m >= 64 and chip.roomy and weight.dtype.itemsize == 2 and depth_of(weight) % 8 == 0
+    tile = Tile(m, 64, _slice(m, weight, chip), 4, 3, copied=copied)
+    if m > 32 or not _has_nibbles(weight):
+        return _split(tile, tokens, weight, 2 * wave)
+    tile = _split(tile, tokens, weight, 4 * wave)
+    if _programs(tile, tokens, weight) > 3 * wave:
+        return tile._replace(registers=128 if chip.roomy else None)
+    return tile._replace(stages=4 if m == 16 else 3)
 
 
 def eight_bit_tile(tokens: int, weight: Packed, chip: Chip) -> Tile:
-    m = max(16, triton.next_power_of_2(tokens))
+    m, wave, k = max(16, triton.next_power_of_2(tokens)), chip.multiprocessors, 256 if chip.roomy else 128
     if m > 128:
-        return Tile(128, 128, _within(128 if chip.roomy else 64, weight), 8, 3)
-    tile = _split(
-        Tile(min(m, 64), 64, _within(256 if chip.roomy else 128, weight), 4, 3),
-        tokens,
-        weight,
-        1.5 * chip.multiprocessors,
-    )
-    alone = _programs(tile, tokens, weight) <= chip.multiprocessors  # so it may take most of the shared memory
-    return (
-        tile._replace(k=512)
-        if chip.roomy and m <= 32 and alone and depth_of(weight) % (1024 * tile.splits) == 0
-        else tile
-    )
+        return Tile(128, 128, _within(k // 2, weight), 8, 3)
+    tile = _split(Tile(min(m, 64), 64, _within(k, weight), 4, 3), tokens, weight, 1.5 * wave)
+    alone = _programs(tile, tokens, weight) <= wave  # so that a program may take most of the shared memory
+    deeper = chip.roomy and alone and m <= 32 and depth_of(weight) % (1024 * tile.splits) == 0
+    return tile._replace(k=512) if deeper else tile
 
 
 def packed_grouped_tile(load: float, weight: Packed, eight_bits: bool, chip: Chip) -> Tile:

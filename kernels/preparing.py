@@ -130,7 +130,7 @@ def rounded_twin(x: Tensor, weight: Packed, before: Prologue = None) -> Tensor:
     """What the result of `quantize` stands for, in float32."""
     x, group = x.float(), weight.group or weight.inputs
     x = rms_norm_twin(x, before) if isinstance(before, Norm) else gated_twin(x, before) if before else x
-    groups = F.pad(x, (0, -x.shape[1] % group)).unflatten(1, (-1, group))
+    groups: Tensor = F.pad(x, (0, -x.shape[1] % group)).unflatten(1, (-1, group))
     scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-20) / _LARGEST[weight.code]
     codes = (groups / scales).round() if weight.code == "int8" else (groups / scales).to(torch.float8_e4m3fn).float()
     return (codes * scales).flatten(1)[:, : x.shape[1]]

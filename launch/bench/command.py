@@ -18,14 +18,26 @@ def _publish(arguments: argparse.Namespace, hardware: Hardware, figures: Iterato
     publish(name, arguments.benchmark, f"hocket {hocket.__version__}", hardware, {}, measured)
 
 
-def _kernels(arguments: argparse.Namespace) -> None:
+def _gpu() -> Hardware:
     if not (gpu := detect_gpu()):
         raise ConfigError(
             "The kernels need a CUDA GPU, and this machine has none. `hocket bench offline` runs anywhere."
         )
+    return gpu
+
+
+def _kernels(arguments: argparse.Namespace) -> None:
+    gpu = _gpu()
     from hocket.launch.bench.kernel_cases import measure_kernels  # imports torch
 
     _publish(arguments, gpu, measure_kernels(gpu))
+
+
+def _formats(arguments: argparse.Namespace) -> None:
+    gpu = _gpu()
+    from hocket.launch.bench.format_cases import measure_formats  # imports torch
+
+    _publish(arguments, gpu, measure_formats(gpu))
 
 
 def _host(arguments: argparse.Namespace) -> None:
@@ -48,6 +60,7 @@ _BENCHMARKS = {
     "offline": (offline.add_flags, offline.run, "time a whole engine on five workloads"),
     "serve": (serve.add_flags, serve.run, "load a running server, over gRPC or OpenAI's HTTP"),
     "kernels": (add_output_flag, _kernels, "time attention, experts and GEMVs alone"),
+    "formats": (add_output_flag, _formats, "time an MLP in each quantized format"),
     "host": (add_output_flag, _host, "time the host's part of a step"),
     "frontend": (frontend.add_flags, frontend.run, "time the server's streaming on one core, with no model"),
     "comm": (comm.add_flags, comm.run, "time collectives within and between nodes, and each overlap on and off"),

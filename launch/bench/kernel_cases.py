@@ -1,10 +1,8 @@
 """The kernels at the shapes of Qwen3 models, in bfloat16, replayed from a CUDA graph on data that outgrows L2."""
 
-import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from hocket.kernels.attention import decode_attention, prefill_attention
 from hocket.kernels.attention_work import split_target, tile_sizes
@@ -13,6 +11,7 @@ from hocket.kernels.experts import Experts, follow_each_route, follow_grouped_ro
 from hocket.kernels.linear import Linear, gemv
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.routing import route
+from hocket.launch.bench.graph_timing import DEVICE, random_tensor, seconds_of
 from hocket.launch.bench.report import Figure
 from hocket.runtime.engine.worker_messages import StepPlan
 from hocket.runtime.options import EngineOptions
@@ -20,7 +19,6 @@ from hocket.runtime.planning.hardware import Hardware
 from hocket.workers.batch import Batcher
 
 Case = tuple[float, float, float]  # seconds; the fewest bytes to read; the fewest operations
-DEVICE = torch.device("cuda", 0)
 HEADS, KV_HEADS, SIZE = 32, 8, 128
 ATTENTION = [
     (1, 1, 1024),
@@ -37,67 +35,61 @@ LAYERS = {
 }
 
 
-def _random(*shape: int, scale: float = 1.0) -> Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_(0, scale)
-
-
-def _seconds(run: Callable[[], object]) -> float:
-    run()
-    graph, times = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
-        run()
-    for _ in range(5):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()
-        start.record()
-        for _ in range(3):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 3e3)
-    return float(statistics.median(times))
-
-
 def _attention(requests: int, new: int, context: int) -> Case:
     page, cached = EngineOptions.page_size, 2 * requests * context * KV_HEADS * SIZE * 2
     pages, copies = requests * context // page, min(16, max(1, 2**29 // cached))
-    caches = [Cache(*_random(2, pages, KV_HEADS, page, SIZE)) for _ in range(copies)]
+    caches = [Cache(*random_tensor(2, pages, KV_HEADS, page, SIZE)) for _ in range(copies)]
     batcher = Batcher(requests, requests * new, split_target(KV_HEADS, chip_of(DEVICE)), tile_sizes(SIZE, 2), DEVICE)
     plan = StepPlan(list(range(requests)), [context - new] * requests, [new] * requests, [])
     batch = batcher.views(batcher.load(plan, for_graph=new == 1))
     tokens = Tokens(batch.rows, batch.positions, torch.randperm(pages, device=DEVICE).int().view(requests, -1))
-    (q, out), kernel = _random(2, requests * new, HEADS, SIZE), decode_attention if new == 1 else prefill_attention
+    (q, out), kernel = (
+        random_tensor(2, requests * new, HEADS, SIZE),
+        decode_attention if new == 1 else prefill_attention,
+    )
 
     def run() -> None:
         for cache in caches:
             kernel(q, cache, tokens, batch.work, SIZE**-0.5, None, out)
 
-    return _seconds(run) / copies, cached, 4 * requests * HEADS * SIZE * new * (context - new / 2)
+    return seconds_of(run) / copies, cached, 4 * requests * HEADS * SIZE * new * (context - new / 2)
 
 
 def _experts(tokens: int) -> Case:
     """From given routes to the weighted sum."""
     count, top_k, hidden, inner = 128, 8, 2048, 768
-    router, held = Linear(_random(count, hidden)), range(count)
+    router, held = Linear(random_tensor(count, hidden)), range(count)
     shapes = (count, 2 * inner, hidden), (count, hidden, inner)
     layers = [
-        Experts(router, [_random(*shapes[0], scale=0.02)], [_random(*shapes[1], scale=0.02)], held, top_k, True, "silu")
+        Experts(
+            router,
+            [random_tensor(*shapes[0], scale=0.02)],
+            [random_tensor(*shapes[1], scale=0.02)],
+            held,
+            top_k,
+            True,
+            "silu",
+        )
         for _ in range(4)
     ]
-    x, rows = _random(tokens, hidden), torch.zeros(tokens, dtype=torch.int32, device=DEVICE)
+    x, rows = random_tensor(tokens, hidden), torch.zeros(tokens, dtype=torch.int32, device=DEVICE)
     routes = route(torch.rand(tokens, count, device=DEVICE), rows, top_k, True, held)
     follow = follow_each_route if tokens == 1 else follow_grouped_routes
     seconds, weights = (
-        _seconds(lambda: [follow(x, layer, routes) for layer in layers]) / len(layers),
+        seconds_of(lambda: [follow(x, layer, routes) for layer in layers]) / len(layers),
         3 * hidden * inner,
     )
     return seconds, 2 * weights * len(routes.experts.unique()), 2 * weights * tokens * top_k
 
 
 def _gemvs(shapes: list[tuple[int, int]]) -> Case:
-    layers = [Linear(_random(*shape, scale=shape[1] ** -0.5)) for shape in shapes]
-    x, weights = _random(1, max(map(max, shapes))), sum(rows * depth for rows, depth in shapes)
-    return _seconds(lambda: [gemv(x[:, : layer.weight.shape[1]], layer) for layer in layers]), 2 * weights, 2 * weights
+    layers = [Linear(random_tensor(*shape, scale=shape[1] ** -0.5)) for shape in shapes]
+    x, weights = random_tensor(1, max(map(max, shapes))), sum(rows * depth for rows, depth in shapes)
+    return (
+        seconds_of(lambda: [gemv(x[:, : layer.weight.shape[1]], layer) for layer in layers]),
+        2 * weights,
+        2 * weights,
+    )
 
 
 def measure_kernels(hardware: Hardware) -> Iterator[Figure]:

@@ -15,7 +15,7 @@ from hocket.workers.batch import Batcher
 from support.tensors import DEVICE, assert_close, every_dtype, exact, on_gpu, randn
 
 
-def scene(requests, kv_heads, size, page, dtype, spare_pages=1):
+def scene(requests, kv_heads, size, page, dtype, spare_pages=1, target=None):
     """A padded step for requests of (cached, new) tokens, on shuffled pages in which all else is NaN."""
     starts, counts = map(list, zip(*requests, strict=True))
     width = -(-max(map(sum, requests)) // page)
@@ -25,7 +25,7 @@ def scene(requests, kv_heads, size, page, dtype, spare_pages=1):
     for row, request in enumerate(requests):
         at = torch.arange(sum(request), device=DEVICE)
         memory[:, table[row, at // page], :, at % page] = randn(len(at), 2, kv_heads, size, dtype=dtype)
-    target, tile = split_target(kv_heads, chip_of(DEVICE)), tile_sizes(size, dtype.itemsize)
+    target, tile = target or split_target(kv_heads, chip_of(DEVICE)), tile_sizes(size, dtype.itemsize)
     batcher = Batcher(256, 2**15, target, tile, DEVICE)
     batch = batcher.views(batcher.load(StepPlan(list(range(len(requests))), starts, counts, []), for_graph=True))
     return Cache(*memory), Tokens(batch.rows, batch.positions, table), batch.work
@@ -56,6 +56,10 @@ def check(requests, heads, kv_heads, size, page, window, dtype, **settings):
 )
 def test_attention_matches_the_twin_among_nan(requests, heads, kv_heads, size, page, window, dtype):
     check(requests, heads, kv_heads, size, page, window, dtype)
+
+
+def test_a_context_of_many_splits_among_several_others_matches_the_twin():
+    check([(1500, 1)] + 5 * [(130, 1)], 2, 1, 16, 128, None, torch.float32, target=40)
 
 
 @pytest.mark.parametrize("kv_heads", [4, 8])

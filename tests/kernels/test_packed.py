@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 
@@ -5,6 +7,7 @@ from hocket.kernels.embedding import embed, embed_twin
 from hocket.kernels.experts import Experts, follow_each_route, follow_grouped_routes, follow_grouped_routes_twin
 from hocket.kernels.linear import (
     Linear,
+    cublas_eight_bit_gemm,
     cublas_gemm,
     eight_bit_gemm,
     eight_bit_gemm_twin,
@@ -35,11 +38,12 @@ def check(kernel, name, tokens, outputs, inputs, dtype, gated):
     """Either a normalized, gated layer with a bias, or one that adds to the residual."""
     weight = random_packed(name, outputs * (1 + gated), inputs, dtype)
     layer = Linear(weight, randn(2 * outputs, dtype=dtype), "silu") if gated else Linear(weight, scale=0.5)
-    before = Norm(randn(inputs, dtype=dtype), 0.01) if gated else "silu" if kernel is eight_bit_gemm else None
+    rounds = kernel in (eight_bit_gemm, cublas_eight_bit_gemm)
+    before = Norm(randn(inputs, dtype=dtype), 0.01) if gated else "silu" if rounds else None
     x = randn(tokens, inputs * (2 if before == "silu" else 1), dtype=dtype, scale=2)
     arguments = x, layer, before, None if gated else randn(tokens, outputs, dtype=dtype, scale=0.1)
-    expected = (eight_bit_gemm_twin if kernel is eight_bit_gemm else linear_twin)(*map(exact, arguments))
-    assert_close(kernel(*arguments), expected, ROUNDED if kernel is eight_bit_gemm else dtype, integer_error(kernel, name))
+    expected = (eight_bit_gemm_twin if rounds else linear_twin)(*map(exact, arguments))
+    assert_close(kernel(*arguments), expected, ROUNDED if rounds else dtype, integer_error(kernel, name))
 
 
 @every_dtype
@@ -63,6 +67,35 @@ def test_a_depth_that_is_looped_over_or_split_matches_the_twin(kernel, name, tok
 @pytest.mark.parametrize(("tokens", "outputs", "inputs", "gated"), [(3, 70, 200, True), (5, 128, 1024, False)])
 def test_eight_bit_activations_match_the_twin(name, tokens, outputs, inputs, gated, dtype):
     check(eight_bit_gemm, name, tokens, outputs, inputs, dtype, gated)
+
+
+@pytest.mark.parametrize("dtype", [on_gpu(torch.bfloat16), on_gpu(torch.float16)])
+@pytest.mark.parametrize("name", ["fp8", "fp8-blocks"])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "gated", "takers"),
+    [(128, 1024, True, "fp8 fp8-blocks"), (48, 200, False, "fp8"), (256, 768, False, "fp8"), (70, 512, False, "")],
+)
+def test_cublas_takes_the_fp8_weights_that_it_can(name, outputs, inputs, gated, takers, dtype):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper's plans use it")
+    with mock.patch("torch._scaled_mm", wraps=torch._scaled_mm) as cublas:
+        check(cublas_eight_bit_gemm, name, 131, outputs, inputs, dtype, gated)
+    assert cublas.called == (name in takers.split())
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize(("tokens", "inputs"), [on_gpu(50, 1000), on_gpu(150, 2048)])
+def test_tiles_of_many_tokens_match_the_twin(name, tokens, inputs):
+    check(skinny_gemm, name, tokens, 1000, inputs, HALF, gated=tokens < 64)
+
+
+def test_a_gemv_in_integers_takes_a_huge_input_zeros_and_nan():
+    layer, x = Linear(random_packed("int4", 16, 256, HALF), float32=True), randn(1, 256, dtype=HALF)
+    x[0, 40] = 3000
+    assert_close(gemv(x, layer), linear_twin(exact(x), exact(layer)), torch.float32, 3e-4)
+    assert not gemv(x * 0, layer).any()
+    x[0, 100] = torch.nan
+    assert gemv(x, layer).isnan().all()
 
 
 def test_integers_are_summed_exactly_past_the_range_of_a_floats_mantissa():
@@ -124,8 +157,8 @@ def test_a_bank_of_mixed_formats_matches_the_twin():
 @pytest.mark.parametrize(("outputs", "inputs", "gated"), [(12288, 4096, True), (4096, 12288, False)])
 @pytest.mark.parametrize("tokens", [on_gpu(1), on_gpu(16), on_gpu(200), on_gpu(2100)])
 def test_real_shapes_match_the_twin(name, tokens, outputs, inputs, gated):
-    kernel = eight_bit_gemm if name in EIGHT_BITS else skinny_gemm if tokens <= 256 else cublas_gemm
-    check(gemv if tokens == 1 else kernel, name, tokens, outputs, inputs, HALF, gated)
+    few, many = (eight_bit_gemm, cublas_eight_bit_gemm) if name in EIGHT_BITS else (skinny_gemm, cublas_gemm)
+    check(gemv if tokens == 1 else few if tokens <= 256 else many, name, tokens, outputs, inputs, HALF, gated)
 
 
 @pytest.mark.parametrize("name", ["w4a16", "fp8-blocks"])

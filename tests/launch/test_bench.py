@@ -31,7 +31,10 @@ def test_offline_writes_a_table_json_and_a_plot_of_the_workloads_that_fit(tiny, 
     ]
 
 
-@pytest.mark.parametrize(("benchmark", "count"), [("host", 3), pytest.param("kernels", 13, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("benchmark", "count"),
+    [("host", 3), *(pytest.param(*case, marks=pytest.mark.gpu) for case in [("kernels", 13), ("formats", 52)])],
+)
 def test_the_other_benchmarks_report_every_case(tmp_path, benchmark, count):
     done = hocket("bench", benchmark, "--output", tmp_path / "run")
     assert done.returncode == 0, done.stderr

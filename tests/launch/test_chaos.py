@@ -126,3 +126,17 @@ def test_an_idle_replica_that_loses_a_rank_says_so_and_comes_back(tiny, tmp_path
         result = client.generate({"prompt_token_ids": [5, 6]}, dict(temperature=0, max_tokens=5, ignore_eos=True))
         assert result.outputs[0].token_ids == greedy(tiny(), [5, 6], 5)
         assert health(server) == (200, "SERVING") and ended(worker)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_stream_goes_on_after_one_of_two_ranks_is_killed(tiny, tmp_path, device):
+    flags = f"--device={device}", "--tp=2", "--launcher=local", "--dtype=float32", "--skip-tokenizer-init", *SMALL
+    settings = dict(temperature=0, max_tokens=200, ignore_eos=True)
+    with serving(tmp_path, tiny(), *flags) as server, Client(server.address) as client:
+        worker = processes_of(client.get_status(), 0)[-1]
+        stream = client.stream({"prompt_token_ids": [5, 6]}, settings)
+        tokens = list(next(stream).token_ids)
+        worker.kill()
+        tokens += [token for delta in stream for token in delta.token_ids]
+        assert tokens == greedy(tiny(), [5, 6], 200)
+        wait_for(lambda: states(client) == ["serving"] and client.get_status()["replicas"][0]["restarts"] == 1, 200)

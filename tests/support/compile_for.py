@@ -20,13 +20,15 @@ from triton.backends.compiler import GPUTarget
 from hocket.comm.group import Group
 from hocket.comm.links import Links
 from hocket.kernels.all_reduce import mailbox_bytes, open_mailbox
+from hocket.kernels.cross_entropy import Logits, cross_entropy
 from hocket.kernels.precompile import missing_variants
 from hocket.runtime.engine.worker_messages import StepPlan
+from hocket.runtime.model.checkpoint import quantize_at_load
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families import read_shape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
-from hocket.runtime.planning.hardware import Hardware
+from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
 from hocket.runtime.planning.planner import make_plan
 from hocket.workers import results
 from hocket.workers.models.decoder import Decoder
@@ -42,6 +44,14 @@ CONFIG = QWEN3_30B | dict(
     use_sliding_window=True,
     layer_types=["full_attention", "sliding_attention"],
 )
+QUANTIZED = [
+    dict(stored=dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])),
+    dict(stored=dict(quant_method="gptq", bits=4, group_size=128, desc_act=True, sym=False)),
+    dict(stored=dict(quant_method="bitsandbytes", load_in_4bit=True, bnb_4bit_quant_type="nf4")),
+    dict(quantization="int8"),
+    dict(quantization="nvfp4", quantize_head=True),
+    dict(quantization="fp8-residual"),
+]
 
 
 class Silent(Group):
@@ -79,15 +89,37 @@ def serve(runner):
             runner._sample(len(counts))
 
 
-def make_runner(capability, options):
-    shape, grid, dtype = read_shape(ConfigFile("config", CONFIG)), options.grid, getattr(torch, options.dtype)
-    plan = make_plan(shape, [Hardware("cuda", "GPU", 2**40, capability)] * grid.ranks, options)
+def make_runner(capability, options, stored):
+    config = CONFIG | (dict(quantization_config=stored) if stored else {})
+    if stored or options.quantization:
+        config["num_experts"] = 16  # which are packed one by one
+    shape = quantize_at_load(read_shape(ConfigFile("config", config)), options)
+    hardware, grid, dtype = Hardware("cuda", "GPU", 2**40, capability), options.grid, getattr(torch, options.dtype)
+    plan = make_plan(shape, [hardware] * grid.ranks, options)
     links = Links(Silent(0, grid.parts), Silent(0, grid.lanes))
     sizes = plan.peer_tokens, shape.hidden, dtype
     memory = torch.empty(mailbox_bytes(grid.parts, *sizes), dtype=torch.uint8, device="meta")
     links.parts.mailbox = open_mailbox(memory, [0] * grid.parts, 0, *sizes, 1) if plan.peer_tokens else None
-    weights = Weights(SimpleNamespace(has_matrix=bool, fill=lambda *_: None), torch.device("meta"), dtype)
+    source, codes = SimpleNamespace(has_matrix=bool, fill=lambda *_: None), eight_bit_codes(hardware, "auto")
+    weights = Weights(source, torch.device("meta"), dtype, eight_bit=codes)
     return Runner(Decoder(weights, shape, shard_model(shape, grid)[0], plan.max_model_len), plan, options, links)
+
+
+def rehearsed(capability, stored=None, **options):
+    runner = make_runner(capability, EngineOptions("model", **options), stored)
+    variants = missing_variants(runner.rehearse)
+    assert set(missing_variants(partial(serve, runner))) <= set(variants), "a step would compile while serving"
+    return variants
+
+
+def kind(variant):
+    """Beyond one rank in 16 bits, one variant is compiled for each kernel, code, and least and greatest tile."""
+    kernel, data = variant[0], json.loads(variant[1])
+    constants = {
+        kernel.arg_names[key[0]]: value for key, value in zip(data["constant_keys"], data["constant_vals"], strict=True)
+    }
+    code = constants.get("CODE")
+    return kernel, code, code and constants.get("BM", 0) > 32
 
 
 def main(capability, shared_bytes, dtype):
@@ -102,14 +134,17 @@ def main(capability, shared_bytes, dtype):
         shared_memory_per_block_optin=shared_bytes,
     )
     results.download = lambda x: x
-    alone, sharded = (
-        make_runner(capability, EngineOptions("model", dtype=dtype, **layout(name))) for name in ("", "tp4 dp3")
-    )
-    variants, more = missing_variants(alone.rehearse), missing_variants(sharded.rehearse)
-    for runner, rehearsed in (alone, variants), (sharded, more):
-        assert set(missing_variants(partial(serve, runner))) <= set(rehearsed), "a step would compile while serving"
-    seen = {kernel for kernel, _ in variants}
-    variants += [variant for variant in more if variant[0] not in seen]
+    alone, sharded = (rehearsed(capability, dtype=dtype, **layout(name)) for name in ("", "tp4 dp3"))
+    quantized = [rehearsed(capability, dtype=dtype, **each) for each in QUANTIZED]
+    logits = Logits(*(torch.empty(n, 2048, dtype=getattr(torch, dtype), device="meta") for n in (300, 151936)))
+    targets = torch.empty(300, dtype=torch.int64, device="meta")
+    scoring = missing_variants(lambda: cross_entropy(logits, logits, targets))
+    variants = [*alone, *scoring]
+    seen = set(map(kind, variants))
+    for variant in itertools.chain(sharded, *quantized):
+        if kind(variant) not in seen:
+            seen.add(kind(variant))
+            variants.append(variant)
     with ThreadPoolExecutor(2) as pool:
         for line in pool.map(describe, variants):
             print(json.dumps(line), flush=True)

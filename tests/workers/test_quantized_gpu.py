@@ -41,8 +41,10 @@ def test_a_tools_checkpoint_stays_near_its_float32_logprobs(device, name, dtype,
         assert_gives(llm, *expected(name), bound, rerouted="moe" in name)
 
 
-@pytest.mark.parametrize("name", ["awq", "ct-w4a16-act-order"])
-def test_so_it_does_with_the_kernels_for_the_longest_steps(device, name):
+@pytest.mark.parametrize(
+    ("name", "bound"), [("awq", "float16"), ("ct-w4a16-act-order", "float16"), ("ct-fp8-tensor", "fp8")]
+)
+def test_so_it_does_with_the_kernels_for_the_longest_steps(device, name, bound):
     choose = planner.choose_kernels
 
     def for_long_steps(*arguments):
@@ -52,7 +54,7 @@ def test_so_it_does_with_the_kernels_for_the_longest_steps(device, name):
         mock.patch.object(planner, "choose_kernels", for_long_steps),
         threaded_llm(FIXTURES[name], device=device, dtype="float16", **SMALL) as llm,
     ):
-        assert_gives(llm, *expected(name), BOUNDS["float16"])
+        assert_gives(llm, *expected(name), BOUNDS[bound])
 
 
 @pytest.mark.parametrize(
