@@ -58,7 +58,11 @@ def choose_kernels(
         ]
     if shape.quantization:
         choices |= _for_packed_weights(hardware)
-        codes, usual, unusual = eight_bit_codes(hardware, activations), shape.quantization.usual, shape.quantization.unusual
+        codes, usual, unusual = (
+            eight_bit_codes(hardware, activations),
+            shape.quantization.usual,
+            shape.quantization.unusual,
+        )
         if any(is_eight_bit(scheme, codes) for scheme in (usual, *(scheme for scheme, _ in unusual))):
             choices |= _for_eight_bits(choices, hardware, activations == "on")
     if hardware.kind == "cpu":
