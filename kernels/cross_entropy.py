@@ -59,7 +59,7 @@ def _cross_entropy(
     zeros = tl.zeros((BM,), tl.float32)
     peak, best, total, chosen = zeros - float("inf"), tl.zeros((BM,), tl.int32), zeros, zeros
     ref_peak, ref_best, ref_total, ref_chosen, gap = peak, best, zeros, zeros, zeros
-    for step in range(BLOCKS):
+    for step in range(tl.minimum(BLOCKS, tl.cdiv(N, BN) - split * BLOCKS)):
         block = split * BLOCKS + step
         ids, rows = block * BN + tl.arange(0, BN)[None, :], weight_rows(block, N, BN, None)
         logits = tile_product(x + within * K, weight + rows * K, K, BK) * scale

@@ -58,6 +58,8 @@ def packed_tile(tokens: int, weight: Packed, chip: Chip) -> Tile:
     copied = m >= 64 and chip.roomy and weight.dtype.itemsize == 2 and depth_of(weight) % 8 == 0
     tile = Tile(m, 64, _slice(m, weight, chip), 4, 3, copied=copied)
     if m > 32 or not _has_nibbles(weight):
+        if copied and m == 128 and 2 * wave < _programs(tile, tokens, weight) <= 3 * wave:
+            return tile._replace(k=min(tile.k, 64), stages=4)  # Three fit on a multiprocessor, which saves a wave.
         return _split(tile, tokens, weight, 2 * wave)
     tile = _split(tile, tokens, weight, 4 * wave)
     if _programs(tile, tokens, weight) > 3 * wave:
@@ -69,7 +71,8 @@ def eight_bit_tile(tokens: int, weight: Packed, chip: Chip) -> Tile:
     m, wave, k = max(16, triton.next_power_of_2(tokens)), chip.multiprocessors, 256 if chip.roomy else 128
     if m > 128:
         return Tile(128, 128, _within(k // 2, weight), 8, 3)
-    tile = _split(Tile(min(m, 64), 64, _within(k, weight), 4, 3), tokens, weight, 1.5 * wave)
+    tile = Tile(min(m, 64), 64, _within(k, weight), 4, 3, ahead=1024 if m <= 32 else 0)
+    tile = _split(tile, tokens, weight, 1.5 * wave)
     alone = _programs(tile, tokens, weight) <= wave  # so that a program may take most of the shared memory
     deeper = chip.roomy and alone and m <= 32 and depth_of(weight) % (1024 * tile.splits) == 0
     return tile._replace(k=512) if deeper else tile

@@ -14,7 +14,7 @@ from hocket.kernels.chip import await_inputs
 
 @triton.jit
 def weight_rows(block: tensor, N: constexpr, BN: constexpr, GATE: constexpr) -> tensor:
-    """The BN weight rows of a block. Past the end the last row repeats, which spares the loop a mask."""
+    """The BN weight rows of a block that starts within them. Past the end the last repeats, which spares a mask."""
     HALVES: constexpr = 1 if GATE is None else 2
     n = tl.arange(0, BN)
     rows = block.to(tl.int64) * (BN // HALVES) + n // HALVES

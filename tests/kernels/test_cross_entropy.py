@@ -35,6 +35,12 @@ def test_models_of_different_widths_match_torch_on_ragged_shapes(kernel, tokens,
     check(kernel, random_logits(tokens, vocabulary, 24, dtype, 2.5), random_logits(tokens, vocabulary, 16, dtype))
 
 
+def test_a_last_split_that_is_short_reads_nothing_past_the_head():
+    states, weight, _ = random_logits(3, 34 * 64, 16, torch.float32)
+    weight[-64:] = torch.nan
+    check(cross_entropy, Logits(states, weight[:-64], 2.0), Logits(states, weight[:-64]))
+
+
 @both
 def test_logits_far_below_zero_neither_underflow_nor_lose_to_padding(kernel):
     states, weight, _ = random_logits(5, 70, 16, torch.float32)
