@@ -16,6 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hocket.kernels.activation import gated, gated_twin
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.codes import row_words
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
 from hocket.kernels.packed import Packed, Weight, dense_weight, depth_of, is_ordered, weight_arguments
 from hocket.kernels.packed_products import packed_tile_product, packed_vector_product
@@ -23,7 +24,6 @@ from hocket.kernels.packed_tiles import eight_bit_tile, packed_gemv_tile, packed
 from hocket.kernels.preparing import Prologue, dequantize, quantize, reorder, rounded_twin
 from hocket.kernels.products import prefetch, store_product, tile_product, vector_product, weight_rows
 from hocket.kernels.tiles import Tile, measured_tile
-from hocket.kernels.unpacking import row_words
 
 
 class Linear(NamedTuple):
@@ -51,7 +51,7 @@ class Stack(NamedTuple):
 @triton.jit
 def _gemv(
     x: tensor, bias: tensor, norm: tensor, out: tensor, eps: tensor, scale: tensor,
-    N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, AHEAD: constexpr, GATE: constexpr, ADD: constexpr,
+    N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr, ADD: constexpr,
     weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -61,8 +61,6 @@ def _gemv(
     if CODE is None:
         product = vector_product(x + token * K, weight + rows * K, norm, eps, K, BK, PDL)
     else:
-        if PDL and AHEAD > 0:
-            prefetch(weight + rows * row_words(K, CODE), row_words(min(AHEAD, K), CODE))
         product = packed_vector_product(
             x + token * K + tl.arange(0, 1), weight, scales, zeros, gains, rows[None, :], norm, eps,
             K, BK, CODE, GROUP, SPAN, SM, PDL,
@@ -87,7 +85,7 @@ def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | No
     gain, eps = norm or (None, 0.0)
     _gemv[tile.blocks(rows), len(x)](
         x, layer.bias, gain, out, eps, layer.scale,
-        layer.outputs, depth, tile.n, tile.k, tile.ahead, layer.gate, add_to is not None,
+        layer.outputs, depth, tile.n, tile.k, layer.gate, add_to is not None,
         num_warps=tile.warps, maxnreg=tile.registers, **weight_arguments(weight), **dependent_launch(x.device),
     )  # fmt: skip
     return out

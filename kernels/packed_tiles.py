@@ -25,7 +25,8 @@ def packed_gemv_tile(weight: Packed, chip: Chip) -> Tile:
     if not _has_nibbles(weight):
         return _vector_tile(4, 2048, weight)
     few = len(weight) <= 32 * chip.multiprocessors  # so that four warps for every 8 rows all run at once
-    return _vector_tile(8, 4096 if few else 2048, weight)._replace(registers=128)
+    tile = _vector_tile(8, 4096 if few else 2048, weight)
+    return tile._replace(registers=128) if depth_of(weight) > tile.k else tile
 
 
 def packed_expert_gemv_tile(weight: Packed, gated: bool) -> Tile:
@@ -82,7 +83,9 @@ def packed_grouped_tile(load: float, weight: Packed, eight_bits: bool, chip: Chi
     """`load` is the mean number of tokens that an expert gets."""
     m = 16 if load <= 8 else 32 if load <= 16 else 64
     if not eight_bits:
-        return Tile(m, 64, _slice(m, weight, chip), 4, 3)
+        if m == 16 or not chip.roomy or weight.dtype.itemsize == 4:
+            return Tile(m, 64, _slice(m, weight, chip), 4, 3)
+        return Tile(128, 128, _within(64, weight), 8, 4) if load > 32 else Tile(32, 128, _within(128, weight), 4, 4)
     if m == 64:
         return Tile(m, 128, _within(128, weight), 4, 4 if chip.roomy else 3)
     return Tile(m, 64, _within(256, weight), 4, 3)

@@ -11,9 +11,10 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.activation import apply_gate, gated_twin
 from hocket.kernels.chip import await_inputs, chip_of, dependent_launch
+from hocket.kernels.codes import padded
 from hocket.kernels.norm import Norm, normalized, rms_norm_twin
 from hocket.kernels.packed import CHUNK, Packed, Weight, depth_of, weight_arguments
-from hocket.kernels.unpacking import padded, unpack_tile
+from hocket.kernels.unpacking import unpack_tile
 
 Prologue = Norm | str | None  # A string names a gate.
 _LARGEST = {"fp8": 448.0, "int8": 127.0}
