@@ -1,6 +1,6 @@
 """A vector times 4-bit codes, in integers: converting each code to a float would take longer than reading it.
 
-Each chunk of the vector is scaled to length 32,000 and rounded, which is finer than any 16-bit float. Codes become
+Each chunk of the vector is scaled to length 32,000 and rounded, which leaves about 14 bits. Codes become
 bytes four at a time, and one instruction multiplies two of them.
 """
 
@@ -112,10 +112,8 @@ def nibble_products(
     for plane in tl.static_range(len(planes)):
         squares += tl.sum(planes[plane] * planes[plane], 3, keep_dims=True)
     gain = tl.rsqrt(squares) * 32000
-    inputs, total = (
-        tl.zeros(gain.shape, tl.int32),
-        tl.zeros((gain.shape[0], gain.shape[1], words.shape[2], 1), tl.int32),
-    )
+    inputs = tl.zeros(gain.shape, tl.int32)
+    total = tl.zeros((gain.shape[0], gain.shape[1], words.shape[2], 1), tl.int32)
     for digit in tl.static_range(0 if _lift(CODE) < 64 else 1, -1, -1):
         lower, upper = _code_bytes(words, CODE, digit, SM)
         total *= 128

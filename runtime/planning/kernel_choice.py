@@ -17,8 +17,9 @@ class KernelChoice(Struct, frozen=True):
 
 # By capability: the most tokens for which the skinny GEMM was faster than cuBLAS, inside a whole step.
 _MEASURED_SKINNY_TOKENS = {90: 64}
-_MEASURED_PACKED_TOKENS = {90: 512}  # likewise, where cuBLAS needs the weights unpacked first
-_MEASURED_EIGHT_BIT_TOKENS = {90: 64}  # likewise, in 8 bits
+# The same from kernels timed alone: where cuBLAS needs the weights unpacked first, and in 8 bits.
+_MEASURED_PACKED_TOKENS = {90: 512}
+_MEASURED_EIGHT_BIT_TOKENS = {90: 64}
 _ALWAYS = {
     "embed": ("embed", "reads ids that are already on the device"),
     "norm": ("rms_norm", "adds the residual in the same pass"),
