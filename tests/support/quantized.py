@@ -97,10 +97,13 @@ def logprob_errors(llm, prompt, logprobs):
     return torch.stack(errors).split([len(prompt), 2])
 
 
-def assert_gives(llm, prompt, logprobs, tolerance=1e-4, rerouted=False):
-    """With coarse activations a router may break a near tie the other way, so `rerouted` excuses a few positions."""
+def assert_gives(llm, prompt, logprobs, tolerance=1e-4, rerouted=False, gemv_error=0):
+    """With coarse activations a router may break a near tie the other way, so `rerouted` excuses a few positions.
+    `gemv_error` is added for steps of one token, and for the prompt's last position, whose head sees one row."""
     together, alone = logprob_errors(llm, prompt, logprobs)
     assert together.isfinite().all() and alone.isfinite().all()
+    together[-1] -= gemv_error
+    alone -= gemv_error
     assert (together > tolerance).sum() <= 3 * rerouted and (alone > tolerance).sum() <= rerouted, (together, alone)
 
 

@@ -67,24 +67,25 @@ def test_8_bit_activations_cost_a_little(name, ranks, bound):
 
 @pytest.mark.skipif(GPU, reason="on a GPU the kernels are not interpreted")
 @pytest.mark.parametrize(
-    ("name", "activations", "bound"),
+    ("name", "activations", "bound", "gemv_error"),
     [
-        ("ct-int8-smoothquant", "on", 0.05),
-        slow("awq-moe", "auto", 1e-4),  # with a plain expert
-        slow("ct-int-mixed", "auto", 1e-4),
-        slow("mlx-mixed-tied", "auto", 1e-4),
-        slow("gptq-act-order", "auto", 1e-4),
-        slow("fp8-block-moe", "on", 0.2),
+        ("ct-int8-smoothquant", "on", 0.05, 0),
+        slow("awq-moe", "auto", 1e-4, 1e-4),  # with a plain expert
+        slow("ct-int-mixed", "auto", 1e-4, 0),
+        slow("mlx-mixed-tied", "auto", 1e-4, 5e-4),  # A tied head makes larger logits.
+        slow("gptq-act-order", "auto", 1e-4, 0),
+        slow("fp8-block-moe", "on", 0.2, 0),
     ],
 )
-def test_a_gpus_plan_gives_them_in_the_interpreter(name, activations, bound):
+def test_a_gpus_plan_gives_them_in_the_interpreter(name, activations, bound, gemv_error):
+    """GEMVs on 4-bit codes round their vector, which costs each product 5e-5 of its size."""
     choose = planner.choose_kernels
     with (
         mock.patch.object(planner, "choose_kernels", lambda shape, _, *rest: choose(shape, PROFILES["h100"], *rest)),
         threaded_llm(FIXTURES[name], quantize_activations=activations, **SMALL) as llm,
     ):
         assert llm._frontend.ready.plan.kernel("packed", 1) == "gemv"
-        assert_gives(llm, *expected(name), bound, rerouted=activations == "on" and name in MIXTURES)
+        assert_gives(llm, *expected(name), bound, activations == "on" and name in MIXTURES, gemv_error)
 
 
 @pytest.mark.parametrize(
