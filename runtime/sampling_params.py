@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hocket.runtime.entries import bounded
 from hocket.runtime.errors import RequestError
 from hocket.runtime.structured_outputs import StructuredOutputsParams
 
@@ -65,7 +66,7 @@ class SamplingParams:
             raise RequestError("logit_bias must map token ids to numbers.")
         checked["logit_bias"] = {
             _number("A key of logit_bias", token, int): _number("A value of logit_bias", bias, float, -100, 100)
-            for token, bias in (self.logit_bias or {}).items()
+            for token, bias in bounded("logit_bias", self.logit_bias or {}).items()
         }
         ids = _listed("stop_token_ids", self.stop_token_ids)
         checked["stop_token_ids"] = [_number("Each of stop_token_ids", token, int) for token in ids]
@@ -101,4 +102,4 @@ def _number(name: str, value: Any, kind: type, least: float = -math.inf, most: f
 def _listed(name: str, values: Any) -> list[Any]:
     if not isinstance(values, list | tuple | set | range | None):
         raise RequestError(f"{name} must be a list, not {reprlib.repr(values)}.")
-    return list(values or ())
+    return list(bounded(name, values or ()))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hocket.runtime.entries import bounded
 from hocket.runtime.errors import RequestError
 
 MAX_SCHEMA_DEPTH, MAX_CONSTRAINT_CHARACTERS = 100, 2**20
@@ -25,8 +26,8 @@ class StructuredOutputsParams:
             raise RequestError(f"structured_outputs takes exactly one of {_FORMS}.")
         if not isinstance(self.regex, str | None) or not isinstance(self.json_object, bool | None):
             raise RequestError("In structured_outputs, regex must be a string, and json_object true or false.")
-        choice = self.choice
-        if choice is not None and not (choice and isinstance(choice, list | tuple) and {*map(type, choice)} == {str}):
+        choice = bounded("structured_outputs.choice", self.choice) if isinstance(self.choice, list | tuple) else None
+        if self.choice is not None and {*map(type, choice or ())} != {str}:
             raise RequestError("structured_outputs.choice must be a list of at least one string.")
         if len(self.schema or self.regex or "".join(choice or ())) > MAX_CONSTRAINT_CHARACTERS:
             raise RequestError(f"structured_outputs may have up to {MAX_CONSTRAINT_CHARACTERS} characters.")

@@ -51,18 +51,16 @@ class Intake:
         self._eos = frozenset(token for token in eos if token is not None and 0 <= token < self._vocabulary)
         self._grammars = Grammars(text, self._vocabulary, self._eos)
 
-    def accept(self, prompt: Prompt, params: SamplingParams, prompt_states: bool = False) -> Accepted:
-        """`prompt_states` is for a request without prompt logprobs."""
+    def accept(
+        self, prompt: Prompt, params: SamplingParams, prompt_states: bool = False, grammar: Grammar | None = None
+    ) -> Accepted:
+        """`prompt_states` is for a request without prompt logprobs. `grammar` is that of `params`, if it is known."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}.")
         text, token_ids = self._tokenize(prompt)
         if not token_ids:
             raise RequestError("The prompt is empty.")
-        if (room := self._max_model_len - len(token_ids)) < max(1, params.min_tokens):
-            raise RequestError(
-                f"The prompt has {len(token_ids)} tokens, and max_model_len is {self._max_model_len}: "
-                f"that leaves no room for {'min_tokens' if room > 0 else 'an answer'}."
-            )
+        room = self._room(len(token_ids), params.min_tokens)
         copied = params.n * (len(token_ids) + len(params.logit_bias or ()) + len(params.stop_token_ids or ()))
         if copied > MAX_COPIED_IDS:
             raise RequestError(
@@ -75,7 +73,8 @@ class Intake:
         self._checked_ids("logit_bias", params.logit_bias or ())
         stop_ids = frozenset(self._checked_ids("stop_token_ids", params.stop_token_ids or ()))
         stop_ids, bias = stop_ids if params.ignore_eos else stop_ids | self._eos, dict(params.logit_bias or {})
-        grammar = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
+        if params.structured_outputs and not grammar:
+            grammar = self._grammars.compile(params.structured_outputs)
         seed = secrets.randbits(64) if params.seed is None else params.seed
         choices = [
             Sampling(
@@ -99,9 +98,18 @@ class Intake:
         ]
         return Accepted(text, token_ids, params, min(params.max_tokens or room, room), choices, grammar, copied)
 
+    def _room(self, prompt_tokens: int, min_tokens: int = 0) -> int:
+        if (room := self._max_model_len - prompt_tokens) < max(1, min_tokens):
+            raise RequestError(
+                f"The prompt has {prompt_tokens} tokens, and max_model_len is {self._max_model_len}: "
+                f"that leaves no room for {'min_tokens' if room > 0 else 'an answer'}."
+            )
+        return room
+
     def _tokenize(self, prompt: Prompt) -> tuple[str | None, list[int]]:
         form, content = prompt_form(prompt)
         if form == "prompt_token_ids":
+            self._room(operator.length_hint(content))  # before time goes into the ids
             return None, self._checked_ids(form, content)
         if not self._text:
             raise RequestError(f"{form} needs the tokenizer, which was skipped. Send prompt_token_ids.")

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import hmac
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence, Sized
+from typing import Any, TypeVar
 
 from prometheus_client import generate_latest
 
@@ -16,7 +16,14 @@ from hocket.runtime.frontend.intake import MAX_COPIED_IDS, Accepted, Prompt
 from hocket.runtime.frontend.metrics import Metrics
 from hocket.runtime.options import ServerOptions
 
-MAX_REQUEST_BYTES = 32 * 2**20
+MAX_REQUEST_BYTES, SMALL_REQUEST_BYTES = 32 * 2**20, 2**14
+S = TypeVar("S", bound=Sized)
+T = TypeVar("T")
+
+
+async def decoded(decode: Callable[[S], T], content: S) -> T:
+    """Work on a large request would hold up the streams, so it goes to a thread."""
+    return decode(content) if len(content) < SMALL_REQUEST_BYTES else await asyncio.to_thread(decode, content)
 
 
 class Service:
@@ -86,9 +93,9 @@ class Service:
             watcher()
 
     def _check(self, prompts: Sequence[Prompt], given: Mapping[str, Any]) -> list[Accepted]:
-        params, requests, copied = self.frontend.sampling_params(**given), [], 0
+        params, requests, copied = self.frontend.sampling_params(**given), list[Accepted](), 0
         for prompt in prompts:
-            requests.append(self.frontend.accept(prompt, params))
+            requests.append(self.frontend.accept(prompt, params, grammar=requests[0].grammar if requests else None))
             if (copied := copied + requests[-1].copied_ids) > MAX_COPIED_IDS:
                 raise RequestError(f"n times the ids in all the prompts may be at most {MAX_COPIED_IDS}. Send fewer.")
         return requests

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from hocket.runtime.entries import bounded
 from hocket.runtime.errors import ConfigError, RequestError
 
 Messages = Sequence[Mapping[str, Any]]
@@ -82,7 +83,7 @@ class Text:
 def plain_messages(messages: Any) -> list[dict[str, Any]]:
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message.")
-    return [_plain(message) for message in messages]
+    return [_plain(message) for message in bounded("messages", messages)]
 
 
 def _plain(message: Any) -> dict[str, Any]:

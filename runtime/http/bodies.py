@@ -10,7 +10,8 @@ from hocket.runtime.sampling_params import MAX_LOGPROBS, SamplingParams
 from hocket.runtime.structured_outputs import StructuredOutputsParams
 
 MAX_TOOLS = 1024
-MAX_BRACKETS = 2**19  # Decoding holds the interpreter, for many seconds if a body is all empty lists.
+# Decoding holds the interpreter, for seconds if a body is all empty lists or all keys.
+MAX_BRACKETS, MAX_COLONS = 2**19, 2**20
 # To ignore one of these would change the answer, or who can tell that a prompt is cached.
 _UNSUPPORTED = (
     *("suffix", "functions", "function_call", "audio", "web_search_options", "chat_template", "prompt_embeds"),
@@ -163,6 +164,8 @@ T = TypeVar("T")
 def decode(data: bytes | bytearray, kind: type[T]) -> T:
     if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
         raise RequestError(f"The body may have up to {MAX_BRACKETS} opening brackets and braces.")
+    if data.count(b":") > MAX_COLONS:
+        raise RequestError(f"The body may have up to {MAX_COLONS} colons.")
     try:
         fields = msgspec.json.decode(data, type=dict[str, Any])
     except RecursionError:

@@ -1,6 +1,5 @@
 """The routes, and the key that guards them."""
 
-import asyncio
 import functools
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hocket.runtime.errors import EngineError, HocketError
-from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, Service
+from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, Service, decoded
 from hocket.runtime.http import bodies, tokens
 from hocket.runtime.http.chat import Chat
 from hocket.runtime.http.completions import complete
@@ -23,7 +22,6 @@ from hocket.runtime.http.message_parser import Markup
 from hocket.runtime.http.reply import json_response
 
 OPEN_PATHS = ("/health", "/metrics")
-SMALL_BODY_BYTES = 2**14  # Work on a larger one would hold up the streams, so it goes to a thread.
 B = TypeVar("B", bound=bodies.Body)
 
 
@@ -44,8 +42,7 @@ def application(service: Service, dialect: Markup) -> ASGIApp:
 
         @app.post(path)
         async def route(request: Request) -> Response:
-            content = await _content(request)
-            return prepare(content) if len(content) < SMALL_BODY_BYTES else await asyncio.to_thread(prepare, content)
+            return await decoded(prepare, await _content(request))
 
     post("/v1/chat/completions", bodies.ChatBody, functools.partial(Chat, dialect=dialect))
     post("/v1/completions", bodies.CompletionBody, complete)

@@ -10,7 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from hocket.runtime.errors import ConfigError, HocketError, OverloadedError, RequestError
-from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, Service
+from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, Service, decoded
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.rpc import wire
 
@@ -63,7 +63,7 @@ class GrpcServer:
             for reply, getter in getters.items()
         }
         methods["Generate"] = grpc.unary_stream_rpc_method_handler(
-            self._generate, pb.GenerateRequest.FromString, pb.GenerateResponse.SerializeToString
+            self._generate, response_serializer=pb.GenerateResponse.SerializeToString
         )
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, methods)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -120,12 +120,12 @@ class GrpcServer:
                 )  # fmt: skip
         return status
 
-    async def _generate(self, request: pb.GenerateRequest, context: Any) -> None:
+    async def _generate(self, request: bytes, context: Any) -> None:
         """gRPC cancels this when the call ends, and a write waits for the client's flow control."""
-        if request.model not in ("", name := self._service.model_name):
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"This server's only model is {name}.")
         try:
-            prompt, given = wire.decode_request(request)
+            model, prompt, given = await decoded(wire.decode_request, request)
+            if model not in ("", name := self._service.model_name):
+                await context.abort(grpc.StatusCode.NOT_FOUND, f"This server's only model is {name}.")
             with await self._service.accept([prompt], given) as answers:
                 async for news in answers:
                     for _, delta in news:

@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf import json_format
+from google.protobuf.message import DecodeError
 
+from hocket.runtime.entries import bounded
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.intake import Prompt, prompt_form
 from hocket.runtime.frontend.text import plain_messages
@@ -14,6 +16,7 @@ from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.sampling_params import SamplingParams
 
 SERVICE = "hocket.v1.Inference"
+MAX_VARIABLE_BYTES = 8 * 2**20
 # A mapping sends only its own keys, and leaves the rest to the checkpoint's generation_config.json.
 Settings = SamplingParams | Mapping[str, Any] | None
 
@@ -48,27 +51,36 @@ def _encode_sampling(params: Any) -> dict[str, Any]:
     return given
 
 
-def decode_request(request: pb.GenerateRequest) -> tuple[Prompt, dict[str, Any]]:
-    """The prompt, and those sampling settings that are set."""
+def decode_request(data: bytes) -> tuple[str, Prompt, dict[str, Any]]:
+    """The model's name, the prompt, and those sampling settings that are set."""
+    try:
+        request = pb.GenerateRequest.FromString(data)
+    except DecodeError as error:
+        raise RequestError(f"The request is not a GenerateRequest: {error}.") from None
+    if request.chat_template_kwargs.ByteSize() > MAX_VARIABLE_BYTES:
+        raise RequestError(f"chat_template_kwargs may have up to {MAX_VARIABLE_BYTES} bytes.")
+    turns = bounded("messages", request.messages)
     prompt = {
         "prompt": request.prompt or None,
         "prompt_token_ids": request.prompt_token_ids or None,
-        "messages": [{"role": turn.role, "content": turn.content} for turn in request.messages] or None,
+        "messages": [{"role": turn.role, "content": turn.content} for turn in turns] or None,
     }
     try:
         variables = json_format.MessageToDict(request.chat_template_kwargs)
     except (ValueError, json_format.Error) as error:
         raise RequestError(f"chat_template_kwargs is invalid: {error}.") from None
-    return {**prompt, "chat_template_kwargs": variables}, {"max_tokens": None, **_set_fields(request.sampling)}
+    given = {"max_tokens": None, **_set_fields(request.sampling)}
+    return request.model, {**prompt, "chat_template_kwargs": variables}, given
 
 
 def _set_fields(message: Any) -> dict[str, Any]:
-    plain: dict[str, Any] = dict(
-        stop=list, stop_token_ids=list, choice=list, logit_bias=dict, structured_outputs=_set_fields
-    )
-    return {
-        field.name: plain[field.name](value) if field.name in plain else value for field, value in message.ListFields()
-    }
+    fields = {field.name: value for field, value in message.ListFields()}
+    for name, kind in (("stop", list), ("stop_token_ids", list), ("choice", list), ("logit_bias", dict)):
+        if name in fields:
+            fields[name] = kind(bounded(name, fields[name]))
+    if "structured_outputs" in fields:
+        fields["structured_outputs"] = _set_fields(fields["structured_outputs"])
+    return fields
 
 
 def encode_delta(delta: Delta) -> pb.GenerateResponse:

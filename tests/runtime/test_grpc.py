@@ -20,6 +20,7 @@ from support.rpc import grpc_server
 from support.threads import threaded_llm, wait_until_idle
 
 PROMPT = {"prompt_token_ids": random_prompts(40)[0]}
+TOO_MANY = 2**19 + 1
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 GENERATE = ("/hocket.v1.Inference/Generate", pb.GenerateRequest.SerializeToString, pb.GenerateResponse.FromString)
 
@@ -95,15 +96,25 @@ def test_both_clients_give_what_llm_gives(address, llm, settings):
         (dict(prompt_token_ids=[5] * 9000, sampling=dict(n=1000)), "INVALID_ARGUMENT", "Lower n"),
         (dict(prompt_token_ids=[5] * 30000, sampling=dict(prompt_logprobs=99)), "INVALID_ARGUMENT", "prompt_logprobs"),
         (dict(messages=[dict(content="a")]), "INVALID_ARGUMENT", "role"),
+        (dict(messages=[{}] * TOO_MANY), "INVALID_ARGUMENT", "messages has 524289 entries"),
+        (dict(prompt="a", sampling=dict(stop=[""] * TOO_MANY)), "INVALID_ARGUMENT", "stop has 524289 entries"),
+        (dict(prompt="a", chat_template_kwargs={"a": "a" * 2**23}), "INVALID_ARGUMENT", "8388608 bytes"),
+        (dict(prompt_token_ids=[-1] * TOO_MANY), "INVALID_ARGUMENT", "max_model_len"),  # before any id is read
         (dict(prompt="a", model="other"), "NOT_FOUND", "tiny"),
         (dict(prompt="a" * 2**25), "RESOURCE_EXHAUSTED", "larger than max"),
     ],
-    ids=range(12),
+    ids=range(16),
 )
 def test_errors_have_canonical_codes(address, fields, code, message):
     with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as caught:
         list(channel.unary_stream(*GENERATE)(pb.GenerateRequest(**fields)))
     assert caught.value.code().name == code and message in caught.value.details()
+
+
+def test_bytes_that_are_no_request_are_an_invalid_argument(address):
+    with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as caught:
+        list(channel.unary_stream(GENERATE[0])(b'{"prompt": "a"}'))
+    assert caught.value.code().name == "INVALID_ARGUMENT" and "not a GenerateRequest" in caught.value.details()
 
 
 def test_clients_raise_hockets_errors_and_a_deadline_frees_the_request(address, llm):

@@ -20,6 +20,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hocket import ConfigError, Delta, EngineError
 from hocket.runtime.errors import OverloadedError
 from hocket.runtime.frontend.answers import Answers
+from hocket.runtime.frontend.grammar import Grammars
 from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, Service
 from support.http import KEY, LEGACY_COMPLETIONS, MODEL, dictating, http_server, posted
 from support.oracle import random_prompts
@@ -117,6 +118,10 @@ def test_an_invalid_field_gets_400_and_is_named_streamed_or_not(server, path, fi
         (TEXT, '{"prompt": "a", "top_p": 1e999}', 400, "finite"),
         (TEXT, '{"prompt": ' + "[" * 100_000, 400, "deep"),
         (TEXT, '{"prompt": [' + "[]," * 2**19 + "[]]}", 400, "brackets"),
+        (TEXT, "{" + '"n": 1,' * 2**20 + '"prompt": "a"}', 400, "colons"),
+        (TEXT, {"prompt": "a", "stop_token_ids": [5] * (2**19 + 1)}, 400, "stop_token_ids has 524289 entries"),
+        (TEXT, {"prompt": "a", "logit_bias": dict.fromkeys(range(2**19 + 1), 1)}, 400, "logit_bias has 524289 entries"),
+        (TEXT, {"prompt": "a", "guided_choice": [""] * (2**19 + 1)}, 400, "choice has 524289 entries"),
         (TEXT, '{"prompt": "a", "guided_json": ' + '{"items":' * 101 + "{}" + "}" * 102, 400, "100 levels"),
         (TEXT, {"prompt": [5] * 100_000}, 400, "max_model_len"),
         (TEXT, {"prompt": [5] * 2000, "n": 20, "echo": True, "logprobs": 99}, 400, "repeats"),
@@ -128,11 +133,18 @@ def test_an_invalid_field_gets_400_and_is_named_streamed_or_not(server, path, fi
         ("/docs", {}, 404, "Not Found"),
         ("/v1/models", {}, 405, "Not Allowed"),
     ],
-    ids=range(19),
+    ids=range(23),
 )
 def test_other_refusals_have_openais_shape(server, path, body, status, words):
     got, error = call(server, path, body)
     assert got == status and words in error["message"]
+
+
+def test_a_batch_of_prompts_compiles_its_constraint_once(server):
+    body = {"prompt": ["a", "b", "c"], "guided_choice": ["abc"]}
+    with mock.patch.object(Grammars, "compile", autospec=True, side_effect=Grammars.compile) as compiling:
+        _, content = call(server, TEXT, body)
+    assert [choice["text"] for choice in json.loads(content)["choices"]] == ["abc"] * 3 and compiling.call_count == 1
 
 
 def test_a_body_beyond_the_limit_gets_413_before_it_is_sent_if_its_length_is_declared(server):
