@@ -15,7 +15,7 @@ FIXTURES = {
 }
 SMALL = dict(skip_tokenizer_init=True, max_num_seqs=2, max_num_batched_tokens=16, max_model_len=64, kv_cache_tokens=128)
 # fmt: off
-_TABLES = {
+TABLES = {
     "e2m1": [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)],
     "fp4": [sign * value / 12 for sign in (1, -1) for value in (0, 0.0625, 8, 12, 4, 6, 2, 3)],
     "nf4": [
@@ -72,8 +72,8 @@ def dequantize(stored, outputs, inputs):
         rows = torch.arange(outputs) // (scheme.span if len(numbers) > 1 else outputs)
         return numbers.double()[rows][:, groups]
 
-    if scheme.code in _TABLES:
-        values = torch.tensor(_TABLES[scheme.code], dtype=torch.float64)[codes.long()]
+    if scheme.code in TABLES:
+        values = torch.tensor(TABLES[scheme.code], dtype=torch.float64)[codes.long()]
     elif scheme.code == "fp8":
         values = codes.view(torch.float8_e4m3fn).double()
     elif scheme.zero == "float":
@@ -123,7 +123,7 @@ def rounded(weight, kind, scale_dtype=torch.bfloat16):
         zero = (-low / step).round()
         groups = (((groups / step).round() + zero).clamp(0, 15) - zero) * step
     else:
-        gain, table = largest[..., None] / 6 / 448, torch.tensor(_TABLES["e2m1"])
+        gain, table = largest[..., None] / 6 / 448, torch.tensor(TABLES["e2m1"])
         step = (groups.abs().amax(-1, keepdim=True) / 6 / gain).to(torch.float8_e4m3fn).float() * gain
         groups = table[((groups / step)[..., None] - table).abs().argmin(-1)] * step
     return groups.flatten(-2)[..., :inputs].contiguous()

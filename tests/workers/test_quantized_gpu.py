@@ -7,10 +7,11 @@ import torch
 
 from hocket.runtime.planning import planner
 from support import oracle
+from support.layouts import DEVICES
 from support.quantized import FIXTURES, SMALL, assert_gives, expected, write_rounded
 from support.threads import threaded_llm
 
-pytestmark = [pytest.mark.slow, pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("device", DEVICES)]
 
 # Three or four times the worst position on a CPU. Logprobs spread by about 1, which is what a misread matrix costs.
 BOUNDS = {"float16": 0.005, "bfloat16": 0.04, "int8": 0.08, "fp8": 0.25}

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from support import oracle
 from support.checkpoints import edited
-from support.quantized import SMALL, assert_gives, is_projection
+from support.quantized import SMALL, TABLES, assert_gives, is_projection
 from support.threads import threaded_llm
 
 SIZES = dict(vocab_size=64, hidden_size=128, intermediate_size=384, head_dim=64, num_hidden_layers=2)
@@ -35,7 +35,7 @@ def nvfp4(outputs, inputs, size):
         torch.randint(16, (outputs, inputs)),
         (torch.rand(outputs, inputs // 16) / 2).to(torch.float8_e4m3fn),
     )
-    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - codes // 8 * 2)
+    values = torch.tensor(TABLES["e2m1"])[codes]
     packed = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8)
     tensors = dict(weight=packed, weight_scale=scales, weight_scale_2=torch.tensor(size))
     return tensors, values * scales.float().repeat_interleave(16, 1) * size
