@@ -65,7 +65,7 @@ def agrees_with_the_library(group: Group) -> bool:
     like, ways = box.inbox[0, 0], (one_shot_all_reduce, two_shot_all_reduce)
     norm, generator = Norm(torch.ones_like(like[0]), 1.0), torch.Generator(like.device).manual_seed(group.rank)
     scratch = torch.zeros_like(like)
-    variants = missing_variants(lambda: [way(scratch, group, rms_norm)(scratch, norm) for way in ways])
+    variants = missing_variants(lambda: [way(scratch, group, rms_norm)(scratch, norm, None) for way in ways])
     compile_variants(variants, like.device, lambda done, total: None)
     agreed = True
     for way in (*ways, *reversed(ways), *ways):
@@ -74,7 +74,7 @@ def agrees_with_the_library(group: Group) -> bool:
             scratch.clone(),
             scratch.clone(),
         )
-        wanted = all_reduce(part.clone(), group, rms_norm)(expected, norm)  # also lines the ranks up
-        normalized = way(part, group, rms_norm)(got, norm)
+        wanted = all_reduce(part.clone(), group, rms_norm)(expected, norm, None)  # also lines the ranks up
+        normalized = way(part, group, rms_norm)(got, norm, None)
         agreed &= torch.equal(got, expected) and torch.allclose(normalized, wanted, rtol=0.01)
     return agreed and not box.stalled

@@ -7,22 +7,24 @@ from torch import Tensor
 from hocket.comm.group import Group
 from hocket.kernels.all_reduce import finish, publish, relay
 from hocket.kernels.norm import Norm
+from hocket.kernels.rounding import Rounded
 
-Finish = Callable[[Tensor, Norm], Tensor]  # adds the sum to the residual in place, and returns that normalized
-AddAndNorm = Callable[[Tensor, Norm, Tensor], Tensor]
+# Adds the sum to the residual in place, and returns that normalized. It fills any room for the same in 8 bits.
+Finish = Callable[[Tensor, Norm, Rounded | None], Tensor]
+AddAndNorm = Callable[[Tensor, Norm, Tensor, Rounded | None], Tensor]
 
 
 def all_reduce(part: Tensor, group: Group, add_and_norm: AddAndNorm) -> Finish:
     group.all_reduce(part)
-    return lambda x, norm: add_and_norm(x, norm, part)
+    return lambda x, norm, rounded: add_and_norm(x, norm, part, rounded)
 
 
 def overlapped_all_reduce(part: Tensor, group: Group, add_and_norm: AddAndNorm) -> Finish:
     wait = group.start_all_reduce(part)
 
-    def arrive(x: Tensor, norm: Norm) -> Tensor:
+    def arrive(x: Tensor, norm: Norm, rounded: Rounded | None) -> Tensor:
         wait()
-        return add_and_norm(x, norm, part)
+        return add_and_norm(x, norm, part, rounded)
 
     return arrive
 
@@ -31,7 +33,7 @@ def one_shot_all_reduce(part: Tensor, group: Group, add_and_norm: AddAndNorm) ->
     box = group.mailbox
     assert box
     publish(part, box, two_shot=False)
-    return lambda x, norm: finish(x, norm, box, two_shot=False)
+    return lambda x, norm, rounded: finish(x, norm, box, False, rounded)
 
 
 def two_shot_all_reduce(part: Tensor, group: Group, add_and_norm: AddAndNorm) -> Finish:
@@ -39,7 +41,7 @@ def two_shot_all_reduce(part: Tensor, group: Group, add_and_norm: AddAndNorm) ->
     assert box
     publish(part, box, two_shot=True)
     relay(len(part), box)
-    return lambda x, norm: finish(x, norm, box, two_shot=True)
+    return lambda x, norm, rounded: finish(x, norm, box, True, rounded)
 
 
 REDUCTIONS = {

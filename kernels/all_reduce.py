@@ -19,6 +19,7 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import await_inputs
 from hocket.kernels.norm import Norm, normalized, rms_norm_twin, row_launch
+from hocket.kernels.rounding import Rounded, in_groups, rounding_arguments, store_rounded
 
 
 class Mailbox(NamedTuple):
@@ -128,15 +129,16 @@ def _relay(
     tl.atomic_add(counters + side * TOKENS + token, 1, peers < RANKS, sem="release", scope="sys")
 
 
-@triton.jit(do_not_specialize=["patience"])
+@triton.jit(do_not_specialize=["patience", "room"])
 def _finish(
     x: tensor, weight: tensor, out: tensor, eps: tensor, inbox: tensor, arrivals: tensor, sides: tensor,
     stalled: tensor, patience: tensor, RANKS: constexpr, TOKENS: constexpr, N: constexpr, BLOCK: constexpr,
-    TWO_SHOT: constexpr, GPU: constexpr, PDL: constexpr,
+    TWO_SHOT: constexpr, GPU: constexpr,
+    codes: tensor, scales: tensor, room: tensor, GROUP: constexpr, LARGEST: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: adds one token's sum to the residual, and normalizes that."""
     COUNT: constexpr = 1 if TWO_SHOT else RANKS
-    token, n = tl.program_id(0), tl.arange(0, BLOCK)
+    token, n = tl.program_id(0), in_groups(BLOCK, GROUP)
     gain = tl.load(weight + n, n < N, 0).to(tl.float32)
     await_inputs(PDL)
     side, value = tl.load(sides + token), tl.load(x + token * N + n, n < N, 0).to(tl.float32)
@@ -145,7 +147,10 @@ def _finish(
     value += _sum_parts(inbox + (first * TOKENS + token) * N + n, n < N, COUNT, TOKENS * N)
     tl.store(sides + token, 1 - side)
     tl.store(x + token * N + n, value, n < N)
-    tl.store(out + token * N + n, normalized(value, gain, eps, N), n < N)
+    value = normalized(value, gain, eps, N)
+    tl.store(out + token * N + n, value, n < N)
+    if codes is not None:
+        store_rounded(value, token, 0, codes, scales, room, N, GROUP, LARGEST, SM)
 
 
 def _shapes(box: Mailbox) -> dict[str, Any]:
@@ -167,12 +172,12 @@ def relay(tokens: int, box: Mailbox) -> None:
     )
 
 
-def finish(x: Tensor, norm: Norm, box: Mailbox, two_shot: bool) -> Tensor:
-    """Adds the sum to `x` in place, and returns the normalized `x`."""
+def finish(x: Tensor, norm: Norm, box: Mailbox, two_shot: bool, rounded: Rounded | None = None) -> Tensor:
+    """Adds the sum to `x` in place, and returns the normalized `x`, which also fills `rounded`."""
     out = torch.empty_like(x)
     _finish[(len(x),)](
         x, norm.weight, out, norm.eps, box.inbox, box.arrivals, box.sides, box.stalled, box.patience,
-        TWO_SHOT=two_shot, GPU=not x.is_cpu, **_shapes(box),
+        TWO_SHOT=two_shot, GPU=not x.is_cpu, **rounding_arguments(rounded), **_shapes(box),
     )  # fmt: skip
     return out
 

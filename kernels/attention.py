@@ -239,7 +239,7 @@ def decode_attention(
     )  # fmt: skip
     if len(work.merges):
         # A few contexts have many splits each, which are read at once. With many, starting programs is what costs.
-        at_once = triton.next_power_of_2(split_target(kv_heads, chip)) if len(work.merges) <= 4 else 8
+        at_once = triton.next_power_of_2(split_target(kv_heads, chip)) if len(work.merges) <= 16 else 8
         block = min(tile.k, max(16, 4096 // at_once))
         _merge[heads, len(work.merges), triton.cdiv(size, block)](
             partial, sums, work.merges, out, heads, size, at_once, block, **dependent_launch(q.device)

@@ -79,6 +79,12 @@ def widened(x: tensor, SM: constexpr) -> tensor:
 
 
 @triton.jit
+def whole_bits(x: tensor) -> tensor:
+    """Rounded to a whole number, which is in the low 16 bits. A conversion would be slower."""
+    return (x + 1.5 * 2**23).to(tl.int32, bitcast=True)
+
+
+@triton.jit
 def load_bytes(row: tensor, k: tensor, K: constexpr, BK: constexpr, ONCE: constexpr) -> tensor:
     return load_within(row + k, k, padded(K), BK, ONCE)
 

@@ -1,5 +1,6 @@
 """A mixture-of-experts layer: `add_to + scale * sum(weight * expert(norm(x)))` over the experts of this rank."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,14 +11,16 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.codes import row_words
 from hocket.kernels.linear import Linear, eight_bit_gemm_twin, gemv, linear_twin, skinny_gemm
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
 from hocket.kernels.packed import Packed, Weight, depth_of, is_ordered, takes_eight_bits, weight_arguments
 from hocket.kernels.packed_products import packed_tile_product, packed_vector_product
 from hocket.kernels.packed_tiles import packed_expert_gemv_tile, packed_grouped_tile
 from hocket.kernels.preparing import quantize, reorder
-from hocket.kernels.products import store_product, tile_product, vector_product, weight_rows
-from hocket.kernels.routing import Groups, Routes, group, group_twin, route, route_twin
+from hocket.kernels.products import prefetch, store_product, tile_product, vector_product, weight_rows
+from hocket.kernels.rounding import Rounded, room_to_round
+from hocket.kernels.routing import Groups, Routes, group, group_twin, pairs_of, route, route_twin
 from hocket.kernels.tiles import Tile
 
 Bank = list[Weight]  # Runs of experts that are held alike. Unless a checkpoint mixes formats, there is one.
@@ -39,8 +42,10 @@ class Experts(NamedTuple):
         return sum(map(len, self.down))
 
     @property
-    def eight_bits(self) -> bool:
-        return all(len(bank) == 1 and takes_eight_bits(bank[0]) for bank in (self.gate_up, self.down))
+    def eight_bit_weight(self) -> Packed | None:
+        """The weight that reads the layer's input, if the whole layer can take 8-bit activations."""
+        able = all(len(bank) == 1 and takes_eight_bits(bank[0]) for bank in (self.gate_up, self.down))
+        return weight if able and isinstance(weight := self.gate_up[0], Packed) else None
 
     def routes(self, logits: Tensor, rows: Tensor, kernel: Callable[..., Routes] = route) -> Routes:
         return kernel(logits, rows, self.top_k, self.normalize, self.routed, self.load)
@@ -139,36 +144,57 @@ def follow_each_route(
     return out
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["pairs", "counts"])
+@triton.jit(do_not_specialize=["tokens", "room"], do_not_specialize_on_alignment=["pairs", "counts"])
 def _grouped_gemm(
-    x: tensor, x_scales: tensor, pairs: tensor, counts: tensor, out: tensor, tokens: tensor,
+    x: tensor, x_scales: tensor, room: tensor, pairs: tensor, counts: tensor, out: tensor, tokens: tensor,
     N: constexpr, K: constexpr, E: constexpr, PAIRS_PER_INPUT: constexpr, STRIDE: constexpr,
+    TOP_K: constexpr, BT: constexpr, ROUTE_STRIDE: constexpr,
     BE: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, STAGES: constexpr, GATE: constexpr,
+    AHEAD: constexpr, WAVE: constexpr,
     weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: BM of one expert's pairs times BN of its rows. It finds its expert from the counts."""
+    """One program: BM of one expert's pairs times BN of its rows. It finds its expert from the counts.
+
+    Without counts, all tokens fit one tile. `pairs` then holds their routes, and each expert has its own programs.
+    """
     ROWS: constexpr = N if GATE is None else 2 * N
     BLOCKS: constexpr = (ROWS + BN - 1) // BN
     tile, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    e = tl.arange(0, BE)
+    e, m = tl.arange(0, BE), tl.arange(0, BM)
+    if PDL and counts is None and AHEAD > 0:  # noqa: SIM102
+        if tl.program_id(0) < WAVE:
+            # A layer's first product guesses. Its second reads the routes early: if too early, it only guesses too.
+            wanted = True
+            if PAIRS_PER_INPUT == 1:
+                wanted = tl.max(pairs_of(tile, pairs, m[:, None], tokens, TOP_K, ROUTE_STRIDE, BT)) >= 0
+            if wanted:
+                ahead = tile.to(tl.int64) * ROWS + weight_rows(block, N, BN, GATE)
+                prefetch(weight + ahead * row_words(K, CODE), row_words(min(AHEAD, K), CODE))
     await_inputs(PDL)
-    tiles = tl.cdiv(tl.load(counts + e, e < E, 0), BM)
-    before = tl.cumsum(tiles) <= tile
-    expert = tl.sum(before.to(tl.int32))
-    if expert < E:
-        m = (tile - tl.sum(tl.where(before, tiles, 0))) * BM + tl.arange(0, BM)
-        count = tl.load(counts + expert)
-        pair = tl.load(pairs + expert * tokens + tl.minimum(m, count - 1)).to(tl.int64)
+    if counts is None:
+        expert, routed = tile, pairs_of(tile, pairs, m[:, None], tokens, TOP_K, ROUTE_STRIDE, BT)
+        spare = tl.max(routed)
+    else:
+        tiles = tl.cdiv(tl.load(counts + e, e < E, 0), BM)
+        before = tl.cumsum(tiles) <= tile
+        expert = tl.sum(before.to(tl.int32))
+    if spare >= 0 if counts is None else expert < E:
+        if counts is None:
+            live, pair = routed >= 0, tl.where(routed >= 0, routed, spare).to(tl.int64)
+        else:
+            m += (tile - tl.sum(tl.where(before, tiles, 0))) * BM
+            count = tl.load(counts + expert)
+            live, pair = m < count, tl.load(pairs + expert * tokens + tl.minimum(m, count - 1)).to(tl.int64)
         inputs, rows = pair // PAIRS_PER_INPUT, expert.to(tl.int64) * ROWS + weight_rows(block, N, BN, GATE)
         if CODE is None:
             product = tile_product(x + inputs * STRIDE, weight + rows * K, K, BK)
         else:
             product = packed_tile_product(
-                x, x_scales, inputs, None, 0, weight, scales, zeros, gains, rows, 0,
+                x, x_scales, room, inputs, None, 0, weight, scales, zeros, gains, rows, 0,
                 K, K, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
             )  # fmt: skip
-        store_product(product, out + pair[:, None] * N, m[:, None] < count, block, 1.0, N, GATE, False)
+        store_product(product, out + pair[:, None] * N, live[:, None], block, 1.0, N, GATE, False)
 
 
 @triton.jit
@@ -200,47 +226,57 @@ def grouped_tile(load: float, gated: bool, itemsize: int, chip: Chip) -> Tile:
 
 
 def _multiply_groups(
-    x: Tensor, bank: Bank, layer: Experts, routes: Routes, groups: Groups, gate: str | None, eight_bits: bool
-) -> Tensor:
-    """In 8 bits the gate comes before the product, in the pass that rounds its result. Otherwise it comes after."""
+    x: Tensor, bank: Bank, layer: Experts, routes: Routes, groups: Groups | None, gate: str | None,
+    rounded: Rounded | None = None,
+) -> Tensor:  # fmt: skip
     pairs, rows, chip, first = routes.experts.numel(), bank[0].shape[1], chip_of(x.device), 0
-    load, epilogue = pairs / layer.router.outputs, None if eight_bits else gate
-    out = x.new_empty(pairs, rows // 2 if epilogue else rows)
+    load, out = pairs / layer.router.outputs, x.new_empty(pairs, rows // 2 if gate else rows)
     for weight in bank:
-        inputs, scales, held = reorder(x, weight, routes.experts, first), None, len(weight)
+        inputs, held = reorder(x, weight, routes.experts, first), len(weight)
         if isinstance(weight, Packed):
-            tile = packed_grouped_tile(load, weight, eight_bits, chip)
-            inputs, scales = quantize(x, weight, gate) if eight_bits else (inputs, None)
+            tile = packed_grouped_tile(load, weight, rounded is not None, chip)
         else:
             tile = grouped_tile(load, gate is not None, x.itemsize, chip)
-        most_tiles, mine = min(pairs, pairs // tile.m + held), (part[first:] if first else part for part in groups)
+        read, scales = rounded[:2] if rounded else (inputs, None)
+        most_tiles = min(pairs, pairs // tile.m + held) if groups else held
+        mine = (part[first:] if first else part for part in groups) if groups else (routes.experts, None)
         _grouped_gemm[(most_tiles * tile.blocks(rows),)](
-            inputs, scales, *mine, out, len(routes.experts), out.shape[1], depth_of(weight), held,
-            pairs // len(inputs), inputs.stride(0), triton.next_power_of_2(held), tile.m, tile.n, tile.k, tile.stages,
-            epilogue, num_warps=tile.warps, num_stages=tile.stages,
-            **weight_arguments(weight), **dependent_launch(x.device),
+            read, scales, len(read), *mine, out, len(routes.experts), out.shape[1], depth_of(weight), held,
+            pairs // len(inputs), read.stride(0), layer.top_k, triton.next_power_of_2(layer.top_k),
+            routes.experts.stride(0), triton.next_power_of_2(held), tile.m, tile.n, tile.k, tile.stages, gate,
+            tile.ahead, 3 * chip.multiprocessors,
+            num_warps=tile.warps, num_stages=tile.stages, **weight_arguments(weight), **dependent_launch(x.device),
         )  # fmt: skip
         first += held
     return out
 
 
 def experts_grouped(
-    x: Tensor, layer: Experts, rows: Tensor, norm: Norm | None = None, add_to: Tensor | None = None,
+    x: Tensor, layer: Experts, rows: Tensor, before: Norm | Rounded | None = None, add_to: Tensor | None = None,
     eight_bits: bool = False,
 ) -> Tensor:  # fmt: skip
     """Groups the tokens by expert, so that an expert's weights are read once for all of them."""
-    x = rms_norm(x, norm) if norm else x
-    return follow_grouped_routes(x, layer, layer.routes(skinny_gemm(x, layer.router), rows), add_to, eight_bits)
+    if isinstance(before, Norm):
+        rounded = room_to_round(len(x), weight) if eight_bits and (weight := layer.eight_bit_weight) else None
+        x, before = rms_norm(x, before, None, rounded), rounded
+    routes = layer.routes(skinny_gemm(x, layer.router), rows)
+    return follow_grouped_routes(x, layer, routes, add_to, eight_bits, before)
 
 
 def follow_grouped_routes(
-    x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None, eight_bits: bool = False
-) -> Tensor:
-    groups, eight_bits = group(routes.experts, layer.held), eight_bits and layer.eight_bits
-    middle = _multiply_groups(x, layer.gate_up, layer, routes, groups, None if eight_bits else layer.gate, eight_bits)
-    results = _multiply_groups(
-        middle, layer.down, layer, routes, groups, layer.gate if eight_bits else None, eight_bits
-    )
+    x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None, eight_bits: bool = False,
+    rounded: Rounded | None = None,
+) -> Tensor:  # fmt: skip
+    one_tile = len(x) <= 16 and len(layer.gate_up) == len(layer.down) == 1
+    groups = None if one_tile else group(routes.experts, layer.held)
+    multiply = functools.partial(_multiply_groups, layer=layer, routes=routes, groups=groups)
+    if eight_bits and (weight := layer.eight_bit_weight):  # The gate runs in the pass that rounds its result.
+        middle = multiply(x, layer.gate_up, gate=None, rounded=quantize(x, weight, rounded))
+        (down,) = layer.down
+        assert isinstance(down, Packed)
+        results = multiply(middle, layer.down, gate=None, rounded=quantize(middle, down, layer.gate))
+    else:
+        results = multiply(multiply(x, layer.gate_up, gate=layer.gate), layer.down, gate=None)
     out, (tokens, hidden), block = x.new_empty(x.shape) if add_to is None else add_to, x.shape, 1024
     _combine[tokens, triton.cdiv(hidden, block)](
         results, *routes, out, layer.scale, hidden, layer.top_k, routes.experts.stride(0), block, add_to is not None,
@@ -250,10 +286,11 @@ def follow_grouped_routes(
 
 
 def experts_twin(
-    x: Tensor, layer: Experts, rows: Tensor, norm: Norm | None = None, add_to: Tensor | None = None,
+    x: Tensor, layer: Experts, rows: Tensor, before: Norm | Rounded | None = None, add_to: Tensor | None = None,
     eight_bits: bool = False,
 ) -> Tensor:  # fmt: skip
-    x = rms_norm_twin(x, norm) if norm else x
+    """It rounds each expert's tokens for itself."""
+    x = rms_norm_twin(x, before) if isinstance(before, Norm) else x
     routes = layer.routes(linear_twin(x, layer.router), rows, route_twin)
     return follow_grouped_routes_twin(x, layer, routes, add_to, eight_bits)
 
@@ -262,7 +299,7 @@ def follow_grouped_routes_twin(
     x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None, eight_bits: bool = False
 ) -> Tensor:
     groups, total = group_twin(routes.experts, layer.held), x.new_zeros(x.shape, dtype=torch.float32)
-    multiply: Callable[..., Tensor] = eight_bit_gemm_twin if eight_bits and layer.eight_bits else linear_twin
+    multiply: Callable[..., Tensor] = eight_bit_gemm_twin if eight_bits and layer.eight_bit_weight else linear_twin
     for expert, count in enumerate(groups.counts.tolist()):
         if count:
             pairs = groups.pairs[expert, :count].long()

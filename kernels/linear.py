@@ -11,6 +11,8 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia import hopper
 from triton.language import constexpr, tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -20,10 +22,14 @@ from hocket.kernels.codes import row_words
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
 from hocket.kernels.packed import Packed, Weight, dense_weight, depth_of, is_ordered, weight_arguments
 from hocket.kernels.packed_products import packed_tile_product, packed_vector_product
-from hocket.kernels.packed_tiles import eight_bit_tile, packed_gemv_tile, packed_tile
-from hocket.kernels.preparing import Prologue, dequantize, quantize, reorder, rounded_twin
+from hocket.kernels.packed_tiles import eight_bit_tile, packed_gemv_tile, packed_tile, streamed_teams
+from hocket.kernels.preparing import Prologue, dequantize, quantize, quantize_twin, reorder
 from hocket.kernels.products import prefetch, store_product, tile_product, vector_product, weight_rows
+from hocket.kernels.rounding import Rounded, rounded_values
+from hocket.kernels.streamed import streamed_product
 from hocket.kernels.tiles import Tile, measured_tile
+
+_CUDA = tuple(map(int, (torch.version.cuda or "0").split(".")))
 
 
 class Linear(NamedTuple):
@@ -117,8 +123,8 @@ def _skinny_gemm(
         product = tile_product(x + live * STRIDE + split * DEPTH, weights, DEPTH, BK)
     else:
         product = packed_tile_product(
-            x, x_scales, live, x_tiles, tile * BM, weight, scales, zeros, gains, rows, split * DEPTH,
-            K, DEPTH, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
+            x, x_scales, count + (-count & 3), live, x_tiles, tile * BM, weight, scales, zeros, gains, rows,
+            split * DEPTH, K, DEPTH, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
         )  # fmt: skip
     last = True
     if SPLITS > 1:
@@ -175,19 +181,43 @@ def eight_bit_gemm(x: Tensor, layer: Linear, before: Prologue = None, add_to: Te
         return gated(eight_bit_gemm(x, layer._replace(gate=None), before), layer.gate)
     tile = eight_bit_tile(len(x), layer.weight, chip_of(x.device))
     out = layer.new_output(x) if add_to is None else add_to
-    return _multiply_tiles(*quantize(x, layer.weight, before), layer, tile, out, add_to is not None)
+    return _multiply_tiles(x, quantize(x, layer.weight, before), layer, tile, out, add_to is not None)
 
 
-def _multiply_tiles(x: Tensor, x_scales: Tensor | None, layer: Linear, tile: Tile, out: Tensor, add: bool) -> Tensor:
+def _multiply_tiles(x: Tensor, rounded: Rounded | None, layer: Linear, tile: Tile, out: Tensor, add: bool) -> Tensor:
     """Tokens go in bands that stay in L2 while all the weights pass."""
     tiles, blocks, bands = triton.cdiv(len(x), tile.m), tile.blocks(len(layer.weight)), triton.cdiv(len(x), 1024)
     partial = x.new_empty(tiles, blocks, tile.splits, tile.m, tile.n, dtype=torch.float32) if tile.splits > 1 else None
     x_tiles = TensorDescriptor.from_tensor(x, [tile.m, tile.k]) if tile.copied else None
+    inputs, x_scales = rounded[:2] if rounded else (x, None)
     _skinny_gemm[triton.cdiv(tiles, bands) * tile.splits, blocks, bands](
-        x, x_scales, x_tiles, layer.bias, out, partial, _arrivals(x.device), len(x), layer.scale,
-        layer.outputs, depth_of(layer.weight), x.shape[1], tile.m, tile.n, tile.k, tile.stages, tile.ahead,
+        inputs, x_scales, x_tiles, layer.bias, out, partial, _arrivals(x.device), len(x), layer.scale,
+        layer.outputs, depth_of(layer.weight), inputs.shape[1], tile.m, tile.n, tile.k, tile.stages, tile.ahead,
         tile.splits, layer.gate, add, num_warps=tile.warps, num_stages=tile.stages,
         **weight_arguments(layer.weight), **dependent_launch(x.device),
+    )  # fmt: skip
+    return out
+
+
+STREAMED_SIZES = 64, 128, 192, 256, 384, 512, 1024  # each has its own jobs, and all beyond share theirs
+
+
+def streamed_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+    """For many tokens on Hopper. Other layers than it takes, which a checkpoint may mix in, go the usual ways."""
+    weight, chip, depth = layer.weight, chip_of(x.device), depth_of(layer.weight)
+    assert isinstance(weight, Packed)
+    if weight.code not in ("int4", "e2m1") or weight.group % 32 or weight.span > 1 or depth % 8 or layer.float32:
+        return (skinny_gemm if len(x) <= 512 else cublas_gemm)(x, layer, norm, add_to)
+    x, out = reorder(rms_norm(x, norm) if norm else x, weight), layer.new_output(x) if add_to is None else add_to
+    job = streamed_teams(next((n for n in STREAMED_SIZES if n >= len(x)), 16384), len(weight), depth, chip)
+    jobs = job.jobs(len(x), len(weight))
+    partial = x.new_empty(jobs, job.teams * 64, job.pieces * job.m, dtype=torch.float32) if job.splits > 1 else None
+    streamed_product[(min(jobs, chip.multiprocessors),)](
+        hopper.TensorDescriptor.from_tensor(x, [job.m, 128], NVMMASharedLayout(128, 16)),
+        hopper.TensorDescriptor.from_tensor(weight.data, [32 if layer.gate else 64, 32], NVMMASharedLayout(64, 16)),
+        out, partial, _arrivals(x.device), len(x), layer.scale, weight.gains, layer.bias, weight.scales, weight.zeros,
+        layer.outputs, depth, layer.gate, add_to is not None, weight.code, weight.group,
+        job.pieces, job.teams, job.splits, job.stages(chip), maxnreg=512 // (job.teams + 1) // 8 * 8, launch_pdl=True,
     )  # fmt: skip
     return out
 
@@ -212,7 +242,7 @@ def cublas_eight_bit_gemm(x: Tensor, layer: Linear, before: Prologue = None, add
     assert isinstance(weight, Packed)
     if (weight_scales := _scales_for_cublas(weight)) is None:
         return eight_bit_gemm(x, layer, before, add_to)
-    codes, scales = quantize(x, weight, before, for_cublas=True)
+    codes, scales, *_ = quantize(x, weight, before)
     operands = codes.view(torch.float8_e4m3fn), weight.data.view(torch.float8_e4m3fn).T
     out = torch._scaled_mm(*operands, scales, weight_scales, out_dtype=x.dtype)[: len(x)]
     out = out if layer.bias is None else out.add_(layer.bias)
@@ -226,8 +256,7 @@ def _scales_for_cublas(weight: Packed) -> Tensor | None:
     if weight.scales is None:
         return None if weight.gains is None else weight.gains[None]
     blocks = weight.group == weight.span == 128 and len(weight) % 128 == 0 and weight.inputs % 512 == 0
-    recent = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
-    return weight.scales.T if blocks and recent and weight.gains is None else None
+    return weight.scales.T if blocks and _CUDA >= (12, 9) and weight.gains is None else None
 
 
 def linear_twin(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
@@ -238,7 +267,8 @@ def linear_twin(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tens
 
 def eight_bit_gemm_twin(x: Tensor, layer: Linear, before: Prologue = None, add_to: Tensor | None = None) -> Tensor:
     assert isinstance(layer.weight, Packed)
-    return linear_twin(rounded_twin(x, layer.weight, before).to(x.dtype), layer, None, add_to)
+    values = rounded_values(quantize_twin(x, layer.weight, before), len(x), layer.weight.inputs)
+    return linear_twin(values.to(x.dtype), layer, None, add_to)
 
 
 def _scale_and_add(out: Tensor, scale: float, add_to: Tensor | None) -> Tensor:

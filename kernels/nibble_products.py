@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from hocket.kernels.codes import whole_bits
 from hocket.kernels.packed import TABLES
 
 # What makes a code's values whole. That of bitsandbytes' tables is exact for FP4, and within 0.00007 for NF4.
@@ -73,12 +74,6 @@ def _code_bytes(words: tensor, CODE: constexpr, DIGIT: constexpr, SM: constexpr)
 
 
 @triton.jit
-def _whole(x: tensor) -> tensor:
-    """Rounded, in the low 16 bits."""
-    return (x + 1.5 * 2**23).to(tl.int32, bitcast=True)
-
-
-@triton.jit
 def _halves(x: tensor) -> tuple[tensor, tensor]:
     """The even and the odd entries of the last of four axes."""
     even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2], x.shape[3] // 2, 2)))
@@ -118,7 +113,7 @@ def nibble_products(
         lower, upper = _code_bytes(words, CODE, digit, SM)
         total *= 128
         for plane in tl.static_range(0, len(planes), 2):
-            pairs = _pick_bytes(_whole(planes[plane] * gain), _whole(planes[plane + 1] * gain), 0x5410, SM)
+            pairs = _pick_bytes(whole_bits(planes[plane] * gain), whole_bits(planes[plane + 1] * gain), 0x5410, SM)
             even, odd = _halves(pairs)
             total = _add_products(_add_products(total, even, lower, FIRST + plane, SM), odd, upper, FIRST + plane, SM)
             if digit == 0:

@@ -84,12 +84,12 @@ def _finished(total: tensor, SM: constexpr) -> tensor:
 
 @triton.jit
 def packed_tile_product(
-    x: tensor, x_scales: tensor, tokens: tensor, x_tiles: tensor, top: tensor,
+    x: tensor, x_scales: tensor, room: tensor, tokens: tensor, x_tiles: tensor, top: tensor,
     weight: tensor, scales: tensor, zeros: tensor, gains: tensor, rows: tensor, first: tensor,
     K: constexpr, DEPTH: constexpr, STRIDE: constexpr, BK: constexpr, STAGES: constexpr,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
 ) -> tensor:  # fmt: skip
-    """[BM, BN] on tensor cores, over DEPTH columns from `first`. If `x` comes with scales, it is of 8 bits.
+    """[BM, BN] on tensor cores, over DEPTH columns from `first`. If `x` comes with scales, it is a `Rounded` of `room`.
 
     `x_tiles` may describe `x` to the copy engine. The tokens are then consecutive, from `top`.
     """
@@ -105,9 +105,8 @@ def packed_tile_product(
             total = _finished(tl.dot(w, a, total, input_precision="ieee"), SM)
         product = tl.trans(total)
     else:
-        x_scales += tokens * (tl.cdiv(K, GROUP) if GROUP > 0 else 1)
         product = _eight_bit_product(
-            starts, x_scales, weight, scales, rows, first, K, DEPTH, BK, STAGES, CODE, GROUP, SPAN
+            starts, x_scales + tokens, room, weight, scales, rows, first, K, DEPTH, BK, STAGES, CODE, GROUP, SPAN
         )
     if gains is not None:
         product *= tl.load(gains + rows)[None, :]
@@ -116,7 +115,7 @@ def packed_tile_product(
 
 @triton.jit
 def _eight_bit_product(
-    tokens: tensor, token_scales: tensor, weight: tensor, scales: tensor, rows: tensor, first: tensor,
+    tokens: tensor, token_scales: tensor, room: tensor, weight: tensor, scales: tensor, rows: tensor, first: tensor,
     K: constexpr, DEPTH: constexpr, BK: constexpr, STAGES: constexpr,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr,
 ) -> tensor:  # fmt: skip
@@ -144,7 +143,7 @@ def _eight_bit_product(
             scale = tl.load(scales + group).to(tl.float32)
             if not UNIFORM:
                 scale = tl.expand_dims(scale, 1 if SWAP else 0)
-            scale *= tl.expand_dims(tl.load(token_scales + group), 0 if SWAP else 1)
+            scale *= tl.expand_dims(tl.load(token_scales + group * room), 0 if SWAP else 1)
             total += tl.dot(a, b, out_dtype=SUM).to(tl.float32) * scale
     product = (tl.trans(total) if SWAP else total).to(tl.float32)
     if GROUP == 0:

@@ -1,5 +1,9 @@
 """Tile sizes for quantized weights: rules drawn from sweeps over Qwen3's shapes on an H100."""
 
+import functools
+import itertools
+from typing import NamedTuple
+
 import triton
 
 from hocket.kernels.chip import Chip
@@ -88,4 +92,40 @@ def packed_grouped_tile(load: float, weight: Packed, eight_bits: bool, chip: Chi
         return Tile(128, 128, _within(64, weight), 8, 4) if load > 32 else Tile(32, 128, _within(128, weight), 4, 4)
     if m == 64:
         return Tile(m, 128, _within(128, weight), 4, 4 if chip.roomy else 3)
-    return Tile(m, 64, _within(256, weight), 4, 3)
+    return Tile(m, 64, _within(256, weight), 4, 3, ahead=1024 if load >= 1 else 0)  # then most experts are used
+
+
+class Teams(NamedTuple):
+    """A job of the streamed kernel: `pieces` of m tokens, times 64 rows for each team."""
+
+    m: int
+    pieces: int
+    teams: int
+    splits: int
+
+    def tiles(self, tokens: int) -> int:
+        return -(-tokens // (self.m * self.pieces))
+
+    def jobs(self, tokens: int, rows: int) -> int:
+        return self.tiles(tokens) * -(-rows // (64 * self.teams)) * self.splits
+
+    def stages(self, chip: Chip) -> int:
+        """As many as fit beside what the teams need to turn their results round."""
+        room = chip.shared_bytes - 128 * self.m * self.teams - 1024
+        return min(6, room // (256 * self.m * self.pieces + 4096 * self.teams))
+
+
+@functools.cache
+def streamed_teams(tokens: int, rows: int, depth: int, chip: Chip) -> Teams:
+    """The fastest by a model, in µs, that was fitted to a sweep. `tokens` is one of a few sizes."""
+    steps = -(-depth // 128)
+
+    def time(job: Teams) -> float:
+        wide = job.m * job.pieces
+        multiplying = steps / job.splits * (0.0025 * job.teams * max(wide, 88) + 0.06 * job.pieces)
+        summing = 0 if job.splits == 1 else 1.5 + wide * job.teams * (0.005 if job.splits == 2 else 0.0135)
+        return -(-job.jobs(tokens, rows) // chip.multiprocessors) * (multiplying + summing + 1)
+
+    tiles = itertools.product(((64, 1), (128, 1), (64, 3)), (2, 3), (1, 2, 4))
+    jobs = (Teams(*tile, teams, splits) for tile, teams, splits in tiles if steps % splits == 0)
+    return min((job for job in jobs if job.splits == 1 or job.jobs(tokens, rows) <= chip.multiprocessors), key=time)

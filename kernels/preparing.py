@@ -1,28 +1,25 @@
 """What a quantized product may need first: its weight in 16 bits, or its activations in 8 bits or in another order."""
 
-from typing import NamedTuple
-
-import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.activation import apply_gate, gated_twin
-from hocket.kernels.chip import await_inputs, chip_of, dependent_launch
-from hocket.kernels.codes import padded
+from hocket.kernels.chip import await_inputs, dependent_launch
 from hocket.kernels.norm import Norm, normalized, rms_norm_twin
 from hocket.kernels.packed import CHUNK, Packed, Weight, depth_of, weight_arguments
+from hocket.kernels.rounding import (
+    Rounded,
+    in_groups,
+    room_to_round,
+    rounding_arguments,
+    store_rounded,
+    store_rounded_twin,
+)
 from hocket.kernels.unpacking import unpack_tile
 
-Prologue = Norm | str | None  # A string names a gate.
-_LARGEST = {"fp8": 448.0, "int8": 127.0}
-
-
-class Activations(NamedTuple):
-    codes: Tensor  # [tokens, padded inputs] int8, or the bits of FP8
-    scales: Tensor  # [tokens, groups] float32
+Prologue = Norm | str | Rounded | None  # What an input still needs: a string names a gate. Or what it has become.
 
 
 @triton.jit
@@ -79,59 +76,41 @@ def reorder(x: Tensor, weight: Weight, experts: Tensor | None = None, first: int
     return out
 
 
-@triton.jit(do_not_specialize=["token_stride", "group_stride"])
+@triton.jit(do_not_specialize=["room"])
 def _quantize(
-    x: tensor, norm: tensor, codes: tensor, scales: tensor, token_stride: tensor, group_stride: tensor, eps: tensor,
-    K: constexpr, STRIDE: constexpr, GROUP: constexpr, LARGEST: constexpr, GATE: constexpr, BLOCK: constexpr,
-    SM: constexpr, PDL: constexpr,
+    x: tensor, norm: tensor, eps: tensor, K: constexpr, STRIDE: constexpr, GATE: constexpr, BLOCK: constexpr,
+    codes: tensor, scales: tensor, room: tensor, GROUP: constexpr, LARGEST: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BLOCK columns of one token, in whole groups, after their norm or gate."""
-    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * (BLOCK // GROUP)
-    groups = first + tl.arange(0, BLOCK // GROUP)[:, None]
-    k = groups * GROUP + tl.arange(0, GROUP)[None, :]
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    k = first + in_groups(BLOCK, GROUP)
+    gain = None if norm is None else tl.load(norm + k, k < K, 0).to(tl.float32)
     await_inputs(PDL)
     value = tl.load(x + token * STRIDE + k, k < K, 0).to(tl.float32)
     if norm is not None:
-        value = normalized(value, tl.load(norm + k, k < K, 0).to(tl.float32), eps, K)
+        value = normalized(value, gain, eps, K)
     if GATE is not None:
         value = apply_gate(value, tl.load(x + token * STRIDE + K + k, k < K, 0).to(tl.float32), GATE)
-    scale = tl.maximum(tl.max(tl.abs(value), 1, keep_dims=True), 1e-20) / LARGEST
-    value *= 1 / scale
-    if LARGEST == 127:
-        code = (value + 1.5 * 2**23).to(tl.int32, bitcast=True).to(tl.int8)  # The sum rounds to a whole number.
-    elif SM >= 89:
-        code = value.to(tl.float8e4nv).to(tl.int8, bitcast=True)
-    else:  # The interpreter's own conversion loses the carry when it rounds up.
-        bits = (tl.abs(value) * 2.0**-120).to(tl.int32, bitcast=True)
-        code = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20 | tl.where(value < 0, 128, 0)).to(tl.int8)
-    tl.store(codes + token * padded(K) + k, code, k < padded(K))
-    tl.store(scales + token * token_stride + groups * group_stride, scale, groups * GROUP < K)
+    store_rounded(value, token, first, codes, scales, room, K, GROUP, LARGEST, SM)
 
 
-def quantize(x: Tensor, weight: Packed, before: Prologue = None, for_cublas: bool = False) -> Activations:
-    """To the weight's type, with a scale for each token and each of the weight's groups.
-
-    cuBLAS wants tokens in fours, so the last rows may hold anything, and each group's scales side by side.
-    """
-    tokens, depth, whole = len(x), weight.inputs, max(CHUNK, triton.next_power_of_2(weight.inputs))
-    group, (gain, eps) = min(weight.group or whole, whole), before if isinstance(before, Norm) else (None, 0.0)
-    block = whole if gain is not None else max(group, min(whole, 1024))
-    codes = weight.data.new_empty(tokens + -tokens % 4 * for_cublas, weight.data.shape[-1])
-    scales = codes.new_empty(len(codes), triton.cdiv(depth, group), dtype=torch.float32)
-    out = Activations(codes, scales.view(-1, len(codes)).T if for_cublas and weight.group else scales)
-    _quantize[tokens, triton.cdiv(depth, block)](
-        x, gain, *out, *out.scales.stride(), eps, depth, x.stride(0), group, _LARGEST[weight.code],
-        before if isinstance(before, str) else None, block, chip_of(x.device).capability,
-        num_warps=min(16, max(2, block // 512)), **dependent_launch(x.device),
+def quantize(x: Tensor, weight: Packed, before: Prologue = None) -> Rounded:
+    if isinstance(before, Rounded):
+        return before
+    out, whole = room_to_round(len(x), weight), max(CHUNK, triton.next_power_of_2(weight.inputs))
+    gain, eps = before if isinstance(before, Norm) else (None, 0.0)
+    block = whole if gain is not None else max(out.group, min(whole, 1024))
+    _quantize[len(x), triton.cdiv(weight.inputs, block)](
+        x, gain, eps, weight.inputs, x.stride(0), before if isinstance(before, str) else None, block,
+        num_warps=min(16, max(2, block // 512)), **rounding_arguments(out), **dependent_launch(x.device),
     )  # fmt: skip
     return out
 
 
-def rounded_twin(x: Tensor, weight: Packed, before: Prologue = None) -> Tensor:
-    """What the result of `quantize` stands for, in float32."""
-    x, group = x.float(), weight.group or weight.inputs
+def quantize_twin(x: Tensor, weight: Packed, before: Prologue = None) -> Rounded:
+    if isinstance(before, Rounded):
+        return before
+    x, out = x.float(), room_to_round(len(x), weight)
     x = rms_norm_twin(x, before) if isinstance(before, Norm) else gated_twin(x, before) if before else x
-    groups: Tensor = F.pad(x, (0, -x.shape[1] % group)).unflatten(1, (-1, group))
-    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-20) / _LARGEST[weight.code]
-    codes = (groups / scales).round() if weight.code == "int8" else (groups / scales).to(torch.float8_e4m3fn).float()
-    return (codes * scales).flatten(1)[:, : x.shape[1]]
+    store_rounded_twin(x, out)
+    return out

@@ -81,6 +81,16 @@ def route_twin(
     )
 
 
+@triton.jit
+def pairs_of(
+    expert: tensor, experts: tensor, token: tensor, tokens: tensor, TOP_K: constexpr, STRIDE: constexpr, BT: constexpr
+) -> tensor:
+    """For each of a column of tokens, its pair with that expert, or -1."""
+    slots = tl.arange(0, BT)[None, :]
+    chosen = tl.load(experts + token * STRIDE + slots, (token < tokens) & (slots < TOP_K), -1, cache_modifier=".cg")
+    return tl.max(tl.where(chosen == expert, token * TOP_K + slots, -1), 1)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _group(
     experts: tensor, pairs: tensor, counts: tensor, tokens: tensor,
@@ -88,14 +98,10 @@ def _group(
 ) -> None:  # fmt: skip
     """One program: lists one expert's pairs. Scanning needs no atomics, so the order is the same on every run."""
     expert = tl.program_id(0)
-    slots = tl.arange(0, BT)[None, :]
     await_inputs(PDL)
     count = 0
     for start in range(0, tokens, BLOCK):
-        token = start + tl.arange(0, BLOCK)[:, None]
-        pair = token * TOP_K + slots
-        chosen = tl.load(experts + token * STRIDE + slots, (token < tokens) & (slots < TOP_K), -1)
-        mine = tl.max(tl.where(chosen == expert, pair, -1), 1)
+        mine = pairs_of(expert, experts, start + tl.arange(0, BLOCK)[:, None], tokens, TOP_K, STRIDE, BT)
         found = (mine >= 0).to(tl.int32)
         tl.store(pairs + expert * tokens + count + tl.cumsum(found) - 1, mine, mine >= 0)
         count += tl.sum(found)

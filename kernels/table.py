@@ -11,7 +11,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     for kernel in (
         *(embedding.embed, embedding.embed_twin),
         *(norm.rms_norm, norm.rms_norm_twin),
-        *(linear.gemv, linear.skinny_gemm, linear.cublas_gemm, linear.linear_twin),
+        *(linear.gemv, linear.skinny_gemm, linear.streamed_gemm, linear.cublas_gemm, linear.linear_twin),
         *(linear.eight_bit_gemm, linear.cublas_eight_bit_gemm, linear.eight_bit_gemm_twin),
         *(activation.gated, activation.gated_twin),
         *(rope.rope_and_store, rope.rope_and_store_twin),
@@ -23,9 +23,11 @@ KERNELS: dict[str, Callable[..., Any]] = {
         *(sampling.sample, sampling.sample_twin),
     )
 }
-KERNELS |= {
+EIGHT_BIT_EXPERTS = {
     "eight_bit_experts": partial(experts.experts_grouped, eight_bits=True),
     "eight_bit_experts_twin": partial(experts.experts_twin, eight_bits=True),
+}
+KERNELS |= EIGHT_BIT_EXPERTS | {
     "eight_bit_routes": partial(experts.follow_grouped_routes, eight_bits=True),
     "eight_bit_routes_twin": partial(experts.follow_grouped_routes_twin, eight_bits=True),
 }

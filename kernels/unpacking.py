@@ -45,6 +45,24 @@ def _in_order(p0: tensor, p1: tensor, p2: tensor, p3: tensor) -> tensor:
 
 
 @triton.jit
+def raw_nibbles(words: tensor, CODE: constexpr, DTYPE: constexpr) -> tensor:
+    PROGRAM: constexpr = _nibbles_program(CODE, DTYPE == tl.bfloat16)
+    p0, p1, p2, p3 = tl.inline_asm_elementwise(PROGRAM, "=&r,=&r,=&r,=&r,r", [words], (DTYPE.value,) * 4, True, 2)
+    return _in_order(p0, p1, p2, p3)
+
+
+@triton.jit
+def nibble_offset(zero: tensor, CODE: constexpr, DTYPE: constexpr) -> tensor:
+    return -zero - (0 if CODE == "e2m1" else 128 if DTYPE == tl.bfloat16 else 1024)
+
+
+@triton.jit
+def scaled_nibbles(raw: tensor, scale: tensor, offset: tensor, bias: tensor, CODE: constexpr) -> tensor:
+    PROGRAM: constexpr = _affine_program(CODE, raw.dtype == tl.bfloat16)
+    return tl.inline_asm_elementwise(PROGRAM, "=r,r,r,r,r", [raw, offset, scale, bias], raw.dtype, True, 2)
+
+
+@triton.jit
 def _spread(x: tensor, BK: constexpr, DTYPE: constexpr) -> tensor:
     """One number for each of BK columns, from one for each run of them."""
     x = tl.cast(x, DTYPE)
@@ -69,13 +87,8 @@ def unpack_tile(
         at = start // BK * (BK // 4) + tl.arange(0, BK // 4)[None, :]
         words = load_within(row + at, at, row_words(K, CODE), BK // 4)
     if (CODE == "int4" or CODE == "e2m1") and SM > 0 and DTYPE != tl.float32:
-        BFLOAT: constexpr = DTYPE == tl.bfloat16
-        p0, p1, p2, p3 = tl.inline_asm_elementwise(
-            _nibbles_program(CODE, BFLOAT), "=&r,=&r,=&r,=&r,r", [words], (DTYPE.value,) * 4, True, 2
-        )
-        offset = _spread(-zero - (0 if CODE == "e2m1" else 128 if BFLOAT else 1024), BK, DTYPE)
-        terms = [_in_order(p0, p1, p2, p3), offset, _spread(scale, BK, DTYPE), _spread(bias, BK, DTYPE)]
-        tile = tl.inline_asm_elementwise(_affine_program(CODE, BFLOAT), "=r,r,r,r,r", terms, DTYPE.value, True, 2)
+        terms = _spread(scale, BK, DTYPE), _spread(nibble_offset(zero, CODE, DTYPE), BK, DTYPE)
+        tile = scaled_nibbles(raw_nibbles(words, CODE, DTYPE), terms[0], terms[1], _spread(bias, BK, DTYPE), CODE)
     else:
         if has_nibbles(CODE):
             wide = words.to(tl.uint16).to(tl.int32)

@@ -11,6 +11,7 @@ from torch import Tensor
 from hocket.comm.links import Links
 from hocket.kernels.attention_work import split_target, tile_sizes
 from hocket.kernels.chip import chip_of
+from hocket.kernels.linear import STREAMED_SIZES
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.precompile import compile_variants, missing_variants
 from hocket.runtime.engine.worker_messages import PromptSpan, StepPlan
@@ -70,7 +71,7 @@ class Runner:
         """Runs steps of padding, in sizes that between them launch every variant of every kernel, and that exchange
         as many tokens as any step can."""
         plan, most = self._plan, self._plan.step_tokens
-        sizes = {2**power for power in range(most.bit_length() + 1)} | {plan.peer_tokens or 1}
+        sizes = {2**power for power in range(most.bit_length() + 1)} | {plan.peer_tokens or 1, *STREAMED_SIZES}
         sizes |= {plan.overlap_tokens - 1, plan.overlap_tokens} if plan.overlap_tokens else set()
         for tokens in sorted({min(size, most) for size in sizes}, reverse=True):
             hidden = self._forward(self._batcher.load_padding(tokens), always_padded=True)

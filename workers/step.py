@@ -10,11 +10,12 @@ from hocket.comm.links import Links
 from hocket.comm.reductions import REDUCTIONS, Finish
 from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.dispatch import Shipment
+from hocket.kernels.experts import Experts
 from hocket.kernels.linear import Linear, Stack, gemv
-from hocket.kernels.packed import Packed, takes_eight_bits
+from hocket.kernels.packed import Packed
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.preparing import Prologue
-from hocket.kernels.table import KERNELS
+from hocket.kernels.table import EIGHT_BIT_EXPERTS, KERNELS
 from hocket.runtime.planning.planner import Plan
 
 OPERATIONS: dict[str, Callable[..., Any]] = KERNELS | REDUCTIONS
@@ -56,8 +57,12 @@ class Kernels(NamedTuple):
         assert kernel
         return kernel(hidden, head)
 
-    def rounds_inputs(self, layer: Linear) -> bool:
-        return takes_eight_bits(layer.weight) and self.eight_bit is not gemv
+    def rounds_for(self, layer: Linear | Stack | Experts) -> Packed | None:
+        """The weight that this step multiplies with the layer's input in 8 bits, if there is one."""
+        if isinstance(layer, Experts):
+            return layer.eight_bit_weight if self.experts in EIGHT_BIT_EXPERTS.values() else None
+        weight = layer.weight if isinstance(layer, Linear) else None
+        return weight if isinstance(weight, Packed) and weight.activations and self.eight_bit is not gemv else None
 
 
 def kernels_for(plan: Plan, tokens: int) -> Kernels:

@@ -110,7 +110,7 @@ class Cases:
             ways |= {"fused, one shot": one_shot_all_reduce, "fused, two shots": two_shot_all_reduce}
 
         def run(name: str) -> None:
-            ways[name](part, self._group, rms_norm if gpu else rms_norm_twin)(x, norm)
+            ways[name](part, self._group, rms_norm if gpu else rms_norm_twin)(x, norm, None)
 
         for name in ways:
             seconds = self._chained_seconds(functools.partial(run, name))

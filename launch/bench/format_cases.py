@@ -2,11 +2,20 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import torch
 
-from hocket.kernels.linear import Linear, cublas_eight_bit_gemm, cublas_gemm, eight_bit_gemm, gemv, skinny_gemm
+from hocket.kernels.linear import (
+    Linear,
+    cublas_eight_bit_gemm,
+    cublas_gemm,
+    eight_bit_gemm,
+    gemv,
+    skinny_gemm,
+    streamed_gemm,
+)
 from hocket.kernels.norm import Norm
 from hocket.kernels.packed import Weight, takes_eight_bits
 from hocket.kernels.precompile import compile_variants, missing_variants
@@ -14,6 +23,7 @@ from hocket.launch.bench.graph_timing import DEVICE, random_tensor, seconds_of
 from hocket.launch.bench.report import Figure
 from hocket.runtime.model.schemes import AT_LOAD, Scheme
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
+from hocket.runtime.planning.kernel_choice import streams
 from hocket.workers.packing import pack
 from hocket.workers.quantizers import quantize
 
@@ -37,7 +47,9 @@ def _weights(scheme: Scheme | None, rows: int, inputs: int) -> list[Weight]:
     return [copy.deepcopy(weight) for _ in range(LAYERS)]
 
 
-def _runs(ups: list[Weight], downs: list[Weight], eight_bits: bool) -> dict[str, Callable[[], object]]:
+def _runs(
+    ups: list[Weight], downs: list[Weight], eight_bits: bool, heavy: Callable[..., torch.Tensor] | None
+) -> dict[str, Callable[[], object]]:
     norm, inner = Norm(random_tensor(HIDDEN), 1e-6), random_tensor(1, INNER)
     one, few, many = (random_tensor(tokens, HIDDEN) for tokens in (1, 16, 4096))
 
@@ -46,23 +58,27 @@ def _runs(ups: list[Weight], downs: list[Weight], eight_bits: bool) -> dict[str,
         for up, down in zip(ups, downs, strict=True):
             kernel(kernel(x, Linear(up, gate=early), norm), Linear(down), late, x)
 
+    if heavy:
+        return {"MLP, 4096 tokens": functools.partial(mlps, many, heavy)}
     return {
         "gate and up, 1 token": lambda: [gemv(one, Linear(up, gate="silu"), norm) for up in ups],
         "down, 1 token": lambda: [gemv(inner, Linear(down), None, one) for down in downs],
         "MLP, 16 tokens": functools.partial(mlps, few, eight_bit_gemm if eight_bits else skinny_gemm),
-        "MLP, 4096 tokens": functools.partial(mlps, many, cublas_eight_bit_gemm if eight_bits else cublas_gemm),
     }
 
 
 def measure_formats(hardware: Hardware) -> Iterator[Figure]:
+    """Products of many tokens come last, because the card lowers its clock for a while after them."""
     torch.manual_seed(0)
-    for name, scheme in FORMATS.items():
+    for heavy, (name, scheme) in itertools.product((False, True), FORMATS.items()):
         ups, downs = _weights(scheme, 2 * INNER, HIDDEN), _weights(scheme, HIDDEN, INNER)
         eight_bits = takes_eight_bits(ups[0]) and bool(scheme and scheme.code in eight_bit_codes(hardware, "auto"))
-        runs, read = _runs(ups, downs, eight_bits), {"gate and up, 1 token": ups[0], "down, 1 token": downs[0]}
-        variants = [variant for run in runs.values() for variant in missing_variants(run)]
+        many = cublas_eight_bit_gemm if eight_bits else streamed_gemm if streams(scheme, hardware) else cublas_gemm
+        cases = functools.partial(_runs, ups, downs, eight_bits, many if heavy else None)
+        read = {"gate and up, 1 token": ups[0], "down, 1 token": downs[0]}
+        variants = [variant for run in cases().values() for variant in missing_variants(run)]
         compile_variants(list(dict.fromkeys(variants)), DEVICE, lambda done, total: None)
-        for workload, run in _runs(ups, downs, eight_bits).items():  # on fresh inputs
+        for workload, run in cases().items():  # on fresh inputs
             seconds = seconds_of(run) / LAYERS
             if workload in read:
                 limit = hardware.bandwidth and hardware.bandwidth / 1e12

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hocket.runtime.model.schemes import Scheme
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes, is_eight_bit
 
@@ -58,7 +59,7 @@ def choose_kernels(
             KernelChoice("experts_grouped", "reads each expert once for all its tokens"),
         ]
     if shape.quantization:
-        choices |= _for_packed_weights(hardware)
+        choices |= _for_packed_weights(hardware, shape.quantization.usual, dtype)
         codes, usual, unusual = (
             eight_bit_codes(hardware, activations),
             shape.quantization.usual,
@@ -72,16 +73,23 @@ def choose_kernels(
     return choices
 
 
-def _for_packed_weights(hardware: Hardware) -> dict[str, list[KernelChoice]]:
+def streams(scheme: Scheme | None, hardware: Hardware) -> bool:
+    return bool(scheme and scheme.code in ("int4", "e2m1") and scheme.group % 32 == 0 and hardware.capability == 90)
+
+
+def _for_packed_weights(hardware: Hardware, usual: Scheme | None, dtype: str) -> dict[str, list[KernelChoice]]:
     """Weights that stay quantized while activations keep the model's dtype."""
     measured = _MEASURED_PACKED_TOKENS.get(hardware.capability)
     tiles = "skinny_gemm", "unpacks in registers, on the way to the tensor cores"
+    more = [
+        KernelChoice(*tiles, measured or 128, "measured" if measured else "rule"),
+        KernelChoice("cublas_gemm", "bound by arithmetic, which repays unpacking each weight first"),
+    ]
+    if streams(usual, hardware) and dtype != "float32":
+        streamed = KernelChoice("streamed_gemm", "some warps unpack while others have the tensor cores")
+        more = [KernelChoice(*tiles, 32, "measured"), streamed]
     return {
-        "packed": [
-            _GEMV,
-            KernelChoice(*tiles, measured or 128, "measured" if measured else "rule"),
-            KernelChoice("cublas_gemm", "bound by arithmetic, which repays unpacking each weight first"),
-        ],
+        "packed": [_GEMV, *more],
         "packed_head": [_GEMV, KernelChoice(*tiles)],
         "gate": [KernelChoice("gated", "for an MLP whose gate and up are held in different ways")],
     }

@@ -1,5 +1,7 @@
 """Several ranks on one GPU, or on as many as there are. A profiler trace of each shows which way its tensors went."""
 
+import itertools
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -8,6 +10,7 @@ from hocket import LLM
 from support.accuracy import assert_as_near_as_bfloat16, assert_same_until_rounding_decides, load_references
 from support.layouts import assert_weights_are_as_planned, layout
 from support.oracle import PRESSURE, assert_matches, assert_matches_under_pressure, generate, random_prompts
+from support.quantized import FIXTURES, SMALL, assert_gives, expected
 from support.traced import kernels_of, tracing
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
@@ -47,6 +50,15 @@ def test_float32_matches_transformers_with_every_layer_replayed(tiny, tmp_path, 
         kernels = kernels_of(tmp_path, worker.rank)
         assert replayed_ways(kernels) == set(ways.split())
         assert {kernel.replayed for kernel in kernels if kernel.name == "_decode"} == {True}
+
+
+def test_8_bit_activations_are_rounded_inside_the_all_reduce(tmp_path):
+    options = GPU | SMALL | layout("tp2") | dict(dtype="bfloat16", quantize_activations="on")
+    with tracing(tmp_path, steps=1), LLM(FIXTURES["fp8-block-moe"], **options) as llm:
+        assert_gives(llm, *expected("fp8-block-moe"), 0.25, rerouted=True)
+    names = [kernel.name for kernel in sorted(kernels_of(tmp_path, 0), key=lambda kernel: kernel.stop)]
+    assert "_quantize" in names and "_finish" in names
+    assert ("_finish", "_quantize") not in itertools.pairwise(names)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 1, reason="separate GPUs may map each other")

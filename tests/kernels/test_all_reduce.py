@@ -9,6 +9,8 @@ from hocket.comm.group import Group
 from hocket.comm.peers import agrees_with_the_library
 from hocket.kernels.all_reduce import all_reduce_twin, finish, mailbox_bytes, open_mailbox, publish, relay
 from hocket.kernels.norm import Norm
+from hocket.kernels.rounding import room_to_round
+from support.packed import EIGHT_BITS, assert_rounded, random_packed
 from support.tensors import DEVICE, assert_close, every_dtype, exact, on_gpu, randn
 
 
@@ -42,6 +44,18 @@ def test_rounds_of_any_size_and_kind_match_the_twin_with_the_same_bits_on_every_
         assert_close(residuals[0], summed, dtype)
         assert all(torch.equal(each[0], other) for each in (outs, residuals) for other in each)
     assert not any(box.stalled for box in boxes)
+
+
+@pytest.mark.parametrize("name", EIGHT_BITS)
+def test_a_sum_is_rounded_to_8_bits_on_the_way(name):
+    boxes, (x, *parts) = mailboxes(2, 3, 200, torch.float32), randn(3, 3, 200, dtype=torch.float32).unbind()
+    x, parts = x.clone(), [part.clone() for part in parts]
+    norm, rounded = Norm(randn(200, dtype=x.dtype), 1e-5), room_to_round(3, random_packed(name, 8, 200, x.dtype))
+    expected = all_reduce_twin(x.clone(), norm, parts)
+    for box, part in zip(boxes, parts, strict=True):
+        publish(part, box, two_shot=False)
+    assert_close(finish(x, norm, boxes[0], False, rounded), expected, torch.float32)
+    assert_rounded(rounded, expected)
 
 
 @pytest.mark.parametrize("two_shot", [False, True])

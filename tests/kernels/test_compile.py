@@ -26,7 +26,7 @@ def test_the_engine_launches_every_kernel_and_each_compiles_within_the_chips_lim
     nodes = [node for path in (ROOT / "kernels").glob("*.py") for node in ast.parse(path.read_text()).body]
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
     written = {node.name for node in functions if (ast.get_docstring(node) or "").startswith("One program")}
-    assert {variant["name"] for variant in variants} == written
+    assert {variant["name"] for variant in variants} == written - (set() if capability == 90 else {"streamed_product"})
     for variant in variants:
         assert variant["shared"] <= shared_kib * 1024, variant
         assert variant["waits"] == (capability >= 90 and variant["name"] != "_embed"), variant

@@ -6,6 +6,8 @@ from hocket.kernels.activation import gated, gated_twin
 from hocket.kernels.embedding import embed, embed_twin
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
 from hocket.kernels.paging import Tokens
+from hocket.kernels.rounding import room_to_round
+from support.packed import EIGHT_BITS, assert_rounded, random_packed
 from support.tensors import assert_close, every_dtype, exact, ints, randn
 
 
@@ -38,3 +40,14 @@ def test_embedding_gives_zeros_for_padding_and_for_other_ranks_ids(dtype):
     expected[[1, 2, 4]] = 2 * exact(weight)[[0, 9, 4]]
     for kernel in (embed, embed_twin):
         assert torch.equal(kernel(ids, tokens, weight, 5, 2.0).float(), expected)
+
+
+@every_dtype
+@pytest.mark.parametrize("name", EIGHT_BITS)
+def test_the_norm_rounds_its_result_to_8_bits_on_the_way(name, dtype):
+    x, add, gain = (randn(rows, 200, dtype=dtype) for rows in (3, 3, 1))
+    expected = F.rms_norm(exact(x) + add, [200], exact(gain[0]), 0.1)
+    for kernel in (rms_norm, rms_norm_twin):
+        rounded = room_to_round(3, random_packed(name, 8, 200, dtype))
+        assert_close(kernel(x.clone(), Norm(gain[0], 0.1), add, rounded), expected, dtype)
+        assert_rounded(rounded, expected)

@@ -14,9 +14,11 @@ from hocket.kernels.linear import (
     gemv,
     linear_twin,
     skinny_gemm,
+    streamed_gemm,
 )
 from hocket.kernels.norm import Norm
 from hocket.kernels.packed import dense_weight
+from hocket.kernels.packed_tiles import Teams
 from hocket.kernels.paging import Tokens
 from hocket.kernels.routing import route_twin
 from hocket.runtime.model.schemes import CODE_BITS
@@ -89,6 +91,27 @@ def test_tiles_of_many_tokens_match_the_twin(name, tokens, inputs):
     check(skinny_gemm, name, tokens, 1000, inputs, HALF, gated=tokens < 64)
 
 
+hopper = pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs Hopper")
+
+
+@hopper
+@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize(("dtype", "gated"), [on_gpu(torch.bfloat16, True), on_gpu(torch.float16, False)])
+def test_the_streamed_kernel_matches_the_twin_on_ragged_shapes(name, dtype, gated):
+    check(streamed_gemm, name, 150 if gated else 1300, 1003, 1000, dtype, gated)
+
+
+@hopper
+@pytest.mark.parametrize(("m", "pieces"), [on_gpu(64, 1), on_gpu(128, 1), on_gpu(64, 3)])
+@pytest.mark.parametrize(("teams", "splits"), [(2, 1), (3, 1), (2, 4), (3, 2)])
+def test_each_kind_of_streamed_job_matches_the_twin_and_repeats_its_bits(m, pieces, teams, splits):
+    with mock.patch("hocket.kernels.linear.streamed_teams", return_value=Teams(m, pieces, teams, splits)):
+        check(streamed_gemm, "int4", 1700, 1003, 2048, HALF, gated=teams == 3)
+        layer, x = Linear(random_packed("int4", 4096, 2048, HALF)), randn(200, 2048, dtype=HALF)
+        first = streamed_gemm(x, layer)
+        assert all(torch.equal(streamed_gemm(x, layer), first) for _ in range(50))
+
+
 def test_a_gemv_in_integers_takes_a_huge_input_zeros_and_nan():
     layer, x = Linear(random_packed("int4", 16, 256, HALF), float32=True), randn(1, 256, dtype=HALF)
     x[0, 40] = 3000
@@ -139,14 +162,17 @@ def check_experts(kernel, names, tokens, top_k, hidden, inner, eight_bits=False)
 
 
 @pytest.mark.parametrize("name", ["int4", "act-order", "nvfp4", "fp8-blocks", "affine-8"])
-@pytest.mark.parametrize(("kernel", "tokens"), [(follow_each_route, 1), (follow_grouped_routes, 5)])
+@pytest.mark.parametrize(
+    ("kernel", "tokens"), [(follow_each_route, 1), (follow_grouped_routes, 5), (follow_grouped_routes, 17)]
+)
 def test_quantized_experts_match_the_twin(kernel, name, tokens):
     check_experts(kernel, [(name, 3)], tokens, 3, 136, 40)
 
 
 @pytest.mark.parametrize("name", EIGHT_BITS)
-def test_experts_with_eight_bit_activations_match_the_twin(name):
-    check_experts(follow_grouped_routes, [(name, 3)], 5, 3, 256, 128, eight_bits=True)
+@pytest.mark.parametrize("tokens", [5, 17])
+def test_experts_with_eight_bit_activations_match_the_twin(name, tokens):
+    check_experts(follow_grouped_routes, [(name, 3)], tokens, 3, 256, 128, eight_bits=True)
 
 
 def test_a_bank_of_mixed_formats_matches_the_twin():

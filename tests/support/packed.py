@@ -2,6 +2,7 @@
 
 import torch
 
+from hocket.kernels.rounding import rounded_values
 from hocket.runtime.model.schemes import AT_LOAD, Scheme
 from hocket.workers.packing import pack
 from hocket.workers.quantizers import quantize
@@ -29,3 +30,10 @@ def random_packed(name, outputs, inputs, dtype):
     columns = (torch.rand(inputs // 16 + 1, device=DEVICE) + 0.3).repeat_interleave(16)[:inputs]
     weight = torch.randn(outputs, inputs, device=DEVICE) * rows * columns * inputs**-0.5
     return pack(quantize(weight, SCHEMES[name], dtype), range(outputs), range(inputs), DEVICE, dtype)
+
+
+def assert_rounded(rounded, expected):
+    """Each number is within half a step: e4m3 has three bits of mantissa, and an int8 has 127 steps to its largest."""
+    got, largest = rounded_values(rounded, *expected.shape), expected.abs().amax(1, keepdim=True)
+    room = largest / 254 if rounded.code == "int8" else expected.abs() / 16 + largest / 448 / 1024
+    assert ((got - expected).abs() <= 1.01 * room).all()

@@ -12,6 +12,7 @@ from hocket.kernels.dispatch import unpack
 from hocket.kernels.experts import Experts
 from hocket.kernels.linear import Linear, Stack
 from hocket.kernels.norm import Norm
+from hocket.kernels.rounding import Rounded, room_to_round
 from hocket.runtime.planning.memory import EXPERT_TOKENS
 from hocket.workers.step import Step
 
@@ -50,7 +51,7 @@ class Residual:
 
     def add_mlp(self, norm: Norm, gate_up: Linear | Stack, down: Linear) -> None:
         gate = None
-        if self._step.kernels.rounds_inputs(down):  # The pass that rounds them can gate them too.
+        if self._step.kernels.rounds_for(down):  # The pass that rounds them can gate them too.
             gate, gate_up = gate_up.gate, gate_up._replace(gate=None)
         for half in self._halves:
             half.add(half.project(norm, gate_up), down, gate)
@@ -93,15 +94,20 @@ class _Half:
         self._pending: Finish | None = None
 
     def normalized(self, norm: Norm) -> Tensor:
-        pending, self._pending = self._pending, None
-        return (pending or self._kernels.norm)(self._x, norm)
+        x, before = self.read(norm)
+        return self._kernels.norm(x, norm) if before else x
 
-    def read(self, norm: Norm) -> tuple[Tensor, Norm | None]:
-        """An input, and the norm that it still needs."""
-        return (self._x, norm) if self._pending is None else (self.normalized(norm), None)
+    def read(self, norm: Norm, reader: Linear | Stack | Experts | None = None) -> tuple[Tensor, Norm | Rounded | None]:
+        """An input, and either the norm that it still needs or what it has been rounded to."""
+        pending, self._pending = self._pending, None
+        if pending is None:
+            return self._x, norm
+        weight = self._kernels.rounds_for(reader) if reader else None
+        rounded = room_to_round(len(self._x), weight) if weight else None
+        return pending(self._x, norm, rounded), rounded
 
     def project(self, norm: Norm, layer: Linear | Stack) -> Tensor:
-        x, prologue = self.read(norm)
+        x, prologue = self.read(norm, layer)
         return self._kernels.linear(x, layer, prologue)
 
     def add(self, x: Tensor, layer: Linear, gate: str | None = None) -> None:
@@ -109,7 +115,7 @@ class _Half:
 
     def add_experts(self, norm: Norm, layer: Experts) -> None:
         assert self._kernels.experts
-        x, prologue = self.read(norm)
+        x, prologue = self.read(norm, layer)
         self.reduce(self._kernels.experts(x, layer, self._rows, prologue, self._epilogue))
 
     def dispatch(self, norm: Norm, layer: Experts) -> Exchange:
@@ -125,7 +131,9 @@ class _Half:
         if self._parts.size > 1:
             self.reduce(combine(exchange.arrived(), exchange.places))
         else:
-            self._pending = lambda x, norm: add_and_norm(x, norm, combine(exchange.arrived(), exchange.places))
+            self._pending = lambda x, norm, rounded: add_and_norm(
+                x, norm, combine(exchange.arrived(), exchange.places), rounded
+            )
 
     def reduce(self, part: Tensor) -> None:
         if self._kernels.all_reduce:
