@@ -174,24 +174,23 @@ def _grouped_gemm(
     await_inputs(PDL)
     if counts is None:
         expert, routed = tile, pairs_of(tile, pairs, m[:, None], tokens, TOP_K, ROUTE_STRIDE, BT)
-        spare = tl.max(routed)
     else:
         tiles = tl.cdiv(tl.load(counts + e, e < E, 0), BM)
         before = tl.cumsum(tiles) <= tile
         expert = tl.sum(before.to(tl.int32))
-    if spare >= 0 if counts is None else expert < E:
+    if tl.max(routed) >= 0 if counts is None else expert < E:  # Spare rows read many tokens, lest they queue for one.
         if counts is None:
-            live, pair = routed >= 0, tl.where(routed >= 0, routed, spare).to(tl.int64)
+            live, pair = routed >= 0, tl.where(routed >= 0, routed, m % tokens * TOP_K).to(tl.int64)
         else:
             m += (tile - tl.sum(tl.where(before, tiles, 0))) * BM
             count = tl.load(counts + expert)
-            live, pair = m < count, tl.load(pairs + expert * tokens + tl.minimum(m, count - 1)).to(tl.int64)
+            live, pair = m < count, tl.load(pairs + expert * tokens + m % count).to(tl.int64)
         inputs, rows = pair // PAIRS_PER_INPUT, expert.to(tl.int64) * ROWS + weight_rows(block, N, BN, GATE)
         if CODE is None:
             product = tile_product(x + inputs * STRIDE, weight + rows * K, K, BK)
         else:
             product = packed_tile_product(
-                x, x_scales, room, inputs, None, 0, weight, scales, zeros, gains, rows, 0,
+                x, x_scales, room, inputs, weight, scales, zeros, gains, rows, 0,
                 K, K, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
             )  # fmt: skip
         store_product(product, out + pair[:, None] * N, live[:, None], block, 1.0, N, GATE, False)

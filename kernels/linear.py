@@ -14,7 +14,6 @@ from torch import Tensor
 from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia import hopper
 from triton.language import constexpr, tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hocket.kernels.activation import gated, gated_twin
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
@@ -99,7 +98,7 @@ def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | No
 
 @triton.jit(do_not_specialize=["count"])
 def _skinny_gemm(
-    x: tensor, x_scales: tensor, x_tiles: tensor, bias: tensor, out: tensor, partial: tensor, arrivals: tensor,
+    x: tensor, x_scales: tensor, bias: tensor, out: tensor, partial: tensor, arrivals: tensor,
     count: tensor, scale: tensor, N: constexpr, K: constexpr, STRIDE: constexpr,
     BM: constexpr, BN: constexpr, BK: constexpr,
     STAGES: constexpr, AHEAD: constexpr, SPLITS: constexpr, GATE: constexpr, ADD: constexpr,
@@ -118,12 +117,12 @@ def _skinny_gemm(
     if PDL and AHEAD > 0:
         prefetch(weights, row_words(min(AHEAD, DEPTH), CODE))
     await_inputs(PDL)
-    live = tl.minimum(tokens, count - 1)
+    live = (tokens.to(tl.int32) % count).to(tl.int64)  # Were spare rows all to read one token, they would queue for it.
     if CODE is None:
         product = tile_product(x + live * STRIDE + split * DEPTH, weights, DEPTH, BK)
     else:
         product = packed_tile_product(
-            x, x_scales, count + (-count & 3), live, x_tiles, tile * BM, weight, scales, zeros, gains, rows,
+            x, x_scales, count + (-count & 3), live, weight, scales, zeros, gains, rows,
             split * DEPTH, K, DEPTH, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
         )  # fmt: skip
     last = True
@@ -188,10 +187,9 @@ def _multiply_tiles(x: Tensor, rounded: Rounded | None, layer: Linear, tile: Til
     """Tokens go in bands that stay in L2 while all the weights pass."""
     tiles, blocks, bands = triton.cdiv(len(x), tile.m), tile.blocks(len(layer.weight)), triton.cdiv(len(x), 1024)
     partial = x.new_empty(tiles, blocks, tile.splits, tile.m, tile.n, dtype=torch.float32) if tile.splits > 1 else None
-    x_tiles = TensorDescriptor.from_tensor(x, [tile.m, tile.k]) if tile.copied else None
     inputs, x_scales = rounded[:2] if rounded else (x, None)
     _skinny_gemm[triton.cdiv(tiles, bands) * tile.splits, blocks, bands](
-        inputs, x_scales, x_tiles, layer.bias, out, partial, _arrivals(x.device), len(x), layer.scale,
+        inputs, x_scales, layer.bias, out, partial, _arrivals(x.device), len(x), layer.scale,
         layer.outputs, depth_of(layer.weight), inputs.shape[1], tile.m, tile.n, tile.k, tile.stages, tile.ahead,
         tile.splits, layer.gate, add, num_warps=tile.warps, num_stages=tile.stages,
         **weight_arguments(layer.weight), **dependent_launch(x.device),

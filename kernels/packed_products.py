@@ -84,15 +84,12 @@ def _finished(total: tensor, SM: constexpr) -> tensor:
 
 @triton.jit
 def packed_tile_product(
-    x: tensor, x_scales: tensor, room: tensor, tokens: tensor, x_tiles: tensor, top: tensor,
+    x: tensor, x_scales: tensor, room: tensor, tokens: tensor,
     weight: tensor, scales: tensor, zeros: tensor, gains: tensor, rows: tensor, first: tensor,
     K: constexpr, DEPTH: constexpr, STRIDE: constexpr, BK: constexpr, STAGES: constexpr,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
 ) -> tensor:  # fmt: skip
-    """[BM, BN] on tensor cores, over DEPTH columns from `first`. If `x` comes with scales, it is a `Rounded` of `room`.
-
-    `x_tiles` may describe `x` to the copy engine. The tokens are then consecutive, from `top`.
-    """
+    """[BM, BN] on tensor cores, over DEPTH columns from `first`. With scales, `x` is a `Rounded` of `room`."""
     starts = x + tokens * STRIDE
     if x_scales is None:
         # Only the left operand can come from registers, so the weights go there.
@@ -100,7 +97,7 @@ def packed_tile_product(
         for step in range(tl.cdiv(DEPTH, BK)):
             start = first + step * BK
             k = start + tl.arange(0, BK)[:, None]
-            a = load_within(starts[None, :] + k, k, K, BK) if x_tiles is None else x_tiles.load([top, start]).T
+            a = load_within(starts[None, :] + k, k, K, BK)
             w = unpack_tile(weight, scales, zeros, rows, start, K, BK, a.dtype, CODE, GROUP, SPAN, SM)
             total = _finished(tl.dot(w, a, total, input_precision="ieee"), SM)
         product = tl.trans(total)

@@ -60,10 +60,9 @@ def _slice(m: int, weight: Packed, chip: Chip) -> int:
 
 def packed_tile(tokens: int, weight: Packed, chip: Chip) -> Tile:
     m, wave = min(128 if chip.roomy else 64, max(16, triton.next_power_of_2(tokens))), chip.multiprocessors
-    copied = m >= 64 and chip.roomy and weight.dtype.itemsize == 2 and depth_of(weight) % 8 == 0
-    tile = Tile(m, 64, _slice(m, weight, chip), 4, 3, copied=copied)
+    tile = Tile(m, 64, _slice(m, weight, chip), 4, 3)
     if m > 32 or not _has_nibbles(weight):
-        if copied and m == 128 and 2 * wave < _programs(tile, tokens, weight) <= 3 * wave:
+        if weight.dtype.itemsize == 2 and m == 128 and 2 * wave < _programs(tile, tokens, weight) <= 3 * wave:
             return tile._replace(k=min(tile.k, 64), stages=4)  # Three fit on a multiprocessor, which saves a wave.
         return _split(tile, tokens, weight, 2 * wave)
     tile = _split(tile, tokens, weight, 4 * wave)

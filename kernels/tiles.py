@@ -20,7 +20,6 @@ class Tile(NamedTuple):
     ahead: int = 0  # how much of each weight row to fetch into L2 while the kernel before still runs
     splits: int = 1  # programs that share the depth
     registers: int | None = None  # a cap for each thread, so that one more program fits on a multiprocessor
-    copied: bool = False  # whether the copy engine brings the tokens
 
     def blocks(self, weight_rows: int) -> int:
         return -(-weight_rows // self.n)

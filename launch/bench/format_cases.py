@@ -10,20 +10,19 @@ import torch
 from hocket.kernels.linear import (
     Linear,
     cublas_eight_bit_gemm,
-    cublas_gemm,
     eight_bit_gemm,
     gemv,
     skinny_gemm,
-    streamed_gemm,
 )
 from hocket.kernels.norm import Norm
 from hocket.kernels.packed import Weight, takes_eight_bits
 from hocket.kernels.precompile import compile_variants, missing_variants
+from hocket.kernels.table import KERNELS
 from hocket.launch.bench.graph_timing import DEVICE, random_tensor, seconds_of
 from hocket.launch.bench.report import Figure
 from hocket.runtime.model.schemes import AT_LOAD, Scheme
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
-from hocket.runtime.planning.kernel_choice import streams
+from hocket.runtime.planning.kernel_choice import for_packed_weights
 from hocket.workers.packing import pack
 from hocket.workers.quantizers import quantize
 
@@ -73,7 +72,8 @@ def measure_formats(hardware: Hardware) -> Iterator[Figure]:
     for heavy, (name, scheme) in itertools.product((False, True), FORMATS.items()):
         ups, downs = _weights(scheme, 2 * INNER, HIDDEN), _weights(scheme, HIDDEN, INNER)
         eight_bits = takes_eight_bits(ups[0]) and bool(scheme and scheme.code in eight_bit_codes(hardware, "auto"))
-        many = cublas_eight_bit_gemm if eight_bits else streamed_gemm if streams(scheme, hardware) else cublas_gemm
+        last = for_packed_weights(hardware, scheme, "bfloat16")["packed"][-1].kernel
+        many = cublas_eight_bit_gemm if eight_bits else KERNELS[last]
         cases = functools.partial(_runs, ups, downs, eight_bits, many if heavy else None)
         read = {"gate and up, 1 token": ups[0], "down, 1 token": downs[0]}
         variants = [variant for run in cases().values() for variant in missing_variants(run)]

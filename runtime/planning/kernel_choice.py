@@ -59,7 +59,7 @@ def choose_kernels(
             KernelChoice("experts_grouped", "reads each expert once for all its tokens"),
         ]
     if shape.quantization:
-        choices |= _for_packed_weights(hardware, shape.quantization.usual, dtype)
+        choices |= for_packed_weights(hardware, shape.quantization.usual, dtype)
         codes, usual, unusual = (
             eight_bit_codes(hardware, activations),
             shape.quantization.usual,
@@ -73,11 +73,7 @@ def choose_kernels(
     return choices
 
 
-def streams(scheme: Scheme | None, hardware: Hardware) -> bool:
-    return bool(scheme and scheme.code in ("int4", "e2m1") and scheme.group % 32 == 0 and hardware.capability == 90)
-
-
-def _for_packed_weights(hardware: Hardware, usual: Scheme | None, dtype: str) -> dict[str, list[KernelChoice]]:
+def for_packed_weights(hardware: Hardware, usual: Scheme | None, dtype: str) -> dict[str, list[KernelChoice]]:
     """Weights that stay quantized while activations keep the model's dtype."""
     measured = _MEASURED_PACKED_TOKENS.get(hardware.capability)
     tiles = "skinny_gemm", "unpacks in registers, on the way to the tensor cores"
@@ -85,9 +81,11 @@ def _for_packed_weights(hardware: Hardware, usual: Scheme | None, dtype: str) ->
         KernelChoice(*tiles, measured or 128, "measured" if measured else "rule"),
         KernelChoice("cublas_gemm", "bound by arithmetic, which repays unpacking each weight first"),
     ]
-    if streams(usual, hardware) and dtype != "float32":
-        streamed = KernelChoice("streamed_gemm", "some warps unpack while others have the tensor cores")
-        more = [KernelChoice(*tiles, 32, "measured"), streamed]
+    hopper = hardware.capability == 90 and dtype != "float32"
+    if hopper and usual and usual.code in ("int4", "e2m1") and usual.group % 32 == 0:
+        streamed = "streamed_gemm", "some warps unpack while others have the tensor cores"
+        many = [KernelChoice(*streamed)] if usual.group % 128 == 0 else [KernelChoice(*streamed, 1024), more[-1]]
+        more = [KernelChoice(*tiles, 32, "measured"), *many]
     return {
         "packed": [_GEMV, *more],
         "packed_head": [_GEMV, KernelChoice(*tiles)],

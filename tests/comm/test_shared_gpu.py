@@ -53,7 +53,7 @@ def test_float32_matches_transformers_with_every_layer_replayed(tiny, tmp_path, 
 
 
 def test_8_bit_activations_are_rounded_inside_the_all_reduce(tmp_path):
-    options = GPU | SMALL | layout("tp2") | dict(dtype="bfloat16", quantize_activations="on")
+    options = GPU | SMALL | layout("tp2") | dict(dtype="bfloat16", quantize_activations="on", page_size=16)
     with tracing(tmp_path, steps=1), LLM(FIXTURES["fp8-block-moe"], **options) as llm:
         assert_gives(llm, *expected("fp8-block-moe"), 0.25, rerouted=True)
     names = [kernel.name for kernel in sorted(kernels_of(tmp_path, 0), key=lambda kernel: kernel.stop)]
