@@ -18,9 +18,14 @@ LONG_CONTEXT = 1024  # keys that a step's queries see on average
 
 
 class AttentionWork(NamedTuple):
-    splits: Tensor  # [n, 8]: token, row, context length, which part, of how many. For requests with one new token
-    merges: Tensor  # [n, 4]: token, its first split, how many. For those of them that have several parts
-    tiles: Tensor  # [n, 4]: first token, row, first position, how many tokens. For all other requests
+    # For requests with one new token:
+    splits: Tensor  # [n, 8]: token, row, context length, which part, of how many, tokens skipped, its result or -1
+    merges: Tensor  # [n, 4]: token, its first result, how many are of splits, how many in all. Where there are several
+    shares: Tensor  # [n, 8]: first query of a KV head among the sharers', how many, row, first page, end, which share
+    sharers: Tensor  # [n, 2]: token, the result of its first share
+    results: int  # room for partial results
+    # For all others:
+    tiles: Tensor  # [n, 4]: first token, row, first position, how many tokens
     tile_tokens: int  # the most that a tile has
 
 
@@ -29,27 +34,39 @@ def split_target(kv_heads: int, chip: Chip) -> int:
     return max(1, 2 * chip.multiprocessors // kv_heads)
 
 
+def share_target(kv_heads: int, chip: Chip) -> int:
+    """The same for shares, each of which takes a whole multiprocessor."""
+    return max(1, chip.multiprocessors // kv_heads)
+
+
 def tile_sizes(head_size: int, itemsize: int) -> tuple[int, int]:
     """Queries in a tile for short contexts, where two programs on a multiprocessor hide each other's start and end, and
     for long ones."""
     return (64, 128) if head_size * itemsize <= 256 else (32, 32)
 
 
-def split_contexts(tokens: Ints, rows: Ints, lengths: Ints, target: int) -> tuple[Ints, Ints]:
-    """Gives each context a number of splits in proportion to its length, longest first. Returns splits and merges."""
-    splits = np.zeros((len(lengths), 8), np.int32)
-    splits[:, 0], splits[:, 1], splits[:, 2], splits[:, 4] = tokens, rows, lengths, 1
-    splits, total = splits.take((-lengths).argsort(), axis=0), int(lengths.sum())
-    if not total or int(splits[0, 2]) * target < 2 * total:  # usual with many requests
-        return splits, np.zeros((0, 4), np.int32)
-    lengths = splits[:, 2].astype(np.int64)
-    parts = np.maximum(1, np.minimum(lengths * target // total, -(-lengths // SHORTEST_SPLIT)))
-    firsts, merges = parts.cumsum() - parts, np.zeros((len(parts), 4), np.int32)
-    merges[:, 0], merges[:, 1], merges[:, 2] = splits[:, 0], firsts, parts
-    splits[:, 3], splits[:, 4] = -firsts, parts
+def split_contexts(
+    tokens: Ints, rows: Ints, lengths: Ints, target: int, skipped: Ints | None = None, shares: Ints | None = None
+) -> tuple[Ints, Ints]:
+    """Gives each context a number of splits in proportion to its length, longest first. Returns splits and merges.
+
+    A context's first `skipped` tokens are left to its `shares`, whose results follow those of its splits.
+    """
+    splits, own = np.zeros((len(lengths), 8), np.int32), lengths if skipped is None else lengths - skipped
+    splits[:, 0], splits[:, 1], splits[:, 2], splits[:, 4], splits[:, 6] = tokens, rows, lengths, 1, -1
+    order, total = (-own).argsort(), int(own.sum())
+    if skipped is None and (not total or int(own[order[0]]) * target < 2 * total):  # usual with many requests
+        return splits.take(order, axis=0), np.zeros((0, 4), np.int32)
+    splits[:, 5] = 0 if skipped is None else skipped
+    splits, own = splits.take(order, axis=0), own[order].astype(np.int64)
+    parts = np.maximum(1, np.minimum(own * target // total, -(-own // SHORTEST_SPLIT)))
+    results = parts if shares is None else parts + shares[order]
+    merges = np.stack([splits[:, 0], results.cumsum() - results, parts, results], 1).astype(np.int32)
+    splits[:, 3], splits[:, 4], splits[:, 6] = parts - parts.cumsum(), parts, np.where(results > 1, merges[:, 1], -1)
     splits = splits.repeat(parts, axis=0)
     splits[:, 3] += np.arange(len(splits), dtype=np.int32)
-    return splits, merges[parts > 1]
+    splits[:, 6] += splits[:, 3]
+    return splits, merges[results > 1]
 
 
 def tile_chunks(tokens: Ints, rows: Ints, starts: Ints, counts: Ints, size: int) -> Ints:

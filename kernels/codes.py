@@ -55,6 +55,17 @@ def e4m3_values(codes: tensor, more: tensor, SM: constexpr) -> tensor:
 
 
 @triton.jit
+def e4m3_codes(values: tensor, SM: constexpr) -> tensor:
+    """As int8, for values up to 448."""
+    if SM >= 89:
+        codes = values.to(tl.float8e4nv).to(tl.int8, bitcast=True)
+    else:  # The interpreter's own conversion loses the carry when it rounds up.
+        bits, sign = (tl.abs(values) * 2.0**-120).to(tl.int32, bitcast=True), values.to(tl.int32, bitcast=True) >> 24
+        codes = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20 | sign & 128).to(tl.int8)
+    return codes
+
+
+@triton.jit
 def look_up(codes: tensor, CODE: constexpr, SM: constexpr) -> tensor:
     """By the lowest four bits. On a GPU each lane of a warp holds one entry, and a shuffle fetches it."""
     if SM > 0:

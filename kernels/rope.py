@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.chip import await_inputs, dependent_launch
+from hocket.kernels.cache_writing import rotate, rotate_twin, store_heads, store_heads_twin
+from hocket.kernels.chip import await_inputs, chip_of, dependent_launch
 from hocket.kernels.norm import Norm, rms_norm_twin
 from hocket.kernels.paging import Cache, Tokens
 
@@ -20,9 +21,11 @@ class Rope(NamedTuple):
 
 @triton.jit
 def _rope_and_store(
-    qkv: tensor, angles: tensor, norm: tensor, keys: tensor, values: tensor, rows: tensor, positions: tensor,
-    table: tensor, table_stride: tensor, eps: tensor,
-    HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, PAGE: constexpr, BH: constexpr, BD: constexpr, PDL: constexpr,
+    qkv: tensor, angles: tensor, norm: tensor, frame: tensor, keys: tensor, values: tensor,
+    key_scales: tensor, value_scales: tensor, KEYS: constexpr, VALUES: constexpr, SPAN: constexpr,
+    rows: tensor, positions: tensor, table: tensor, table_stride: tensor, eps: tensor,
+    HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, PAGE: constexpr, BH: constexpr, BD: constexpr,
+    SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BH heads of one token, be they queries, keys or values."""
     HALF: constexpr = D // 2
@@ -34,6 +37,12 @@ def _rope_and_store(
     cos = tl.load(angles + position * D + d, d < HALF, 0)
     sin = tl.load(angles + position * D + HALF + d, d < HALF, 0)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    is_key, kv_head = ~is_query & ~is_value, (head - HEADS) % KV_HEADS
+    if frame is not None:
+        means = frame + kv_head * D + d
+        mirrors = frame + (KV_HEADS + tl.where(is_query, head // (HEADS // KV_HEADS), kv_head)) * D + d
+        mean_a, mean_b = tl.load(means, is_key, 0), tl.load(means + HALF, is_key, 0)
+        mirror_a, mirror_b = tl.load(mirrors), tl.load(mirrors + HALF)
     if norm is not None:
         gains = norm + tl.where(is_query, 0, D) + d
         gain_a, gain_b = tl.load(gains, d < HALF, 0).to(tl.float32), tl.load(gains + HALF, d < HALF, 0).to(tl.float32)
@@ -47,42 +56,54 @@ def _rope_and_store(
         a, b = a * inverse * gain_a, b * inverse * gain_b
     a, b = a * cos - b * sin, b * cos + a * sin
 
-    slot = ((page * KV_HEADS + (head - HEADS) % KV_HEADS) * PAGE + position % PAGE) * D + d
+    slots, held = (page * KV_HEADS + kv_head) * PAGE + position % PAGE, (row >= 0) & (head < HEADS + 2 * KV_HEADS)
+    if frame is not None:
+        a, b = rotate(a - mean_a, b - mean_b, mirror_a, mirror_b)
     tl.store(source, a, live & is_query)
     tl.store(source + HALF, b, live & is_query)
-    tl.store(keys + slot, a, live & ~is_query & ~is_value)
-    tl.store(keys + slot + HALF, b, live & ~is_query & ~is_value)
-    tl.store(values + slot, raw_a, live & is_value)
-    tl.store(values + slot + HALF, raw_b, live & is_value)
+    if (tl.program_id(1) + 1) * BH > HEADS:
+        store_heads(a, b, keys, key_scales, slots, held & is_key, D, KEYS, SPAN, SM)
+        a, b = raw_a.to(tl.float32), raw_b.to(tl.float32)
+        store_heads(a, b, values, value_scales, slots, held & is_value, D, VALUES, SPAN, SM)
 
 
 def rope_and_store(qkv: Tensor, rope: Rope, cache: Cache, tokens: Tokens) -> Tensor:
     """Caches the keys and values of `qkv` [tokens, (heads + 2 kv heads) * size]; returns [tokens, heads, size]."""
-    _, kv_heads, page_size, size = cache.keys.shape
+    _, kv_heads, page_size, size = cache.shape
     all_heads, block = qkv.shape[1] // size, 16
     heads, (gains, eps) = all_heads - 2 * kv_heads, rope.norm or (None, 0.0)
     _rope_and_store[len(qkv), triton.cdiv(all_heads, block)](
-        qkv, rope.angles, gains, *cache, *tokens, tokens.page_table.stride(0), eps,
-        heads, kv_heads, size, page_size, block, triton.next_power_of_2(size // 2), **dependent_launch(qkv.device),
+        qkv, rope.angles, gains, cache.frame, *cache.arguments(), *tokens, tokens.page_table.stride(0), eps,
+        heads, kv_heads, size, page_size, block, triton.next_power_of_2(size // 2), chip_of(qkv.device).capability,
+        enable_fp_fusion=not cache.quantized, **dependent_launch(qkv.device),
     )  # fmt: skip
     return qkv.view(len(qkv), all_heads, size)[:, :heads]
 
 
-def rope_and_store_twin(qkv: Tensor, rope: Rope, cache: Cache, tokens: Tokens) -> Tensor:
-    _, kv_heads, page_size, size = cache.keys.shape
+def normalized_heads(qkv: Tensor, rope: Rope, cache: Cache) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values before they turn, each [tokens, heads, size] in float32."""
+    _, kv_heads, _, size = cache.shape
     heads = qkv.view(len(qkv), -1, size).float()
     q, k, v = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]
     if rope.norm:
         q, k = (rms_norm_twin(x, Norm(gain, rope.norm.eps)) for x, gain in zip((q, k), rope.norm.weight, strict=True))
-    cos, sin = rope.angles[tokens.positions, None].chunk(2, -1)
+    return q, k, v
 
-    def turn(x: Tensor) -> Tensor:
-        a, b = x.chunk(2, -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(qkv.dtype)
 
+def turned(x: Tensor, angles: Tensor) -> Tensor:
+    (a, b), (cos, sin) = x.chunk(2, -1), angles.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def rope_and_store_twin(qkv: Tensor, rope: Rope, cache: Cache, tokens: Tokens) -> Tensor:
+    (q, k, v), page_size = normalized_heads(qkv, rope, cache), cache.shape[2]
+    q, k = (turned(x, rope.angles[tokens.positions, None]) for x in (q, k))
+    if cache.frame is not None:
+        mean, mirror = cache.frame
+        q, k = rotate_twin(q, mirror.repeat_interleave(q.shape[1] // len(mirror), 0)), rotate_twin(k - mean, mirror)
     live = tokens.rows >= 0
     positions = tokens.positions[live]
     pages = tokens.page_table[tokens.rows[live], positions // page_size]
-    cache.keys[pages, :, positions % page_size] = turn(k)[live]
-    cache.values[pages, :, positions % page_size] = v[live].to(qkv.dtype)
-    return turn(q)
+    for x, side in zip((k, v), cache.sides, strict=True):
+        store_heads_twin(x[live], *side, pages, positions % page_size)
+    return q.to(qkv.dtype)

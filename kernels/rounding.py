@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import chip_of
-from hocket.kernels.codes import padded, whole_bits
+from hocket.kernels.codes import e4m3_codes, padded, whole_bits
 from hocket.kernels.packed import CHUNK, Packed
 
 _LARGEST = {"fp8": 448.0, "int8": 127.0}
@@ -63,11 +63,8 @@ def store_rounded(
     value *= 1 / scale
     if LARGEST == 127:
         code = whole_bits(value).to(tl.int8)
-    elif SM >= 89:
-        code = value.to(tl.float8e4nv).to(tl.int8, bitcast=True)
-    else:  # The interpreter's own conversion loses the carry when it rounds up.
-        bits = (tl.abs(value) * 2.0**-120).to(tl.int32, bitcast=True)
-        code = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20 | tl.where(value < 0, 128, 0)).to(tl.int8)
+    else:
+        code = e4m3_codes(value, SM)
     tl.store(codes + token * padded(K) + k, code, k < padded(K))
     tl.store(scales + groups * room + token, scale, groups * GROUP < K)
 

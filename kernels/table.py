@@ -4,7 +4,19 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hocket.kernels import activation, attention, dispatch, embedding, experts, linear, norm, rope, sampling
+from hocket.kernels import (
+    activation,
+    attention,
+    copying,
+    decode_attention,
+    dispatch,
+    embedding,
+    experts,
+    linear,
+    norm,
+    rope,
+    sampling,
+)
 
 KERNELS: dict[str, Callable[..., Any]] = {
     kernel.__name__: kernel
@@ -16,10 +28,11 @@ KERNELS: dict[str, Callable[..., Any]] = {
         *(activation.gated, activation.gated_twin),
         *(rope.rope_and_store, rope.rope_and_store_twin),
         *(attention.prefill_attention, attention.prefill_attention_twin),
-        *(attention.decode_attention, attention.decode_attention_twin),
+        *(decode_attention.decode_attention, decode_attention.decode_attention_twin),
         *(experts.experts_gemv, experts.experts_grouped, experts.experts_twin),
         *(dispatch.dispatch, dispatch.dispatch_twin, dispatch.combine, dispatch.combine_twin),
         *(experts.follow_grouped_routes, experts.follow_grouped_routes_twin),
+        *(copying.copy_pages, copying.copy_pages_twin),
         *(sampling.sample, sampling.sample_twin),
     )
 }

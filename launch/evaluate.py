@@ -12,17 +12,23 @@ from hocket.launch.eval_text import cut_windows, read_text
 from hocket.launch.flags import add_engine_flags, engine_options, flag_of
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.frontend.text import Text
+from hocket.runtime.model.cache_layout import context_length
 from hocket.runtime.model.checkpoint import Checkpoint, open_checkpoint
 from hocket.runtime.options import EngineOptions
-from hocket.runtime.planning.planner import context_length
 
 log = logging.getLogger("hocket")
 VERSION = 1
 USUAL_WINDOW = 2048
 # Every option that gives up accuracy, at the value that gives up none.
 LOSSLESS: dict[str, Any] = dict(
-    quantization=None, quantize_head=False, quantize_activations="off", kv_cache_dtype="auto"
+    quantization=None,
+    quantize_head=False,
+    quantize_activations="off",
+    kv_cache_dtype="auto",
+    key_cache_dtype=None,
+    value_cache_dtype=None,
 )
+_CACHE_SETTINGS = ("kv_cache_group_size", "kv_cache_8bit_layers", "rotate_keys")
 _LINES = {
     "tokens": ("tokens scored", "{:,}"),
     "perplexity": ("perplexity", "{:.4f}"),
@@ -36,7 +42,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(parser)
     add = parser.add_argument_group("evaluation").add_argument
     add("--text", metavar="FILE", required=True, help="plain text, like that which the model will see")
-    add("--reference", metavar="MODEL", help="the unquantized model; by default, MODEL without --quantization")
+    add("--reference", metavar="MODEL", help="the unquantized model; by default, MODEL with nothing quantized")
     add("--window", metavar="N", type=int, help=f"tokens read together (default: {USUAL_WINDOW}, or the model's limit)")
     add("--max-tokens", metavar="N", type=int, help="use only the text's first N tokens")
     add("--json", action="store_true", help="print the result as JSON")
@@ -91,7 +97,8 @@ def evaluate(
         "version": VERSION,
         "model": options.model,
         "reference": exact and exact.model,
-        "options": {"dtype": model_run.dtype} | {name: getattr(options, name) for name in LOSSLESS},
+        "options": {"dtype": model_run.dtype}
+        | {name: getattr(options, name) for name in (*LOSSLESS, *_CACHE_SETTINGS)},
         "window": window,
         "tokens": sum(len(each) - 1 for each in windows),
         **quality._asdict(),

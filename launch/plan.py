@@ -10,6 +10,7 @@ import msgspec
 from hocket.launch.flags import add_engine_flags, engine_options, flag_of
 from hocket.launch.plan_tables import MEMORY, SPLITS, print_plan
 from hocket.runtime.errors import ConfigError
+from hocket.runtime.model.cache_layout import context_length
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.shape import ModelShape
@@ -20,7 +21,6 @@ from hocket.runtime.planning.costs import Cluster
 from hocket.runtime.planning.hardware import PROFILES, detect
 from hocket.runtime.planning.layouts import Fixed, Layout, plan_on, rank_layouts, with_grid
 from hocket.runtime.planning.limits import Limits
-from hocket.runtime.planning.planner import context_length
 from hocket.runtime.planning.steady_state import Workload
 
 VERSION = 1
@@ -131,9 +131,9 @@ def _describe(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> di
             hardware, memory_bytes=hardware.memory_bytes // grid.ranks // options.replicas
         )
     plan = plan_on(shape, options, cluster._replace(gpu=hardware))
-    limits = Limits(shape, grid, hardware, plan.dtype, options.quantize_activations)
+    limits = Limits(shape, grid, hardware, plan.dtype, options.quantize_activations, plan.cache)
     context = min(1024, plan.max_model_len)
-    most = grid.lanes * min(plan.rows, plan.cache_tokens // context)
+    most = grid.lanes * min(plan.rows, max(1, int(plan.cache_tokens / plan.cache.held_tokens(context))))
     loads = [(1, 1), (1, context), (min(16, most), context), (most, context), (1, min(32768, plan.max_model_len))]
     return {
         "version": VERSION,
@@ -144,6 +144,11 @@ def _describe(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> di
         "quantization": shape.quantization.name if shape.quantization else None,
         "max_model_len": plan.max_model_len,
         "cache_tokens": plan.cache_tokens,
+        "cache_formats": [
+            msgspec.to_builtins(held) | {"layers": [i for i, each in enumerate(plan.cache.formats) if each == held]}
+            for held in dict.fromkeys(plan.cache.formats)
+        ],
+        "host_cache_tokens": plan.host_tokens,
         "overlap_tokens": plan.overlap_tokens,
         "padded_tokens": plan.padded_tokens if traffic.exchanges(shape, options) else None,
         "ranks": [

@@ -23,6 +23,14 @@ def print_plan(plan: dict[str, Any]) -> None:
         print(f"The details are for {' '.join(plan['layout']['flags'])}.")
     lanes = " in each lane" * (plan["layout"]["data_parallel_size"] > 1)
     print(f"The cache holds {plan['cache_tokens']:,} tokens{lanes}, and a request up to {plan['max_model_len']:,}.")
+    for held in plan["cache_formats"]:
+        if (held["keys"], held["values"]) != ("auto", "auto"):
+            keys, values = (plan["dtype"] if held[side] == "auto" else held[side] for side in ("keys", "values"))
+            groups = f", in groups of {held['group']}" * ("int" in keys + values)
+            keys = "rotated " * held["rotated"] + keys
+            print(f"In {len(held['layers'])} of its layers: {keys} keys and {values} values{groups}.")
+    if plan["host_cache_tokens"]:
+        print(f"Host memory holds {plan['host_cache_tokens']:,} tokens of evicted prefixes{lanes}.")
     if plan["overlap_tokens"]:
         print(f"From {plan['overlap_tokens']:,} tokens, a step runs as two halves: one travels while one computes.")
     if plan["padded_tokens"]:

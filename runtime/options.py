@@ -51,14 +51,21 @@ class EngineOptions:
     quantize_activations: Literal["auto", "on", "off"] = _option(
         "auto", "8-bit activations for W8A8 formats: where that is faster, in every step, or never"
     )
-    kv_cache_dtype: Literal["auto"] = _option("auto", "auto is the model's dtype")
+    kv_cache_dtype: Literal["auto", "fp8", "int8", "k8v4", "int4"] = _option("auto", "auto is the model's dtype")
+    key_cache_dtype: Literal["auto", "fp8", "int8", "int4"] | None = _option(None, "for keys, over --kv-cache-dtype")
+    value_cache_dtype: Literal["auto", "fp8", "int8", "int4"] | None = _option(None, "the same for values")
+    kv_cache_group_size: Literal[32, 64, 128, 256] = _option(128, "channels that share a scale, at most a head's")
+    kv_cache_8bit_layers: str | None = _option(None, "layers that hold int8 in place of int4, such as 0,-1")
+    rotate_keys: bool = _option(True, "centre and rotate keys before they are rounded to integers")
     kv_cache_tokens: int | None = _option(None, "size of the cache; by default, what fits in memory")
+    host_cache_gib: float = _option(0.0, "host memory for each rank's evicted prefixes", most=2**20, zero=True)
     page_size: Literal[16, 32, 64, 128, 256] = _option(128, "tokens in a page of the cache")
     max_model_len: int | None = _option(None, "most tokens in a prompt and its answer; by default, the model's")
     max_num_seqs: int = _option(256, "most requests that run at once", most=16384)
     max_num_batched_tokens: int = _option(8192, "most tokens in one step", most=2**18)
     gpu_memory_utilization: float = _option(0.92, "share of each GPU's memory to take", most=1)
     enable_prefix_caching: bool = _option(True, "reuse the cached pages of earlier prompts")
+    enable_shared_attention: bool = _option(True, "read the pages that running requests share once for all of them")
     enforce_eager: bool = _option(False, "capture no CUDA graphs")
     steps_in_flight: Literal[1, 2] = _option(2, "2 prepares a step early; each further stage adds one")
     step_timeout: float = _option(600.0, "seconds after which a silent rank fails its replica", most=86400)
@@ -81,11 +88,18 @@ class EngineOptions:
             raise ConfigError("--quantize-head needs --quantization.")
         if self.ray_address and self.launcher == "local":
             raise ConfigError("ray_address needs the ray launcher. Drop --launcher local.")
-        if self.kv_cache_tokens and self.kv_cache_tokens < max(self.max_model_len or 0, self.page_size):
+        if self.kv_cache_tokens and self.kv_cache_tokens < self.page_size:
             raise ConfigError(
-                f"A cache of {self.kv_cache_tokens} tokens is smaller than max_model_len or than one page. "
-                "Raise --kv-cache-tokens, or lower --max-model-len."
+                f"A cache of {self.kv_cache_tokens} tokens is smaller than a page. Raise --kv-cache-tokens."
             )
+        if self.host_cache_gib and not self.enable_prefix_caching:
+            raise ConfigError("--host-cache-gib holds prefixes, so it needs prefix caching.")
+        if not re.fullmatch(r"( *-?[0-9]{1,9} *(,|$))*", self.kv_cache_8bit_layers or ""):
+            raise ConfigError("--kv-cache-8bit-layers takes numbers with commas between them, such as 0,-1.")
+
+    @property
+    def eight_bit_layers(self) -> list[int]:
+        return [int(number) for number in (self.kv_cache_8bit_layers or "").split(",") if number]
 
     @property
     def grid(self) -> Grid:
@@ -133,7 +147,9 @@ def check_api_key(key: str | None) -> None:
 
 
 def plain_option(name: str, value: Any) -> Any:
-    """torch.float16 and "half" are both common."""
+    """torch.float16 and "half" are both common, and so is a list of layers."""
+    if name == "kv_cache_8bit_layers" and isinstance(value, list | tuple):
+        return ",".join(map(str, value))
     text = str(value).removeprefix("torch.")
     return _DTYPE_ALIASES.get(text, text) if name == "dtype" else value
 

@@ -12,8 +12,10 @@ from torch import Tensor
 from hocket.kernels.attention_work import LONG_CONTEXT, AttentionWork, Ints, split_contexts, tile_chunks
 from hocket.runtime.engine.worker_messages import StepPlan
 from hocket.runtime.planning.memory import GRAPH_TOKENS
+from hocket.workers.page_mirror import PageMirror
 
 GRAPH_CHUNKS = 16  # Prompts in a graph's step. Room for each costs every replay idle programs.
+_WIDTHS = dict(splits=8, merges=4, shares=8, sharers=2, tiles=4)
 _NAMING_ROWS = ("sample_rows", "new_pages", "rows")  # sections whose padding is -1
 
 
@@ -25,6 +27,7 @@ class Layout(NamedTuple):
     merges: int
     tiles: int
     tile_tokens: int
+    shares: int = 0
 
 
 class Batch(NamedTuple):
@@ -47,13 +50,12 @@ def _sections(rows: int, layout: Layout) -> dict[str, slice]:
         sample_tokens=rows,
         sample_rows=rows,
         sample_positions=rows,
-        new_pages=3 * rows,
+        new_pages=4 * rows,
         rows=layout.tokens,
         positions=layout.tokens,
-        splits=8 * layout.splits,
-        merges=4 * layout.merges,
-        tiles=4 * layout.tiles,
     )
+    counts = layout._asdict() | dict(sharers=layout.tokens * bool(layout.shares))
+    sizes |= {name: width * counts[name] for name, width in _WIDTHS.items()}
     starts = itertools.accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)
     return {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=False)}
 
@@ -67,7 +69,9 @@ class Batcher:
         tile_sizes: tuple[int, int],
         device: torch.device,
         graph_tokens: int = GRAPH_TOKENS,
+        sharing: PageMirror | None = None,
     ) -> None:
+        self._sharing = sharing
         self._rows, self._split_target, self._tile_sizes, self._device = rows, split_target, tile_sizes, device
         self.row_counts = _sizes_up_to(rows, 1, 2, 4, 8, *range(16, 256, 16), *range(256, rows, 64))
         mixed = _sizes_up_to(
@@ -76,18 +80,19 @@ class Batcher:
         self._decode_layouts = [self.layout(tokens, 0) for tokens in self.row_counts]
         self._mixed_layouts = [self.layout(tokens, min(tokens // 2, GRAPH_CHUNKS)) for tokens in mixed if tokens > 1]
         self.graph_layouts = self._decode_layouts + self._mixed_layouts
-        largest = _sections(rows, self.layout(step_tokens, max(rows, GRAPH_CHUNKS)))
+        self.sharing_layouts = set(map(self._with_shares, self.graph_layouts)) if sharing else set()
+        largest = _sections(rows, self._with_shares(self.layout(step_tokens, max(rows, GRAPH_CHUNKS))))
         self._buffer = torch.zeros(largest["tiles"].stop, dtype=torch.int32, device=device)
         # For each request that draws a token: its last token's index in the step, its row, and that token's position.
         self.sample_tokens, self.sample_rows, self.sample_positions = (
             self._buffer[largest[f"sample_{name}"]] for name in ("tokens", "rows", "positions")
         )
-        self._new_pages = self._buffer[largest["new_pages"]].view(-1, 3)
+        self._new_pages = self._buffer[largest["new_pages"]].view(-1, 4)
 
-    def write_new_pages(self, page_table: Tensor, layout: Layout) -> None:
+    def write_new_pages(self, page_tables: Tensor, layout: Layout) -> None:
         """On the device, so that a graph can do it."""
-        rows, places, pages = self._new_pages[: layout.tokens].unbind(1)
-        page_table[rows, places] = pages
+        rows, tables, places, pages = self._new_pages[: layout.tokens].unbind(1)
+        page_tables[rows, tables, places] = pages
 
     def layout(self, tokens: int, chunks: int) -> Layout:
         decodes, target = min(tokens, self._rows), self._split_target
@@ -103,42 +108,67 @@ class Batcher:
         rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
         ends = counts.cumsum(dtype=np.int32)
         firsts, total, size = ends - counts, int(ends[-1]) if len(ends) else 0, self._tile_sizes[0]
+        if self._sharing:
+            self._sharing.apply(plan)
         if total == len(rows):
             token_rows, positions, tiles = rows, starts, np.zeros((0, 4), np.int32)
-            splits, merges = split_contexts(firsts, rows, starts + 1, self._split_target)
+            decoding = self._decoding(firsts, rows, starts)
         else:
             token_rows, positions = (
                 rows.repeat(counts),
                 np.arange(total, dtype=np.int32) + (starts - firsts).repeat(counts),
             )
             one, more = counts == 1, counts > 1
-            splits, merges = split_contexts(firsts[one], rows[one], starts[one] + 1, self._split_target)
+            decoding = self._decoding(firsts[one], rows[one], starts[one])
             size = self._tile_size(total, positions.mean() > LONG_CONTEXT)
             tiles = tile_chunks(firsts[more], rows[more], starts[more], counts[more], size)
-        layout = Layout(max(total, plan.widest), len(splits), len(merges), len(tiles), size)
+        layout = Layout(max(total, plan.widest), len(decoding["splits"]), len(decoding["merges"]), len(tiles), size)
         ladder = self._mixed_layouts if len(tiles) or plan.any_chunks else self._decode_layouts
         if for_graph and (place := bisect.bisect_left(ladder, (layout.tokens,))) < len(ladder):
             room = ladder[place]
             layout = room if len(tiles) <= room.tiles else layout._replace(tokens=room.tokens)
+        layout = self._with_shares(layout) if "shares" in decoding else layout
         samples = slice(None) if len(plan.samples) == len(rows) else np.array(plan.samples, np.intp)
         last = ends[samples] - 1
         self._upload(
             layout, sample_tokens=last, sample_rows=rows[samples], sample_positions=positions[last],
-            new_pages=np.array(plan.new_pages, np.int32), rows=token_rows, positions=positions,
-            splits=splits, merges=merges, tiles=tiles,
+            new_pages=np.array(plan.new_pages[: len(rows)], np.int32), rows=token_rows, positions=positions,
+            tiles=tiles, **decoding,
         )  # fmt: skip
         return layout
 
-    def load_padding(self, tokens: int) -> Layout:
+    def load_padding(self, tokens: int, sharing: bool = False) -> Layout:
         """Uploads a step without requests, whose kernels touch no row and no page."""
         layout = self.layout(tokens, 1)._replace(tile_tokens=self._tile_size(tokens, long_contexts=True))
+        layout = self._with_shares(layout) if sharing else layout
         self._upload(layout)
         return layout
 
     def views(self, layout: Layout) -> Batch:
         part = {name: self._buffer[section] for name, section in _sections(self._rows, layout).items()}
-        work = part["splits"].view(-1, 8), part["merges"].view(-1, 4), part["tiles"].view(-1, 4)
-        return Batch(part["rows"], part["positions"], AttentionWork(*work, layout.tile_tokens))
+        lists = {name: part[name].view(-1, width) for name, width in _WIDTHS.items()}
+        results = layout.splits + (self._share_room(layout)[1] if layout.shares else 0)
+        return Batch(
+            part["rows"], part["positions"], AttentionWork(**lists, results=results, tile_tokens=layout.tile_tokens)
+        )
+
+    def _decoding(self, tokens: Ints, rows: Ints, positions: Ints) -> dict[str, Ints]:
+        if not (found := self._sharing and self._sharing.find(rows, positions)):
+            splits, merges = split_contexts(tokens, rows, positions + 1, self._split_target)
+            return dict(splits=splits, merges=merges)
+        splits, merges = split_contexts(tokens, rows, positions + 1, self._split_target, found.skipped, found.counts)
+        after_splits, sharers = np.zeros(tokens[-1] + 1, np.int32), tokens[found.sharers]
+        after_splits[merges[:, 0]] = merges[:, 1] + merges[:, 2]
+        return dict(
+            splits=splits, merges=merges, shares=found.shares, sharers=np.stack([sharers, after_splits[sharers]], 1)
+        )
+
+    def _share_room(self, layout: Layout) -> tuple[int, int]:
+        return self._sharing.pages.room(min(layout.tokens, self._rows)) if self._sharing else (0, 0)
+
+    def _with_shares(self, layout: Layout) -> Layout:
+        shares = self._share_room(layout)[0]
+        return layout._replace(merges=min(layout.tokens, self._rows), shares=shares) if shares else layout
 
     def _tile_size(self, tokens: int, long_contexts: bool) -> int:
         return self._tile_sizes[int(tokens > GRAPH_TOKENS and long_contexts)]

@@ -12,13 +12,16 @@ _MASKS_AT_ONCE = 32  # bounds the memory that unpacking them takes
 
 
 class Rows:
-    def __init__(self, rows: int, positions: int, page_size: int, vocabulary: int, device: torch.device) -> None:
+    def __init__(
+        self, rows: int, positions: int, page_size: int, vocabulary: int, device: torch.device, tables: int = 1
+    ) -> None:
         """A stage that draws no tokens has a vocabulary of 0."""
         self._device = device
         self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # a constrained row's logit_bias: ids and values
         self._bits = upload(1 << np.arange(8), np.uint8, device)
-        # The last row takes the writes of padding.
-        self.page_table = torch.zeros(rows + 1, -(-positions // page_size), dtype=torch.int32, device=device)
+        # The last row takes the writes of padding. Each table starts at a multiple of 16 bytes, as the first does.
+        places = -(-positions // page_size // 4) * 4
+        self.page_tables = torch.zeros(rows + 1, tables, places, dtype=torch.int32, device=device)
         self.sampling = SamplingRows(
             floats=torch.zeros(rows, 6, device=device),
             ints=torch.zeros(rows, 5, dtype=torch.int32, device=device),
@@ -33,6 +36,9 @@ class Rows:
             rows = upload([new.row for new in plan.new_rows], np.int64, self._device)
             self.sampling.floats[rows] = upload(floats, np.float32, self._device)
             self.sampling.ints[rows] = upload(ints, np.int32, self._device)
+        if more := plan.new_pages[len(plan.rows) :]:  # The step's own graph writes one for each of its rows.
+            rows, tables, places, pages = upload(more, np.int32, self._device).unbind(1)
+            self.page_tables[rows, tables, places] = pages
 
     def mask(self, rows: list[int], masks: list[bytes]) -> None:
         """A mask is a bias of minus infinity on the tokens that it rules out, so the kernels need not know of it."""
@@ -50,7 +56,8 @@ class Rows:
         s, device = new.sampling, self._device
         ids = self.sampling.ids[new.row, : len(new.token_ids)]
         ids.copy_(staged(new.token_ids, np.int32, device), non_blocking=True)
-        self.page_table[new.row, : len(new.pages)].copy_(staged(new.pages, np.int32, device), non_blocking=True)
+        for table, pages in enumerate(new.pages):
+            self.page_tables[new.row, table, : len(pages)].copy_(staged(pages, np.int32, device), non_blocking=True)
         penalties = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
         adjusted = penalties != (1, 0, 0) or bool(s.logit_bias) or s.min_tokens > 0 or s.constrained
         self._biases.pop(new.row, None)

@@ -12,7 +12,7 @@ from hocket.comm.links import Links
 from hocket.kernels.attention_work import split_target, tile_sizes
 from hocket.kernels.chip import chip_of
 from hocket.kernels.linear import STREAMED_SIZES
-from hocket.kernels.paging import Cache, Tokens
+from hocket.kernels.paging import Tokens
 from hocket.kernels.precompile import compile_variants, missing_variants
 from hocket.runtime.engine.worker_messages import PromptSpan, StepPlan
 from hocket.runtime.options import EngineOptions
@@ -20,8 +20,12 @@ from hocket.runtime.planning.memory import SCORED_AT_ONCE
 from hocket.runtime.planning.planner import Plan
 from hocket.runtime.sampling_params import MAX_LOGPROBS
 from hocket.workers.batch import Batcher, Layout
+from hocket.workers.cache import allocate_cache
+from hocket.workers.calibration import calibration_step, measuring
 from hocket.workers.graphs import Graphs
+from hocket.workers.host_cache import HostCache
 from hocket.workers.models.decoder import Decoder
+from hocket.workers.page_mirror import mirror_for
 from hocket.workers.pipeline import Pipeline
 from hocket.workers.results import PendingResult, PendingScores, download
 from hocket.workers.rows import Rows
@@ -33,13 +37,16 @@ class Runner:
     await_masks: Callable[[], list[bytes]]  # called between a step's forward pass and its draw, if it has masked rows
 
     def __init__(self, model: Decoder, plan: Plan, options: EngineOptions, links: Links) -> None:
-        self._model, self._plan, self._page_size, self._links = model, plan, options.page_size, links
+        self._model, self._plan, self._links = model, plan, links
         shape, self._shard, self._device = model.shape, model.shard, model.device
         vocabulary = shape.vocabulary if self._shard.last else 0
-        self._rows = Rows(plan.rows, plan.max_model_len, options.page_size, vocabulary, self._device)
+        self._rows = Rows(
+            plan.rows, plan.max_model_len, options.page_size, vocabulary, self._device, len(plan.cache.windows)
+        )
         target = split_target(len(self._shard.kv_heads), chip_of(self._device))
         tile = tile_sizes(shape.head_size, model.dtype.itemsize)
-        self._batcher = Batcher(plan.rows, plan.step_tokens, target, tile, self._device, plan.graph_tokens)
+        sharing = mirror_for(model, plan) if plan.shares_pages else None
+        self._batcher = Batcher(plan.rows, plan.step_tokens, target, tile, self._device, plan.graph_tokens, sharing)
         self._pipeline = Pipeline(links, options.most_steps_in_flight)
         # Before the forward graphs, between them and the sampling graphs, and after those.
         zeros = functools.partial(torch.zeros, dtype=model.dtype, device=self._device)
@@ -47,17 +54,35 @@ class Runner:
         self._last_hidden = zeros(plan.rows, shape.hidden)
         self._drawn = zeros(plan.rows, dtype=torch.int32)
         self._graphs: Graphs | None = None
-        self.allocate_cache(1)
+        self._host: HostCache | None = None
+        self.cache = allocate_cache(model, plan.cache, 1)
 
     def allocate_cache(self, pages: int) -> None:
-        layers, kv_heads, size = len(self._shard.layers), len(self._shard.kv_heads), self._model.shape.head_size
-        memory = self._last_hidden.new_empty(layers, 2, pages, kv_heads, self._page_size, size)
-        self.caches = [Cache(*layer) for layer in memory]
+        plan = self._plan
+        self.cache = allocate_cache(self._model, plan.cache, pages)
+        if copy_pages := kernels_for(plan, 1).copy_pages:
+            self._host = HostCache(self.cache.tensors, plan.host_pages, copy_pages)
+
+    def calibrate(self) -> None:
+        """All ranks together, before any request."""
+        step = calibration_step(self._model.shape.vocabulary, self._plan)
+        self._rows.apply(step)
+        layout = self._batcher.load(step, for_graph=False)
+        self._pipeline.receive_states(self._incoming[: layout.tokens])
+        hidden = self._forward(layout, calibrating=True)
+        if not self._shard.last:
+            self._pipeline.send_states(hidden)
+        for load in self._model.expert_loads().values():
+            load.zero_()
 
     def run(self, plan: StepPlan) -> PendingResult:
+        if self._host:
+            self._host.begin_step(plan.copies)
         self._pipeline.take_tokens(plan, self._rows.sampling.ids)
         self._rows.apply(plan)
         layout, graphs = self._batcher.load(plan, self._graphs is not None), self._graphs
+        if graphs and layout in self._batcher.sharing_layouts and layout not in graphs:  # Many loads never need these.
+            graphs.capture(layout, functools.partial(self._forward, layout))
         self._pipeline.receive_states(self._incoming[: layout.tokens])
         hidden = graphs.replay(layout) if graphs and layout in graphs else self._forward(layout)
         if self._shard.last:
@@ -79,6 +104,8 @@ class Runner:
                 logits = self._logits(hidden[:SCORED_AT_ONCE])
                 PendingScores.of(logits, self._drawn.new_zeros(len(logits)), MAX_LOGPROBS)
                 self._sample(min(tokens, plan.rows))
+        for tokens in {2, min(plan.rows, 32)} if plan.shares_pages else ():
+            self._forward(self._batcher.load_padding(tokens, sharing=True), always_padded=True)
 
     def warm_up(self, progress: Callable[[int, int], None], barrier: Callable[[], None]) -> None:
         """Compiles and loads every kernel. Waits on peers have a limit, so the ranks line up before each rehearsal."""
@@ -100,15 +127,17 @@ class Runner:
         self._graphs = graphs
         return len(graphs)
 
-    def _forward(self, layout: Layout, always_padded: bool = False) -> Tensor:
+    def _forward(self, layout: Layout, always_padded: bool = False, calibrating: bool = False) -> Tensor:
         plan, batch, count = self._plan, self._batcher.views(layout), layout.tokens
-        self._batcher.write_new_pages(self._rows.page_table, layout)
+        self._batcher.write_new_pages(self._rows.page_tables, layout)
+        tokens = [Tokens(batch.rows, batch.positions, table) for table in self._rows.page_tables.unbind(1)]
+        layers, kernels = zip(self.cache.layers, self._shard.layers, strict=True), kernels_for(plan, count)
         step = Step(
             ids=self._rows.sampling.ids,
-            tokens=Tokens(batch.rows, batch.positions, self._rows.page_table),
+            tokens=tokens[0],
             work=batch.work,
-            caches=self.caches,
-            kernels=kernels_for(plan, count),
+            caches=[(cache, tokens[plan.cache.tables[layer]]) for cache, layer in layers],
+            kernels=kernels._replace(rope=measuring(self._model, kernels.rope)) if calibrating else kernels,
             links=self._links,
             halves=halves_for(plan, count),
             padded=always_padded or count <= plan.padded_tokens,

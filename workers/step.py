@@ -39,6 +39,7 @@ class Kernels(NamedTuple):
     eight_bit: Callable[..., Tensor] | None = None
     packed_head: Callable[..., Tensor] | None = None
     gate: Callable[..., Tensor] | None = None
+    copy_pages: Callable[..., None] | None = None
 
     def linear(self, x: Tensor, layer: Linear | Stack, before: Prologue, add_to: Tensor | None = None) -> Tensor:
         """Runs the role that suits how the layer is held."""
@@ -80,7 +81,7 @@ class Step(NamedTuple):
     ids: Tensor  # [rows, positions]
     tokens: Tokens
     work: AttentionWork
-    caches: list[Cache]
+    caches: list[tuple[Cache, Tokens]]  # for each layer, with its own page table
     kernels: Kernels
     links: Links
     halves: tuple[slice, ...]  # of its tokens: one, or two that take turns

@@ -13,8 +13,10 @@ from hocket.runtime.errors import ConfigError, EngineError
 from hocket.runtime.model.checkpoint import fetch_weights
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.sharding import shard_model
+from hocket.runtime.planning.memory import GRAPH_BYTES_A_LAYER
 from hocket.runtime.planning.planner import Plan, check_weights_fit
 from hocket.workers.device import free_bytes, used_bytes
+from hocket.workers.host_cache import check_host_cache_fits
 from hocket.workers.member import Member
 from hocket.workers.models.decoder import Decoder
 from hocket.workers.results import PendingResult
@@ -71,6 +73,8 @@ def _start(member: Member) -> tuple[Decoder, Runner]:
     plan: Plan = member.channel.receive().plan
     memory = plan.memory[member.rank]
     check_weights_fit(memory, free_bytes(device, hardware), hardware.name, options)
+    nodes = [endpoint.node for endpoint in member.join.endpoints]
+    check_host_cache_fits(plan.host_tokens * memory.token, nodes.count(nodes[member.rank]))
     try:
         model, weight_bytes = _load_model(member, plan)
         runner = Runner(model, plan, options, member.links)
@@ -79,9 +83,14 @@ def _start(member: Member) -> tuple[Decoder, Runner]:
             torch.cuda.empty_cache()
         member.barrier()  # Ranks that share memory measure it together.
         spare = free_bytes(device, hardware) // member.join.sharers - memory.activations - memory.graphs - MARGIN_BYTES
+        if plan.shares_pages and plan.graph_tokens:  # Such steps' graphs come late too.
+            spare -= GRAPH_BYTES_A_LAYER * len(model.shard.layers)
         member.channel.send(Loaded(spare // memory.token, weight_bytes))
 
         runner.allocate_cache(member.channel.receive().pages)
+        if plan.cache.formats[0].rotated:
+            member.barrier()
+            runner.calibrate()
         progress = functools.partial(member.progress, "Capturing graphs")
         graphs = runner.capture_graphs(progress) if plan.graph_tokens else 0
     except torch.OutOfMemoryError:

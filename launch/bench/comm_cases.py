@@ -124,7 +124,7 @@ class Cases:
         model = Decoder(weights, shape, shard_model(shape, grid)[self._group.rank], most)
         generator, pages = torch.Generator().manual_seed(self._group.rank // grid.parts), list(range(-(-most // size)))
         prompt = NewRow(
-            0, torch.randint(shape.vocabulary, (most,), generator=generator).tolist(), most, Sampling(), pages
+            0, torch.randint(shape.vocabulary, (most,), generator=generator).tolist(), most, Sampling(), [pages]
         )
         for overlap in "off", "on":
             options = dataclasses.replace(

@@ -7,7 +7,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 import hocket
-from hocket.launch.bench import comm, frontend, offline, serve
+from hocket.launch.bench import comm, frontend, offline, prefixes, serve
 from hocket.launch.bench.report import Figure, add_output_flag, output_name, publish, read_report, show
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.planning.hardware import Hardware, detect, detect_gpu
@@ -40,6 +40,13 @@ def _formats(arguments: argparse.Namespace) -> None:
     _publish(arguments, gpu, measure_formats(gpu))
 
 
+def _cache(arguments: argparse.Namespace) -> None:
+    gpu = _gpu()
+    from hocket.launch.bench.cache_cases import measure_cache  # imports torch
+
+    _publish(arguments, gpu, measure_cache(gpu))
+
+
 def _host(arguments: argparse.Namespace) -> None:
     from hocket.launch.bench.host_cases import measure_host  # imports torch
 
@@ -61,6 +68,8 @@ _BENCHMARKS = {
     "serve": (serve.add_flags, serve.run, "load a running server, over gRPC or OpenAI's HTTP"),
     "kernels": (add_output_flag, _kernels, "time attention, experts and GEMVs alone"),
     "formats": (add_output_flag, _formats, "time an MLP in each quantized format"),
+    "cache": (add_output_flag, _cache, "time attention in each format of the cache, and the copy kernels"),
+    "prefixes": (prefixes.add_flags, prefixes.run, "time an engine on a shared prefix, and on one from the host"),
     "host": (add_output_flag, _host, "time the host's part of a step"),
     "frontend": (frontend.add_flags, frontend.run, "time the server's streaming on one core, with no model"),
     "comm": (comm.add_flags, comm.run, "time collectives within and between nodes, and each overlap on and off"),

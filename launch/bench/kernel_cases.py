@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from hocket.kernels.attention import decode_attention, prefill_attention
+from hocket.kernels.attention import prefill_attention
 from hocket.kernels.attention_work import split_target, tile_sizes
+from hocket.kernels.cache_writing import store_heads_twin
 from hocket.kernels.chip import chip_of
+from hocket.kernels.decode_attention import decode_attention
 from hocket.kernels.experts import Experts, follow_each_route, follow_grouped_routes
 from hocket.kernels.linear import Linear, gemv
 from hocket.kernels.paging import Cache, Tokens
@@ -14,9 +16,11 @@ from hocket.kernels.routing import route
 from hocket.launch.bench.graph_timing import DEVICE, random_tensor, seconds_of
 from hocket.launch.bench.report import Figure
 from hocket.runtime.engine.worker_messages import StepPlan
+from hocket.runtime.model.cache_layout import CacheFormat
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import Hardware
 from hocket.workers.batch import Batcher
+from hocket.workers.cache import cache_tensors
 
 Case = tuple[float, float, float]  # seconds; the fewest bytes to read; the fewest operations
 HEADS, KV_HEADS, SIZE = 32, 8, 128
@@ -35,10 +39,19 @@ LAYERS = {
 }
 
 
-def _attention(requests: int, new: int, context: int) -> Case:
-    page, cached = EngineOptions.page_size, 2 * requests * context * KV_HEADS * SIZE * 2
+def _random_cache(held: CacheFormat, pages: int) -> Cache:
+    tensors = cache_tensors(held, (pages, KV_HEADS, EngineOptions.page_size, SIZE), torch.bfloat16, DEVICE)
+    cache, tokens = Cache(*tensors), torch.arange(pages * EngineOptions.page_size, device=DEVICE)  # type: ignore[arg-type]
+    for side in cache.sides:
+        x = torch.randn(len(tokens), KV_HEADS, SIZE, device=DEVICE)
+        store_heads_twin(x, *side, tokens // EngineOptions.page_size, tokens % EngineOptions.page_size)
+    return cache
+
+
+def _attention(requests: int, new: int, context: int, held: CacheFormat) -> Case:
+    page, cached = EngineOptions.page_size, requests * context * KV_HEADS * held.head_bytes(SIZE, 2)
     pages, copies = requests * context // page, min(16, max(1, 2**29 // cached))
-    caches = [Cache(*random_tensor(2, pages, KV_HEADS, page, SIZE)) for _ in range(copies)]
+    caches = [_random_cache(held, pages) for _ in range(copies)]
     batcher = Batcher(requests, requests * new, split_target(KV_HEADS, chip_of(DEVICE)), tile_sizes(SIZE, 2), DEVICE)
     plan = StepPlan(list(range(requests)), [context - new] * requests, [new] * requests, [])
     batch = batcher.views(batcher.load(plan, for_graph=new == 1))
@@ -92,17 +105,24 @@ def _gemvs(shapes: list[tuple[int, int]]) -> Case:
     )
 
 
-def measure_kernels(hardware: Hardware) -> Iterator[Figure]:
-    def figure(subject: str, workload: str, case: Case) -> Figure:
-        seconds, read, operations = case
-        least = max(read / (hardware.bandwidth or torch.inf), operations / (hardware.flops or torch.inf))
-        return Figure(subject, workload, seconds * 1e6, "µs", least * 1e6 or None)
+def _figure(hardware: Hardware, subject: str, workload: str, case: Case) -> Figure:
+    seconds, read, operations = case
+    least = max(read / (hardware.bandwidth or torch.inf), operations / (hardware.flops or torch.inf))
+    return Figure(subject, workload, seconds * 1e6, "µs", least * 1e6 or None)
 
+
+def attention_case(
+    hardware: Hardware, subject: str, requests: int, new: int, context: int, held: CacheFormat
+) -> Figure:
+    workload = f"{'decode' if new == 1 else 'prefill'} {requests} x {context}"
+    return _figure(hardware, subject, workload, _attention(requests, new, context, held))
+
+
+def measure_kernels(hardware: Hardware) -> Iterator[Figure]:
     torch.manual_seed(0)
-    for requests, new, context in ATTENTION:
-        workload = f"{'decode' if new == 1 else 'prefill'} {requests} x {context}"
-        yield figure("paged attention", workload, _attention(requests, new, context))
+    for case in ATTENTION:
+        yield attention_case(hardware, "paged attention", *case, CacheFormat())
     for tokens in (1, 16, 256, 8192):
-        yield figure("experts", f"batch {tokens}", _experts(tokens))
+        yield _figure(hardware, "experts", f"batch {tokens}", _experts(tokens))
     for model, shapes in LAYERS.items():
-        yield figure("all layers' GEMVs", model, _gemvs(shapes))
+        yield _figure(hardware, "all layers' GEMVs", model, _gemvs(shapes))

@@ -14,11 +14,12 @@ from tqdm import tqdm
 from hocket.launch.bench.report import Figure, add_output_flag, output_name, publish
 from hocket.launch.flags import add_engine_flags, engine_options
 from hocket.runtime.errors import ConfigError
+from hocket.runtime.model.cache_layout import cache_layout, context_length
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import detect
 from hocket.runtime.planning.limits import Limits
-from hocket.runtime.planning.planner import choose_dtype, context_length
+from hocket.runtime.planning.planner import choose_dtype
 from hocket.runtime.sampling_params import SamplingParams
 
 Requests = list[tuple[int, int]]  # prompt and answer tokens, all sent at once
@@ -65,7 +66,7 @@ def _chosen(only: str | None, length: int) -> dict[str, Requests]:
     return {name: fitting[name] for name in names}
 
 
-def _given(options: EngineOptions) -> dict[str, Any]:
+def given_options(options: EngineOptions) -> dict[str, Any]:
     """Each engine keeps its own defaults, except for those that set how much it can hold. These are saved."""
     always = ("max_num_seqs", "gpu_memory_utilization")
     fields = [f for f in dataclasses.fields(options)[1:] if f.name in always or getattr(options, f.name) != f.default]
@@ -85,9 +86,10 @@ def run(arguments: argparse.Namespace) -> None:
         engine = importlib.import_module(arguments.engine)
     except ImportError as error:
         raise ConfigError(f"--engine {arguments.engine} needs it installed beside hocket: {error}.") from None
-    llm = engine.LLM(options.model, **_given(options))
+    llm = engine.LLM(options.model, **given_options(options))
     hardware = detect(options.device)  # only now: an engine that forks needs CUDA untouched
-    limits = Limits(shape, options.grid, hardware, choose_dtype(shape, hardware, options), options.quantize_activations)
+    dtype, cache = choose_dtype(shape, hardware, options), cache_layout(shape, options)
+    limits = Limits(shape, options.grid, hardware, dtype, options.quantize_activations, cache)
 
     def seconds(requests: Requests) -> float:
         prompts = [{"prompt_token_ids": rng.choices(range(shape.vocabulary), k=n)} for n, _ in requests]  # never cached
@@ -118,5 +120,5 @@ def run(arguments: argparse.Namespace) -> None:
     seconds([(128, 1)])
     figures = [Figure(subject, "first token after start", time.perf_counter() - started, "s")]
     figures += [measure(*workload) for workload in tqdm(workloads.items(), "Measuring", leave=False, disable=None)]
-    settings = _given(options) | sampling | {"runs": arguments.runs}
+    settings = given_options(options) | sampling | {"runs": arguments.runs}
     publish(output, "offline", f"{arguments.engine} {engine.__version__}", hardware, settings, figures)

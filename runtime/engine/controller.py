@@ -60,8 +60,7 @@ def _start(crew: Crew) -> Lanes:
     crew.broadcast(Load(plan))
     loads = crew.gather(Loaded)
     plan = fit_cache(plan, options, min(reply.room for reply in loads.values()))
-    pages = plan.cache_tokens // options.page_size
-    crew.broadcast(Allocate(pages))
+    crew.broadcast(Allocate(plan.pages))
     workers = [
         WorkerInfo(
             rank, hello.endpoint.node, hello.pid, hello.hardware.kind, hello.hardware.name, sharers[rank],
@@ -71,7 +70,15 @@ def _start(crew: Crew) -> Lanes:
     ]  # fmt: skip
     crew.send(FRONTEND, Ready(plan, workers, options.grid, unmapped, os.getpid()))
     schedulers = [
-        Scheduler(pages, options.page_size, plan.rows, plan.step_tokens, options.enable_prefix_caching)
+        Scheduler(
+            plan.pages,
+            options.page_size,
+            plan.rows,
+            plan.step_tokens,
+            options.enable_prefix_caching,
+            plan.cache.windows,
+            plan.host_pages,
+        )
         for _ in range(options.grid.lanes)
     ]
     return Lanes(schedulers, options.grid.stages, options.most_steps_in_flight)

@@ -6,11 +6,13 @@ to another request while a step that uses it is still in flight.
 """
 
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from hocket.runtime.engine.frontend_messages import NewRequest, Outputs, Stats
-from hocket.runtime.engine.page_pool import PagePool, extend_hashes
+from hocket.runtime.engine.page_pool import PagePool
+from hocket.runtime.engine.page_tables import Pages, PageTables
 from hocket.runtime.engine.worker_messages import NewRow, PromptSpan, Sampling, StepPlan, StepResult
 
 
@@ -18,6 +20,7 @@ from hocket.runtime.engine.worker_messages import NewRow, PromptSpan, Sampling, 
 class Request:
     id: int
     token_ids: list[int]  # those that the host has seen
+    pages: Pages
     sampling: Sampling
     prompt_length: int
     final_length: int
@@ -26,11 +29,8 @@ class Request:
     to_score: int = 0  # prompt positions that want logprobs or states
     scored: int = 0  # those of them that are scheduled
     row: int = -1
-    pages: list[int] = field(default_factory=list)
     steady_until: int = 0  # the length up to which it decodes with no new page, no logprobs and no mask
     review_at: int = 0  # the number of known tokens at which there is more to do than to append one
-    hashes: list[bytes] = field(default_factory=list)
-    published: int = 0  # pages
     cached_tokens: int = 0
     drew_at: int = 0  # in a pipeline: the last step that drew a token for it
     mask: bytes | None = None  # for its next token, from when that has come until the workers have it
@@ -41,7 +41,8 @@ class Request:
         length, prompt = len(new.token_ids), len(new.token_ids) - new.answered
         wanted = prompt if new.sampling.prompt_states else 0 if new.sampling.prompt_logprobs is None else prompt - 1
         final, to_score = length + new.max_tokens, 0 if new.answered else wanted
-        return cls(new.id, new.token_ids, new.sampling, prompt, final, length, to_score=to_score, mask=new.mask)
+        pages = Pages(new.token_ids)
+        return cls(new.id, new.token_ids, pages, new.sampling, prompt, final, length, to_score=to_score, mask=new.mask)
 
 
 class Turn(NamedTuple):
@@ -54,10 +55,19 @@ class Turn(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, pages: int, page_size: int, rows: int, step_tokens: int, prefix_caching: bool) -> None:
-        """A step must have a token for every row."""
-        self._pool, self._page_size = PagePool(pages), page_size
-        self._step_tokens, self._prefix_caching = step_tokens, prefix_caching
+    def __init__(
+        self,
+        pages: int,
+        page_size: int,
+        rows: int,
+        step_tokens: int,
+        prefix_caching: bool,
+        windows: Sequence[int | None] = (None,),
+        host_pages: int = 0,
+    ) -> None:
+        """A step must have a token for every row. A request has a page table for each of `windows`."""
+        self._pool, self._page_size, self._step_tokens = PagePool(pages, host_pages), page_size, step_tokens
+        self._tables = PageTables(self._pool, page_size, step_tokens, windows, prefix_caching)
         self._free_rows = list(range(rows - 1, -1, -1))
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
@@ -71,13 +81,16 @@ class Scheduler:
 
     @property
     def stats(self) -> Stats:
-        return Stats(len(self._running), len(self._waiting), self._pool.size - self._pool.free, self._preemptions)
+        return Stats(len(self._running), len(self._waiting), self._tables.used, self._preemptions)
 
     def add(self, request: Request) -> None:
         self._waiting[request.id] = request
 
     def cached_pages(self, request: Request) -> int:
-        return len(self._find(request))
+        """Logits are not cached: the last token is always computed, and so is any that is still to be scored."""
+        return self._tables.find(
+            request.pages, request.scored if request.scored < request.to_score else request.length - 1
+        )
 
     def get(self, request_id: int) -> Request | None:
         return self._running.get(request_id) or self._waiting.get(request_id)
@@ -100,7 +113,7 @@ class Scheduler:
                 break
             if request.length == request.final_length:
                 continue
-            if request.length > len(request.pages) * self._page_size and not self._grow(request, plan):
+            if not self._grow(request, plan):
                 break
             budget -= self._advance(request, budget, plan, owners)
         while steady and steady[-1].row < 0:
@@ -110,6 +123,7 @@ class Scheduler:
             budget -= self._advance(admitted, budget, plan, owners)
         if not plan.rows:
             return None
+        plan.copies = self._tables.take_copies(plan.counts)
         if turn:
             for request in owners[0]:
                 request.drew_at = turn.number
@@ -157,7 +171,7 @@ class Scheduler:
         length, size = len(request.token_ids), self._page_size
         if length == request.prompt_length + 1:
             outputs.cached_tokens[request.id] = request.cached_tokens
-        self._publish(request, length - 1)
+        self._tables.publish(request.pages, length - 1)
         request.review_at = min(request.final_length, (length - 1) // size * size + size + 1)
         stopped = request.token_ids[-1] in request.sampling.stop_token_ids
         if stopped or length == request.final_length:
@@ -185,7 +199,7 @@ class Scheduler:
         plan.counts.append(stop - start)
         request.uncomputed = request.length - stop
         if stop - start > 1 or start < request.prompt_length:
-            self._publish(request, stop)
+            self._tables.publish(request.pages, stop)
             if request.scored < (scored := min(stop, request.to_score)):
                 plan.prompt_spans.append(PromptSpan(index, request.scored, scored, request.sampling.prompt_logprobs))
                 owners[1].append(request)
@@ -195,44 +209,39 @@ class Scheduler:
                 plan.masked.append(request.row)
             if request.sampling.logprobs is not None:
                 plan.logprobs[len(plan.samples)] = request.sampling.logprobs
-            elif not request.sampling.constrained:
-                request.steady_until = min(request.final_length, len(request.pages) * self._page_size + 1)
+            elif not request.sampling.constrained and (stop - start == 1 or not self._tables.slide):
+                request.steady_until = min(request.final_length, stop + -stop % self._page_size + 1)
             plan.samples.append(index)
             owners[0].append(request)
             request.length, request.uncomputed = stop + 1, 1
         return stop - start
 
     def _admit(self, plan: StepPlan) -> Request | None:
-        """Starts the first waiting request, if all its tokens get pages, so that no prompt sticks half-read."""
+        """Starts the first waiting request. While others run, its prefix returns from the host beside their steps."""
         if not self._waiting or not self._free_rows or self._out_of_pages:
             return None
-        request, size = next(iter(self._waiting.values())), self._page_size
+        request = next(iter(self._waiting.values()))
         if request.length > len(request.token_ids):  # preempted, with its last token still in flight
             return None
-        found = self._find(request)
-        pages = self._pool.take(found, -(-request.length // size) - len(found))
-        if pages is None:
-            self._out_of_pages = True
+        pages, found = request.pages, self.cached_pages(request)
+        self._out_of_pages = not self._tables.fits(pages, found, request.length)
+        if self._out_of_pages or (plan.rows and self._tables.bring_back(pages, found)):
             return None
-        request.row, request.pages = self._free_rows.pop(), pages
-        request.uncomputed, request.published = request.length - len(found) * size, len(found)
+        self._tables.open(pages, found, request.length)
+        request.row, request.uncomputed = self._free_rows.pop(), request.length - found * self._page_size
         if request.length == request.prompt_length:
-            request.cached_tokens = len(found) * size
+            request.cached_tokens = found * self._page_size
         self._running[request.id] = self._waiting.pop(request.id)
+        tables = [table.copy() for table in pages.tables]
         plan.new_rows.append(
-            NewRow(request.row, request.token_ids.copy(), request.prompt_length, request.sampling, pages.copy())
+            NewRow(request.row, request.token_ids.copy(), request.prompt_length, request.sampling, tables)
         )
         return request
 
-    def _find(self, request: Request) -> list[int]:
-        """Logits are not cached: the last token is always computed, and so is any that is still to be scored."""
-        tokens = request.scored if request.scored < request.to_score else request.length - 1
-        reusable = tokens // self._page_size
-        return self._pool.find(self._hashes(request, reusable)[:reusable]) if self._prefix_caching else []
-
     def _grow(self, request: Request, plan: StepPlan) -> bool:
-        """Finds one more page, preempting the newest requests for it; false if that came to be this one."""
-        while not (pages := self._pool.take((), 1)):
+        """Finds pages for its next step, preempting the newest requests for them; false if that came to be this one."""
+        free, start = self._pool.free, request.length - request.uncomputed
+        while (entries := self._tables.advance(request.pages, start, request.length)) is None:
             victim = next(reversed(self._running.values()))
             self._evict(victim)
             if victim.length < victim.final_length:  # Otherwise it only awaits its last token.
@@ -241,24 +250,15 @@ class Scheduler:
             self._waiting.move_to_end(victim.id, last=False)
             if victim is request:
                 return False
-        plan.new_pages.append((request.row, len(request.pages), pages[0]))
-        request.pages += pages
+        plan.new_pages += [(request.row, *entry) for entry in entries]
+        self._out_of_pages &= self._pool.free <= free
         return True
-
-    def _hashes(self, request: Request, count: int) -> list[bytes]:
-        return extend_hashes(request.hashes, request.token_ids, self._page_size, count)
-
-    def _publish(self, request: Request, computed: int) -> None:
-        full = min(computed // self._page_size, len(request.pages)) if self._prefix_caching else 0
-        for place in range(request.published, full):
-            self._pool.publish(request.pages[place], self._hashes(request, full)[place])
-            request.published = full
 
     def _evict(self, request: Request) -> None:
         del self._running[request.id]
-        self._pool.release(request.pages)
+        self._tables.close(request.pages)
         self._free_rows.append(request.row)
-        request.row, request.pages, request.steady_until, self._out_of_pages = -1, [], 0, False
+        request.row, request.steady_until, self._out_of_pages = -1, 0, False
 
     def _finish(self, request: Request) -> None:
         request.finished = True

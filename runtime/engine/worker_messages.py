@@ -113,7 +113,7 @@ class NewRow(Struct, array_like=True, gc=False):
     token_ids: list[int]  # after a preemption, the prompt and the answer so far
     prompt_length: int
     sampling: Sampling
-    pages: list[int] = []
+    pages: list[list[int]] = []  # for each table
 
 
 class PromptSpan(Struct, array_like=True, gc=False):
@@ -125,6 +125,14 @@ class PromptSpan(Struct, array_like=True, gc=False):
     top: int | None  # None for states
 
 
+class Copies(Struct, array_like=True, gc=False):
+    """Pairs of a page and a slot in host memory. They run beside their step, saves first, and the next step waits."""
+
+    saves: list[tuple[int, int]]
+    loads: list[tuple[int, int]]
+    awaited: bool  # whether their own step must wait too
+
+
 class StepPlan(Message):
     """Row `rows[i]` computes `counts[i]` tokens from position `starts[i]`."""
 
@@ -133,7 +141,7 @@ class StepPlan(Message):
     counts: list[int]
     samples: list[int]  # the indices that reach their request's end, and draw a token
     new_rows: list[NewRow] = []
-    new_pages: list[tuple[int, int, int]] = []  # row, place in its table, page; at most one for each older row
+    new_pages: list[tuple[int, int, int, int]] = []  # row, table, place, page
     logprobs: dict[int, int] = {}  # index in `samples`: how many alternatives
     prompt_spans: list[PromptSpan] = []
     number: int = 0
@@ -141,6 +149,7 @@ class StepPlan(Message):
     widest: int = 0  # the most tokens that any lane has in this step
     any_chunks: bool = False  # whether any lane has a request with several
     masked: list[int] = []  # rows that draw only once the step's masks have come
+    copies: Copies | None = None
 
 
 class StepMasks(Message):

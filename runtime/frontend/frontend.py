@@ -154,7 +154,8 @@ class Frontend:
             replica.pages = ready.plan.cache_tokens // self.options.page_size * ready.grid.lanes
             replica.restarts += bool(replica.last_failure)
             if self._router:
-                self._router.reset(replica.index, replica.pages * self.options.enable_prefix_caching)
+                on_hosts = ready.plan.host_tokens // self.options.page_size * ready.grid.lanes
+                self._router.reset(replica.index, (replica.pages + on_hosts) * self.options.enable_prefix_caching)
             self._place(list(self._held))
             self._changed()
 

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError, RequestError
+from hocket.runtime.model.cache_layout import context_length
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families import read_shape
 from hocket.runtime.model.quantization_rules import HEAD, PROJECTIONS, Rules, resolve
@@ -38,6 +39,7 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
     shape = quantize_at_load(read_shape(_with_quantization_file(config, folder)), options)
     if (options.max_model_len or 0) > shape.max_positions:
         raise ConfigError(f"max_model_len is {options.max_model_len}, and the model's limit is {shape.max_positions}.")
+    context_length(shape, options)
     eos: set[int] = set()
     for file in (config, generation):
         ids = file.get("eos_token_id", int | list[int], [])

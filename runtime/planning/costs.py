@@ -52,6 +52,7 @@ class Costs:
     def __init__(self, shape: ModelShape, grid: Grid, plan: Plan, cluster: Cluster, achieved: Achieved = FITTED):
         self._shape, self._grid, self._plan, self._cluster, self._achieved = shape, grid, plan, cluster, achieved
         self._itemsize, self._token_bytes = ITEMSIZES[plan.dtype], shape.hidden * ITEMSIZES[plan.dtype]
+        self._cache_itemsize = plan.cache.number_bytes(shape.head_size, self._itemsize)
         stages = busiest_lane(shape, grid)  # Ranks and stages that are alike are timed once.
         ranks = {_kind(shape, shard): shard for stage in stages for shard in stage}
         counts = collections.Counter(frozenset(_kind(shape, shard) for shard in stage) for stage in stages)
@@ -107,7 +108,9 @@ class Costs:
         halves = 2 if plan.is_halved(load.tokens) else 1
         work = rank.step(load._replace(decoding=load.decoding / halves, reading=load.reading / halves))
         multiplying = halves * max(work.weights / bandwidth, work.products / (flops * achieved.flops))
-        attending = halves * (work.cache * reading + work.attention / (flops * ATTENTION_SHARE))
+        attending = halves * (
+            work.cache * self._cache_itemsize / bandwidth + work.attention / (flops * ATTENTION_SHARE)
+        )
         layer = achieved.layer_seconds if load.tokens <= 1 else achieved.batch_layer_seconds
         rest = rank.activations(load) * reading + halves * rank.layers * layer
 

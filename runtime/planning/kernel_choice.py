@@ -35,6 +35,7 @@ _EXCHANGE = {
     "combine": ("combine", "sums what the lanes return, in a fixed order"),
 }
 _TWINS = {"skinny_gemm": "linear", "cublas_gemm": "linear", "experts_grouped": "experts"}
+_ON_A_CPU = "a CPU runs the torch twins"
 _GEMV = KernelChoice("gemv", "only streams the weights, with the norm and residual fused", 1)
 
 
@@ -69,8 +70,14 @@ def choose_kernels(
             choices |= _for_eight_bits(choices, hardware, activations == "on")
     if hardware.kind == "cpu":
         twins = {role: _TWINS.get(each[-1].kernel, each[-1].kernel) for role, each in choices.items()}
-        return {role: [KernelChoice(f"{name}_twin", "a CPU runs the torch twins")] for role, name in twins.items()}
+        return {role: [KernelChoice(f"{name}_twin", _ON_A_CPU)] for role, name in twins.items()}
     return choices
+
+
+def choose_page_copy(hardware: Hardware) -> KernelChoice:
+    if hardware.kind == "cpu":
+        return KernelChoice("copy_pages_twin", _ON_A_CPU)
+    return KernelChoice("copy_pages", "a few programs read and write pinned memory, beside the step")
 
 
 def for_packed_weights(hardware: Hardware, usual: Scheme | None, dtype: str) -> dict[str, list[KernelChoice]]:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from hocket.runtime.model.cache_layout import CacheLayout
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
@@ -14,11 +15,18 @@ class Limits:
     """Each stage is as slow as its slowest rank. A rate that is not known counts as unlimited."""
 
     def __init__(
-        self, shape: ModelShape, grid: Grid, hardware: Hardware, dtype: str, activations: str = "auto"
+        self,
+        shape: ModelShape,
+        grid: Grid,
+        hardware: Hardware,
+        dtype: str,
+        activations: str = "auto",
+        cache: CacheLayout | None = None,
     ) -> None:
         self._shape, self._grid, self._itemsize = shape, grid, ITEMSIZES[dtype]
         self._bandwidth, self._flops = hardware.bandwidth or float("inf"), hardware.flops or float("inf")
         self._stages, self._eight_bit = busiest_lane(shape, grid), eight_bit_codes(hardware, activations)
+        self._cache_itemsize = cache.number_bytes(shape.head_size, self._itemsize) if cache else self._itemsize
         self._ranks = functools.cache(self._ranks_for)
 
     def decode_seconds(self, contexts: Sequence[int]) -> float:
@@ -49,4 +57,4 @@ class Limits:
 
     def _seconds(self, work: Work) -> float:
         multiplying = max(work.weights / self._bandwidth, work.products / self._flops)
-        return multiplying + work.cache * self._itemsize / self._bandwidth
+        return multiplying + work.cache * self._cache_itemsize / self._bandwidth

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from hocket.runtime.model.cache_layout import CacheLayout
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.layer_schemes import model_schemes
 from hocket.runtime.model.schemes import Code
@@ -44,6 +45,7 @@ class Sizes(Struct, frozen=True):
     step_tokens: int
     graph_tokens: int  # in a step with prompts that replays from a graph; 0 without graphs
     peer_tokens: int  # in a step that is summed through the peers' memory
+    cache: CacheLayout
 
 
 def sparse_layers(shape: ModelShape, shard: Shard) -> int:
@@ -110,6 +112,6 @@ def rank_memory(
         + scratch,
         graphs=pool + GRAPH_BYTES_A_LAYER * layers if sizes.graph_tokens else 0,
         libraries=CUDA_BYTES + NCCL_BYTES * groups + 2 * grid.parts * sizes.peer_tokens * state if gpu else 0,
-        token=2 * layers * len(shard.kv_heads) * shape.head_size * itemsize,
+        token=sizes.cache.token_bytes(shard.layers, len(shard.kv_heads), shape.head_size, itemsize),
         quantized=shape.quantization is not None,
     )

@@ -6,13 +6,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
+from hocket.runtime.model.cache_layout import CacheLayout, cache_layout, context_length
 from hocket.runtime.model.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning import traffic
 from hocket.runtime.planning.hardware import GIB, Hardware, eight_bit_codes
-from hocket.runtime.planning.kernel_choice import KernelChoice, choose_kernels
+from hocket.runtime.planning.kernel_choice import KernelChoice, choose_kernels, choose_page_copy
 from hocket.runtime.planning.memory import GRAPH_TOKENS, RankMemory, Sizes, rank_memory
 
 
@@ -28,7 +29,18 @@ class Plan(Struct, frozen=True):
     overlap_tokens: int | None  # the shortest that runs as two halves
     kernels: dict[str, list[KernelChoice]]
     memory: list[RankMemory]
+    cache: CacheLayout
+    host_tokens: int  # of evicted prefixes
+    shares_pages: bool  # whether decoding reads a shared page once for all its requests
     eight_bit: frozenset[Code] = frozenset()  # the codes that W8A8 formats multiply by 8-bit activations
+
+    @property
+    def pages(self) -> int:
+        return self.cache_tokens // self.cache.page_size * len(self.cache.windows)
+
+    @property
+    def host_pages(self) -> int:
+        return self.host_tokens // self.cache.page_size * len(self.cache.windows)
 
     def kernel(self, role: str, tokens: float) -> str:
         return next(choice.kernel for choice in self.kernels[role] if tokens <= (choice.most_tokens or tokens))
@@ -41,10 +53,6 @@ def choose_dtype(shape: ModelShape, hardware: Hardware, options: EngineOptions) 
     if options.dtype != "auto":
         return options.dtype
     return "float32" if hardware.kind == "cpu" else "float16" if shape.dtype == "float16" else "bfloat16"
-
-
-def context_length(shape: ModelShape, options: EngineOptions) -> int:
-    return options.max_model_len or min(shape.max_positions, options.kv_cache_tokens or shape.max_positions)
 
 
 def make_plan(shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions, mapped: bool = True) -> Plan:
@@ -64,7 +72,11 @@ def make_plan(shape: ModelShape, hardware: Sequence[Hardware], options: EngineOp
     padded = traffic.padded_tokens(options, rows, graphs) if exchange else step_tokens
     graph_tokens = min(step_tokens, GRAPH_TOKENS, padded) if graphs else 0
     mapped = mapped and gpu and first.link != "PCIe"  # which has no atomics between GPUs
-    sizes = Sizes(length, rows, step_tokens, graph_tokens, traffic.peer_tokens(shape, options, mapped))
+    cache = cache_layout(shape, options)
+    shares = (
+        gpu and options.enable_shared_attention and options.enable_prefix_caching and None in cache.windows and rows > 1
+    )
+    sizes = Sizes(length, rows, step_tokens, graph_tokens, traffic.peer_tokens(shape, options, mapped), cache)
     eight_bit = eight_bit_codes(first, options.quantize_activations)
     memory = [rank_memory(shape, shard, grid, dtype, sizes, gpu, eight_bit) for shard in shard_model(shape, grid)]
     rooms = []
@@ -76,11 +88,20 @@ def make_plan(shape: ModelShape, hardware: Sequence[Hardware], options: EngineOp
     kernels = choose_kernels(shape, first, dtype, exchange, options.quantize_activations)
     if grid.parts > 1:
         kernels["all_reduce"] = traffic.choose_all_reduce(shape, options, dtype, sizes.peer_tokens)
+    if host_tokens := _host_tokens(options, max(rank.token for rank in memory)):
+        kernels["copy_pages"] = [choose_page_copy(first)]
     plan = Plan(
         dtype, length, rows, step_tokens, min(rooms), graph_tokens, sizes.peer_tokens, padded,
-        traffic.overlap_tokens(shape, options), kernels, memory, eight_bit,
+        traffic.overlap_tokens(shape, options), kernels, memory, cache, host_tokens, shares, eight_bit,
     )  # fmt: skip
     return fit_cache(plan, options, min(rooms))
+
+
+def _host_tokens(options: EngineOptions, token_bytes: int) -> int:
+    page_gib = token_bytes * options.page_size / GIB
+    if 0 < options.host_cache_gib < page_gib:
+        raise ConfigError(f"--host-cache-gib is {options.host_cache_gib:g}, and one page takes {page_gib:.3g}.")
+    return int(options.host_cache_gib / page_gib) * options.page_size
 
 
 def check_weights_fit(rank: RankMemory, available: int, device: str, options: EngineOptions) -> None:
@@ -98,9 +119,9 @@ def fit_cache(plan: Plan, options: EngineOptions, room: int) -> Plan:
     tokens = max(0, min(room, plan.cache_tokens)) // size * size
     if options.kv_cache_tokens and (tokens := -(-options.kv_cache_tokens // size) * size) > room:
         raise ConfigError(f"--kv-cache-tokens is {options.kv_cache_tokens}, and the free memory holds only {room}.")
-    if tokens < (options.max_model_len or 1):
+    if (longest := plan.cache.longest(tokens, plan.max_model_len)) < (options.max_model_len or 1):
         raise ConfigError(
             f"Beside the weights there is room for {tokens} tokens of cache, too few for one request. "
             "Raise --gpu-memory-utilization or --tp, or lower --max-model-len or --max-num-batched-tokens."
         )
-    return replace(plan, cache_tokens=tokens, max_model_len=min(plan.max_model_len, tokens))
+    return replace(plan, cache_tokens=tokens, max_model_len=longest)

@@ -30,7 +30,8 @@ class SteadyState:
         self._life = self._chunks + self._answer - 1  # the steps that a request is in
 
     def most_requests(self, page_size: int, max_ms_per_token: float = math.inf) -> int:
-        by_cache = CACHE_SHARE * self._plan.cache_tokens / (self._prompt + (self._answer + page_size) / 2)
+        held = self._plan.cache.held_tokens(self._prompt + (self._answer + page_size) / 2)
+        by_cache = CACHE_SHARE * self._plan.cache_tokens / held
         by_steps = self._grid.stages * self._plan.step_tokens * self._life / (self._prompt + self._answer - 1)
         most = max(1, int(min(self._plan.rows, by_cache, by_steps)))
         if max_ms_per_token == math.inf or self.ms_per_token(most) <= max_ms_per_token:

@@ -4,42 +4,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hocket.kernels.attention import decode_attention, decode_attention_twin, prefill_attention, prefill_attention_twin
-from hocket.kernels.attention_work import split_contexts, split_target, tile_sizes
-from hocket.kernels.chip import chip_of
+from hocket.kernels.attention_work import split_contexts
 from hocket.kernels.norm import Norm
-from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.rope import Rope, rope_and_store, rope_and_store_twin
-from hocket.runtime.engine.worker_messages import StepPlan
 from hocket.workers.batch import Batcher
-from support.tensors import DEVICE, assert_close, every_dtype, exact, on_gpu, randn
-
-
-def scene(requests, kv_heads, size, page, dtype, spare_pages=1, target=None):
-    """A padded step for requests of (cached, new) tokens, on shuffled pages in which all else is NaN."""
-    starts, counts = map(list, zip(*requests, strict=True))
-    width = -(-max(map(sum, requests)) // page)
-    table = spare_pages + torch.randperm(len(requests) * width, device=DEVICE).int().view(len(requests), width)
-    shape = (2, spare_pages + table.numel(), kv_heads, page, size)
-    memory = torch.full(shape, torch.nan, dtype=dtype, device=DEVICE)
-    for row, request in enumerate(requests):
-        at = torch.arange(sum(request), device=DEVICE)
-        memory[:, table[row, at // page], :, at % page] = randn(len(at), 2, kv_heads, size, dtype=dtype)
-    target, tile = target or split_target(kv_heads, chip_of(DEVICE)), tile_sizes(size, dtype.itemsize)
-    batcher = Batcher(256, 2**15, target, tile, DEVICE)
-    batch = batcher.views(batcher.load(StepPlan(list(range(len(requests))), starts, counts, []), for_graph=True))
-    return Cache(*memory), Tokens(batch.rows, batch.positions, table), batch.work
-
-
-def check(requests, heads, kv_heads, size, page, window, dtype, **settings):
-    cache, tokens, work = scene(requests, kv_heads, size, page, dtype, **settings)
-    q = randn(len(tokens.rows), heads + 2, size, dtype=dtype, scale=2)[:, :heads]
-    got, live = q.new_full(q.shape, torch.nan), tokens.rows >= 0
-    expected, exact_cache = exact(got), exact(cache)
-    for kernel, twin in (prefill_attention, prefill_attention_twin), (decode_attention, decode_attention_twin):
-        kernel(q, cache, tokens, work, size**-0.5, window, got)
-        twin(exact(q), exact_cache, tokens, work, size**-0.5, window, expected)
-    assert_close(got[live], expected[live], dtype)
+from support.attention import check, scene
+from support.tensors import assert_close, every_dtype, exact, on_gpu, randn
 
 
 @every_dtype
@@ -93,7 +63,7 @@ def test_rope_and_the_cache_write_match_the_twin(heads, kv_heads, size, norm, dt
     twins = exact(cache)
     expected = rope_and_store_twin(exact(qkv), exact(rope), twins, tokens)
     assert_close(rope_and_store(qkv, rope, cache, tokens)[live], expected[live], dtype)
-    for got, wanted in zip(cache, twins, strict=True):
+    for got, wanted in zip(cache[:2], twins[:2], strict=True):
         assert torch.equal(got.isnan(), wanted.isnan())
         assert_close(got.nan_to_num().flatten(0, 2), wanted.nan_to_num().flatten(0, 2), dtype)
 
@@ -107,4 +77,6 @@ def test_splits_cover_each_context_once_within_the_room_that_graphs_have(lengths
     for token in order:
         mine = splits[splits[:, 0] == token]
         assert mine[:, 3].tolist() == list(range(mine[0, 4])) and len(mine) <= target
-    assert [splits[first, [0, 3, 4]].tolist() for _, first, _, _ in merges] == [[t, 0, n] for t, _, n, _ in merges]
+    merged = [[token, part, parts, first + part] for token, first, parts, _ in merges for part in range(parts)]
+    assert splits[splits[:, 6] >= 0][:, [0, 3, 4, 6]].tolist() == merged
+    assert [result for *_, result in merged] == list(range(len(merged))) and (splits[splits[:, 6] < 0, 4] == 1).all()

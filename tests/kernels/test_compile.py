@@ -29,4 +29,4 @@ def test_the_engine_launches_every_kernel_and_each_compiles_within_the_chips_lim
     assert {variant["name"] for variant in variants} == written - (set() if capability == 90 else {"streamed_product"})
     for variant in variants:
         assert variant["shared"] <= shared_kib * 1024, variant
-        assert variant["waits"] == (capability >= 90 and variant["name"] != "_embed"), variant
+        assert variant["waits"] == (capability >= 90 and variant["name"] not in ("_embed", "_copy")), variant

@@ -33,12 +33,23 @@ def test_offline_writes_a_table_json_and_a_plot_of_the_workloads_that_fit(tiny, 
 
 @pytest.mark.parametrize(
     ("benchmark", "count"),
-    [("host", 3), *(pytest.param(*case, marks=pytest.mark.gpu) for case in [("kernels", 13), ("formats", 52)])],
+    [
+        ("host", 3),
+        *(pytest.param(*case, marks=pytest.mark.gpu) for case in [("kernels", 13), ("formats", 52), ("cache", 29)]),
+    ],
 )
 def test_the_other_benchmarks_report_every_case(tmp_path, benchmark, count):
     done = hocket("bench", benchmark, "--output", tmp_path / "run")
     assert done.returncode == 0, done.stderr
     assert len(results(tmp_path / "run")["figures"]) == count
+
+
+@pytest.mark.slow
+def test_prefixes_times_sharing_on_and_off_and_a_prefix_computed_and_brought_back(tiny, tmp_path):
+    sizes = "--shared-tokens=64", "--evicted-tokens=384", "--page-size=32", "--host-cache-gib=0.1"
+    done = hocket("bench", "prefixes", tiny(), *sizes, "--output", tmp_path / "run")
+    assert done.returncode == 0, done.stderr
+    assert [figure["unit"] for figure in results(tmp_path / "run")["figures"]] == ["tokens/s", "ms", "ms", "tokens/s"]
 
 
 def test_frontend_streams_to_more_readers_than_are_woken_at_once_on_every_route(tiny, tmp_path):

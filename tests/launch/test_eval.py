@@ -17,6 +17,7 @@ from hocket.launch.eval_text import cut_windows, read_text
 from hocket.launch.evaluate import add_flags, evaluate, reference_options, run
 from hocket.runtime.frontend.text import Text
 from hocket.runtime.options import EngineOptions
+from support.cache import logprobs_through
 from support.checkpoints import BOS, edited
 from support.layouts import layout, slow
 from support.oracle import logprobs
@@ -81,6 +82,17 @@ def test_the_figures_are_those_of_transformers(tiny, tmp_path, text, monkeypatch
     options = EngineOptions(str(model), device=device, dtype="float32", launcher="local", **sizes, **layout(name))
     result = evaluate(options, text, str(tiny(family)), 40, 118)
     assert_figures(result, expected(model, tiny(family), 40, 118))
+
+
+def test_a_quantized_cache_is_compared_with_the_plain_one(tiny, text):
+    model, sizes = tiny(head_dim=64), dict(page_size=16, kv_cache_tokens=128, max_num_seqs=2)
+    result = evaluate(EngineOptions(str(model), device="cpu", value_cache_dtype="int4", **sizes), text, None, 40, 39)
+    ids = [BOS, *AutoTokenizer.from_pretrained(model)(CONTENT, add_special_tokens=False).input_ids[:39]]
+    ours, theirs = logprobs_through(model, ids, ["auto int4"] * 2, 64)[:-1], logprobs(model, ids)[:-1]
+    assert result["kl_divergence"] == pytest.approx(
+        F.kl_div(ours, theirs, reduction="batchmean", log_target=True).item(), 0.05
+    )
+    assert result["options"]["value_cache_dtype"] == "int4"
 
 
 def test_without_a_reference_the_command_gives_perplexity_and_says_how_to_get_the_rest(tiny, tmp_path, capsys, caplog):

@@ -37,6 +37,19 @@ def test_every_profile_gets_a_plan_that_fills_its_share_of_memory(model, gpu):
     assert sum(memory.values()) / PROFILES[gpu].memory_bytes == pytest.approx(0.92, abs=0.001)
 
 
+def test_a_quantized_cache_is_described_and_raises_the_limit_of_long_contexts(model):
+    flags = "--kv-cache-dtype=int4", "--kv-cache-8bit-layers=0,-1", "--host-cache-gib=1"
+    plain, plan, token_bytes = planned(model), planned(model, *flags), 4 * (46 * 136 + 2 * 264)
+    assert plan["cache_formats"][0] == dict(keys="int8", values="int8", group=128, rotated=True, layers=[0, 47])
+    assert plan["ranks"][0]["memory_bytes"]["cache"] == plan["cache_tokens"] * token_bytes
+    assert plan["host_cache_tokens"] == 2**30 // token_bytes // 128 * 128
+    slow, fast = (1 / each["decode_limits"][-1]["tokens_per_second"] for each in (plain, plan))
+    assert slow - fast == pytest.approx(32768 * (4 * 48 * 512 - token_bytes) / 3.18e12)
+    assert (
+        "In 46 of its layers: rotated int4 keys and int4 values" in hocket("plan", model, "--gpu=h100", *flags).stdout
+    )
+
+
 def test_the_tables_give_memory_kernels_and_limits_without_loading_torch(model):
     program = "import sys; from hocket.launch.cli import main; main(); assert 'torch' not in sys.modules"
     text = subprocess.check_output([sys.executable, "-c", program, "plan", model, "--gpu", "H100"], cwd=ROOT, text=True)

@@ -31,7 +31,7 @@ def test_plans_name_every_kernel_and_a_gpus_names_no_twin():
 
     def named(device):
         layouts = dict(), dict(tensor_parallel_size=4, data_parallel_size=2), dict(tensor_parallel_size=4)
-        each = [EngineOptions("m", quantize_activations="on", **layout) for layout in layouts]
+        each = [EngineOptions("m", quantize_activations="on", host_cache_gib=1, **layout) for layout in layouts]
         models = shape(), shape(quantization_config=dict(quant_method="fp8"))
         plans = [make_plan(model, [device] * options.grid.ranks, options) for model in models for options in each]
         plans.append(make_plan(shape(quantization_config=awq), [device], EngineOptions("m")))

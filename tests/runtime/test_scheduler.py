@@ -1,17 +1,20 @@
 """The scheduler against a worker made of dicts, whose next token depends on all that it finds in its pages."""
 
 import collections
+import itertools
 import zlib
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hocket.runtime.engine import page_tables
 from hocket.runtime.engine.frontend_messages import NewRequest
 from hocket.runtime.engine.lanes import Lanes
 from hocket.runtime.engine.page_pool import PagePool
 from hocket.runtime.engine.scheduler import Request, Scheduler
 from hocket.runtime.engine.worker_messages import Sampling, StepResult
+from hocket.runtime.model.cache_layout import window_pages
 
 PAGE, STOP = 4, 6
 
@@ -21,22 +24,38 @@ def following(context):
 
 
 class PaperWorker:
-    def __init__(self):
-        self.ids, self.table, self.slots, self.drew_at = {}, {}, {}, {}
+    """Copies that the step does not wait for end after it, and meanwhile their pages may hold anything."""
+
+    def __init__(self, windows=(None,)):
+        self.ids, self.table, self.drew_at, self.windows = {}, {}, {}, windows
+        self.pages, self.host, self.loaded = collections.defaultdict(dict), {}, 0
+
+    def copy(self, copies):
+        self.host |= {slot: dict(self.pages[page]) for page, slot in copies.saves}
+        self.pages |= {page: dict(self.host[slot]) for page, slot in copies.loads}
+        self.loaded += len(copies.loads)
 
     def run(self, plan):
         self.drew_at |= {new.row: 0 for new in plan.new_rows}
         assert all(self.drew_at[row] <= plan.ripe < plan.number for row in plan.rows)
         self.ids |= {new.row: list(new.token_ids) for new in plan.new_rows}
-        self.table |= {(new.row, place): page for new in plan.new_rows for place, page in enumerate(new.pages)}
-        self.table |= {(row, place): page for row, place, page in plan.new_pages}
-        work = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
-        for row, start, count in work:
+        for new in plan.new_rows:
+            for table, pages in enumerate(new.pages):
+                self.table |= {(new.row, table, place): page for place, page in enumerate(pages)}
+        self.table |= {(row, table, place): page for row, table, place, page in plan.new_pages}
+        work, copies = list(zip(plan.rows, plan.starts, plan.counts, strict=True)), plan.copies
+        busy = {page for page, _ in copies.saves + copies.loads} if copies and not copies.awaited else set()
+        if copies and copies.awaited:
+            self.copy(copies)
+        for (row, start, count), table in itertools.product(work, range(len(self.windows))):
             for at in range(start, start + count):
-                self.slots[self.table[row, at // PAGE], at % PAGE] = self.ids[row][: at + 1]
-        for row, start, count in work:
-            for at in range(start + count):
-                assert self.slots[self.table[row, at // PAGE], at % PAGE] == self.ids[row][: at + 1]
+                self.pages[self.table[row, table, at // PAGE]][at % PAGE] = table, self.ids[row][: at + 1]
+        for (row, start, count), (table, window) in itertools.product(work, enumerate(self.windows)):
+            for at in range(max(0, start + 1 - window) if window else 0, start + count):
+                page = self.table[row, table, at // PAGE]
+                assert page not in busy and self.pages[page][at % PAGE] == (table, self.ids[row][: at + 1])
+        if busy:
+            self.copy(copies)
         for index in plan.samples:
             row, start, count = work[index]
             assert len(self.ids[row]) == start + count
@@ -70,12 +89,16 @@ requests = st.fixed_dictionaries(
     st.booleans(),
     st.sampled_from([1, 1, 2, 3]),
     st.sampled_from([1, 1, 2, 4]),
+    st.sampled_from([(None,), (None,), (1,), (5,), (None, 3), (None, None, 8), (None, 2, 6)]),
+    st.sampled_from([0, 0, 1, 3, 40]),
 )
 def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
-    load, pages, rows, budget, depth, caching, lanes, stages
+    load, pages, rows, budget, depth, caching, lanes, stages, windows, host
 ):
-    rows, workers, in_flight = min(rows, budget), [PaperWorker() for _ in range(lanes)], collections.deque()
-    scheduler = Lanes([Scheduler(pages, PAGE, rows, budget, caching) for _ in workers], stages, depth + stages - 1)
+    rows, workers, in_flight = min(rows, budget), [PaperWorker(windows) for _ in range(lanes)], collections.deque()
+    pages += sum(min(8, window_pages(window, budget, PAGE) or 8) for window in windows) - 8  # The longest just fits.
+    each = [Scheduler(pages, PAGE, rows, budget, caching, windows, host) for _ in workers]
+    scheduler = Lanes(each, stages, depth + stages - 1)
     tokens, scored, reasons = collections.defaultdict(list), collections.defaultdict(list), {}
     for tick in range(3000):
         for number, request in enumerate(load):
@@ -158,11 +181,76 @@ def test_requests_spread_over_the_lanes_and_follow_their_prefix():
 
 
 def test_the_pool_takes_blank_pages_first_and_then_evicts_a_prefix_from_its_end():
-    pool = PagePool(4)
+    pool, names = PagePool(4), [b"a", b"b", b"c"]
     pages = pool.take([], 3)
-    for page, name in zip(pages, [b"a", b"b", b"c"], strict=True):
+    for page, name in zip(pages, names, strict=True):
         pool.publish(page, name)
     pool.release(pages)
     assert len(pool.take([], 2)) == 2
-    assert pool.find([b"a", b"b", b"c"]) == pages[:2]
-    assert pool.take(pages[:2], 1) is None and pool.free == 2
+    assert [name in pool for name in names] == [True, True, False]
+    assert not pool.fits(names[:2], 1) and pool.free == 2 and pool.take(names[:2], 0) == pages[:2]
+
+
+class Bench:
+    def __init__(self, pages, budget, windows=(None,), host=0):
+        self.lanes, self.worker = (
+            Lanes([Scheduler(pages, PAGE, 4, budget, True, windows, host)], 1, 1),
+            PaperWorker(windows),
+        )
+        self.cached, self.plans, self.used, self.numbers = {}, [], [], itertools.count()
+
+    def add(self, prompt, tokens=1):
+        self.lanes.add(NewRequest(number := next(self.numbers), list(prompt), tokens, Sampling()))
+        return number
+
+    def step(self):
+        self.plans += self.lanes.schedule()
+        self.used.append(self.lanes.stats.used_pages)
+        self.cached |= self.lanes.retire(0, self.worker.run(self.plans[-1])).cached_tokens
+
+    def cached_tokens(self, prompt, tokens=1):
+        number = self.add(prompt, tokens)
+        while number not in self.cached or (tokens > 1 and self.lanes.stats.running):
+            self.step()
+        return self.cached[number]
+
+
+def test_a_window_holds_few_pages_however_long_its_request_and_its_end_is_found_again():
+    bench, prompt = Bench(8, 8, windows=(6,)), [n % 251 for n in range(1000)]
+    assert bench.cached_tokens(prompt, 4) == 0 and max(bench.used) <= 5 and max(bench.used[-3:]) <= 3
+    assert bench.cached_tokens([*prompt, 7]) == 1000
+    assert bench.cached_tokens(prompt[:500]) == 0
+
+
+def test_pages_behind_a_window_go_to_the_layers_without_one():
+    bench = Bench(100 + 3 * 5, 8, windows=(None, 6, 6, 6))
+    bench.cached_tokens([n % 251 for n in range(300)], 100)
+    assert bench.lanes.stats.preemptions == 0 and max(bench.used) == (100 + 3 * 3 + 3) // 4
+
+
+@pytest.mark.parametrize(("host", "found"), [(0, 0), (64, 40)])
+def test_an_evicted_prefix_returns_from_the_host(host, found):
+    bench = Bench(12, 64, host=host)
+    assert [bench.cached_tokens([token] * 41) for token in (1, 2, 3, 1, 2)] == [0, 0, 0, found, found]
+    assert bench.worker.loaded == found // 2
+
+
+def test_others_decode_without_waiting_while_a_prefix_returns(monkeypatch):
+    monkeypatch.setattr(page_tables, "COPIED_TOKENS", 8)
+    bench = Bench(40, 64, host=200)
+    for token in range(1, 6):
+        bench.cached_tokens([token] * 41)
+    bench.add([9], 30)
+    bench.step()
+    bench.plans.clear()
+    assert bench.cached_tokens([1] * 41) == 40
+    loading = [plan for plan in bench.plans if plan.copies and plan.copies.loads]
+    assert len(loading) == 5 and all(plan.counts == [1] and not plan.copies.awaited for plan in loading)
+
+
+def test_pages_are_saved_before_a_step_needs_them():
+    bench = Bench(80, 16, host=200)
+    for token in range(40):
+        bench.cached_tokens([token] * 16)
+    copies = [plan.copies for plan in bench.plans if plan.copies]
+    assert sum(len(each.saves) for each in copies) >= 80 and not any(each.awaited for each in copies)

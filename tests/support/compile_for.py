@@ -20,9 +20,10 @@ from triton.backends.compiler import GPUTarget
 from hocket.comm.group import Group
 from hocket.comm.links import Links
 from hocket.kernels.all_reduce import mailbox_bytes, open_mailbox
+from hocket.kernels.copying import copy_pages
 from hocket.kernels.cross_entropy import Logits, cross_entropy
 from hocket.kernels.precompile import missing_variants
-from hocket.runtime.engine.worker_messages import StepPlan
+from hocket.runtime.engine.worker_messages import NewRow, Sampling, StepPlan
 from hocket.runtime.model.checkpoint import quantize_at_load
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families import read_shape
@@ -48,8 +49,8 @@ QUANTIZED = [
     dict(stored=dict(quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])),
     dict(stored=dict(quant_method="gptq", bits=4, group_size=128, desc_act=True, sym=False)),
     dict(stored=dict(quant_method="bitsandbytes", load_in_4bit=True, bnb_4bit_quant_type="nf4")),
-    dict(quantization="int8"),
-    dict(quantization="nvfp4", quantize_head=True),
+    dict(quantization="int8", kv_cache_dtype="fp8"),
+    dict(quantization="nvfp4", quantize_head=True, kv_cache_dtype="int4"),
     dict(quantization="fp8-residual"),
 ]
 
@@ -83,8 +84,10 @@ def describe(variant):
 def serve(runner):
     for decodes, chunk in itertools.product((0, 1, 3, 17, 33, 100, 255), (0, 2, 41, 300, 2047, 7001)):
         if counts := [1] * decodes + [chunk] * bool(chunk):
-            step = StepPlan(list(range(len(counts))), [30 * n for n in range(len(counts))], counts, [0])
-            for padded in (False, True):
+            step = StepPlan(list(range(len(counts))), [300 * n % 30000 for n in range(len(counts))], counts, [0])
+            for padded, shared in (False, 0), (True, 0), (decodes % 2, 200):
+                own = [[*range(shared), *range(row * 300 + 300 + shared, row * 300 + 540)] for row in step.rows]
+                step.new_rows = [NewRow(row, [], 0, Sampling(), [pages]) for row, pages in enumerate(own)]
                 runner._forward(runner._batcher.load(step, padded), always_padded=True)
             runner._sample(len(counts))
 
@@ -118,7 +121,7 @@ def kind(variant):
     constants = {
         kernel.arg_names[key[0]]: value for key, value in zip(data["constant_keys"], data["constant_vals"], strict=True)
     }
-    code = constants.get("CODE")
+    code = constants.get("CODE") or constants.get("KEYS")
     return kernel, code, code and constants.get("BM", 0) > 32
 
 
@@ -139,7 +142,8 @@ def main(capability, shared_bytes, dtype):
     logits = Logits(*(torch.empty(n, 2048, dtype=getattr(torch, dtype), device="meta") for n in (300, 151936)))
     targets = torch.empty(300, dtype=torch.int64, device="meta")
     scoring = missing_variants(lambda: cross_entropy(logits, logits, targets))
-    variants = [*alone, *scoring]
+    cache, pages = torch.empty(9, 2, 4096, device="meta"), targets[:9]
+    variants = [*alone, *scoring, *missing_variants(lambda: copy_pages(cache, cache, pages, pages))]
     seen = set(map(kind, variants))
     for variant in itertools.chain(sharded, *quantized):
         if kind(variant) not in seen:

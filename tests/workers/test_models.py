@@ -50,8 +50,8 @@ def test_a_cache_full_of_nan_changes_nothing(tiny):
 
     def poisoned(self, pages):
         allocate(self, pages)
-        for cache in self.caches:
-            cache.keys[:], cache.values[:] = torch.nan, torch.nan
+        for tensor in self.cache.tensors:
+            tensor.fill_(torch.nan)
 
     with mock.patch.object(runner.Runner, "allocate_cache", poisoned), threaded_llm(tiny(), **PRESSURE) as llm:
         assert_matches(llm, tiny(), random_prompts(5, 19), 6)

@@ -5,7 +5,7 @@ from torch import Tensor
 from hocket.comm.group import Group
 from hocket.kernels.linear import Linear
 from hocket.kernels.norm import Norm
-from hocket.kernels.paging import Cache
+from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.rope import Rope
 from hocket.runtime.model.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
@@ -37,11 +37,11 @@ class Attention:
         self.rope = Rope(angles, Norm(weights.tensor((2, size), *gains), shape.norm_eps) if shape.qk_norm else None)
         self.scale, self.window = shape.attention_scale, shape.windows[layer]
 
-    def __call__(self, x: Residual, step: Step, cache: Cache) -> None:
-        q = step.kernels.rope(x.project(self.norm, self.qkv), self.rope, cache, step.tokens)
+    def __call__(self, x: Residual, step: Step, cache: Cache, tokens: Tokens) -> None:
+        q = step.kernels.rope(x.project(self.norm, self.qkv), self.rope, cache, tokens)
         attended = q.new_empty(q.shape)
         for attend in (step.kernels.prefill_attention, step.kernels.decode_attention):
-            attend(q, cache, step.tokens, step.work, self.scale, self.window, attended)
+            attend(q, cache, tokens, step.work, self.scale, self.window, attended)
         x.add(attended.flatten(1), self.out)
 
 
@@ -88,7 +88,7 @@ class Decoder:
         """[tokens, hidden], from the stage before if there is one. The last stage's result is normalized."""
         x = self._embed(step) if self.shard.first else Residual(incoming.clone(), step)
         for (attention, mlp), cache in zip(self.layers, step.caches, strict=True):
-            attention(x, step, cache)
+            attention(x, step, *cache)
             mlp(x)
         return x.normalized(self.norm) if self.shard.last else x.settled(mlp.norm)
 

@@ -1,0 +1,90 @@
+"""Kernels as plain functions on torch tensors. Each writes into `out` and returns it.
+
+On a GPU they run on the current stream and never wait, so a CUDA graph can hold them. On the CPU they run torch.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hocket.kernels import copying
+
+__all__ = ["copy", "copy_pages", "fill", "gather_pages", "scatter_pages"]
+
+_CONVERTIBLE = {
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+
+
+def fill(out: Tensor, value: float) -> Tensor:
+    _check(out, out)
+    _run(copying.fill, copying.fill_twin, out, value)
+    return out
+
+
+def copy(
+    out: Tensor, source: Tensor, *, out_offset: Tensor | None = None, source_offset: Tensor | None = None
+) -> Tensor:
+    """`source` is broadcast. An offset is one integer, read when the copy runs, that moves its tensor by so many
+    elements within its storage. If either tensor would leave its storage, nothing is copied."""
+    _check(out, source, out_offset=out_offset, source_offset=source_offset)
+    if any(offset is not None and offset.numel() != 1 for offset in (out_offset, source_offset)):
+        raise ValueError("An offset must hold one number.")
+    if source.ndim > out.ndim or any(
+        n not in (1, m) for n, m in zip(source.shape[::-1], out.shape[::-1], strict=False)
+    ):
+        raise ValueError(f"source is {list(source.shape)}, which does not broadcast to out's {list(out.shape)}.")
+    _run(copying.copy, copying.copy_twin, out, source.expand(out.shape), out_offset, source_offset)
+    return out
+
+
+def copy_pages(
+    out: Tensor, source: Tensor, out_pages: Tensor | None = None, source_pages: Tensor | None = None, *, dim: int = 0
+) -> Tensor:
+    """`out[out_pages] = source[source_pages]` along `dim`, where None takes all pages in order. A pair with a
+    number that names no page, such as -1, is skipped."""
+    _check(out, source, out_pages=out_pages, source_pages=source_pages)
+    to, at = out.movedim(dim, 0), source.movedim(dim, 0)
+    if any(pages is not None and (pages.ndim != 1 or not pages.is_contiguous()) for pages in (out_pages, source_pages)):
+        raise ValueError("A list of pages must be contiguous, with one dimension.")
+    if to.shape[1:] != at.shape[1:]:
+        raise ValueError(f"A page of out is {list(to.shape[1:])}, and one of source is {list(at.shape[1:])}.")
+    written, read = len(to if out_pages is None else out_pages), len(at if source_pages is None else source_pages)
+    if written != read:
+        raise ValueError(f"{read} pages would be read, and {written} written.")
+    _run(copying.copy_pages, copying.copy_pages_twin, to, at, out_pages, source_pages)
+    return out
+
+
+def gather_pages(out: Tensor, source: Tensor, pages: Tensor, *, dim: int = 0) -> Tensor:
+    return copy_pages(out, source, None, pages, dim=dim)
+
+
+def scatter_pages(out: Tensor, source: Tensor, pages: Tensor, *, dim: int = 0) -> Tensor:
+    return copy_pages(out, source, pages, None, dim=dim)
+
+
+def _check(out: Tensor, source: Tensor, **indices: Tensor | None) -> None:
+    for x in out, source:
+        if x.itemsize > 8 or x.is_conj() or x.is_neg():
+            raise TypeError(f"Elements must be stored as they are, in at most 8 bytes. These {x.dtype} are not.")
+    if out.dtype != source.dtype and not {out.dtype, source.dtype} <= _CONVERTIBLE:
+        raise TypeError(f"{source.dtype} cannot be converted to {out.dtype}.")
+    if out.numel() and any(size > 1 and stride == 0 for size, stride in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError("out is expanded, so several of its elements share one place.")
+    for name, index in indices.items():
+        if index is not None and not (isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)):
+            raise TypeError(f"{name} must be a tensor of int32 or int64.")
+
+
+def _run(kernel: Callable[..., None], twin: Callable[..., None], *arguments: Tensor | float | None) -> None:
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    if all(x.is_cpu for x in tensors):
+        return twin(*arguments)
+    devices = {x.device for x in tensors if not (x.is_cpu and (x.is_pinned() or not x.numel()))}
+    if len(devices) > 1 or (device := devices.pop()).type != "cuda":
+        raise ValueError("All tensors must be on the CPU, or else on one GPU or in pinned memory.")
+    with torch.cuda.device(device):
+        kernel(*arguments)

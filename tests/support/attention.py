@@ -1,0 +1,68 @@
+"""Steps of attention on made-up caches, and the comparison of its kernels with their twins."""
+
+import torch
+
+from hocket.kernels.attention import prefill_attention, prefill_attention_twin
+from hocket.kernels.attention_work import share_target, split_target, tile_sizes
+from hocket.kernels.cache_writing import store_heads_twin
+from hocket.kernels.chip import chip_of
+from hocket.kernels.decode_attention import decode_attention, decode_attention_twin
+from hocket.kernels.paging import Cache, Tokens
+from hocket.kernels.shared_pages import SharedPages
+from hocket.runtime.engine.worker_messages import NewRow, Sampling, StepPlan
+from hocket.workers.batch import Batcher
+from hocket.workers.page_mirror import PageMirror
+from support.tensors import DEVICE, assert_close, exact, randn
+
+HOLDERS = dict(fp8=torch.float8_e4m3fn, int8=torch.uint8, int4=torch.int16)
+
+
+def poisoned_cache(pages, kv_heads, page, size, dtype, codes="auto auto", group=None):
+    """All bits are set, which in every float is a NaN."""
+
+    def full(width, dtype):
+        shape = pages, kv_heads, page, width * dtype.itemsize
+        return torch.full(shape, 255, dtype=torch.uint8, device=DEVICE).view(dtype)
+
+    data = [full(size // 4 if code == "int4" else size, HOLDERS.get(code, dtype)) for code in codes.split()]
+    scales = [full(2 * size // (group or size), torch.float16) if "int" in code else None for code in codes.split()]
+    return Cache(*data, *scales)
+
+
+def scene(requests, kv_heads, size, page, dtype, spare_pages=1, target=None, shared=(), heads=None, **held):
+    """A padded step for requests of (cached, new) tokens, on shuffled pages in which all else is NaN.
+
+    Each of `shared` is a slice of the requests, and how many pages they all take from its first.
+    """
+    starts, counts = map(list, zip(*requests, strict=True))
+    width, chip = -(-max(map(sum, requests)) // page), chip_of(DEVICE)
+    table = spare_pages + torch.randperm(len(requests) * width, device=DEVICE).int().view(len(requests), width)
+    cache = poisoned_cache(spare_pages + table.numel(), kv_heads, page, size, dtype, **held)
+    for some, pages in shared:
+        table[some, :pages] = table[some.start, :pages].clone()
+    for row, request in enumerate(requests):
+        at = torch.arange(sum(request), device=DEVICE)
+        for side in cache.sides:
+            store_heads_twin(
+                randn(len(at), kv_heads, size, dtype=torch.float32), *side, table[row, at // page], at % page
+            )
+    tile, mirror = tile_sizes(size, dtype.itemsize), None
+    if shared:
+        pages = SharedPages(heads // kv_heads, tile[1], target or share_target(kv_heads, chip), page, 1.5)
+        mirror = PageMirror(pages, len(requests), width * page)
+    batcher = Batcher(256, 2**15, target or split_target(kv_heads, chip), tile, DEVICE, sharing=mirror)
+    new = [NewRow(row, [], 0, Sampling(), [pages]) for row, pages in enumerate(table.tolist())]
+    batch = batcher.views(batcher.load(StepPlan(list(range(len(requests))), starts, counts, [], new), for_graph=True))
+    return cache, Tokens(batch.rows, batch.positions, table), batch.work
+
+
+def check(requests, heads, kv_heads, size, page, window, dtype, **settings):
+    cache, tokens, work = scene(requests, kv_heads, size, page, dtype, heads=heads, **settings)
+    q = randn(len(tokens.rows), heads + 2, size, dtype=dtype, scale=2)[:, :heads]
+    got, live = q.new_full(q.shape, torch.nan), tokens.rows >= 0
+    expected = exact(got)
+    for kernel, twin in (prefill_attention, prefill_attention_twin), (decode_attention, decode_attention_twin):
+        kernel(q, cache, tokens, work, size**-0.5, window, got)
+        twin(exact(q), cache, tokens, work, size**-0.5, window, expected)
+    assert_close(got[live], expected[live], dtype)
+    return work
