@@ -33,9 +33,9 @@ def test_the_twins_read_back_what_the_format_describes(codes, size, group):
     for code, side in zip(codes.split(), cache.sides, strict=True):
         store_heads_twin(x, *side, ints([1] * 16), places)
         got = load_heads_twin(*side, ints([1] * 16), places)
-        # The zero is fitted to 1/256 of a step, so it may round to the neighbouring float16.
-        off = (got - rounded_heads(x, code, group)).abs()
-        assert (off > 2**-7 + 1e-5).float().mean() < 1e-3 and off.median() < 1e-5
+        assert ((got - rounded_heads(x, code, group)).abs() > 1e-5).float().mean() < 1e-3
+        if "int" in code:  # A group's errors cancel, but for the rounding of its zero.
+            assert (got - x).unflatten(2, (-1, group)).mean(3).abs().max() < 2**-7
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])

@@ -18,8 +18,9 @@ def rounded_heads(x, code, group):
     groups, most = x.unflatten(-1, (-1, group)), 2 ** int(code[3]) - 1
     low, high = groups.aminmax(dim=-1, keepdim=True)
     step = ((high - low) / most).half().float()
-    above = ((groups - low) / step).round().clamp(0, most) * step
-    return (above + (groups - above).mean(-1, keepdim=True).half()).flatten(-2)
+    steps = ((groups - low) / step).clamp(max=most)
+    errors = steps.mul(256).round() / 256 - steps.round()
+    return (steps.round() * step + (low + errors.mean(-1, keepdim=True) * step).half()).flatten(-2)
 
 
 def logprobs_through(folder, token_ids, codes, group, calibration=None):
