@@ -56,7 +56,7 @@ class EngineOptions:
     value_cache_dtype: Literal["auto", "fp8", "int8", "int4"] | None = _option(None, "the same for values")
     kv_cache_group_size: Literal[32, 64, 128, 256] = _option(128, "channels that share a scale, at most a head's")
     kv_cache_8bit_layers: str | None = _option(None, "layers that hold int8 in place of int4, such as 0,-1")
-    rotate_keys: bool = _option(True, "centre and rotate keys before they are rounded to integers")
+    rotate_keys: bool = _option(True, "centre and rotate keys before they are quantized")
     kv_cache_tokens: int | None = _option(None, "size of the cache; by default, what fits in memory")
     host_cache_gib: float = _option(0.0, "host memory for each rank's evicted prefixes", most=2**20, zero=True)
     page_size: Literal[16, 32, 64, 128, 256] = _option(128, "tokens in a page of the cache")

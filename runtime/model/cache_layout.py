@@ -111,7 +111,7 @@ def _formats(shape: ModelShape, options: EngineOptions) -> tuple[CacheFormat, ..
         )
     if outside := [layer for layer in options.eight_bit_layers if not -shape.layers <= layer < shape.layers]:
         raise ConfigError(f"--kv-cache-8bit-layers names layer {outside[0]}, and the last is {shape.layers - 1}.")
-    group, rotated = min(options.kv_cache_group_size, shape.head_size), options.rotate_keys and keys.startswith("int")
+    group, rotated = min(options.kv_cache_group_size, shape.head_size), options.rotate_keys and keys != "auto"
     usual = CacheFormat(keys, values, group, rotated)
     finer = CacheFormat(keys.replace("4", "8"), values.replace("4", "8"), group, rotated)
     sensitive = {layer % shape.layers for layer in options.eight_bit_layers}

@@ -48,7 +48,7 @@ def test_the_rotation_is_householders_and_then_hadamards(size):
 
 def written(codes, size, group, dtype, rope, qkv):
     """By the kernel and by the twin: the queries, and the cache."""
-    frame = F.normalize(randn(2, 3, size, dtype=torch.float32), dim=2) if codes.startswith("int") else None
+    frame = F.normalize(randn(2, 3, size, dtype=torch.float32), dim=2) if not codes.startswith("auto") else None
     _, tokens, _ = scene([(14, 4), (31, 1), (0, 7)], 3, size, 16, dtype)
     caches = [poisoned_cache(7, 3, 16, size, dtype, codes, group)._replace(frame=frame) for _ in "ab"]
     expected, live = rope_and_store_twin(exact(qkv), exact(rope), caches[1], tokens), tokens.rows >= 0

@@ -60,7 +60,7 @@ def assert_reads_through(llm, model, codes, group, rotated):
 @pytest.mark.parametrize(
     ("options", "size", "codes", "group", "rotated"),
     [
-        (dict(kv_cache_dtype="fp8"), 64, ["fp8 fp8"] * 3, 64, False),
+        (dict(kv_cache_dtype="fp8"), 64, ["fp8 fp8"] * 3, 64, True),
         slow(dict(kv_cache_dtype="int8", kv_cache_group_size=32), 64, ["int8 int8"] * 2, 32, True),
         (dict(kv_cache_dtype="k8v4"), 256, ["int8 int4"] * 3, 128, True),
         (dict(kv_cache_dtype="int4", kv_cache_8bit_layers=[-1]), 128, ["int4 int4"] * 2 + ["int8 int8"], 128, True),
