@@ -30,6 +30,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
     options, arguments.host = engine_options(arguments), arguments.host.strip("[]")
     server = ServerOptions(**{name: getattr(arguments, name) for name in ServerOptions.__dataclass_fields__})
     # Mistakes should not wait for the model to load.

@@ -9,6 +9,7 @@ from support.processes import ranks, serving, wait_for
 
 PROMPT, ENDLESS = {"prompt_token_ids": [5, 6]}, SamplingParams(max_tokens=None, ignore_eos=True)
 OPTIONS = ("--tp=2", "--device=cpu", "--skip-tokenizer-init", "--recovery-timeout=0")
+AS_A_BACKGROUND_JOB = ("sh", "-c", 'trap "" INT; exec "$@"', "sh")
 launchers = pytest.mark.parametrize(
     "launcher", ["--launcher=local", pytest.param("--launcher=ray", marks=pytest.mark.slow)]
 )
@@ -37,7 +38,7 @@ def test_after_sigkill_while_serving_the_port_serves_again(model, tmp_path, laun
 @pytest.mark.parametrize("moment", ["first process", "workers"])
 @pytest.mark.parametrize("ending", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_a_signal_while_starting_leaves_nothing(model, tmp_path, launcher, moment, ending):
-    with serving(tmp_path, model, launcher, *OPTIONS, wait=False) as server:
+    with serving(tmp_path, model, launcher, *OPTIONS, wait=False, on=AS_A_BACKGROUND_JOB) as server:
         wait_for(lambda: ranks(server) if moment == "workers" else len(server.processes()) > 2, 120)
         server.process.send_signal(ending)
         server.process.wait(60)
