@@ -46,9 +46,10 @@ def test_the_rotation_is_householders_and_then_hadamards(size):
     )
 
 
-def written(codes, size, group, dtype, rope, qkv):
+def written(codes, size, group, dtype, rope, qkv, rotated=True):
     """By the kernel and by the twin: the queries, and the cache."""
-    frame = F.normalize(randn(2, 3, size, dtype=torch.float32), dim=2) if not codes.startswith("auto") else None
+    rotated = rotated and not codes.startswith("auto")
+    frame = F.normalize(randn(2, 3, size, dtype=torch.float32), dim=2) if rotated else None
     _, tokens, _ = scene([(14, 4), (31, 1), (0, 7)], 3, size, 16, dtype)
     caches = [poisoned_cache(7, 3, 16, size, dtype, codes, group)._replace(frame=frame) for _ in "ab"]
     expected, live = rope_and_store_twin(exact(qkv), exact(rope), caches[1], tokens), tokens.rows >= 0
@@ -66,6 +67,14 @@ def test_the_kernel_and_the_twin_store_the_same_bytes(codes, size, group, dtype)
     qkv[4, 21:], qkv[5, 18:, 3] = 0, -65000
     rope = Rope(torch.cat([turns.cos(), turns.sin()], 1))
     for got, expected in zip(*written(codes, size, group, dtype, rope, qkv.to(dtype).flatten(1)), strict=True):
+        assert torch.equal(got, expected)
+
+
+@every_dtype
+@pytest.mark.parametrize("codes", ["fp8 fp8", "int4 int4"])
+def test_unrotated_keys_are_stored_alike_too(codes, dtype):
+    rope, qkv = Rope(randn(40, 64, dtype=torch.float32)), randn(16, 24 * 64, dtype=dtype, scale=100)
+    for got, expected in zip(*written(codes, 64, 64, dtype, rope, qkv, rotated=False), strict=True):
         assert torch.equal(got, expected)
 
 

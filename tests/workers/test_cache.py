@@ -65,8 +65,9 @@ def assert_reads_through(llm, model, codes, group, rotated):
         (dict(kv_cache_dtype="k8v4"), 256, ["int8 int4"] * 3, 128, True),
         (dict(kv_cache_dtype="int4", kv_cache_8bit_layers=[-1]), 128, ["int4 int4"] * 2 + ["int8 int8"], 128, True),
         slow(dict(key_cache_dtype="int4", rotate_keys=False), 64, ["int4 auto"] * 3, 64, False),
+        slow(dict(kv_cache_dtype="fp8", rotate_keys=False), 64, ["fp8 fp8"] * 3, 64, False),
     ],
-    ids=["fp8", "int8", "k8v4", "int4", "unrotated"],
+    ids=["fp8", "int8", "k8v4", "int4", "unrotated", "unrotated fp8"],
 )
 def test_each_format_gives_what_transformers_does_through_it(tiny, device, options, size, codes, group, rotated):
     """At 8 bits a tie that flips in one layer flips many in the next, so that case has fewer layers."""
