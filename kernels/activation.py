@@ -1,4 +1,4 @@
-"""Gated activations: `act(gate) * up`, where a row holds all gates and then all ups."""
+"""Gated activations: `act(gate) * up`, where a row holds all gates and then all ups, and a plain sigmoid gate."""
 
 from collections.abc import Callable
 
@@ -15,6 +15,7 @@ _TORCH_GATES: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "clamped": lambda x: x.clamp(max=7) * torch.sigmoid(1.702 * x.clamp(max=7)),
 }
 
 
@@ -22,6 +23,9 @@ _TORCH_GATES: dict[str, Callable[[Tensor], Tensor]] = {
 def apply_gate(gate: tensor, up: tensor, GATE: constexpr) -> tensor:
     if GATE == "silu":
         share = tl.sigmoid(gate)
+    elif GATE == "clamped":
+        gate, up = tl.minimum(gate, 7.0), tl.clamp(up, -7.0, 7.0) + 1
+        share = tl.sigmoid(1.702 * gate)
     elif GATE == "gelu":
         share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
     else:
@@ -50,4 +54,28 @@ def gated(x: Tensor, gate: str) -> Tensor:
 
 def gated_twin(x: Tensor, gate: str) -> Tensor:
     gates, ups = torch.chunk(x.float(), 2, dim=-1)
-    return (_TORCH_GATES[gate](gates) * ups).to(x.dtype)
+    return (_TORCH_GATES[gate](gates) * (ups.clamp(-7, 7) + 1 if gate == "clamped" else ups)).to(x.dtype)
+
+
+@triton.jit
+def _sigmoid_gated(
+    x: tensor, gates: tensor, N: constexpr, STRIDE: constexpr, STEP: constexpr, BLOCK: constexpr, PDL: constexpr
+) -> None:
+    """One program: BLOCK channels of one token."""
+    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(PDL)
+    share = tl.sigmoid(tl.load(gates + token * STRIDE + n * STEP, n < N, 0).to(tl.float32))
+    tl.store(x + token * N + n, tl.load(x + token * N + n, n < N, 0).to(tl.float32) * share, n < N)
+
+
+def sigmoid_gated(x: Tensor, gates: Tensor) -> Tensor:
+    """In place. A token has a gate for each channel, or one for all."""
+    (tokens, width), block = x.shape, 1024
+    _sigmoid_gated[tokens, triton.cdiv(width, block)](
+        x, gates, width, gates.stride(0), int(gates.shape[1] > 1), block, **dependent_launch(x.device)
+    )
+    return x
+
+
+def sigmoid_gated_twin(x: Tensor, gates: Tensor) -> Tensor:
+    return x.mul_(gates.float().sigmoid())

@@ -26,6 +26,15 @@ def no_state(BM: constexpr, BD: constexpr) -> tuple[tensor, tensor, tensor]:
 
 
 @triton.jit
+def with_sink(total: tensor, top: tensor, mass: tensor, sink: tensor) -> tuple[tensor, tensor, tensor]:
+    """Folds in one more score, in base e, whose value is zero."""
+    sink *= 1.4426950408889634
+    new_top = tl.maximum(top, sink)
+    decay = tl.exp2(top - new_top)
+    return total * decay[:, None], new_top, mass * decay + tl.exp2(sink - new_top)
+
+
+@triton.jit
 def _load_block(
     data: tensor, scales: tensor, slot: tensor, written: tensor, D: constexpr, BN: constexpr, BD: constexpr,
     CODE: constexpr, SPAN: constexpr, DTYPE: constexpr, SM: constexpr,

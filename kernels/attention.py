@@ -1,4 +1,4 @@
-"""Causal attention of prompts over the paged cache, with grouped queries and an optional sliding window."""
+"""Causal attention of prompts over the paged cache, with grouped queries, and optionally a sliding window and sinks."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from hocket.kernels.attending import attend, no_state
+from hocket.kernels.attending import attend, no_state, with_sink
 from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.cache_reading import load_heads_twin
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
@@ -23,7 +23,7 @@ from hocket.kernels.tiles import Tile
 def _prefill(
     q: tensor, keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
     KEYS: constexpr, VALUES: constexpr, SPAN: constexpr, key_blocks: tensor, value_blocks: tensor,
-    table: tensor, tiles: tensor, out: tensor, q_stride: tensor, table_stride: tensor, scale: tensor,
+    table: tensor, tiles: tensor, out: tensor, sinks: tensor, q_stride: tensor, table_stride: tensor, scale: tensor,
     WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, PAGE: constexpr, SM: constexpr,
     BM: constexpr, BD: constexpr, BN: constexpr, TMA: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -43,11 +43,13 @@ def _prefill(
             kv_head, pages, begin, whole, start // BN if WINDOW is None else None, start + m, length, scale,
             WINDOW, KV_HEADS, D, PAGE, BN, False, TMA, None, SM,
         )  # fmt: skip
-        total, _, mass = attend(
+        total, top, mass = attend(
             queries, state, keys, values, key_scales, value_scales, KEYS, VALUES, SPAN,
             kv_head, pages, whole, tl.cdiv(length, BN), None, start + m, length, scale,
             WINDOW, KV_HEADS, D, PAGE, BN, True, False, 1, SM,
         )  # fmt: skip
+        if sinks is not None:
+            total, top, mass = with_sink(total, top, mass, tl.load(sinks + head))
         results = out + (token * KV_HEADS * GROUP + head) * D + (m * KV_HEADS * GROUP * D + d)
         tl.store(results, total * (1 / tl.maximum(mass, 1e-30))[:, None], live)
 
@@ -81,28 +83,31 @@ def prefill_tile(queries: int, cache: Cache, chip: Chip) -> Tile:
 
 
 def prefill_attention(
-    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor
-) -> None:
+    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor,
+    sinks: Tensor | None = None,
+) -> None:  # fmt: skip
     """Writes `out` for the tokens of `work.tiles`. `q` and `out` are [tokens, heads, size]; the keys are cached."""
     if not len(work.tiles):
         return
     tile, tma = prefill_tile(work.tile_tokens, cache, chip_of(q.device)), copy_engine_reads(cache)
     _prefill[q.shape[1], len(work.tiles)](
-        q, *cache.arguments(), *cache_blocks(cache, tile.n, tma), tokens.page_table, work.tiles, out,
+        q, *cache.arguments(), *cache_blocks(cache, tile.n, tma), tokens.page_table, work.tiles, out, sinks,
         *shapes_of(q, cache, tokens, scale, window), tile.m, tile.k, tile.n, tma,
         num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(q.device),
     )  # fmt: skip
 
 
 def prefill_attention_twin(
-    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor
-) -> None:
-    attend_rows_twin(q, cache, tokens, work.tiles[work.tiles[:, 3] > 0, 1], scale, window, out)
+    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor,
+    sinks: Tensor | None = None,
+) -> None:  # fmt: skip
+    attend_rows_twin(q, cache, tokens, work.tiles[work.tiles[:, 3] > 0, 1], scale, window, out, sinks)
 
 
 def attend_rows_twin(
-    q: Tensor, cache: Cache, tokens: Tokens, rows: Tensor, scale: float, window: int | None, out: Tensor
-) -> None:
+    q: Tensor, cache: Cache, tokens: Tokens, rows: Tensor, scale: float, window: int | None, out: Tensor,
+    sinks: Tensor | None = None,
+) -> None:  # fmt: skip
     """Takes only the rows from the work lists, so comparing it with the kernels checks the rest of those too."""
     page_size = cache.shape[2]
     for row in rows.unique().tolist():
@@ -114,5 +119,9 @@ def attend_rows_twin(
             k, v = (load_heads_twin(*side, *where).to(q.dtype).transpose(0, 1)[None] for side in cache.sides)
             visible = (seen <= positions) & (seen > positions - (window or stop))
             queries = q[mine].transpose(0, 1)[None]
+            if sinks is not None:  # as a key and a value of zeros, whose score the mask gives
+                k, v = (F.pad(x, (0, 0, 0, 1)) for x in (k, v))
+                masks = torch.where(visible, 0, -torch.inf).expand(len(sinks), -1, -1)
+                visible = torch.cat([masks, sinks[:, None, None].expand(-1, len(mine), 1)], 2).to(q.dtype)
             result = F.scaled_dot_product_attention(queries, k, v, visible, scale=scale, enable_gqa=True)
             out[mine] = result[0].transpose(0, 1)

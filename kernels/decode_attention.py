@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.attending import NO_SCORE, attend, attend_planes, no_state, slot_of
+from hocket.kernels.attending import NO_SCORE, attend, attend_planes, no_state, slot_of, with_sink
 from hocket.kernels.attention import attend_rows_twin, cache_blocks, copy_engine_reads, prefill_tile, shapes_of
 from hocket.kernels.attention_work import AttentionWork, share_target, split_target, tile_sizes
 from hocket.kernels.cache_reading import planes_of
@@ -20,7 +20,7 @@ from hocket.kernels.tiles import Tile
 def _decode(
     q: tensor, keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
     KEYS: constexpr, VALUES: constexpr, SPAN: constexpr, key_blocks: tensor, value_blocks: tensor,
-    table: tensor, splits: tensor, out: tensor, partial: tensor, sums: tensor,
+    table: tensor, splits: tensor, out: tensor, partial: tensor, sums: tensor, sinks: tensor,
     q_stride: tensor, table_stride: tensor, scale: tensor,
     WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, PAGE: constexpr, SM: constexpr,
     BG: constexpr, BD: constexpr, BN: constexpr, WARPS: constexpr, TMA: constexpr, PDL: constexpr,
@@ -60,6 +60,8 @@ def _decode(
                 q + token * q_stride + kv_head * GROUP * D, keys, values, key_scales, value_scales, KEYS, VALUES, SPAN,
                 kv_head, pages, begin, end, length, scale, WINDOW, KV_HEADS, GROUP, D, PAGE, BG, BN, WARPS, SM,
             )  # fmt: skip
+        if sinks is not None:
+            total, top, mass = with_sink(total, top, mass, tl.load(sinks + heads, (g < GROUP) & (part == 0), NO_SCORE))
         mass = tl.maximum(mass, 1e-30)  # a split of a short window may be empty
         total /= mass[:, None]
         if result < 0:
@@ -139,8 +141,9 @@ def quantized_decode_tile(group: int, cache: Cache, itemsize: int, alone: bool, 
 
 
 def decode_attention(
-    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor
-) -> None:
+    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor,
+    sinks: Tensor | None = None,
+) -> None:  # fmt: skip
     """Writes `out` for the tokens of `work.splits`. `q` and `out` are [tokens, heads, size]; the keys are cached."""
     if not len(work.splits):
         return
@@ -163,7 +166,7 @@ def decode_attention(
     block = min(tile.n, page_size)
     _decode[kv_heads, len(work.splits)](
         q, *cache.arguments(), *cache_blocks(cache, block, tma), tokens.page_table, work.splits, out, partial, sums,
-        *shapes, tile.m, tile.k, block, tile.warps if cache.quantized else 1, tma,
+        sinks, *shapes, tile.m, tile.k, block, tile.warps if cache.quantized else 1, tma,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, **launch,
     )  # fmt: skip
     if len(work.merges):
@@ -176,6 +179,7 @@ def decode_attention(
 
 
 def decode_attention_twin(
-    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor
-) -> None:
-    attend_rows_twin(q, cache, tokens, work.splits[work.splits[:, 4] > 0, 1], scale, window, out)
+    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor,
+    sinks: Tensor | None = None,
+) -> None:  # fmt: skip
+    attend_rows_twin(q, cache, tokens, work.splits[work.splits[:, 4] > 0, 1], scale, window, out, sinks)

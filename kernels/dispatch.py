@@ -122,29 +122,36 @@ def dispatch_twin(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: b
 
 @triton.jit
 def _sum_returns(
-    returned: tensor, places: tensor, out: tensor, N: constexpr, LANES: constexpr, BN: constexpr, PDL: constexpr
+    returned: tensor,
+    places: tensor,
+    own: tensor,
+    out: tensor,
+    N: constexpr,
+    LANES: constexpr,
+    BN: constexpr,
+    PDL: constexpr,
 ) -> None:
     """One program: BN channels of one token, summed over the lanes that it went to."""
     token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
     await_inputs(PDL)
-    total = tl.zeros((BN,), tl.float32)
+    total = tl.zeros((BN,), tl.float32) if own is None else tl.load(own + token * N + n, n < N, 0).to(tl.float32)
     for lane in tl.range(LANES, loop_unroll_factor=min(LANES, 8)):
         place = tl.load(places + token * LANES + lane).to(tl.int64)
         total += tl.load(returned + place * N + n, (place >= 0) & (n < N), 0).to(tl.float32)
     tl.store(out + token * N + n, total, n < N)
 
 
-def combine(returned: Tensor, places: Tensor) -> Tensor:
-    """`returned` has a row for each parcel, already weighted by the lane that computed it."""
+def combine(returned: Tensor, places: Tensor, own: Tensor | None = None) -> Tensor:
+    """`returned` has a row for each parcel, already weighted by the lane that computed it. `own` is added."""
     (tokens, lanes), hidden, block = places.shape, returned.shape[1], 1024
     out = returned.new_empty(tokens, hidden)
     _sum_returns[tokens, triton.cdiv(hidden, block)](
-        returned, places, out, hidden, lanes, block, **dependent_launch(out.device)
+        returned, places, own, out, hidden, lanes, block, **dependent_launch(out.device)
     )
     return out
 
 
-def combine_twin(returned: Tensor, places: Tensor) -> Tensor:
+def combine_twin(returned: Tensor, places: Tensor, own: Tensor | None = None) -> Tensor:
     total = returned.new_zeros(len(places), returned.shape[1], dtype=torch.float32)
     total.index_add_(0, (places >= 0).nonzero()[:, 0], returned[places[places >= 0]].float())
-    return total.to(returned.dtype)
+    return (total if own is None else total + own).to(returned.dtype)

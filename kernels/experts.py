@@ -20,7 +20,7 @@ from hocket.kernels.packed_tiles import packed_expert_gemv_tile, packed_grouped_
 from hocket.kernels.preparing import quantize, reorder
 from hocket.kernels.products import prefetch, store_product, tile_product, vector_product, weight_rows
 from hocket.kernels.rounding import Rounded, room_to_round
-from hocket.kernels.routing import Groups, Routes, group, group_twin, pairs_of, route, route_twin
+from hocket.kernels.routing import PLAIN, Choice, Groups, Routes, group, group_twin, pairs_of, route, route_twin
 from hocket.kernels.tiles import Tile
 
 Bank = list[Weight]  # Runs of experts that are held alike. Unless a checkpoint mixes formats, there is one.
@@ -36,6 +36,9 @@ class Experts(NamedTuple):
     gate: str
     scale: float = 1.0
     load: Tensor | None = None  # [all experts] int64: how many tokens were routed to each
+    choice: Choice = PLAIN
+    gate_up_bias: Tensor | None = None  # [held, 2 * inner]
+    down_bias: Tensor | None = None  # [held, hidden]
 
     @property
     def held(self) -> int:
@@ -48,12 +51,12 @@ class Experts(NamedTuple):
         return weight if able and isinstance(weight := self.gate_up[0], Packed) else None
 
     def routes(self, logits: Tensor, rows: Tensor, kernel: Callable[..., Routes] = route) -> Routes:
-        return kernel(logits, rows, self.top_k, self.normalize, self.routed, self.load)
+        return kernel(logits, rows, self.top_k, self.normalize, self.routed, self.load, self.choice)
 
 
 @triton.jit
 def _gate_up_gemv(
-    x: tensor, experts: tensor, norm: tensor, out: tensor, eps: tensor,
+    x: tensor, experts: tensor, bias: tensor, norm: tensor, out: tensor, eps: tensor,
     N: constexpr, K: constexpr, TOP_K: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr,
     weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
@@ -71,12 +74,14 @@ def _gate_up_gemv(
                 token + tl.arange(0, 1), weight, scales, zeros, gains, rows[None, :], norm, eps,
                 K, BK, CODE, GROUP, SPAN, SM, False,
             )  # fmt: skip
+        if bias is not None:
+            product += tl.load(bias + rows).to(tl.float32)[None, :]
         store_product(product, out + pair * N, True, block, 1.0, N, GATE, False)
 
 
 @triton.jit
 def _down_gemv(
-    x: tensor, experts: tensor, shares: tensor, out: tensor, scale: tensor, N: constexpr, K: constexpr,
+    x: tensor, experts: tensor, shares: tensor, bias: tensor, out: tensor, scale: tensor, N: constexpr, K: constexpr,
     TOP_K: constexpr, BT: constexpr, BN: constexpr, BK: constexpr, ADD: constexpr,
     weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
@@ -103,6 +108,10 @@ def _down_gemv(
             K, BK, CODE, GROUP, SPAN, SM, False,
         )  # fmt: skip
         product = tl.sum(tl.where(expert[:, None] >= 0, each * share[:, None], 0), 0)[None, :]
+    if bias is not None:
+        chosen = tl.reshape(expert, (BT, 1))
+        biases = tl.load(bias + chosen * N + weight_rows(block, N, BN, None)[None, :], chosen >= 0, 0).to(tl.float32)
+        product += tl.sum(biases * tl.reshape(share, (BT, 1)), 0)[None, :]
     store_product(product, out + token * N, True, block, scale, N, None, ADD)
 
 
@@ -132,21 +141,21 @@ def follow_each_route(
     middle, out = x.new_empty(tokens * top_k, inner), torch.empty_like(x) if add_to is None else add_to
     tile, (gain, eps) = gemv_tile(gate_up, True), norm or (None, 0.0)
     _gate_up_gemv[tile.blocks(2 * inner), tokens * top_k](
-        x, routes.experts, gain, middle, eps, inner, hidden, top_k, tile.n, tile.k, layer.gate,
+        x, routes.experts, layer.gate_up_bias, gain, middle, eps, inner, hidden, top_k, tile.n, tile.k, layer.gate,
         num_warps=tile.warps, **weight_arguments(gate_up), **dependent_launch(x.device),
     )  # fmt: skip
     tile = gemv_tile(down, False)
     _down_gemv[tile.blocks(hidden), tokens](
-        middle, *routes, out, layer.scale, hidden, inner,
+        middle, *routes, layer.down_bias, out, layer.scale, hidden, inner,
         top_k, triton.next_power_of_2(top_k), tile.n, tile.k, add_to is not None,
         num_warps=tile.warps, **weight_arguments(down), **dependent_launch(x.device),
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["tokens", "room"], do_not_specialize_on_alignment=["pairs", "counts"])
+@triton.jit(do_not_specialize=["tokens", "room"], do_not_specialize_on_alignment=["pairs", "counts", "bias"])
 def _grouped_gemm(
-    x: tensor, x_scales: tensor, room: tensor, pairs: tensor, counts: tensor, out: tensor, tokens: tensor,
+    x: tensor, x_scales: tensor, room: tensor, pairs: tensor, counts: tensor, bias: tensor, out: tensor, tokens: tensor,
     N: constexpr, K: constexpr, E: constexpr, PAIRS_PER_INPUT: constexpr, STRIDE: constexpr,
     TOP_K: constexpr, BT: constexpr, ROUTE_STRIDE: constexpr,
     BE: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, STAGES: constexpr, GATE: constexpr,
@@ -193,6 +202,8 @@ def _grouped_gemm(
                 x, x_scales, room, inputs, weight, scales, zeros, gains, rows, 0,
                 K, K, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
             )  # fmt: skip
+        if bias is not None:
+            product += tl.load(bias + rows).to(tl.float32)[None, :]
         store_product(product, out + pair[:, None] * N, live[:, None], block, 1.0, N, GATE, False)
 
 
@@ -225,8 +236,8 @@ def grouped_tile(load: float, gated: bool, itemsize: int, chip: Chip) -> Tile:
 
 
 def _multiply_groups(
-    x: Tensor, bank: Bank, layer: Experts, routes: Routes, groups: Groups | None, gate: str | None,
-    rounded: Rounded | None = None,
+    x: Tensor, bank: Bank, bias: Tensor | None, layer: Experts, routes: Routes, groups: Groups | None,
+    gate: str | None, rounded: Rounded | None = None,
 ) -> Tensor:  # fmt: skip
     pairs, rows, chip, first = routes.experts.numel(), bank[0].shape[1], chip_of(x.device), 0
     load, out = pairs / layer.router.outputs, x.new_empty(pairs, rows // 2 if gate else rows)
@@ -240,7 +251,8 @@ def _multiply_groups(
         most_tiles = min(pairs, pairs // tile.m + held) if groups else held
         mine = (part[first:] if first else part for part in groups) if groups else (routes.experts, None)
         _grouped_gemm[(most_tiles * tile.blocks(rows),)](
-            read, scales, len(read), *mine, out, len(routes.experts), out.shape[1], depth_of(weight), held,
+            read, scales, len(read), *mine, None if bias is None else bias[first:], out,
+            len(routes.experts), out.shape[1], depth_of(weight), held,
             pairs // len(inputs), read.stride(0), layer.top_k, triton.next_power_of_2(layer.top_k),
             routes.experts.stride(0), triton.next_power_of_2(held), tile.m, tile.n, tile.k, tile.stages, gate,
             tile.ahead, 3 * chip.multiprocessors,
@@ -270,12 +282,13 @@ def follow_grouped_routes(
     groups = None if one_tile else group(routes.experts, layer.held)
     multiply = functools.partial(_multiply_groups, layer=layer, routes=routes, groups=groups)
     if eight_bits and (weight := layer.eight_bit_weight):  # The gate runs in the pass that rounds its result.
-        middle = multiply(x, layer.gate_up, gate=None, rounded=quantize(x, weight, rounded))
+        middle = multiply(x, layer.gate_up, layer.gate_up_bias, gate=None, rounded=quantize(x, weight, rounded))
         (down,) = layer.down
         assert isinstance(down, Packed)
-        results = multiply(middle, layer.down, gate=None, rounded=quantize(middle, down, layer.gate))
+        results = multiply(middle, layer.down, layer.down_bias, gate=None, rounded=quantize(middle, down, layer.gate))
     else:
-        results = multiply(multiply(x, layer.gate_up, gate=layer.gate), layer.down, gate=None)
+        middle = multiply(x, layer.gate_up, layer.gate_up_bias, gate=layer.gate)
+        results = multiply(middle, layer.down, layer.down_bias, gate=None)
     out, (tokens, hidden), block = x.new_empty(x.shape) if add_to is None else add_to, x.shape, 1024
     _combine[tokens, triton.cdiv(hidden, block)](
         results, *routes, out, layer.scale, hidden, layer.top_k, routes.experts.stride(0), block, add_to is not None,
@@ -302,15 +315,20 @@ def follow_grouped_routes_twin(
     for expert, count in enumerate(groups.counts.tolist()):
         if count:
             pairs = groups.pairs[expert, :count].long()
-            middle = multiply(x[pairs // layer.top_k], Linear(_expert(layer.gate_up, expert), gate=layer.gate))
-            result = multiply(middle, Linear(_expert(layer.down, expert), scale=layer.scale, float32=True))
+            middle = multiply(
+                x[pairs // layer.top_k], Linear(*_expert(layer.gate_up, layer.gate_up_bias, expert), layer.gate)
+            )
+            result = multiply(
+                middle, Linear(*_expert(layer.down, layer.down_bias, expert), scale=layer.scale, float32=True)
+            )
             total.index_add_(0, pairs // layer.top_k, result * routes.weights.flatten()[pairs, None])
     return total.to(x.dtype) if add_to is None else add_to.add_(total)
 
 
-def _expert(bank: Bank, index: int) -> Weight:
+def _expert(bank: Bank, biases: Tensor | None, index: int) -> tuple[Weight, Tensor | None]:
+    bias = None if biases is None else biases[index]
     for run in bank:
         if index < len(run):
             break
         index -= len(run)
-    return run[index]
+    return run[index], bias

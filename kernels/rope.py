@@ -15,7 +15,9 @@ from hocket.kernels.paging import Cache, Tokens
 
 
 class Rope(NamedTuple):
-    angles: Tensor  # [positions, head size] float32: cosines, then sines. Channel i turns with i + head size / 2
+    angles: (
+        Tensor  # [positions, size] float32: cosines, then sines. Of a head's first `size`, i turns with i + size / 2
+    )
     norm: Norm | None = None  # weight [2, head size]: for queries, and for keys
 
 
@@ -25,18 +27,27 @@ def _rope_and_store(
     key_scales: tensor, value_scales: tensor, KEYS: constexpr, VALUES: constexpr, SPAN: constexpr,
     rows: tensor, positions: tensor, table: tensor, table_stride: tensor, eps: tensor,
     HEADS: constexpr, KV_HEADS: constexpr, D: constexpr, PAGE: constexpr, BH: constexpr, BD: constexpr,
-    SM: constexpr, PDL: constexpr,
+    PAIRS: constexpr, STRIDE: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: BH heads of one token, be they queries, keys or values."""
+    """One program: BH heads of one token, be they queries, keys or values.
+
+    Where only some channels turn, queries and keys leave in the order of `turned`, which changes no score.
+    """
     HALF: constexpr = D // 2
     token = tl.program_id(0).to(tl.int64)
     head, d = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, BD)[None, :]
     row, position = tl.load(rows + token), tl.load(positions + token)
     live = (row >= 0) & (head < HEADS + 2 * KV_HEADS) & (d < HALF)
     page = tl.load(table + row * table_stride + position // PAGE, row >= 0, 0).to(tl.int64)
-    cos = tl.load(angles + position * D + d, d < HALF, 0)
-    sin = tl.load(angles + position * D + HALF + d, d < HALF, 0)
+    cos = tl.load(angles + position * (2 * PAIRS) + d, d < PAIRS, 1)
+    sin = tl.load(angles + position * (2 * PAIRS) + PAIRS + d, d < PAIRS, 0)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    first, second = d, d + HALF
+    if PAIRS < HALF:
+        first, second = (
+            d + tl.where(is_value | (d < PAIRS), 0, PAIRS),
+            d + tl.where(is_value | (d >= PAIRS), HALF, PAIRS),
+        )
     is_key, kv_head = ~is_query & ~is_value, (head - HEADS) % KV_HEADS
     if frame is not None:
         means = frame + kv_head * D + d
@@ -44,12 +55,13 @@ def _rope_and_store(
         mean_a, mean_b = tl.load(means, is_key, 0), tl.load(means + HALF, is_key, 0)
         mirror_a, mirror_b = tl.load(mirrors), tl.load(mirrors + HALF)
     if norm is not None:
-        gains = norm + tl.where(is_query, 0, D) + d
-        gain_a, gain_b = tl.load(gains, d < HALF, 0).to(tl.float32), tl.load(gains + HALF, d < HALF, 0).to(tl.float32)
+        gains = norm + tl.where(is_query, 0, D)
+        gain_a = tl.load(gains + first, d < HALF, 0).to(tl.float32)
+        gain_b = tl.load(gains + second, d < HALF, 0).to(tl.float32)
     await_inputs(PDL)
 
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * D + d
-    raw_a, raw_b = tl.load(source, live, 0), tl.load(source + HALF, live, 0)
+    source = qkv + token * STRIDE + head * D
+    raw_a, raw_b = tl.load(source + first, live, 0), tl.load(source + second, live, 0)
     a, b = raw_a.to(tl.float32), raw_b.to(tl.float32)
     if norm is not None:
         inverse = tl.rsqrt(tl.sum(a * a + b * b, 1)[:, None] / D + eps)
@@ -59,8 +71,10 @@ def _rope_and_store(
     slots, held = (page * KV_HEADS + kv_head) * PAGE + position % PAGE, (row >= 0) & (head < HEADS + 2 * KV_HEADS)
     if frame is not None:
         a, b = rotate(a - mean_a, b - mean_b, mirror_a, mirror_b)
-    tl.store(source, a, live & is_query)
-    tl.store(source + HALF, b, live & is_query)
+    if PAIRS < HALF:
+        tl.debug_barrier()  # Threads write where others have read.
+    tl.store(source + d, a, live & is_query)
+    tl.store(source + HALF + d, b, live & is_query)
     if (tl.program_id(1) + 1) * BH > HEADS:
         store_heads(a, b, keys, key_scales, slots, held & is_key, D, KEYS, SPAN, SM)
         a, b = raw_a.to(tl.float32), raw_b.to(tl.float32)
@@ -74,7 +88,8 @@ def rope_and_store(qkv: Tensor, rope: Rope, cache: Cache, tokens: Tokens) -> Ten
     heads, (gains, eps) = all_heads - 2 * kv_heads, rope.norm or (None, 0.0)
     _rope_and_store[len(qkv), triton.cdiv(all_heads, block)](
         qkv, rope.angles, gains, cache.frame, *cache.arguments(), *tokens, tokens.page_table.stride(0), eps,
-        heads, kv_heads, size, page_size, block, triton.next_power_of_2(size // 2), chip_of(qkv.device).capability,
+        heads, kv_heads, size, page_size, block, triton.next_power_of_2(size // 2),
+        rope.angles.shape[1] // 2, qkv.stride(0), chip_of(qkv.device).capability,
         enable_fp_fusion=not cache.quantized, **dependent_launch(qkv.device),
     )  # fmt: skip
     return qkv.view(len(qkv), all_heads, size)[:, :heads]
@@ -91,8 +106,9 @@ def normalized_heads(qkv: Tensor, rope: Rope, cache: Cache) -> tuple[Tensor, Ten
 
 
 def turned(x: Tensor, angles: Tensor) -> Tensor:
-    (a, b), (cos, sin) = x.chunk(2, -1), angles.chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    (cos, sin), still = angles.chunk(2, -1), (x.shape[-1] - angles.shape[-1]) // 2
+    a, b, rest_a, rest_b = x.split([cos.shape[-1]] * 2 + [still] * 2, -1)
+    return torch.cat([a * cos - b * sin, rest_a, b * cos + a * sin, rest_b], -1)
 
 
 def rope_and_store_twin(qkv: Tensor, rope: Rope, cache: Cache, tokens: Tokens) -> Tensor:

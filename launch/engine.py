@@ -59,6 +59,10 @@ def _announce(frontend: Frontend) -> None:
     ranks = f"{len(ready.workers)} ranks" if len(ready.workers) > 1 else "1 rank"
     ranks = f"{options.replicas} replicas of {ranks}" if options.replicas > 1 else ranks
     log.info("%s: %s on %s, %s, %d tokens of cache", options.model, ranks, first.device, plan.dtype, plan.cache_tokens)
+    if left_out := frontend.checkpoint.left_out:
+        log.warning("Only the text model is loaded, without the checkpoint's %s.", " and ".join(left_out))
+    if plan.rows < min(options.max_num_seqs, options.max_num_batched_tokens):
+        log.warning("The memory holds the states of only %d requests at once.", plan.rows)
     if len(nodes := dict.fromkeys(worker.node for worker in ready.workers)) > 1:
         for node in nodes:
             log.info("Ranks on node %s: %s", node, ", ".join(str(w.rank) for w in ready.workers if w.node == node))

@@ -73,6 +73,6 @@ def _load_head(run: Run, device: torch.device, dtype: torch.dtype) -> Tensor:
     options, shape = run.options, run.checkpoint.shape
     shard = dataclasses.replace(shard_model(shape, Grid())[0], layers=range(0), first=False)
     dummy = options.load_format == "dummy"
-    source = RandomSource() if dummy else SafetensorsSource(fetch_weights(options.model, run.checkpoint.folder))
+    source = RandomSource() if dummy else SafetensorsSource(fetch_weights(options.model, run.checkpoint.folder), shape)
     head = Decoder(Weights(source, device, dtype), shape, shard, 0).head
     return dense_weight(head.weight, dtype)[: shape.vocabulary].contiguous()

@@ -145,9 +145,11 @@ def _describe(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> di
         "max_model_len": plan.max_model_len,
         "cache_tokens": plan.cache_tokens,
         "cache_formats": [
-            msgspec.to_builtins(held) | {"layers": [i for i, each in enumerate(plan.cache.formats) if each == held]}
-            for held in dict.fromkeys(plan.cache.formats)
+            msgspec.to_builtins(held) | {"layers": [i for i, each in plan.cache.formats.items() if each == held]}
+            for held in dict.fromkeys(plan.cache.formats.values())
         ],
+        "max_num_seqs": plan.rows,
+        "state_snapshots": plan.snapshots,
         "host_cache_tokens": plan.host_tokens,
         "overlap_tokens": plan.overlap_tokens,
         "padded_tokens": plan.padded_tokens if traffic.exchanges(shape, options) else None,

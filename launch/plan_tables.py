@@ -7,7 +7,7 @@ from typing import Any
 from hocket.launch.tables import print_table
 from hocket.runtime.planning.hardware import GIB
 
-SPLITS = ("layers", "heads", "kv_heads", "inner", "vocabulary", "experts", "expert_inner")
+SPLITS = ("layers", "heads", "kv_heads", "inner", "vocabulary", "experts", "expert_inner", "shared_inner", "key_heads")
 MEMORY = ("weights", "cache", "rows", "activations", "graphs", "libraries")
 _MOST_ROWS = 8
 
@@ -29,6 +29,9 @@ def print_plan(plan: dict[str, Any]) -> None:
             groups = f", in groups of {held['group']}" * ("int" in keys + values)
             keys = "rotated " * held["rotated"] + keys
             print(f"In {len(held['layers'])} of its layers: {keys} keys and {values} values{groups}.")
+    if plan["state_snapshots"]:
+        requests, prefixes = plan["max_num_seqs"], plan["state_snapshots"]
+        print(f"Recurrent layers hold the states of {requests} requests and {prefixes} prefixes{lanes}.")
     if plan["host_cache_tokens"]:
         print(f"Host memory holds {plan['host_cache_tokens']:,} tokens of evicted prefixes{lanes}.")
     if plan["overlap_tokens"]:

@@ -33,14 +33,17 @@ def calibration_step(vocabulary: int, plan: Plan) -> StepPlan:
 
 def measuring(model: Decoder, rope_and_store: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """That kernel, for the calibration step: it first sets the layer's frame."""
-    angles = rope_angles(model.shape, min(POSITIONS, model.shape.max_positions), model.device).mean(0)
+    positions = min(POSITIONS, model.shape.max_positions)
+    means = {id(table): rope_angles(rope, positions, model.device).mean(0) for rope, table in model.angles.items()}
 
     def measure(qkv: Tensor, rope: Rope, cache: Cache, tokens: Tokens) -> Tensor:
         assert cache.frame is not None
         later = qkv[len(qkv) > 1 :]  # The first token is unlike any other.
-        query, key = (turned(x.mean(0), angles) for x in normalized_heads(later, rope, cache)[:2])
+        query, key = (turned(x.mean(0), means[id(rope.angles)]) for x in normalized_heads(later, rope, cache)[:2])
         mirror = F.normalize(query.unflatten(0, (len(key), -1)).mean(1))
         mirror[:, 0] += torch.where(mirror[:, 0] < 0, -1, 1)
+        if model.shape.sinks:  # Taking away a mean shifts a query's scores, and would not shift its sink.
+            key.zero_()
         cache.frame.copy_(torch.stack([key, F.normalize(mirror)]))
         return rope_and_store(qkv, rope, cache, tokens)
 

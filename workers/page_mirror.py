@@ -37,7 +37,7 @@ class PageMirror:
 def mirror_for(model: Decoder, plan: Plan) -> PageMirror:
     """A share is bound by arithmetic, so it takes more requests to repay one where each would read fewer bytes."""
     size, itemsize, kv_heads = model.shape.head_size, model.dtype.itemsize, len(model.shard.kv_heads)
-    cost = 1.5 * itemsize / plan.cache.number_bytes(size, itemsize)
+    cost = 1.5 * itemsize / plan.cache.number_bytes((size, size), itemsize)
     programs, queries = share_target(kv_heads, chip_of(model.device)), tile_sizes(size, itemsize)[1]
     pages = SharedPages(len(model.shard.heads) // kv_heads, queries, programs, plan.cache.page_size, cost)
     return PageMirror(pages, plan.rows, plan.max_model_len)

@@ -11,6 +11,7 @@ from torch import Tensor
 from hocket.comm.links import Links
 from hocket.kernels.attention_work import split_target, tile_sizes
 from hocket.kernels.chip import chip_of
+from hocket.kernels.latent import latent_split_target, latent_tile_sizes
 from hocket.kernels.linear import STREAMED_SIZES
 from hocket.kernels.paging import Tokens
 from hocket.kernels.precompile import compile_variants, missing_variants
@@ -30,6 +31,7 @@ from hocket.workers.pipeline import Pipeline
 from hocket.workers.results import PendingResult, PendingScores, download
 from hocket.workers.rows import Rows
 from hocket.workers.staging import upload
+from hocket.workers.states import States
 from hocket.workers.step import Step, halves_for, kernels_for
 
 
@@ -45,6 +47,9 @@ class Runner:
         )
         target = split_target(len(self._shard.kv_heads), chip_of(self._device))
         tile = tile_sizes(shape.head_size, model.dtype.itemsize)
+        if shape.latent:
+            target = latent_split_target(len(self._shard.heads), chip_of(self._device))
+            tile = latent_tile_sizes(model.dtype.itemsize)
         sharing = mirror_for(model, plan) if plan.shares_pages else None
         self._batcher = Batcher(plan.rows, plan.step_tokens, target, tile, self._device, plan.graph_tokens, sharing)
         self._pipeline = Pipeline(links, options.most_steps_in_flight)
@@ -56,11 +61,12 @@ class Runner:
         self._graphs: Graphs | None = None
         self._host: HostCache | None = None
         self.cache = allocate_cache(model, plan.cache, 1)
+        self.states = States(model, plan.rows + plan.snapshots)
 
     def allocate_cache(self, pages: int) -> None:
         plan = self._plan
         self.cache = allocate_cache(self._model, plan.cache, pages)
-        if copy_pages := kernels_for(plan, 1).copy_pages:
+        if (copy_pages := kernels_for(plan, 1).copy_pages) and self.cache.tensors:
             self._host = HostCache(self.cache.tensors, plan.host_pages, copy_pages)
 
     def calibrate(self) -> None:
@@ -84,7 +90,9 @@ class Runner:
         if graphs and layout in self._batcher.sharing_layouts and layout not in graphs:  # Many loads never need these.
             graphs.capture(layout, functools.partial(self._forward, layout))
         self._pipeline.receive_states(self._incoming[: layout.tokens])
+        self.states.copy(plan.restores)
         hidden = graphs.replay(layout) if graphs and layout in graphs else self._forward(layout)
+        self.states.copy(plan.saves)
         if self._shard.last:
             return self._draw(plan, hidden)
         self._pipeline.send_states(hidden)
@@ -131,12 +139,12 @@ class Runner:
         plan, batch, count = self._plan, self._batcher.views(layout), layout.tokens
         self._batcher.write_new_pages(self._rows.page_tables, layout)
         tokens = [Tokens(batch.rows, batch.positions, table) for table in self._rows.page_tables.unbind(1)]
-        layers, kernels = zip(self.cache.layers, self._shard.layers, strict=True), kernels_for(plan, count)
+        held, kernels = self.cache.layers | self.states.layers, kernels_for(plan, count)
         step = Step(
             ids=self._rows.sampling.ids,
             tokens=tokens[0],
             work=batch.work,
-            caches=[(cache, tokens[plan.cache.tables[layer]]) for cache, layer in layers],
+            caches=[(held[layer], tokens[plan.cache.tables.get(layer, 0)]) for layer in self._shard.layers],
             kernels=kernels._replace(rope=measuring(self._model, kernels.rope)) if calibrating else kernels,
             links=self._links,
             halves=halves_for(plan, count),

@@ -1,7 +1,7 @@
 """What a forward pass is given: the step's tokens, and how the plan says to run a step of that size."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from hocket.comm.links import Links
 from hocket.comm.reductions import REDUCTIONS, Finish
 from hocket.kernels.attention_work import AttentionWork
+from hocket.kernels.delta_net import State
 from hocket.kernels.dispatch import Shipment
 from hocket.kernels.experts import Experts
 from hocket.kernels.linear import Linear, Stack, gemv
@@ -21,15 +22,22 @@ from hocket.runtime.planning.planner import Plan
 OPERATIONS: dict[str, Callable[..., Any]] = KERNELS | REDUCTIONS
 
 
+def _unplanned(*_: object) -> NoReturn:
+    raise AssertionError("The plan names no kernel for this role.")
+
+
 class Kernels(NamedTuple):
     embed: Callable[..., Tensor]
     norm: Callable[..., Tensor]
     dense: Callable[..., Tensor]
     head: Callable[..., Tensor]
-    rope: Callable[..., Tensor]
-    prefill_attention: Callable[..., None]
-    decode_attention: Callable[..., None]
     sample: Callable[..., None]
+    rope: Callable[..., Tensor] = _unplanned
+    prefill_attention: Callable[..., None] = _unplanned
+    decode_attention: Callable[..., None] = _unplanned
+    latent_attention: Callable[..., Tensor] = _unplanned
+    delta_net: Callable[..., Tensor] = _unplanned
+    sigmoid_gate: Callable[..., Tensor] = _unplanned
     experts: Callable[..., Tensor] | None = None
     all_reduce: Callable[..., Finish] | None = None
     dispatch: Callable[..., Shipment] | None = None
@@ -81,7 +89,7 @@ class Step(NamedTuple):
     ids: Tensor  # [rows, positions]
     tokens: Tokens
     work: AttentionWork
-    caches: list[tuple[Cache, Tokens]]  # for each layer, with its own page table
+    caches: list[tuple[Cache | State, Tokens]]  # for each layer, with its own page table
     kernels: Kernels
     links: Links
     halves: tuple[slice, ...]  # of its tokens: one, or two that take turns

@@ -1,5 +1,6 @@
 """Makes a rank's tensors from slices of the checkpoint's, reading nothing else."""
 
+import functools
 import math
 import zlib
 from collections.abc import Callable
@@ -12,6 +13,9 @@ from torch import Tensor
 
 from hocket.kernels.packed import Weight
 from hocket.runtime.errors import ConfigError
+from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.tensor_names import other_part, own_name
+from hocket.workers.formats.interleaved import with_plain_experts
 from hocket.workers.formats.table import CACHE_SCALES
 from hocket.workers.staging import Conveyor
 
@@ -33,14 +37,19 @@ class Part(NamedTuple):
 class SafetensorsSource:
     """The files are mapped, not loaded, so the host never holds a copy of the model."""
 
-    def __init__(self, paths: list[Path]) -> None:
-        self._files: dict[str, Any] = {}
+    def __init__(self, paths: list[Path], shape: ModelShape | None = None) -> None:
+        """With a shape, it has only the text model's tensors, each named and laid out as the layers ask for it."""
+        self._files: dict[str, Callable[[], Any]] = {}
         for path in paths:
             try:
                 file = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
                 raise ConfigError(f"{path} is truncated or damaged ({error}). Download it again.") from None
-            self._files.update(dict.fromkeys(file.keys(), file))
+            for name in file.keys():  # noqa: SIM118 (It is no dict.)
+                if not (shape and other_part(own_name(name), shape)):
+                    self._files[own_name(name)] = functools.partial(file.get_slice, name)
+        if shape and shape.experts and shape.experts.interleaved:
+            self._files = with_plain_experts(self._files)
         self._unread = set(self._files)
         self._conveyor: Conveyor | None = None
 
@@ -56,7 +65,7 @@ class SafetensorsSource:
         if name not in self._files:
             raise ConfigError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
         self._unread.discard(name)
-        return self._files[name].get_slice(name)
+        return self._files[name]()
 
     def module(self, part: Part) -> "StoredModule":
         return StoredModule(self, part)
@@ -71,7 +80,7 @@ class SafetensorsSource:
             raise ConfigError(f"{part.name} is stored as {stored.get_dtype()}, and config.json does not say how.")
         if not out.is_meta and part.size:
             values = stored[tuple(slice(cut.start, cut.stop) for cut in part.ranges) or slice(None)]
-            if out.is_cuda:
+            if out.is_cuda and len(part.shape) > 1:
                 self._conveyor = self._conveyor or Conveyor(out.dtype)
                 self._conveyor.move(values, out.view(values.shape))
             else:
@@ -120,7 +129,7 @@ class RandomSource:
         return True
 
     def fill(self, part: Part, out: Tensor) -> None:
-        if len(part.shape) == 1:
+        if len(part.shape) == 1 or part.name.endswith("bias"):
             out.fill_(0 if part.name.endswith("bias") else 1)
         else:
             generator = torch.Generator(out.device).manual_seed(zlib.crc32(repr(part).encode()))
@@ -141,9 +150,9 @@ class Weights:
         self.bytes = 0  # made so far
         self._progress = progress
 
-    def tensor(self, shape: tuple[int, ...], *parts: Part) -> Tensor:
-        """The parts end to end, and then zeros."""
-        out, at = torch.empty(math.prod(shape), device=self.device, dtype=self.dtype), 0
+    def tensor(self, shape: tuple[int, ...], *parts: Part, float32: bool = False) -> Tensor:
+        """The parts end to end, and then zeros. Only vectors may be wider than the model's dtype."""
+        out, at = torch.empty(math.prod(shape), device=self.device, dtype=torch.float32 if float32 else self.dtype), 0
         for part in parts:
             self.source.fill(part, out[at : at + part.size])
             at += part.size

@@ -88,7 +88,7 @@ def _start(member: Member) -> tuple[Decoder, Runner]:
         member.channel.send(Loaded(spare // memory.token, weight_bytes))
 
         runner.allocate_cache(member.channel.receive().pages)
-        if plan.cache.formats[0].rotated:
+        if plan.cache.rotated:
             member.barrier()
             runner.calibrate()
         progress = functools.partial(member.progress, "Capturing graphs")
@@ -106,7 +106,7 @@ def _load_model(member: Member, plan: Plan) -> tuple[Decoder, int]:
     options, shape, dtype = member.deployment.options, member.deployment.shape, getattr(torch, plan.dtype)
     source: RandomSource | SafetensorsSource = RandomSource()
     if options.load_format != "dummy":
-        source = SafetensorsSource(fetch_weights(options.model, Path(member.deployment.folder)))
+        source = SafetensorsSource(fetch_weights(options.model, Path(member.deployment.folder)), shape)
         # A dry run checks every name and shape before any time goes into reading.
         Decoder(Weights(source, torch.device("meta"), dtype), shape, shard_model(shape, Grid())[0], 0)
         source.check_all_used()

@@ -13,7 +13,7 @@ from hocket.runtime.engine.crew import FRONTEND, Crew
 from hocket.runtime.engine.worker_messages import Deployment, Measured
 from hocket.runtime.errors import ConfigError, EngineError
 from hocket.runtime.model.config_file import ConfigFile
-from hocket.runtime.model.families import qwen3_moe
+from hocket.runtime.model.families.qwen import qwen3_moe
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.options import MOST_RANKS, parse_options
 from hocket.runtime.planning.planner import choose_dtype

@@ -49,7 +49,7 @@ def _random_cache(held: CacheFormat, pages: int) -> Cache:
 
 
 def _attention(requests: int, new: int, context: int, held: CacheFormat) -> Case:
-    page, cached = EngineOptions.page_size, requests * context * KV_HEADS * held.head_bytes(SIZE, 2)
+    page, cached = EngineOptions.page_size, requests * context * KV_HEADS * held.head_bytes((SIZE, SIZE), 2)
     pages, copies = requests * context // page, min(16, max(1, 2**29 // cached))
     caches = [_random_cache(held, pages) for _ in range(copies)]
     batcher = Batcher(requests, requests * new, split_target(KV_HEADS, chip_of(DEVICE)), tile_sizes(SIZE, 2), DEVICE)

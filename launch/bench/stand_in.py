@@ -16,7 +16,7 @@ from hocket.launch.serve import serve
 from hocket.runtime.engine.worker_messages import Allocated, Loaded, Ping, Pong, StepPlan, StepResult
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.model.config_file import ConfigFile
-from hocket.runtime.model.families import llama
+from hocket.runtime.model.families.llama import llama
 from hocket.runtime.options import EngineOptions, ServerOptions
 
 if TYPE_CHECKING:

@@ -78,6 +78,7 @@ def _start(crew: Crew) -> Lanes:
             options.enable_prefix_caching,
             plan.cache.windows,
             plan.host_pages,
+            plan.snapshots,
         )
         for _ in range(options.grid.lanes)
     ]

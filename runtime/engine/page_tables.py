@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hocket.runtime.engine.page_pool import PagePool, extend_hashes
-from hocket.runtime.engine.worker_messages import Copies
+from hocket.runtime.engine.snapshots import Snapshots
+from hocket.runtime.engine.worker_messages import Copies, StepPlan
 from hocket.runtime.model.cache_layout import window_pages
 
 COPIED_TOKENS = 1024  # to or from the host beside one step, which takes about as long as a step of decoding
@@ -19,12 +20,20 @@ class Pages:
     tables: list[list[int]] = field(default_factory=list)
     firsts: list[int] = field(default_factory=list)  # in each table, the first place whose page is still held
     published: int = 0  # places
+    fork: int = 0  # the places that it could have skipped, were there a snapshot for them
 
 
 class PageTables:
     def __init__(
-        self, pool: PagePool, page_size: int, step_tokens: int, windows: Sequence[int | None], prefix_caching: bool
+        self,
+        pool: PagePool,
+        page_size: int,
+        step_tokens: int,
+        windows: Sequence[int | None],
+        prefix_caching: bool,
+        snapshots: Snapshots | None = None,
     ) -> None:
+        self._snapshots = snapshots
         self._pool, self._size, self._step_tokens, self._caching = pool, page_size, step_tokens, prefix_caching
         self._windows, self._spans = windows, [window_pages(window, step_tokens, page_size) for window in windows]
         self.slide = any(windows)
@@ -36,7 +45,7 @@ class PageTables:
 
     def find(self, pages: Pages, tokens: int) -> int:
         """After how many places, within the first `tokens`, every table has all that the next token will see."""
-        found, runs = 0, [0] * len(self._windows)
+        found, pages.fork, runs = 0, 0, [0] * len(self._windows)
         for place in range(1, tokens // self._size + 1 if self._caching else 0):
             enough = True
             for table, window in enumerate(self._windows):
@@ -45,8 +54,25 @@ class PageTables:
                     if window is None:
                         return found
                     enough = False
-            found = place if enough else found
+            if enough:
+                pages.fork = place
+                found = place if self._snapshots is None or pages.hashes[place - 1] in self._snapshots else found
         return found
+
+    def restore_state(self, pages: Pages, found: int, row: int, plan: StepPlan) -> None:
+        if self._snapshots is not None and found:
+            self._snapshots.restore(pages.hashes[found - 1], row, plan)
+
+    def stop_for_snapshot(self, pages: Pages, row: int, start: int, stop: int, length: int) -> int:
+        """Where a chunk ends. A state is kept where the request leaves a known prefix, and at its last whole page."""
+        if self._snapshots is not None and length == len(pages.token_ids):
+            for place in pages.fork, (length - 1) // self._size:
+                if start < place * self._size <= stop:
+                    self._snapshots.want(
+                        extend_hashes(pages.hashes, pages.token_ids, self._size, place)[place - 1], row
+                    )
+                    return place * self._size
+        return stop
 
     def fits(self, pages: Pages, found: int, length: int) -> bool:
         return self._pool.fits(

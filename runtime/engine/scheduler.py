@@ -13,6 +13,7 @@ from typing import NamedTuple
 from hocket.runtime.engine.frontend_messages import NewRequest, Outputs, Stats
 from hocket.runtime.engine.page_pool import PagePool
 from hocket.runtime.engine.page_tables import Pages, PageTables
+from hocket.runtime.engine.snapshots import Snapshots
 from hocket.runtime.engine.worker_messages import NewRow, PromptSpan, Sampling, StepPlan, StepResult
 
 
@@ -64,10 +65,12 @@ class Scheduler:
         prefix_caching: bool,
         windows: Sequence[int | None] = (None,),
         host_pages: int = 0,
+        snapshots: int = 0,
     ) -> None:
         """A step must have a token for every row. A request has a page table for each of `windows`."""
         self._pool, self._page_size, self._step_tokens = PagePool(pages, host_pages), page_size, step_tokens
-        self._tables = PageTables(self._pool, page_size, step_tokens, windows, prefix_caching)
+        self._snapshots = Snapshots(range(rows, rows + snapshots)) if snapshots else None
+        self._tables = PageTables(self._pool, page_size, step_tokens, windows, prefix_caching, self._snapshots)
         self._free_rows = list(range(rows - 1, -1, -1))
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
@@ -124,6 +127,8 @@ class Scheduler:
         if not plan.rows:
             return None
         plan.copies = self._tables.take_copies(plan.counts)
+        if self._snapshots:
+            self._snapshots.save(plan)
         if turn:
             for request in owners[0]:
                 request.drew_at = turn.number
@@ -194,6 +199,7 @@ class Scheduler:
     ) -> int:
         start = request.length - request.uncomputed
         stop, index = min(request.length, start + budget), len(plan.rows)
+        stop = self._tables.stop_for_snapshot(request.pages, request.row, start, stop, request.length)
         plan.rows.append(request.row)
         plan.starts.append(start)
         plan.counts.append(stop - start)
@@ -229,6 +235,7 @@ class Scheduler:
             return None
         self._tables.open(pages, found, request.length)
         request.row, request.uncomputed = self._free_rows.pop(), request.length - found * self._page_size
+        self._tables.restore_state(pages, found, request.row, plan)
         if request.length == request.prompt_length:
             request.cached_tokens = found * self._page_size
         self._running[request.id] = self._waiting.pop(request.id)

@@ -150,6 +150,8 @@ class StepPlan(Message):
     any_chunks: bool = False  # whether any lane has a request with several
     masked: list[int] = []  # rows that draw only once the step's masks have come
     copies: Copies | None = None
+    restores: list[tuple[int, int]] = []  # slots of recurrent state, to and from, that are copied before the step
+    saves: list[tuple[int, int]] = []  # and after it
 
 
 class StepMasks(Message):

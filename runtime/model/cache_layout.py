@@ -29,34 +29,39 @@ class CacheFormat(Struct, frozen=True):
     def quantized(self) -> bool:
         return self.keys != "auto" or self.values != "auto"
 
-    def head_bytes(self, size: int, itemsize: int) -> int:
+    def head_bytes(self, sizes: tuple[int, int], itemsize: int) -> int:
         """Of one token's key and value."""
-        codes = self.keys, self.values
-        scales = sum(4 * size // self.group for code in codes if code.startswith("int"))
-        return scales + sum(size * _BITS.get(code, 8 * itemsize) // 8 for code in codes)
+        sides = list(zip((self.keys, self.values), sizes, strict=True))
+        scales = sum(4 * size // self.group for code, size in sides if code.startswith("int"))
+        return scales + sum(size * _BITS.get(code, 8 * itemsize) // 8 for code, size in sides)
 
 
 class CacheLayout(Struct, frozen=True):
-    formats: tuple[CacheFormat, ...]  # by layer
-    tables: tuple[int, ...]  # by layer
+    formats: dict[int, CacheFormat]  # by layer, for those that have pages
+    tables: dict[int, int]  # likewise
     windows: tuple[int | None, ...]  # by table, those without one first
     page_size: int
     step_tokens: int
 
+    @property
+    def rotated(self) -> bool:
+        return any(held.rotated for held in self.formats.values())
+
     def buffers(self, layers: Sequence[int]) -> collections.Counter[CacheFormat]:
         """How many layers of each format a page has room for, on a rank that runs these."""
         most = collections.Counter[CacheFormat]()
-        for (_, held), count in collections.Counter((self.tables[i], self.formats[i]) for i in layers).items():
+        kinds = collections.Counter((self.tables[i], self.formats[i]) for i in layers if i in self.tables)
+        for (_, held), count in kinds.items():
             most[held] = max(most[held], count)
         return most
 
-    def token_bytes(self, layers: Sequence[int], kv_heads: int, size: int, itemsize: int) -> int:
+    def token_bytes(self, layers: Sequence[int], kv_heads: int, sizes: tuple[int, int], itemsize: int) -> int:
         """For a token that all tables hold."""
-        each = (count * held.head_bytes(size, itemsize) for held, count in self.buffers(layers).items())
+        each = (count * held.head_bytes(sizes, itemsize) for held, count in self.buffers(layers).items())
         return len(self.windows) * kv_heads * sum(each)
 
-    def number_bytes(self, size: int, itemsize: int) -> float:
-        return sum(held.head_bytes(size, itemsize) for held in self.formats) / (2 * size * len(self.formats))
+    def number_bytes(self, sizes: tuple[int, int], itemsize: int) -> float:
+        return sum(held.head_bytes(sizes, itemsize) for held in self.formats.values()) / sum(sizes) / len(self.formats)
 
     def held_tokens(self, length: float) -> float:
         """What a request of that length takes of the cache while it decodes."""
@@ -81,9 +86,10 @@ def window_pages(window: int | None, step_tokens: int, page_size: int) -> int | 
 
 
 def cache_layout(shape: ModelShape, options: EngineOptions) -> CacheLayout:
-    return CacheLayout(
-        _formats(shape, options), *_tables(shape.windows), options.page_size, options.max_num_batched_tokens
-    )
+    paged, formats = [i for i in range(shape.layers) if i not in shape.recurrent_layers], _formats(shape, options)
+    tables, windows = _tables([shape.windows[i] for i in paged])
+    by_layer = {i: formats[i] for i in paged}, dict(zip(paged, tables, strict=True))
+    return CacheLayout(*by_layer, windows, options.page_size, options.max_num_batched_tokens)
 
 
 def context_length(shape: ModelShape, options: EngineOptions) -> int:
@@ -104,14 +110,22 @@ def _formats(shape: ModelShape, options: EngineOptions) -> tuple[CacheFormat, ..
     name = options.kv_cache_dtype
     keys, values = ("int8", "int4") if name == "k8v4" else (name, name)
     keys, values = options.key_cache_dtype or keys, options.value_cache_dtype or values
-    if (keys, values) != ("auto", "auto") and shape.head_size not in (64, 128, 256):
+    size, rotated = shape.cached_sizes[0], options.rotate_keys and keys != "auto" and not shape.latent
+    if shape.latent:  # The second side, which is small and turns, stays as it is.
+        if keys != values or keys == "int4" or (keys != "auto" and size not in (64, 128, 256, 512)):
+            raise ConfigError(
+                "Latent attention caches one vector for keys and values, which may be fp8 or int8 if it has 64, 128, "
+                f"256 or 512 channels. This model's has {size}. Use one of those as --kv-cache-dtype, or drop it."
+            )
+        values = "auto"
+    elif (keys, values) != ("auto", "auto") and shape.head_size not in (64, 128, 256):
         raise ConfigError(
             f"A quantized cache needs heads of 64, 128 or 256 channels, and this model's have {shape.head_size}. "
             "Drop --kv-cache-dtype, --key-cache-dtype and --value-cache-dtype."
         )
     if outside := [layer for layer in options.eight_bit_layers if not -shape.layers <= layer < shape.layers]:
         raise ConfigError(f"--kv-cache-8bit-layers names layer {outside[0]}, and the last is {shape.layers - 1}.")
-    group, rotated = min(options.kv_cache_group_size, shape.head_size), options.rotate_keys and keys != "auto"
+    group = min(options.kv_cache_group_size, size)
     usual = CacheFormat(keys, values, group, rotated)
     finer = CacheFormat(keys.replace("4", "8"), values.replace("4", "8"), group, rotated)
     sensitive = {layer % shape.layers for layer in options.eight_bit_layers}

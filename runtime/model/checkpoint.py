@@ -1,18 +1,22 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face hub, and reads its generation defaults."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
+from safetensors import SafetensorError, safe_open
 
 from hocket.runtime.errors import ConfigError, RequestError
 from hocket.runtime.model.cache_layout import context_length
 from hocket.runtime.model.config_file import ConfigFile
-from hocket.runtime.model.families import read_shape
+from hocket.runtime.model.families.table import read_shape, text_config
 from hocket.runtime.model.quantization_rules import HEAD, PROJECTIONS, Rules, resolve
 from hocket.runtime.model.schemes import AT_LOAD
 from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.tensor_names import other_parts
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.sampling_params import SamplingParams
 
@@ -29,6 +33,7 @@ class Checkpoint:
     shape: ModelShape
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    left_out: tuple[str, ...] = ()  # what it holds beside the text model
 
 
 def open_checkpoint(options: EngineOptions) -> Checkpoint:
@@ -41,7 +46,7 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
         raise ConfigError(f"max_model_len is {options.max_model_len}, and the model's limit is {shape.max_positions}.")
     context_length(shape, options)
     eos: set[int] = set()
-    for file in (config, generation):
+    for file in (config, text_config(config), generation):
         ids = file.get("eos_token_id", int | list[int], [])
         eos.update([ids] if isinstance(ids, int) else ids)
     defaults = {key: value for key, kind in _DEFAULTS.items() if (value := generation.get(key, kind, None)) is not None}
@@ -49,9 +54,14 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
         SamplingParams(**defaults)
     except RequestError as error:
         raise ConfigError(f"{path}: {error}") from None
-    if options.load_format != "dummy":
-        fetch_weights(options.model, folder)
-    return Checkpoint(folder, shape, frozenset(eos), defaults)
+    files = [] if options.load_format == "dummy" else fetch_weights(options.model, folder)
+    return Checkpoint(folder, shape, frozenset(eos), defaults, other_parts(_tensor_names(files), shape))
+
+
+def _tensor_names(files: list[Path]) -> Iterator[str]:
+    for path in files:
+        with contextlib.suppress(SafetensorError, OSError):  # The workers name a damaged file.
+            yield from safe_open(path, "numpy").keys()
 
 
 def quantize_at_load(shape: ModelShape, options: EngineOptions) -> ModelShape:

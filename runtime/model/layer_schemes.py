@@ -4,6 +4,7 @@ import collections
 import functools
 from typing import NamedTuple
 
+from hocket.runtime.model.mixers import whole_mixer
 from hocket.runtime.model.schemes import Scheme
 from hocket.runtime.model.shape import ModelShape
 
@@ -18,11 +19,10 @@ class LayerSchemes(NamedTuple):
     """A matrix without a scheme is held in the model's dtype."""
 
     sparse: bool  # whether its MLPs are experts
-    q: Scheme | None
-    k: Scheme | None
-    v: Scheme | None
-    out: Scheme | None
+    recurrent: bool
+    mixer: tuple[Scheme | None, ...]  # in the order of its matrices
     mlps: tuple[tuple[MlpSchemes, frozenset[int]], ...]  # each with the experts that are held so
+    shared: MlpSchemes | None = None
 
 
 class ModelSchemes(NamedTuple):
@@ -46,17 +46,24 @@ def model_schemes(shape: ModelShape) -> ModelSchemes:
 
 def _layer_schemes(shape: ModelShape, layer: int) -> LayerSchemes:
     prefix = f"model.layers.{layer}."
-    q, k, v, out = (_scheme(shape, f"{prefix}self_attn.{name}_proj") for name in "qkvo")
+    recurrent = layer in shape.recurrent_layers
+    mixing = tuple(
+        None if m.unpacked else _scheme(shape, prefix + m.name) for m in whole_mixer(shape, recurrent).matrices
+    )
     if not (shape.experts and layer in shape.experts.layers):
-        mlp = MlpSchemes(*(_scheme(shape, f"{prefix}mlp.{name}_proj") for name in ("gate", "up", "down")))
-        return LayerSchemes(False, q, k, v, out, ((mlp, frozenset({0})),))
+        return LayerSchemes(False, recurrent, mixing, ((_mlp_schemes(shape, prefix + "mlp"), frozenset({0})),))
     names, alike = shape.experts.spellings[0], collections.defaultdict(list)
     modules = [prefix + name.removesuffix(".weight") for name in (names.gate, names.up or names.gate, names.down)]
     for expert in range(shape.experts.count):
         gate, up, down = (_scheme(shape, module.format(expert)) for module in modules)
         # An expert's gate and up are one matrix, which is unpacked if they differ.
         alike[MlpSchemes(gate, up, down) if gate == up else MlpSchemes(None, None, down)].append(expert)
-    return LayerSchemes(True, q, k, v, out, tuple((mlp, frozenset(experts)) for mlp, experts in alike.items()))
+    shared = _mlp_schemes(shape, f"{prefix}mlp.{shape.experts.shared.name}") if shape.experts.shared else None
+    return LayerSchemes(True, recurrent, mixing, tuple((mlp, frozenset(each)) for mlp, each in alike.items()), shared)
+
+
+def _mlp_schemes(shape: ModelShape, module: str) -> MlpSchemes:
+    return MlpSchemes(*(_scheme(shape, f"{module}.{name}_proj") for name in ("gate", "up", "down")))
 
 
 def _scheme(shape: ModelShape, module: str) -> Scheme | None:

@@ -3,7 +3,7 @@
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.quantization_fields import absent, choice, group_size, integer_code, section, sections
-from hocket.runtime.model.quantization_rules import EMBEDDING, HEAD, PROJECTIONS, ROUTERS, Rule, Rules
+from hocket.runtime.model.quantization_rules import DELICATE, EMBEDDING, HEAD, PROJECTIONS, ROUTERS, Rule, Rules
 from hocket.runtime.model.schemes import Scheme
 
 _FORMATS = (
@@ -21,7 +21,7 @@ _STRATEGIES = {
     ("float", 4): ("tensor_group", "group"),
     ("float", 8): ("tensor", "channel", "block"),
 }
-_CLASSES = {"Linear": (PROJECTIONS, ROUTERS, HEAD), "Embedding": (EMBEDDING,)}
+_CLASSES = {"Linear": (PROJECTIONS, DELICATE, ROUTERS, HEAD), "Embedding": (EMBEDDING,)}
 
 
 def compressed_tensors(config: ConfigFile) -> Rules:

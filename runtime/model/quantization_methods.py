@@ -50,6 +50,13 @@ def _modelopt(config: ConfigFile) -> Rules:
     return Rules("ModelOpt", everywhere(scheme), _skipped(config))
 
 
+def _mxfp4(config: ConfigFile) -> Rules:
+    """As gpt-oss ships. Its codes and scales are those of compressed-tensors, under other names."""
+    return Rules(
+        "gpt-oss", [("experts", Scheme("e2m1", 32, scale="e8m0", reader="compressed-tensors"))], _skipped(config)
+    )
+
+
 def _integers(config: ConfigFile, reader: str) -> Scheme:
     """As GPTQ and AWQ pack them. Both always store zeros, and the reader drops them if they are all in the middle."""
     bits = choice(config, "bits|w_bit", (4,) if reader == "awq" else (4, 8))
@@ -151,6 +158,7 @@ METHODS: dict[str, Callable[[ConfigFile], Rules]] = {
     "gptq": _gptq,
     "mlx": _mlx,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }
 
 

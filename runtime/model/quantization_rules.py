@@ -11,13 +11,16 @@ from typing import NamedTuple
 import regex
 
 from hocket.runtime.errors import ConfigError
+from hocket.runtime.model.mixers import whole_mixer
 from hocket.runtime.model.quantization import Quantization
 from hocket.runtime.model.schemes import Scheme
 from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.tensor_names import nested_names
 
 HEAD, EMBEDDING = "lm_head", "model.embed_tokens"
 PROJECTIONS, ROUTERS = "<projections>", "<routers>"  # patterns for kinds of module, whatever a family calls them
-EVERYTHING = (PROJECTIONS, ROUTERS, HEAD, EMBEDDING)
+DELICATE = "<delicate>"  # projections that only a checkpoint's own tool quantizes
+EVERYTHING = (PROJECTIONS, DELICATE, ROUTERS, HEAD, EMBEDDING)
 SECONDS = 10.0  # of processor time, for all patterns on all modules
 _LONGEST_GLOB, _MOST_STATES, _MOST_MODULES = 512, 300_000, 500_000
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -107,7 +110,6 @@ def _compile(expressions: list[str]) -> "regex.Pattern[str]":
 def _modules(shape: ModelShape) -> Iterator[tuple[str, str]]:
     """Each matrix and its kind, in every spelling that the family has."""
     yield from ((EMBEDDING, EMBEDDING), (HEAD, HEAD))
-    attention = [(f"self_attn.{name}_proj", PROJECTIONS) for name in "qkvo"]
     dense, sparse = {f"mlp.{name}_proj": PROJECTIONS for name in ("gate", "up", "down")}, {}
     if experts := shape.experts:
         if len(experts.layers) * experts.count * 3 > _MOST_MODULES:
@@ -116,8 +118,13 @@ def _modules(shape: ModelShape) -> Iterator[tuple[str, str]]:
             sparse[names.router] = ROUTERS
             for name in filter(None, (names.gate, names.up, names.down)):
                 sparse.update({name.format(expert): PROJECTIONS for expert in range(experts.count)})
+        if shared := experts.shared:
+            sparse |= {name.replace("mlp", f"mlp.{shared.name}"): PROJECTIONS for name in dense}
+            sparse |= {f"mlp.{shared.name}_gate": ROUTERS} if shared.gated else {}
     for layer in range(shape.layers):
-        for name, kind in (*attention, *(sparse if experts and layer in experts.layers else dense).items()):
+        matrices = whole_mixer(shape, layer in shape.recurrent_layers).matrices
+        mixing = ((matrix.name, DELICATE if matrix.delicate else PROJECTIONS) for matrix in matrices)
+        for name, kind in (*mixing, *(sparse if experts and layer in experts.layers else dense).items()):
             yield f"model.layers.{layer}.{name.removesuffix('.weight')}", kind
 
 
@@ -132,8 +139,10 @@ def resolve(said: Rules, shape: ModelShape) -> Quantization:
             _left(deadline)
         for module, kind in _modules(shape):
             _left(deadline)
-            holders[next((scheme for rule, scheme in rules if rule.match(module, kind, deadline)), None)].add(module)
-            if skips.match(module, kind, deadline):
+            names = [module, *nested_names(module)] if shape.nested else [module]
+            found = (scheme for rule, scheme in rules for name in names if rule.match(name, kind, deadline))
+            holders[next(found, None)].add(module)
+            if any(skips.match(name, kind, deadline) for name in names):
                 skipped.add(module)
     except TimeoutError:
         raise ConfigError(f"The quantization config's patterns take over {SECONDS:g} seconds to match.") from None

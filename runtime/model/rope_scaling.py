@@ -39,9 +39,6 @@ def _yarn(settings: ConfigFile, theta: float, size: int, positions: int) -> Rope
     def pair_that_turns(times: float) -> float:
         return size / 2 * math.log(trained / (times * math.tau), theta)
 
-    def gain_for(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
     fast = pair_that_turns(settings.get("beta_fast", Positive, 32))
     slow = pair_that_turns(settings.get("beta_slow", Positive, 1))
     if settings.get("truncate", bool, True):
@@ -49,7 +46,7 @@ def _yarn(settings: ConfigFile, theta: float, size: int, positions: int) -> Rope
     fast, slow = max(fast, 0), min(slow, size - 1)
     slowdowns = tuple(_blend(factor, 1 - (i - fast) / (slow - fast or 1e-3)) for i in range(size // 2))
     above, below = settings.get("mscale", float, 0), settings.get("mscale_all_dim", float, 0)
-    gain = gain_for(above) / gain_for(below) if above and below else gain_for(1)
+    gain = _yarn_gain(factor, above) / _yarn_gain(factor, below) if above and below else _yarn_gain(factor, 1)
     return RopeShape(theta, slowdowns, settings.get("attention_factor", Positive, gain), int(trained * factor))
 
 
@@ -61,17 +58,37 @@ SCALINGS: dict[str, Callable[[ConfigFile, float, int, int], RopeShape]] = {
 }
 
 
-def read_rope(config: ConfigFile, head_size: int, positions: int, usual_theta: float) -> RopeShape:
+def _settings(config: ConfigFile) -> tuple[str, ConfigFile]:
     # Newer files nest everything under rope_parameters; a rope_scaling that a user then adds by hand wins.
     nested, scaling = (config.get(key, dict[str, Any], {}) for key in ("rope_parameters", "rope_scaling"))
     settings = ConfigFile(config.name, config.values | nested | scaling)
     kind = ConfigFile(config.name, scaling or nested).get("rope_type|type", str, "default")
     if kind not in SCALINGS:
         raise ConfigError(f"RoPE scaling {kind!r} in {config.name} is not supported. These are: {', '.join(SCALINGS)}.")
-    if settings.get("partial_rotary_factor", float, 1) != 1:
-        raise ConfigError(f"partial_rotary_factor in {config.name} is not supported.")
+    return kind, settings
+
+
+def _yarn_gain(factor: float, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+
+def softmax_gain(config: ConfigFile) -> float:
+    """What latent attention multiplies its scores by, in a stretched context."""
+    kind, settings = _settings(config)
+    strength = 0 if kind == "default" else settings.get("mscale_all_dim", float, 0)
+    return _yarn_gain(settings.get("factor", Positive), strength) ** 2 if strength else 1.0
+
+
+def read_rope(
+    config: ConfigFile, head_size: int, positions: int, usual_theta: float, usual_share: float | None = None
+) -> RopeShape:
+    kind, settings = _settings(config)
+    share = settings.get("partial_rotary_factor", Positive, usual_share or 1)
+    size = int(head_size * share)
+    if (usual_share is None and share != 1) or size % 2 or not 0 < size <= head_size:
+        raise ConfigError(f"partial_rotary_factor {share:g} in {config.name} is not supported for this model.")
     if (theta := settings.get("rope_theta", Positive, None)) is None:
         logging.getLogger("hocket").warning("%s has no rope_theta; using its family's, %g.", config.name, usual_theta)
     if theta is not None and theta <= 1:
         raise ConfigError(f"rope_theta in {config.name} must be above 1, not {theta}.")
-    return SCALINGS[kind](settings, theta or usual_theta, head_size, positions)
+    return SCALINGS[kind](settings, theta or usual_theta, size, positions)

@@ -6,12 +6,46 @@ from hocket.runtime.model.quantization import Quantization
 
 
 class RopeShape(Struct, frozen=True):
-    """Channel pair i turns by `position * theta ** (-2i / head size) * slowdowns[i]`."""
+    """Channel pair i turns by `position * theta ** (-2i / size) * slowdowns[i]`. Channels beyond `size` stay."""
 
     theta: float
     slowdowns: tuple[float, ...]
     gain: float = 1.0  # multiplies queries and keys
     reach: int = 0  # the context that the scaling is meant for, if it names one
+
+    @property
+    def size(self) -> int:
+        return 2 * len(self.slowdowns)
+
+
+class LatentShape(Struct, frozen=True):
+    """All heads' keys and values are made from one cached vector. Beside it is cached the part of a key that turns."""
+
+    rank: int
+    query_rank: int | None  # if queries pass through a narrow vector too
+    value_size: int
+    interleaved: bool  # whether neighbouring channels turn together
+
+
+class DeltaShape(Struct, frozen=True):
+    """Layers that fold each token into a state of fixed size, in place of attending to a cache."""
+
+    layers: frozenset[int]
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution
+    interleaved: bool  # whether the projections are stored as two, each ordered by key head
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def channels(self) -> int:
+        """Of one key head: its query, its key and its values."""
+        return 2 * self.key_size + self.group * self.value_size
 
 
 class ExpertNames(Struct, frozen=True):
@@ -26,6 +60,14 @@ class ExpertNames(Struct, frozen=True):
     down: str
 
 
+class SharedExpert(Struct, frozen=True):
+    """An MLP that every token passes, beside its experts."""
+
+    name: str
+    inner: int
+    gated: bool = False  # by a sigmoid of the token
+
+
 class ExpertsShape(Struct, frozen=True):
     count: int
     top_k: int
@@ -33,6 +75,13 @@ class ExpertsShape(Struct, frozen=True):
     normalize: bool
     layers: frozenset[int]
     spellings: tuple[ExpertNames, ...]
+    scale: float = 1.0
+    sigmoid: bool = False  # in place of softmax, with a bias that sways the choice and not the weights
+    groups: int = 1
+    top_groups: int = 1  # that a token's experts come from
+    shared: SharedExpert | None = None
+    bias: bool = False  # in the router and in the experts
+    interleaved: bool = False  # stored as [experts, inputs, outputs], with each gate beside its up
 
 
 class ModelShape(Struct, frozen=True):
@@ -57,9 +106,34 @@ class ModelShape(Struct, frozen=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    local_rope: RopeShape | None = None  # for layers with a window, if it is another
+    sinks: bool = False  # a score for each head that takes part in the softmax, and has no value
+    gated_attention: bool = False  # by a sigmoid of what follows each query
+    norm_offset: float = 0.0  # added to the stored gains
+    norms_after: bool = False  # whether a block's result is normalized before it is added
+    latent: LatentShape | None = None
+    delta: DeltaShape | None = None
     experts: ExpertsShape | None = None
+    draft_layers: int = 0  # stored after the model's own, and not run
+    nested: bool = False  # whether it is the text model of a larger one
     quantization: Quantization | None = None
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    def rope_of(self, layer: int) -> RopeShape:
+        return self.local_rope if self.local_rope and self.windows[layer] else self.rope
+
+    @property
+    def value_size(self) -> int:
+        return self.latent.value_size if self.latent else self.head_size
+
+    @property
+    def cached_sizes(self) -> tuple[int, int]:
+        """Of a cached head's two sides."""
+        return (self.latent.rank, self.rope.size) if self.latent else (self.head_size, self.head_size)
+
+    @property
+    def recurrent_layers(self) -> frozenset[int]:
+        return self.delta.layers if self.delta else frozenset()

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.grid import Grid
-from hocket.runtime.model.layer_schemes import model_schemes
+from hocket.runtime.model.layer_schemes import MlpSchemes, model_schemes
+from hocket.runtime.model.mixers import Mixer, mixer
 from hocket.runtime.model.shape import ModelShape
 
 LEAST_GROUP = 32  # A cut inside a group makes smaller groups that repeat its scale, of at least this many inputs.
+_MLP, _EXPERT, _SHARED = "the MLP", "each expert", "the shared expert"
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,13 @@ class Shard:
     routed: range  # the experts that it sends tokens to: its own, and those of the same part in other lanes
     experts: range
     expert_inner: range
+    shared_inner: range
+    key_heads: range  # of a delta net
     first: bool  # whether it embeds
     last: bool  # whether it has the head
+
+    def mixer(self, shape: ModelShape, recurrent: bool) -> Mixer:
+        return mixer(shape, recurrent, len(self.heads), len(self.kv_heads), len(self.key_heads))
 
 
 def split(total: int, parts: int, unit: int = 1) -> list[range]:
@@ -48,10 +55,10 @@ def _split_heads(shape: ModelShape, ranks: int) -> list[tuple[range, range]]:
     ]
 
 
-def _split_inner(shape: ModelShape, total: int, parts: int, sparse: bool) -> list[range]:
+def _split_inner(shape: ModelShape, parts: int, kind: str) -> list[range]:
     """Whole groups and blocks of scales, where every rank can have some."""
-    layers = (layer for layer in model_schemes(shape).layers if layer.sparse == sparse)
-    schemes = [scheme for layer in layers for mlp, _ in layer.mlps for scheme in mlp if scheme]
+    total = _inners(shape)[kind]
+    schemes = [scheme for mlp in _mlps(shape, kind) for scheme in mlp if scheme]
     if not schemes:
         return split(total, parts, 64)
     whole = math.lcm(*(size for scheme in schemes if scheme.group for size in (scheme.group, scheme.span)))
@@ -59,22 +66,33 @@ def _split_inner(shape: ModelShape, total: int, parts: int, sparse: bool) -> lis
     return split(total, parts, next((unit for unit in units if total >= unit * parts), 1))
 
 
+def _inners(shape: ModelShape) -> dict[str, int]:
+    experts = shape.experts
+    shared = experts.shared.inner if experts and experts.shared else 0
+    return {_MLP: shape.inner, _EXPERT: experts.inner if experts else 0, _SHARED: shared}
+
+
+def _mlps(shape: ModelShape, kind: str) -> list[MlpSchemes]:
+    layers = model_schemes(shape).layers
+    if kind == _SHARED:
+        return [layer.shared for layer in layers if layer.shared]
+    return [mlp for layer in layers if layer.sparse == (kind == _EXPERT) for mlp, _ in layer.mlps]
+
+
 def _broken_groups(shape: ModelShape, parts: int, by_expert: bool) -> Iterator[str]:
     """Describes each cut that a quantized matrix's scales cannot follow."""
+    cuts = []
     for layer in model_schemes(shape).layers:
-        cuts = []
-        if layer.out:
-            cuts += [("attention", layer.out, q.start * shape.head_size) for q, _ in _split_heads(shape, parts)]
-        downs = [mlp.down for mlp, _ in layer.mlps if mlp.down]
-        if downs and not (layer.sparse and by_expert):
-            name, total = (
-                ("each expert", shape.experts.inner) if shape.experts and layer.sparse else ("the MLP", shape.inner)
-            )
-            inners = _split_inner(shape, total, parts, layer.sparse)
-            cuts += [(name, down, cut.start) for down in downs for cut in inners]
-        for name, scheme, column in cuts:
-            if scheme.group and column % scheme.group and column % LEAST_GROUP:
-                yield f"{name} at channel {column}, inside a group of {scheme.group} quantized weights"
+        columns = [queries.start * shape.value_size for queries, _ in _split_heads(shape, parts)]
+        if (delta := shape.delta) and layer.recurrent:
+            columns = [heads.start * delta.group * delta.value_size for heads in split(delta.key_heads, parts)]
+        cuts += [("attention", layer.mixer[-1], column) for column in columns]
+    for kind in (_MLP, _SHARED) if by_expert else (_MLP, _SHARED, _EXPERT):
+        inners = _split_inner(shape, parts, kind)
+        cuts += [(kind, mlp.down, cut.start) for mlp in _mlps(shape, kind) for cut in inners]
+    for name, scheme, column in cuts:
+        if scheme and scheme.group and column % scheme.group and column % LEAST_GROUP:
+            yield f"{name} at channel {column}, inside a group of {scheme.group} quantized weights"
 
 
 def _check(shape: ModelShape, grid: Grid) -> None:
@@ -83,9 +101,11 @@ def _check(shape: ModelShape, grid: Grid) -> None:
         raise ConfigError("This model has no experts. Drop --enable-expert-parallel.")
     limits = [
         (parts, shape.heads, "attention heads", "--tp"),
-        (parts, min(shape.inner, experts.inner) if experts else shape.inner, "MLP channels", "--tp"),
+        (parts, min(filter(None, _inners(shape).values())), "MLP channels", "--tp"),
         (grid.stages, shape.layers, "layers", "--pp"),
     ]
+    if shape.delta:
+        limits.append((parts, shape.delta.key_heads, "key heads of linear attention", "--tp"))
     if experts and (grid.by_expert or grid.lanes > 1):
         limits.append((parts * grid.lanes, experts.count, "experts", "--tp or --dp"))
     for ranks, limit, name, flags in limits:
@@ -104,10 +124,11 @@ def shard_model(shape: ModelShape, grid: Grid) -> list[Shard]:
     parts, by_expert = grid.parts, grid.by_expert or grid.lanes > 1
     slots = -(-shape.vocabulary // (16 * parts)) * 16 if parts > 1 else shape.vocabulary
     layers, heads = split(shape.layers, grid.stages), _split_heads(shape, parts)
-    inners = _split_inner(shape, shape.inner, parts, sparse=False)
+    inners, shared_inners = _split_inner(shape, parts, _MLP), _split_inner(shape, parts, _SHARED)
+    key_heads = split(shape.delta.key_heads if shape.delta else 0, parts)
     routed = split(count, parts) if by_expert else [range(count)] * parts
     held = [split(len(experts), grid.lanes) for experts in routed]
-    expert_inners = [range(inner)] * parts if by_expert else _split_inner(shape, inner, parts, sparse=True)
+    expert_inners = [range(inner)] * parts if by_expert else _split_inner(shape, parts, _EXPERT)
     return [
         Shard(
             layers=layers[stage],
@@ -119,6 +140,8 @@ def shard_model(shape: ModelShape, grid: Grid) -> list[Shard]:
             routed=routed[part],
             experts=routed[part][held[part][lane].start : held[part][lane].stop],
             expert_inner=expert_inners[part],
+            shared_inner=shared_inners[part],
+            key_heads=key_heads[part],
             first=stage == 0,
             last=stage == grid.stages - 1,
         )

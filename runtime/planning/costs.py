@@ -52,7 +52,7 @@ class Costs:
     def __init__(self, shape: ModelShape, grid: Grid, plan: Plan, cluster: Cluster, achieved: Achieved = FITTED):
         self._shape, self._grid, self._plan, self._cluster, self._achieved = shape, grid, plan, cluster, achieved
         self._itemsize, self._token_bytes = ITEMSIZES[plan.dtype], shape.hidden * ITEMSIZES[plan.dtype]
-        self._cache_itemsize = plan.cache.number_bytes(shape.head_size, self._itemsize)
+        self._cache_itemsize = plan.cache.number_bytes(shape.cached_sizes, self._itemsize)
         stages = busiest_lane(shape, grid)  # Ranks and stages that are alike are timed once.
         ranks = {_kind(shape, shard): shard for stage in stages for shard in stage}
         counts = collections.Counter(frozenset(_kind(shape, shard) for shard in stage) for stage in stages)
@@ -109,7 +109,7 @@ class Costs:
         work = rank.step(load._replace(decoding=load.decoding / halves, reading=load.reading / halves))
         multiplying = halves * max(work.weights / bandwidth, work.products / (flops * achieved.flops))
         attending = halves * (
-            work.cache * self._cache_itemsize / bandwidth + work.attention / (flops * ATTENTION_SHARE)
+            (work.cache * self._cache_itemsize + work.states) / bandwidth + work.attention / (flops * ATTENTION_SHARE)
         )
         layer = achieved.layer_seconds if load.tokens <= 1 else achieved.batch_layer_seconds
         rest = rank.activations(load) * reading + halves * rank.layers * layer
@@ -127,6 +127,17 @@ class Costs:
 
 def _kind(shape: ModelShape, shard: Shard) -> tuple[object, ...]:
     """Equal for shards with equal work."""
-    sizes = map(len, (shard.heads, shard.kv_heads, shard.inner, shard.experts, shard.expert_inner))
+    sizes = map(
+        len,
+        (
+            shard.heads,
+            shard.kv_heads,
+            shard.inner,
+            shard.experts,
+            shard.expert_inner,
+            shard.shared_inner,
+            shard.key_heads,
+        ),
+    )
     layers = tuple(len(numbers.intersection(shard.layers)) for numbers in model_schemes(shape).layers.values())
     return shape.windows[shard.layers.start : shard.layers.stop], layers, shard.last, *sizes

@@ -5,27 +5,33 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from hocket.runtime.model.layer_schemes import model_schemes
+from hocket.runtime.model.layer_schemes import LayerSchemes, MlpSchemes, model_schemes
+from hocket.runtime.model.mixers import whole_mixer
 from hocket.runtime.model.schemes import Scheme
-from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.shape import ExpertsShape, ModelShape
 from hocket.runtime.model.sharding import LEAST_GROUP, Shard
+
+Role = Literal["dense", "experts", "embedding", "head", "plain"]  # plain: norms, biases and routers
 
 
 class Held(NamedTuple):
     """A rank's slices of one matrix, in all the layers that hold it alike."""
 
-    role: Literal["dense", "experts", "embedding", "head", "plain"]  # plain: norms, biases and routers
+    role: Role
     scheme: Scheme | None
     outputs: int
     inputs: int
     copies: int = 1
+    itemsize: int | None = None  # unless the model's
 
     @property
     def numbers(self) -> int:
         return self.copies * self.outputs * self.inputs
 
     def bytes(self, itemsize: int) -> int:
-        return round(self.numbers * self.scheme.bits(self.inputs) / 8) if self.scheme else self.numbers * itemsize
+        if self.scheme:
+            return round(self.numbers * self.scheme.bits(self.inputs) / 8)
+        return self.numbers * (self.itemsize or itemsize)
 
 
 def _padded(held: Held, all_inputs: int) -> Held:
@@ -37,30 +43,43 @@ def _padded(held: Held, all_inputs: int) -> Held:
     return held._replace(scheme=replace(held.scheme, group=run), inputs=inputs)
 
 
+def _held_mlp(role: Role, mlp: MlpSchemes, inner: int, hidden: int, copies: int) -> Iterator[Held]:
+    yield Held(role, mlp.gate, inner, hidden, copies)
+    yield Held(role, mlp.up, inner, hidden, copies)
+    yield Held(role, mlp.down, hidden, inner, copies)
+
+
+def _held_experts(experts: ExpertsShape, layer: LayerSchemes, hidden: int, shard: Shard, layers: int) -> Iterator[Held]:
+    inner = len(shard.expert_inner)
+    yield Held("plain", None, experts.count, hidden + experts.bias, layers)
+    yield Held("plain", None, 1, experts.count * experts.sigmoid, layers, 4)
+    yield Held("experts", None, len(shard.experts), (2 * inner + hidden) * experts.bias, layers)
+    for mlp, numbers in layer.mlps:
+        yield from _held_mlp("experts", mlp, inner, hidden, layers * len(numbers.intersection(shard.experts)))
+    if experts.shared and layer.shared:
+        yield Held("plain", None, experts.shared.gated, hidden, layers)
+        yield from _held_mlp("dense", layer.shared, len(shard.shared_inner), hidden, layers)
+
+
 def held_weights(shape: ModelShape, shard: Shard) -> Iterator[Held]:
     schemes, hidden = model_schemes(shape), shape.hidden
-    queries, keys = len(shard.heads) * shape.head_size, len(shard.kv_heads) * shape.head_size
-    plain = (2 + shape.out_bias) * hidden + (queries + 2 * keys) * shape.qkv_bias + 2 * shape.head_size * shape.qk_norm
+    experts, norm_size = shape.experts, 4 if shape.norm_offset else None
     for layer, numbers in schemes.layers.items():
         if not (layers := len(numbers.intersection(shard.layers))):
             continue
-        for scheme, outputs in (layer.q, queries), (layer.k, keys), (layer.v, keys):
-            yield Held("dense", scheme, outputs, hidden, layers)
-        yield _padded(Held("dense", layer.out, hidden, queries, layers), shape.heads * shape.head_size)
-        role: Literal["dense", "experts"]
-        if shape.experts and layer.sparse:
-            role, inner, mine = "experts", len(shard.expert_inner), shard.experts
-            yield Held("plain", None, 1, plain + shape.experts.count * hidden, layers)
+        mixer, whole = shard.mixer(shape, layer.recurrent), whole_mixer(shape, layer.recurrent)
+        for scheme, mine, stored in zip(layer.mixer, mixer.matrices, whole.matrices, strict=True):
+            yield _padded(Held("dense", scheme, mine.outputs, mine.inputs, layers), stored.inputs)
+        yield Held("plain", None, 1, mixer.small, layers)
+        yield Held("plain", None, 1, mixer.wide, layers, 4)
+        yield Held("plain", None, 4 if shape.norms_after else 2, hidden, layers, norm_size)
+        if experts and layer.sparse:
+            yield from _held_experts(experts, layer, hidden, shard, layers)
         else:
-            role, inner, mine = "dense", len(shard.inner), range(1)
-            yield Held("plain", None, 1, plain + (2 * inner + hidden) * shape.mlp_bias, layers)
-        for mlp, experts in layer.mlps:
-            copies = layers * len(experts.intersection(mine))
-            yield Held(role, mlp.gate, inner, hidden, copies)
-            yield Held(role, mlp.up, inner, hidden, copies)
-            yield Held(role, mlp.down, hidden, inner, copies)
+            yield Held("plain", None, 1, (2 * len(shard.inner) + hidden) * shape.mlp_bias, layers)
+            yield from _held_mlp("dense", layer.mlps[0][0], len(shard.inner), hidden, layers)
     if shard.first and not (shard.last and schemes.shared):
         yield Held("embedding", schemes.embedding, shard.vocabulary_slots, hidden)
     if shard.last:
-        yield Held("plain", None, 1, hidden)
+        yield Held("plain", None, 1, hidden, itemsize=norm_size)
         yield Held("head", schemes.head, shard.vocabulary_slots, hidden)

@@ -24,11 +24,16 @@ _MEASURED_EIGHT_BIT_TOKENS = {90: 64}
 _ALWAYS = {
     "embed": ("embed", "reads ids that are already on the device"),
     "norm": ("rms_norm", "adds the residual in the same pass"),
+    "sample": ("sample", "filters and draws without sorting"),
+}
+_ATTENTION = {
     "rope": ("rope_and_store", "head norms, rotation and the cache write in one pass"),
     "decode_attention": ("decode_attention", "splits contexts over the GPU; one KV read for a query group"),
     "prefill_attention": ("prefill_attention", "tiles of queries, straight over the pages"),
-    "sample": ("sample", "filters and draws without sorting"),
 }
+_LATENT = {"latent_attention": ("latent_attention", "reads each cached vector once for all heads")}
+_DELTA = {"delta_net": ("delta_net", "prompts in chunks on tensor cores; one pass over the state for a token")}
+_GATED = {"sigmoid_gate": ("sigmoid_gated", "scales a block's results in place")}
 _EXCHANGE = {
     "dispatch": ("dispatch", "routes, and packs a token once for each lane that has any of its experts"),
     "routed_experts": ("follow_grouped_routes", "reads each expert once for the tokens of all lanes"),
@@ -43,7 +48,9 @@ def choose_kernels(
     shape: ModelShape, hardware: Hardware, dtype: str, exchange: bool, activations: str
 ) -> dict[str, list[KernelChoice]]:
     """For a step, each role runs the first of its choices that admits that many tokens."""
-    fixed, local_experts = _ALWAYS | (_EXCHANGE if exchange else {}), None if exchange else shape.experts
+    shared, local_experts = shape.experts and shape.experts.shared, None if exchange else shape.experts
+    fixed = _ALWAYS | (_LATENT if shape.latent else _ATTENTION) | (_DELTA if shape.delta else {})
+    fixed |= (_GATED if shape.gated_attention or (shared and shared.gated) else {}) | (_EXCHANGE if exchange else {})
     measured = _MEASURED_SKINNY_TOKENS.get(hardware.capability) if dtype != "float32" else None
     linear = [
         _GEMV,

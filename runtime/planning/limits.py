@@ -26,7 +26,7 @@ class Limits:
         self._shape, self._grid, self._itemsize = shape, grid, ITEMSIZES[dtype]
         self._bandwidth, self._flops = hardware.bandwidth or float("inf"), hardware.flops or float("inf")
         self._stages, self._eight_bit = busiest_lane(shape, grid), eight_bit_codes(hardware, activations)
-        self._cache_itemsize = cache.number_bytes(shape.head_size, self._itemsize) if cache else self._itemsize
+        self._cache_itemsize = cache.number_bytes(shape.cached_sizes, self._itemsize) if cache else self._itemsize
         self._ranks = functools.cache(self._ranks_for)
 
     def decode_seconds(self, contexts: Sequence[int]) -> float:
@@ -57,4 +57,4 @@ class Limits:
 
     def _seconds(self, work: Work) -> float:
         multiplying = max(work.weights / self._bandwidth, work.products / self._flops)
-        return multiplying + work.cache * self._cache_itemsize / self._bandwidth
+        return multiplying + (work.cache * self._cache_itemsize + work.states) / self._bandwidth

@@ -5,6 +5,7 @@ from msgspec import Struct
 from hocket.runtime.model.cache_layout import CacheLayout
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.layer_schemes import model_schemes
+from hocket.runtime.model.mixers import state_bytes
 from hocket.runtime.model.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
@@ -25,12 +26,13 @@ class RankMemory(Struct, frozen=True):
     """In bytes."""
 
     weights: int
-    rows: int  # each running request's tokens, pages and penalties, and the RoPE table
+    rows: int  # each running request's tokens, pages, penalties and state, and the RoPE table
     activations: int  # of a step that runs outside the graphs
     graphs: int
     libraries: int
     token: int  # in the cache
     quantized: bool = False
+    states: int = 0  # the part of `rows` that recurrent layers take, with their snapshots
 
     @property
     def fixed(self) -> int:
@@ -46,10 +48,16 @@ class Sizes(Struct, frozen=True):
     graph_tokens: int  # in a step with prompts that replays from a graph; 0 without graphs
     peer_tokens: int  # in a step that is summed through the peers' memory
     cache: CacheLayout
+    snapshots: int = 0
 
 
 def sparse_layers(shape: ModelShape, shard: Shard) -> int:
     return len(shape.experts.layers.intersection(shard.layers)) if shape.experts else 0
+
+
+def request_state_bytes(shape: ModelShape, shard: Shard, itemsize: int) -> int:
+    layers = len(shape.recurrent_layers.intersection(shard.layers))
+    return layers * state_bytes(shape.delta, len(shard.key_heads), itemsize) if shape.delta else 0
 
 
 def weight_count(shape: ModelShape, shard: Shard) -> int:
@@ -63,14 +71,14 @@ def weight_bytes(shape: ModelShape, shard: Shard, itemsize: int) -> int:
 
 def _activations(shape: ModelShape, shard: Shard, grid: Grid, itemsize: int, tokens: int, rows: int) -> int:
     """The peak of a forward pass or of sampling, and a tenth more for gaps between allocations."""
-    widths = [(2 * len(shard.heads) + 2 * len(shard.kv_heads)) * shape.head_size * (1 + (grid.ranks > grid.stages))]
+    widths = [shard.mixer(shape, each).activations * (1 + (grid.ranks > grid.stages)) for each in (False, True)]
     if sparse_layers(shape, shard) < len(shard.layers):
         widths.append(3 * len(shard.inner))
     if shape.experts:
         routed = shape.experts.top_k * (len(shard.expert_inner) + shape.hidden) + 4 * shape.experts.count
         # At worst every token goes to every lane: sent and received, then computed, joined and returned.
         exchanged = 4 * grid.lanes * (shape.hidden + 4 * shape.experts.top_k) if grid.lanes > 1 else 0
-        widths.append(routed * min(grid.lanes, -(-EXPERT_TOKENS // tokens)) + exchanged)
+        widths.append(routed * min(grid.lanes, -(-EXPERT_TOKENS // tokens)) + exchanged + 3 * len(shard.shared_inner))
     forward = tokens * (3 * shape.hidden + max(widths)) * itemsize
     logit_copies = 2 if grid.parts == 1 else 3  # with the sampler's scratch, and a gather's
     return int(1.1 * max(forward, shard.last * logit_copies * rows * shape.vocabulary * 4))
@@ -78,14 +86,16 @@ def _activations(shape: ModelShape, shard: Shard, grid: Grid, itemsize: int, tok
 
 def _dequantized(shape: ModelShape, shard: Shard, eight_bit: frozenset[Code]) -> int:
     """Numbers in the largest fused matrix that a long step unpacks. Experts are multiplied as they are held."""
-    queries, keys, widths = len(shard.heads) * shape.head_size, len(shard.kv_heads) * shape.head_size, [0]
+    sizes = [0]
     for layer, numbers in model_schemes(shape).layers.items():
-        fused = [(queries + 2 * keys, (layer.q, layer.k, layer.v)), (queries, (layer.out,))]
-        for mlp, _ in () if layer.sparse else layer.mlps:
-            fused += [(2 * len(shard.inner), (mlp.gate, mlp.up)), (len(shard.inner), (mlp.down,))]
+        *first, last = (matrix.outputs * matrix.inputs for matrix in shard.mixer(shape, layer.recurrent).matrices)
+        fused = [(sum(first), layer.mixer[:-1]), (last, layer.mixer[-1:])]
+        if mlp := layer.shared if layer.sparse else layer.mlps[0][0]:
+            size = shape.hidden * len(shard.shared_inner if layer.sparse else shard.inner)
+            fused += [(2 * size, (mlp.gate, mlp.up)), (size, (mlp.down,))]
         if not numbers.isdisjoint(shard.layers):
-            widths += [width for width, schemes in fused if any(s and not is_eight_bit(s, eight_bit) for s in schemes)]
-    return max(widths) * shape.hidden
+            sizes += [size for size, schemes in fused if any(s and not is_eight_bit(s, eight_bit) for s in schemes)]
+    return max(sizes)
 
 
 def rank_memory(
@@ -104,14 +114,18 @@ def rank_memory(
     scratch = _dequantized(shape, shard, eight_bit) * itemsize if gpu and shape.quantization else 0
     pool = _activations(shape, shard, grid, itemsize, max(sizes.graph_tokens, rows), rows) + scratch
     groups = (grid.parts > 1) + (grid.lanes > 1 and bool(shape.experts)) + (grid.stages > 1)
+    states = (rows + sizes.snapshots) * request_state_bytes(shape, shard, itemsize)
+    angles = 4 * sizes.length * shape.rope.size * (2 if shape.local_rope else 1)
+    cached = sizes.cache.token_bytes(shard.layers, len(shard.kv_heads), shape.cached_sizes, itemsize)
     return RankMemory(
         weights=weight_bytes(shape, shard, itemsize),
-        rows=rows * (8 * shape.vocabulary * shard.last + 5 * sizes.length + state) + 4 * sizes.length * shape.head_size,
+        rows=rows * (8 * shape.vocabulary * shard.last + 5 * sizes.length + state) + angles + states,
         activations=_activations(shape, shard, grid, itemsize, sizes.step_tokens, max(rows, 2 * SCORED_AT_ONCE))
         + relayed
         + scratch,
         graphs=pool + GRAPH_BYTES_A_LAYER * layers if sizes.graph_tokens else 0,
         libraries=CUDA_BYTES + NCCL_BYTES * groups + 2 * grid.parts * sizes.peer_tokens * state if gpu else 0,
-        token=sizes.cache.token_bytes(shard.layers, len(shard.kv_heads), shape.head_size, itemsize),
+        token=max(1, cached),  # A stage may have no layer with pages.
+        states=states,
         quantized=shape.quantization is not None,
     )

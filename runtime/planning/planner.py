@@ -33,6 +33,7 @@ class Plan(Struct, frozen=True):
     host_tokens: int  # of evicted prefixes
     shares_pages: bool  # whether decoding reads a shared page once for all its requests
     eight_bit: frozenset[Code] = frozenset()  # the codes that W8A8 formats multiply by 8-bit activations
+    snapshots: int = 0  # of recurrent layers' states, from which a cached prefix goes on
 
     @property
     def pages(self) -> int:
@@ -58,6 +59,22 @@ def choose_dtype(shape: ModelShape, hardware: Hardware, options: EngineOptions) 
 def make_plan(shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions, mapped: bool = True) -> Plan:
     """`hardware` has an entry for each rank, with that rank's share of the memory. `mapped` is whether the GPUs of
     each tensor group can map each other's."""
+    rows = min(options.max_num_seqs, options.max_num_batched_tokens)
+    while True:  # Requests' states may take half of what the weights leave.
+        plan, spare = _plan_rows(shape, hardware, options, mapped, rows)
+        if (
+            rows == 1
+            or not shape.delta
+            or all(rank.states <= left for rank, left in zip(plan.memory, spare, strict=True))
+        ):
+            return fit_cache(plan, options, plan.cache_tokens)
+        rows = rows * 3 // 4
+
+
+def _plan_rows(
+    shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions, mapped: bool, rows: int
+) -> tuple[Plan, list[int]]:
+    """Also each rank's bytes that are left for the cache."""
     first = hardware[0]
     for device in hardware:
         if device.kind != first.kind:
@@ -66,35 +83,37 @@ def make_plan(shape: ModelShape, hardware: Sequence[Hardware], options: EngineOp
             raise ConfigError(f"{device.name} is sm_{device.capability}, and the kernels need sm_80. Try --device cpu.")
     dtype, length = choose_dtype(shape, first, options), context_length(shape, options)
     grid, gpu, exchange = options.grid, first.kind == "cuda", traffic.exchanges(shape, options)
-    rows = min(options.max_num_seqs, options.max_num_batched_tokens)
     step_tokens = min(options.max_num_batched_tokens, rows * length)
     graphs = gpu and not options.enforce_eager
     padded = traffic.padded_tokens(options, rows, graphs) if exchange else step_tokens
     graph_tokens = min(step_tokens, GRAPH_TOKENS, padded) if graphs else 0
     mapped = mapped and gpu and first.link != "PCIe"  # which has no atomics between GPUs
     cache = cache_layout(shape, options)
-    shares = (
-        gpu and options.enable_shared_attention and options.enable_prefix_caching and None in cache.windows and rows > 1
+    shares = gpu and options.enable_shared_attention and options.enable_prefix_caching and rows > 1
+    shares = shares and None in cache.windows and not shape.latent
+    snapshots = max(4, rows // 4) if shape.delta and options.enable_prefix_caching else 0
+    sizes = Sizes(
+        length, rows, step_tokens, graph_tokens, traffic.peer_tokens(shape, options, mapped), cache, snapshots
     )
-    sizes = Sizes(length, rows, step_tokens, graph_tokens, traffic.peer_tokens(shape, options, mapped), cache)
     eight_bit = eight_bit_codes(first, options.quantize_activations)
     memory = [rank_memory(shape, shard, grid, dtype, sizes, gpu, eight_bit) for shard in shard_model(shape, grid)]
-    rooms = []
+    spare = []
     for rank, device in zip(memory, hardware, strict=True):
         check_weights_fit(rank, device.memory_bytes, device.name, options)
-        spare = device.memory_bytes * (options.gpu_memory_utilization if device.kind == "cuda" else 1) - rank.fixed
+        left = device.memory_bytes * (options.gpu_memory_utilization if device.kind == "cuda" else 1) - rank.fixed
         # Where the host lives in the same memory, it keeps half of what the model leaves.
-        rooms.append(int(spare / (2 if device.shares_host_memory else 1)) // rank.token)
+        spare.append(int(left / (2 if device.shares_host_memory else 1)))
+    room = min(left // rank.token for left, rank in zip(spare, memory, strict=True))
     kernels = choose_kernels(shape, first, dtype, exchange, options.quantize_activations)
     if grid.parts > 1:
         kernels["all_reduce"] = traffic.choose_all_reduce(shape, options, dtype, sizes.peer_tokens)
     if host_tokens := _host_tokens(options, max(rank.token for rank in memory)):
         kernels["copy_pages"] = [choose_page_copy(first)]
     plan = Plan(
-        dtype, length, rows, step_tokens, min(rooms), graph_tokens, sizes.peer_tokens, padded,
-        traffic.overlap_tokens(shape, options), kernels, memory, cache, host_tokens, shares, eight_bit,
+        dtype, length, rows, step_tokens, room, graph_tokens, sizes.peer_tokens, padded,
+        traffic.overlap_tokens(shape, options), kernels, memory, cache, host_tokens, shares, eight_bit, snapshots,
     )  # fmt: skip
-    return fit_cache(plan, options, min(rooms))
+    return plan, spare
 
 
 def _host_tokens(options: EngineOptions, token_bytes: int) -> int:

@@ -10,14 +10,15 @@ from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard, shard_model
 from hocket.runtime.planning.footprint import held_weights
 from hocket.runtime.planning.hardware import is_eight_bit
-from hocket.runtime.planning.memory import sparse_layers
+from hocket.runtime.planning.memory import request_state_bytes, sparse_layers
 
 
 class Work(NamedTuple):
     weights: float  # bytes read
     products: float  # 16-bit operations on them, of which an 8-bit one is half
     cache: float  # numbers read by decoding
-    attention: float  # operations of prefill
+    attention: float  # operations of prefill, and of decoding over a latent cache
+    states: float = 0  # bytes read and written by recurrent layers
 
 
 class Load(NamedTuple):
@@ -52,14 +53,18 @@ class RankWork:
             cost[held.role] += held.numbers / (2 if is_eight_bit(held.scheme, eight_bit) else 1)
         self._dense_bytes, self._dense = (each["dense"] + each["plain"] + each["head"] for each in (size, cost))
         self._expert_bytes, self._experts, self._head = size["experts"], cost["experts"], cost["head"]
-        self._windows = collections.Counter(shape.windows[shard.layers.start : shard.layers.stop])
+        self._windows = collections.Counter(shape.windows[i] for i in shard.layers if i not in shape.recurrent_layers)
+        self._state_bytes = 2 * request_state_bytes(shape, shard, itemsize)
+        self._cached = len(shard.kv_heads) * sum(shape.cached_sizes)  # This and the next two are for each key.
+        self._attending = 2 * len(shard.heads) * (shape.head_size + shape.value_size)
+        self._absorbed = 2 * len(shard.heads) * (self._cached + shape.latent.rank) if shape.latent else 0
         self.layers, self.sparse_layers, self.last = len(shard.layers), sparse_layers(shape, shard), shard.last
 
     def decode(self, contexts: Sequence[float], copies: float = 1) -> Work:
         """One token for each of `contexts`, each `copies` times."""
         seen = sum(layers * min(n, window or n) for window, layers in self._windows.items() for n in contexts) * copies
         weights, products = self._multiply(len(contexts) * copies)
-        return Work(weights, products, 2 * seen * len(self._shard.kv_heads) * self._shape.head_size, 0)
+        return Work(weights, products, seen * self._cached, 0, len(contexts) * copies * self._state_bytes)
 
     def prefill(self, lengths: Sequence[int], copies: float = 1) -> Work:
         windows, tokens = self._windows.items(), sum(lengths) * copies
@@ -67,25 +72,26 @@ class RankWork:
             sum(layers * (n * n - max(0, n - (window or n)) ** 2) for window, layers in windows for n in lengths) / 2
         )
         weights, products = self._multiply(tokens)
-        attention = 4 * pairs * copies * len(self._shard.heads) * self._shape.head_size
-        return Work(weights, products - 2 * self._head * tokens, 0, attention)
+        return Work(weights, products - 2 * self._head * tokens, 0, pairs * copies * self._attending)
 
     def step(self, load: Load) -> Work:
         """All lanes are padded to the widest, and padding goes to no expert."""
         seen, attended = (
-            self._shape.head_size * sum(layers * min(n, window or n) for window, layers in self._windows.items())
+            sum(layers * min(n, window or n) for window, layers in self._windows.items())
             for n in (load.context, load.position)
         )
         weights, products = self._multiply(load.tokens, load.fill)
-        cache = 2 * load.decoding * seen * len(self._shard.kv_heads)
-        attention = 4 * load.reading * attended * len(self._shard.heads)
-        return Work(weights, products - 2 * self._head * load.reading, cache, attention)
+        cache, states = load.decoding * seen * self._cached, load.decoding * self._state_bytes
+        attention = load.reading * attended * self._attending + load.decoding * seen * self._absorbed
+        return Work(weights, products - 2 * self._head * load.reading, cache, attention, states)
 
     def activations(self, load: Load) -> float:
         """Numbers that pass between a step's kernels, each written once and read once."""
         shape, shard = self._shape, self._shard
         attention = 4 * shape.hidden + (3 * len(shard.heads) + 4 * len(shard.kv_heads)) * shape.head_size
-        mlps = (self.layers - self.sparse_layers) * 3 * len(shard.inner)
+        mlps = (self.layers - self.sparse_layers) * 3 * len(shard.inner) + self.sparse_layers * 3 * len(
+            shard.shared_inner
+        )
         routes = self.sparse_layers * len(shard.experts) * self._chosen * self._lanes * load.fill
         each = self.layers * attention + mlps + routes * (2 * shape.hidden + len(shard.expert_inner))
         return 2 * (load.tokens * each + self.last * load.decoding * shape.vocabulary)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hocket.runtime.model.cache_layout import MOST_TABLES, cache_layout
 from hocket.runtime.model.config_file import ConfigFile
-from hocket.runtime.model.families import read_shape
+from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import PROFILES
 from hocket.runtime.planning.planner import make_plan
@@ -37,17 +37,17 @@ def test_a_quantized_cache_holds_more_tokens_scales_included(name, head_bytes, l
 )
 def test_usual_patterns_of_windows_waste_no_memory(windows, tables):
     layout = cache_layout(replace(SHAPE, windows=tuple(windows)), EngineOptions("m"))
-    assert layout.windows == tables and layout.token_bytes(range(len(windows)), 1, 128, 2) == len(windows) * 512
+    assert layout.windows == tables and layout.token_bytes(range(len(windows)), 1, (128, 128), 2) == len(windows) * 512
 
 
 @given(st.lists(st.sampled_from([None, 16, 99]), min_size=1, max_size=70))
 def test_every_layer_has_a_table_of_its_window_and_a_buffer_within_it(windows):
     options = EngineOptions("m", kv_cache_dtype="int4", kv_cache_8bit_layers="0,-1")
     layout = cache_layout(replace(SHAPE, windows=tuple(windows)), options)
-    assert [layout.windows[table] for table in layout.tables] == windows and len(layout.windows) <= MOST_TABLES
+    assert [layout.windows[table] for table in layout.tables.values()] == windows and len(layout.windows) <= MOST_TABLES
     assert (layout.windows[0] is None) == (None in windows)
     users, buffers = (
-        collections.Counter(zip(layout.tables, layout.formats, strict=True)),
+        collections.Counter(zip(layout.tables.values(), layout.formats.values(), strict=True)),
         layout.buffers(range(len(windows))),
     )
     assert all(count <= buffers[held] for (_, held), count in users.items())

@@ -16,7 +16,7 @@ from hocket.runtime.engine.lanes import Lanes
 from hocket.runtime.engine.scheduler import Request, Scheduler
 from hocket.runtime.engine.worker_messages import Sampling, StepResult
 from hocket.runtime.model.config_file import ConfigFile
-from hocket.runtime.model.families import read_shape
+from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions

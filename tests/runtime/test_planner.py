@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hocket import ConfigError
 from hocket.launch.bench.offline import WORKLOADS
 from hocket.runtime.model.config_file import ConfigFile
-from hocket.runtime.model.families import read_shape
+from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions

@@ -7,7 +7,7 @@ from hocket import ConfigError
 from hocket.runtime.model import quantization_rules
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.model.config_file import ConfigFile
-from hocket.runtime.model.families import read_shape
+from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.model.schemes import AT_LOAD, Scheme
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.options import parse_options

@@ -14,6 +14,20 @@ TEMPLATE = (
     "{{ m.role + ': ' + m.content + '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ name or 'assistant' }}:{% endif %}"
 )
+_GROUPED = dict(
+    n_routed_experts=12, num_experts_per_tok=3, n_group=3, topk_group=2, moe_intermediate_size=40,
+    first_k_dense_replace=1, routed_scaling_factor=1.7,
+)  # fmt: skip
+_YARN = dict(rope_type="yarn", factor=4.0, original_max_position_embeddings=128, mscale=0.9, mscale_all_dim=0.7)
+_LATENT = _GROUPED | dict(
+    num_key_value_heads=4, kv_lora_rank=40, qk_nope_head_dim=24, qk_rope_head_dim=8, v_head_dim=20,
+    rope_parameters=_YARN | dict(rope_theta=1e4),
+)  # fmt: skip
+_HYBRID = dict(
+    num_hidden_layers=3, layer_types=["linear_attention", "full_attention", "linear_attention"], head_dim=32,
+    linear_num_key_heads=3, linear_num_value_heads=6, linear_key_head_dim=16, linear_value_head_dim=20,
+)  # fmt: skip
+_SPARSE = dict(num_experts=6, num_experts_per_tok=3, moe_intermediate_size=40, shared_expert_intermediate_size=24)
 FAMILIES = {
     "llama": dict(hidden_size=72, num_attention_heads=9, num_key_value_heads=3, attention_bias=True, mlp_bias=True),
     "mistral": dict(sliding_window=21, head_dim=24),
@@ -32,6 +46,23 @@ FAMILIES = {
         residual_multiplier=0.6,
         logits_scaling=0.8,
     ),
+    "deepseek_v2": _LATENT | dict(q_lora_rank=None, n_shared_experts=2, topk_method="group_limited_greedy"),
+    "deepseek_v3": _LATENT | dict(q_lora_rank=48),
+    "glm4_moe": _GROUPED | dict(head_dim=24, attention_bias=True, use_qk_norm=True, n_group=1, topk_group=1),
+    "gpt_oss": dict(head_dim=16, num_local_experts=5, num_experts_per_tok=2, sliding_window=21),
+    "gemma3_text": dict(
+        head_dim=32,
+        sliding_window=21,
+        query_pre_attn_scalar=20,
+        layer_types=["sliding_attention", "full_attention"],
+        rope_parameters=dict(
+            full_attention=dict(rope_type="linear", factor=8.0, rope_theta=1e5),
+            sliding_attention=dict(rope_type="default", rope_theta=500.0),
+        ),
+    ),
+    "qwen3_next": _HYBRID | _SPARSE | dict(mlp_only_layers=[1]),
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _SPARSE,
 }
 
 
@@ -71,6 +102,13 @@ def write_tiny(folder, family, save=(), **changes):
     with torch.no_grad():  # Large enough that every weight, bias and gain changes the answer.
         for name, parameter in model.named_parameters():
             parameter.normal_(1 if "norm" in name else 0, 0.3 if parameter.ndim == 1 else 0.15)
+            if family == "gpt_oss" and "gate_up_proj_bias" in name:  # so that some meet the clamp
+                parameter *= 15
+            if "A_log" in name:  # so that a state lasts
+                parameter -= 3
+        for name, buffer in model.named_buffers():
+            if "correction_bias" in name:
+                buffer.normal_(0, 0.3)
     model.save_pretrained(folder, **dict(save))
     byte_level_tokenizer().save_pretrained(folder)
     return folder

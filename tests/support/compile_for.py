@@ -26,7 +26,7 @@ from hocket.kernels.precompile import missing_variants
 from hocket.runtime.engine.worker_messages import NewRow, Sampling, StepPlan
 from hocket.runtime.model.checkpoint import quantize_at_load
 from hocket.runtime.model.config_file import ConfigFile
-from hocket.runtime.model.families import read_shape
+from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes

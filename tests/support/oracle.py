@@ -61,6 +61,9 @@ def assert_matches_under_pressure(llm, model, vocabulary=1003, tolerance=2e-4):
     first, *short = random_prompts(70, 5, 9, 14, 3, vocabulary=vocabulary)
     assert_matches(llm, model, [first], 6, tolerance)
     hits = assert_matches(llm, model, [first, first[:40] + short[1]], 6, tolerance)
+    if llm._frontend.ready.plan.snapshots:  # A state is kept at a fork once a request has left a prefix there.
+        assert hits.pop().num_cached_tokens == 0
+        hits += assert_matches(llm, model, [first[:40] + short[2]], 6, tolerance)
     assert [result.num_cached_tokens for result in hits] == [64, 32]
     assert_matches(llm, model, short * llm._frontend.ready.grid.lanes, 36, tolerance)
     assert llm._frontend.stats.preemptions > 0

@@ -133,7 +133,7 @@ def test_a_rank_reads_only_its_slice_and_holds_what_the_planner_counts(tiny, fam
             super().fill(part, out)
 
     for shard in shard_model(shape, Grid(3, by_expert=family == "mixtral")):
-        source = Counting([tiny(family) / "model.safetensors"])
+        source = Counting([tiny(family) / "model.safetensors"], shape)
         weights = Weights(source, torch.device("cpu"), torch.float32)
         Decoder(weights, shape, shard, 8)
         assert source.read <= weights.bytes / 4 == weight_count(shape, shard) < 0.5 * stored

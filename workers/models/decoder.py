@@ -1,67 +1,49 @@
-"""The pre-norm decoder: Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE and Granite-MoE."""
+"""The decoder that all families share. In a layer the tokens meet, and then each passes an MLP or experts."""
+
+from typing import Any
 
 from torch import Tensor
 
 from hocket.comm.group import Group
 from hocket.kernels.linear import Linear
 from hocket.kernels.norm import Norm
-from hocket.kernels.paging import Cache, Tokens
-from hocket.kernels.rope import Rope
+from hocket.kernels.paging import Tokens
 from hocket.runtime.model.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
-from hocket.workers.models.layers import (
-    load_experts,
-    load_mlp,
-    load_norm,
-    load_table,
-    rope_angles,
-    split_inputs,
-    split_outputs,
-)
+from hocket.workers.models.attention import Attention
+from hocket.workers.models.latent_attention import LatentAttention
+from hocket.workers.models.layers import load_mlp, load_norm, load_norms, load_table, rope_angles
+from hocket.workers.models.mixture import Mixture
+from hocket.workers.models.recurrence import Recurrence
 from hocket.workers.models.residual import Residual
 from hocket.workers.step import Kernels, Step
-from hocket.workers.weights import Part, Weights
-
-
-class Attention:
-    def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, layer: int, angles: Tensor) -> None:
-        prefix, size = f"model.layers.{layer}.self_attn.", shape.head_size
-        q = shape.heads * size, range(shard.heads.start * size, shard.heads.stop * size)
-        kv = shape.kv_heads * size, range(shard.kv_heads.start * size, shard.kv_heads.stop * size)
-        stacked = (prefix + "q_proj", *q), (prefix + "k_proj", *kv), (prefix + "v_proj", *kv)
-        self.norm = load_norm(weights, shape, f"model.layers.{layer}.input_layernorm")
-        self.qkv = split_outputs(weights, shape, shape.qkv_bias, *stacked)
-        self.out = split_inputs(weights, shape, shape.out_bias, prefix + "o_proj", *q)
-        gains = (Part(f"{prefix}{name}_norm.weight", (size,)) for name in "qk")
-        self.rope = Rope(angles, Norm(weights.tensor((2, size), *gains), shape.norm_eps) if shape.qk_norm else None)
-        self.scale, self.window = shape.attention_scale, shape.windows[layer]
-
-    def __call__(self, x: Residual, step: Step, cache: Cache, tokens: Tokens) -> None:
-        q = step.kernels.rope(x.project(self.norm, self.qkv), self.rope, cache, tokens)
-        attended = q.new_empty(q.shape)
-        for attend in (step.kernels.prefill_attention, step.kernels.decode_attention):
-            attend(q, cache, tokens, step.work, self.scale, self.window, attended)
-        x.add(attended.flatten(1), self.out)
+from hocket.workers.weights import Weights
 
 
 class Mlp:
-    def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, layer: int) -> None:
-        self.norm = load_norm(weights, shape, f"model.layers.{layer}.post_attention_layernorm")
-        self.gate_up, self.down = load_mlp(weights, shape, shard.inner, f"model.layers.{layer}.mlp.")
+    def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, prefix: str) -> None:
+        self.gate_up, self.down = load_mlp(weights, shape, shape.inner, shard.inner, prefix + "mlp.")
 
-    def __call__(self, x: Residual) -> None:
-        x.add_mlp(self.norm, self.gate_up, self.down)
+    def __call__(self, x: Residual, norm: Norm, after: Norm | None) -> None:
+        x.add_mlp(norm, self.gate_up, self.down, after)
 
 
-class Mixture:
-    def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, layer: int) -> None:
-        assert shape.experts
-        self.norm = load_norm(weights, shape, f"model.layers.{layer}.post_attention_layernorm")
-        self.experts = load_experts(weights, shape, shape.experts, shard, f"model.layers.{layer}.")
+class Layer:
+    def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, layer: int, angles: Tensor) -> None:
+        prefix, sparse = f"model.layers.{layer}.", shape.experts and layer in shape.experts.layers
+        (self.norm, self.after), self.mlp_norms = load_norms(weights, shape, prefix)
+        self.mixer: Attention | LatentAttention | Recurrence
+        if layer in shape.recurrent_layers:
+            self.mixer = Recurrence(weights, shape, shard, layer)
+        else:
+            self.mixer = (LatentAttention if shape.latent else Attention)(weights, shape, shard, layer, angles)
+        self.mlp = (Mixture if sparse else Mlp)(weights, shape, shard, prefix)
 
-    def __call__(self, x: Residual) -> None:
-        x.add_experts(self.norm, self.experts)
+    def __call__(self, x: Residual, step: Step, cache: Any, tokens: Tokens) -> None:
+        """`cache` is of the mixer's kind."""
+        x.add(self.mixer(x, self.norm, step, cache, tokens), self.mixer.out, self.after)
+        self.mlp(x, *self.mlp_norms)
 
 
 class Decoder:
@@ -71,13 +53,12 @@ class Decoder:
         self.shape, self.shard, self.device, self.dtype = shape, shard, weights.device, weights.dtype
 
         shared, embedding = model_schemes(shape).shared, "model.embed_tokens"
-        angles, sparse = rope_angles(shape, positions, weights.device), shape.experts.layers if shape.experts else ()
+        self.angles = {
+            rope: rope_angles(rope, positions, self.device) for rope in set(map(shape.rope_of, shard.layers))
+        }
         if shard.first or (shard.last and shared):
             self.embedding = load_table(weights, shape, shard, embedding, embedding)
-        self.layers = [
-            (Attention(weights, shape, shard, i, angles), (Mixture if i in sparse else Mlp)(weights, shape, shard, i))
-            for i in shard.layers
-        ]
+        self.layers = [Layer(weights, shape, shard, i, self.angles[shape.rope_of(i)]) for i in shard.layers]
         if shard.last:
             self.norm = load_norm(weights, shape, "model.norm")
             stored = embedding if shape.tied_head else "lm_head"
@@ -87,10 +68,9 @@ class Decoder:
     def forward(self, step: Step, incoming: Tensor) -> Tensor:
         """[tokens, hidden], from the stage before if there is one. The last stage's result is normalized."""
         x = self._embed(step) if self.shard.first else Residual(incoming.clone(), step)
-        for (attention, mlp), cache in zip(self.layers, step.caches, strict=True):
-            attention(x, step, *cache)
-            mlp(x)
-        return x.normalized(self.norm) if self.shard.last else x.settled(mlp.norm)
+        for layer, cache in zip(self.layers, step.caches, strict=True):
+            layer(x, step, *cache)
+        return x.normalized(self.norm) if self.shard.last else x.settled(layer.norm)
 
     def logits(self, hidden: Tensor, kernels: Kernels, parts: Group) -> Tensor:
         """[tokens, vocabulary] in float32, on every part."""
@@ -98,9 +78,8 @@ class Decoder:
 
     def expert_loads(self) -> dict[int, Tensor]:
         """By layer: how many of this lane's tokens were routed to each expert."""
-        mixtures = (
-            (i, mlp) for i, (_, mlp) in zip(self.shard.layers, self.layers, strict=True) if isinstance(mlp, Mixture)
-        )
+        mlps = zip(self.shard.layers, (layer.mlp for layer in self.layers), strict=True)
+        mixtures = ((i, mlp) for i, mlp in mlps if isinstance(mlp, Mixture))
         return {i: mlp.experts.load for i, mlp in mixtures if mlp.experts.load is not None}
 
     def _embed(self, step: Step) -> Residual:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,14 @@ from hocket.kernels.norm import Norm
 from hocket.kernels.rounding import Rounded, room_to_round
 from hocket.runtime.planning.memory import EXPERT_TOKENS
 from hocket.workers.step import Step
+
+
+class Shared(NamedTuple):
+    """An expert for all tokens, which is split over the parts as any MLP is."""
+
+    gate_up: Linear | Stack
+    down: Linear
+    share: Linear | None  # The sigmoid of its one output scales the result.
 
 
 class Residual:
@@ -45,27 +54,28 @@ class Residual:
     def project(self, norm: Norm, layer: Linear | Stack) -> Tensor:
         return _joined([half.project(norm, layer) for half in self._halves])
 
-    def add(self, x: Tensor, layer: Linear) -> None:
+    def add(self, x: Tensor, layer: Linear, after: Norm | None = None) -> None:
+        """`after` normalizes the whole result first."""
         for half, mine in self._cut(x):
-            half.add(mine, layer)
+            half.add(mine, layer, None, after)
 
-    def add_mlp(self, norm: Norm, gate_up: Linear | Stack, down: Linear) -> None:
+    def add_mlp(self, norm: Norm, gate_up: Linear | Stack, down: Linear, after: Norm | None = None) -> None:
         gate = None
         if self._step.kernels.rounds_for(down):  # The pass that rounds them can gate them too.
             gate, gate_up = gate_up.gate, gate_up._replace(gate=None)
         for half in self._halves:
-            half.add(half.project(norm, gate_up), down, gate)
+            half.add(half.project(norm, gate_up), down, gate, after)
 
-    def add_experts(self, norm: Norm, layer: Experts) -> None:
+    def add_experts(self, norm: Norm, layer: Experts, shared: Shared | None = None) -> None:
         if self._step.links.lanes.size == 1:
             for half in self._halves:
-                half.add_experts(norm, layer)
+                half.add_experts(norm, layer, shared)
             return
-        exchanges = [half.dispatch(norm, layer) for half in self._halves]
-        for exchange in exchanges:
+        sent = [half.dispatch(norm, layer, shared) for half in self._halves]
+        for exchange, _ in sent:
             exchange.answer(functools.partial(self._run_experts, layer))
-        for half, exchange in zip(self._halves, exchanges, strict=True):
-            half.combine(exchange)
+        for half, (exchange, own) in zip(self._halves, sent, strict=True):
+            half.combine(exchange, own)
 
     def _run_experts(self, layer: Experts, parcels: Tensor) -> Tensor:
         """In batches, since all lanes' tokens may come here at once."""
@@ -110,30 +120,48 @@ class _Half:
         x, prologue = self.read(norm, layer)
         return self._kernels.linear(x, layer, prologue)
 
-    def add(self, x: Tensor, layer: Linear, gate: str | None = None) -> None:
-        self.reduce(self._kernels.linear(x, layer, gate, self._epilogue))
+    def add(self, x: Tensor, layer: Linear, gate: str | None, after: Norm | None) -> None:
+        self.reduce(part := self._kernels.linear(x, layer, gate, None if after else self._epilogue))
+        if after:
+            finish, add_and_norm = self._pending, self._kernels.norm
 
-    def add_experts(self, norm: Norm, layer: Experts) -> None:
+            def arrive(x: Tensor, norm: Norm, rounded: Rounded | None) -> Tensor:
+                result = finish(torch.zeros_like(x), after, None) if finish else add_and_norm(part, after)
+                return add_and_norm(x, norm, result, rounded)
+
+            self._pending = arrive
+
+    def add_experts(self, norm: Norm, layer: Experts, shared: Shared | None) -> None:
         assert self._kernels.experts
         x, prologue = self.read(norm, layer)
-        self.reduce(self._kernels.experts(x, layer, self._rows, prologue, self._epilogue))
+        if shared and isinstance(prologue, Norm) and len(x) > 1 and not self._kernels.rounds_for(layer):
+            x, prologue = self._kernels.norm(x, norm), None  # once for both
+        # The shared expert reads first, since the others may add to what it reads.
+        middle = shared and self._enter(shared, x, prologue if isinstance(prologue, Norm) else None)
+        part = self._kernels.experts(x, layer, self._rows, prologue, self._epilogue)
+        self.reduce(self._kernels.linear(middle, shared.down, None, part) if shared and middle is not None else part)
 
-    def dispatch(self, norm: Norm, layer: Experts) -> Exchange:
+    def dispatch(self, norm: Norm, layer: Experts, shared: Shared | None) -> tuple[Exchange, Tensor | None]:
+        """Also the shared expert's result, which is computed while the tokens travel."""
         assert self._kernels.dispatch
-        lanes, padded = self._step.links.lanes, self._step.padded
-        return Exchange(
-            self._kernels.dispatch(self.normalized(norm), layer, self._rows, lanes.size, padded), lanes, padded
-        )
+        x, lanes, padded = self.normalized(norm), self._step.links.lanes, self._step.padded
+        exchange = Exchange(self._kernels.dispatch(x, layer, self._rows, lanes.size, padded), lanes, padded)
+        return exchange, self._kernels.linear(self._enter(shared, x, None), shared.down, None) if shared else None
 
-    def combine(self, exchange: Exchange) -> None:
+    def combine(self, exchange: Exchange, own: Tensor | None) -> None:
         combine, add_and_norm = self._kernels.combine, self._kernels.norm
         assert combine
         if self._parts.size > 1:
-            self.reduce(combine(exchange.arrived(), exchange.places))
+            self.reduce(combine(exchange.arrived(), exchange.places, own))
         else:
             self._pending = lambda x, norm, rounded: add_and_norm(
-                x, norm, combine(exchange.arrived(), exchange.places), rounded
+                x, norm, combine(exchange.arrived(), exchange.places, own), rounded
             )
+
+    def _enter(self, shared: Shared, x: Tensor, norm: Norm | None) -> Tensor:
+        linear = self._kernels.linear
+        middle = linear(x, shared.gate_up, norm)
+        return self._kernels.sigmoid_gate(middle, linear(x, shared.share, norm)) if shared.share else middle
 
     def reduce(self, part: Tensor) -> None:
         if self._kernels.all_reduce:
