@@ -2,16 +2,63 @@
 
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
+from hocket.kernels.activation import apply_gate
 from hocket.kernels.attention_work import AttentionWork
+from hocket.kernels.chip import await_inputs, dependent_launch
+from hocket.kernels.delta_chunks import prefill_delta
+from hocket.kernels.delta_decode import decode_delta
 from hocket.kernels.delta_layer import DeltaNet, State, sizes_of
 from hocket.kernels.norm import rms_norm_twin
 from hocket.kernels.paging import Tokens
 
 
+@triton.jit
+def _finish(
+    x: tensor, weight: tensor, recent: tensor, rows: tensor, positions: tensor, out: tensor, eps: tensor,
+    KEY_HEADS: constexpr, HEADS: constexpr, K: constexpr, V: constexpr, CHANNELS: constexpr, COLUMNS: constexpr,
+    WIDTH: constexpr, BH: constexpr, BV: constexpr, BW: constexpr, BC: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """One program: norm and gate for BH heads of one token. A request's last token also renews BC channels of
+    `recent`, which many programs of the kernels before had to read."""
+    token = tl.program_id(0).to(tl.int64)
+    head, e = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, BV)[None, :]
+    row, position = tl.load(rows + token).to(tl.int64), tl.load(positions + token)
+    last = (row >= 0) & (tl.load(rows + token + 1, token + 1 < tl.num_programs(0), -1) != row)
+    back = WIDTH - 2 - tl.arange(0, BW)[:, None]  # for each input to keep, how far it is before this token
+    fresh = tl.load(rows + token - back, last & (back >= 0) & (back <= token), -1) == row
+    gain = tl.load(weight + e, e < V, 0).to(tl.float32)
+    await_inputs(PDL)
+    live, results = (row >= 0) & (head < HEADS) & (e < V), out + token * (HEADS * V) + (head * V + e)
+    value = tl.load(results, live, 0).to(tl.float32)
+    z = tl.load(x + token * COLUMNS + CHANNELS + (head * V + e), live, 0).to(tl.float32)
+    if last:
+        c = tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
+        slot, held = recent + ((row + 1) * (WIDTH - 1) - 1 - back) * CHANNELS + c, (back >= 0) & (c < CHANNELS)
+        new, count = tl.load(x + (token - back) * COLUMNS + c, held & fresh, 0), tl.sum(fresh.to(tl.int32))
+        old = tl.load(slot + count * CHANNELS, held & ~fresh & (position >= count), 0)
+        tl.debug_barrier()  # the old inputs move up in place
+        tl.store(slot, tl.where(fresh, new, old), held)
+    value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / V + eps) * gain
+    tl.store(results, apply_gate(z, value, "silu"), (head < HEADS) & (e < V))
+
+
 def delta_net(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
-    return delta_net_twin(x, layer, state, tokens, work)
+    """From `x` [tokens, q | k | v | z | b | a] to [tokens, value heads * value size]. Advances `state` in place."""
+    sizes, block = sizes_of(layer, state), 8
+    out, parts = x.new_empty(len(x), sizes.heads * sizes.value), triton.cdiv(sizes.heads, block)
+    decode_delta(x, layer, state, tokens, work, out)
+    prefill_delta(x, layer, state, tokens, work, out)
+    _finish[len(x), parts](
+        x, layer.norm.weight, state.recent, tokens.rows, tokens.positions, out, layer.norm.eps, *sizes, block,
+        *map(triton.next_power_of_2, (sizes.value, sizes.width - 1, triton.cdiv(sizes.channels, parts))),
+        **dependent_launch(x.device),
+    )  # fmt: skip
+    return out
 
 
 def _convolved_twin(x: Tensor, taps: Tensor, recent: Tensor) -> Tensor:

@@ -1,0 +1,103 @@
+"""The gated delta rule for requests with one new token, which is bound by reading and writing their memories."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from hocket.kernels.attention_work import AttentionWork
+from hocket.kernels.chip import await_inputs, chip_of, dependent_launch
+from hocket.kernels.delta_inputs import gates, inverse_length
+from hocket.kernels.delta_layer import DeltaNet, State, sizes_of
+from hocket.kernels.paging import Tokens
+from hocket.kernels.products import prefetch
+from hocket.kernels.tiles import Tile
+
+
+@triton.jit
+def _convolved(
+    x: tensor, taps: tensor, recent: tensor, first: tensor, begun: tensor,
+    D: constexpr, CHANNELS: constexpr, WIDTH: constexpr,
+) -> tensor:  # fmt: skip
+    """The D channels from `first` of one token."""
+    d = tl.arange(0, triton.next_power_of_2(D))
+    total, c, live = tl.zeros(d.shape, tl.float32), first + d, d < D
+    for tap in tl.static_range(WIDTH):
+        inputs = tl.load(x + c, live, 0) if tap == WIDTH - 1 else tl.load(recent + tap * CHANNELS + c, live & begun, 0)
+        total += inputs.to(tl.float32) * tl.load(taps + c * WIDTH + tap, live, 0).to(tl.float32)
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _request(
+    rows: tensor, positions: tensor, splits: tensor, listed: tensor, at: tensor
+) -> tuple[tensor, tensor, tensor, tensor]:
+    """Token, row, position, and whether the list goes on. The row is -1 for all but a request's first split.
+
+    With no splits `listed`, the step has no chunks and `at` counts tokens.
+    """
+    work = splits + at * 8
+    used = tl.load(work + 4, at < listed, 0) > 0
+    token, wanted = tl.load(work, used, at), (listed == 0) | (tl.load(work + 3, used, 1) == 0)
+    return (
+        token.to(tl.int64),
+        tl.load(rows + token, wanted, -1).to(tl.int64),
+        tl.load(positions + token, wanted, 0),
+        used,
+    )
+
+
+@triton.jit(do_not_specialize=["listed"])
+def _recur(
+    x: tensor, taps: tensor, rates: tensor, recent: tensor, memory: tensor, rows: tensor, positions: tensor,
+    splits: tensor, listed: tensor, out: tensor,
+    KEY_HEADS: constexpr, HEADS: constexpr, K: constexpr, V: constexpr, CHANNELS: constexpr, COLUMNS: constexpr,
+    WIDTH: constexpr, BV: constexpr, BK: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """One program: BV rows of one head's memory, for one request after another."""
+    head, at = tl.program_id(1), tl.program_id(2)
+    d, e = tl.arange(0, BK), tl.program_id(0) * BV + tl.arange(0, BV)
+    token, row, position, more = _request(rows, positions, splits, listed, at)
+    if PDL and V % BV == 0 and K % 4 == 0:  # noqa: SIM102
+        if row >= 0:
+            prefetch(memory + ((row * HEADS + head) * V + tl.program_id(0) * BV + tl.arange(0, 1)) * K, BV * K)
+    await_inputs(PDL)
+    while more | (row >= 0):
+        if row >= 0:
+            slot = memory + (row * HEADS + head) * (V * K) + (e[:, None] * K + d[None, :])
+            held, begun = (e < V)[:, None] & (d < K)[None, :], position > 0
+            state = tl.load(slot, held & begun, 0)
+            new, old = x + token * COLUMNS, recent + row * ((WIDTH - 1) * CHANNELS)
+            c = head // (HEADS // KEY_HEADS) * K
+            q = _convolved(new, taps, old, c, begun, K, CHANNELS, WIDTH)
+            k = _convolved(new, taps, old, KEY_HEADS * K + c, begun, K, CHANNELS, WIDTH)
+            v = _convolved(new, taps, old, 2 * KEY_HEADS * K + head * V, begun, V, CHANNELS, WIDTH)
+            v = tl.gather(v, e, 0)
+            strength, decay = gates(new + COLUMNS - 2 * HEADS + head, True, rates + head, HEADS)
+            q, k = q * (inverse_length(tl.sum(q * q)) * K**-0.5), k * inverse_length(tl.sum(k * k))
+            state *= tl.exp(decay)
+            state += (strength * (v - tl.sum(state * k[None, :], 1)))[:, None] * k[None, :]
+            tl.store(slot, state, held)
+            tl.store(out + (token * HEADS + head) * V + e, tl.sum(state * q[None, :], 1), e < V)
+        at += tl.num_programs(2)
+        token, row, position, more = _request(rows, positions, splits, tl.maximum(listed, 1), at)
+
+
+def recur_tile(key: int, value: int) -> Tile:
+    """n rows of a memory in a program."""
+    return Tile(1, min(32, triton.next_power_of_2(value)), triton.next_power_of_2(key), 4)
+
+
+def decode_delta(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work: AttentionWork, out: Tensor) -> None:
+    """Writes `out` for the tokens of `work.splits`, before its norm, and advances their memories."""
+    if not len(work.splits):
+        return
+    sizes = sizes_of(layer, state)
+    tile, listed = recur_tile(sizes.key, sizes.value), len(work.splits) if len(work.tiles) else 0
+    slices = triton.cdiv(sizes.value, tile.n)
+    # Beside chunks most of the list may be unused, and a program for each entry would cost more than the work.
+    few = triton.cdiv(16 * chip_of(x.device).multiprocessors, slices * sizes.heads)
+    _recur[slices, sizes.heads, min(len(work.splits), few if listed else len(x))](
+        x, layer.taps, layer.rates, *state, tokens.rows, tokens.positions, work.splits, listed, out,
+        *sizes, tile.n, tile.k, num_warps=tile.warps, **dependent_launch(x.device),
+    )  # fmt: skip
