@@ -1,16 +1,19 @@
 """/v1/chat/completions."""
 
+import re
 from typing import Any
 
 from msgspec.json import encode
 
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.service import Service
+from hocket.runtime.frontend.text import CONSTRAIN
 from hocket.runtime.http.bodies import ChatBody, Tool, typed
+from hocket.runtime.http.harmony import STOPS
 from hocket.runtime.http.logprobs import LogprobWriter
-from hocket.runtime.http.message_parser import CALL, END_THINK, Markup, MessageParser
+from hocket.runtime.http.message_parser import Markup, MessageParser
 from hocket.runtime.http.reply import News, Part, Reply
-from hocket.runtime.http.tools import calls_schema
+from hocket.runtime.http.tools import arguments_schema, calls_schema
 from hocket.runtime.structured_outputs import StructuredOutputsParams
 
 
@@ -28,12 +31,15 @@ class Chat(Reply):
             "max_tokens": body.max_completion_tokens or body.max_tokens,
             "logprobs": body.top_logprobs if body.logprobs else None,
         }
-        self._body, self._markup = body, _markup(body, dialect, given)
-        prompt = {"messages": body.messages, "chat_template_kwargs": body.template_kwargs()}
-        super().__init__(service, body, [prompt], given)
-        tags = {CALL: self._markup.tool_call_parser == "hermes", END_THINK: self._markup.reasoning_parser != "none"}
-        if self._text and any(parsed and tag in self._text.special_tokens for tag, parsed in tags.items()):
+        text, settings = service.frontend.text, body.template_kwargs()
+        harmony = bool(text and text.harmony)
+        self._body, self._markup = body, _markup(body, dialect, harmony, given, settings)
+        super().__init__(service, body, [{"messages": body.messages, "chat_template_kwargs": settings}], given)
+        if text and (harmony or self._markup.tags & text.special_tokens):
             given["skip_special_tokens"] = False
+        if text and harmony and not body.ignore_eos:  # Not every checkpoint lists both.
+            stops = {*map(text.backend.token_to_id, STOPS)} - {None, *service.frontend.checkpoint.eos_token_ids}
+            given["stop_token_ids"] = [*(body.stop_token_ids or ()), *stops]
         self._logprobs = LogprobWriter(self._text, body.top_logprobs, body.return_tokens_as_token_ids)
         self._parsers: dict[int, MessageParser] = {}
 
@@ -64,25 +70,34 @@ class Chat(Reply):
         return choice
 
 
-def _markup(body: ChatBody, dialect: Markup, given: dict[str, Any]) -> Markup:
-    """Where the request demands a call, this also puts its schema into `given`."""
+def _markup(body: ChatBody, dialect: Markup, harmony: bool, given: dict[str, Any], settings: dict[str, Any]) -> Markup:
+    """This also puts a demanded call's schema into `given`, and fits a `harmony` template's `settings` to the rest."""
     functions, choice = [tool.function for tool in typed(body.tools or [], list[Tool], "tools")], body.tool_choice
     if isinstance(choice, Tool):
         functions = [function for function in functions if function.name == choice.function.name]
-    names = {function.name for function in functions}
-    if choice not in ("none", "auto"):
+    tools, demanded = {function.name: function.parameters for function in functions}, choice not in ("none", "auto")
+    if harmony and (demanded or "structured_outputs" in given):
+        settings["channel"] = "final"  # A grammar leaves no room for a header.
+    if harmony and choice == "none":
+        settings.pop("tools", None)  # A call would take the place of the answer.
+    if demanded:
         if not functions:
             raise RequestError("tool_choice asks for a function that is not in tools.")
+        name = functions[0].name
+        if harmony and settings["add_generation_prompt"] and len(tools) == 1 and re.fullmatch(r"[\w.-]+", name):
+            settings["channel"] = f"commentary to=functions.{name} {CONSTRAIN}json"
+            given["structured_outputs"] = StructuredOutputsParams(json=arguments_schema(functions[0]))
+            return Markup("none", "openai", tools)
         schema = calls_schema(functions, several=choice == "required" and body.parallel_tool_calls)
         given["structured_outputs"] = StructuredOutputsParams(json=schema)
-        return Markup("none", "llama3_json", names)
+        return Markup("none", "llama3_json", tools)
     if "structured_outputs" in given:
         return Markup()
     if choice == "none" or not functions:
-        return Markup(dialect.reasoning_parser)
+        return dialect if dialect.harmony else Markup(dialect.reasoning_parser)
     if dialect.tool_call_parser == "none":
         raise RequestError(
             'tool_choice "auto" needs to know how this model writes a call. '
             'Start the server with --tool-call-parser, or choose "required" or a function.'
         )
-    return Markup(dialect.reasoning_parser, dialect.tool_call_parser, names, body.parallel_tool_calls)
+    return Markup(dialect.reasoning_parser, dialect.tool_call_parser, tools, body.parallel_tool_calls)

@@ -1,16 +1,15 @@
 """Splits a model's answer, as it arrives, into reasoning, content and tool calls."""
 
-import secrets
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
+from hocket.runtime.http.harmony import MARKS, open_header, read_harmony
+from hocket.runtime.http.json_calls import CALL, END_CALL, read_json_calls
+from hocket.runtime.http.message import Message
+from hocket.runtime.http.scanner import Reading, Scanner, ignore
 
-from hocket.runtime.http.scanner import Reading, Scanner
-
-THINK, END_THINK, CALL, END_CALL = "<think>", "</think>", "<tool_call>", "</tool_call>"
-_ARGUMENTS = ("arguments", "parameters")
+THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -19,122 +18,64 @@ class Markup:
 
     reasoning_parser: str = "none"
     tool_call_parser: str = "none"
-    tool_names: Collection[str] = ()
+    tools: Mapping[str, Any] = field(default_factory=dict)  # the schemas of their arguments, by name
     parallel_tool_calls: bool = True
+
+    @property
+    def harmony(self) -> bool:
+        return self.reasoning_parser == "openai_gptoss" or self.tool_call_parser == "openai"
+
+    @property
+    def tags(self) -> set[str]:
+        """If these are special tokens, the text must keep them."""
+        if self.harmony:
+            return set(MARKS)
+        tags = {CALL: self.tool_call_parser == "hermes", END_THINK: self.reasoning_parser != "none"}
+        return {tag for tag, parsed in tags.items() if parsed}
 
 
 class MessageParser:
     """Whatever looks like a call and has no name is content."""
 
     def __init__(self, markup: Markup, prompt: str) -> None:
-        self.calls, self._markup, self._scanner = 0, markup, Scanner()
-        self._delta: dict[str, Any] = {}
-        self._reading = self._message(prompt)
+        self._markup, self._scanner, self._message = markup, Scanner(), Message(markup.parallel_tool_calls)
+        if markup.harmony:
+            self._scanner.feed(open_header(prompt), False)
+            self._reading = read_harmony(self._scanner, self._message, markup.tools, markup.reasoning_parser != "none")
+        else:
+            self._reading = self._read(prompt)
+
+    @property
+    def calls(self) -> int:
+        return self._message.calls
 
     def add(self, text: str, last: bool) -> dict[str, Any]:
         """What `text` adds to the message, as OpenAI's `delta`."""
-        self._delta = {}
         self._scanner.feed(text, last)
         next(self._reading, None)
-        return self._delta
+        return self._message.delta()
 
-    def _message(self, prompt: str) -> Reading[None]:
-        scanner, markup = self._scanner, self._markup
+    def _read(self, prompt: str) -> Reading[None]:
+        scanner, markup, message = self._scanner, self._markup, self._message
         if markup.reasoning_parser != "none":
             # Some templates open the reasoning themselves, and close it too when thinking is turned off.
             opened = prompt.rstrip().endswith(THINK) or (
                 markup.reasoning_parser == "deepseek_r1" and not prompt.rstrip().endswith(END_THINK)
             )
             if (yield from scanner.skips(THINK)) or opened:
-                yield from self._drop_blank()
-                yield from scanner.until(END_THINK, self._reasoning)
-                yield from self._drop_blank()
+                yield from scanner.drop_blank()
+                yield from scanner.until(message.reasoning, END_THINK)
+                yield from scanner.drop_blank()
         if markup.tool_call_parser == "hermes":
-            while (yield from scanner.until(CALL, self._content)):
-                if (yield from self._calls(tagged=True)):
-                    yield from scanner.until(END_CALL, _ignore)
+            while (yield from scanner.until(message.content, CALL)):
+                if (yield from read_json_calls(scanner, message)):
+                    yield from scanner.until(ignore, END_CALL)
                     scanner.taken()
                 else:
-                    self._content(scanner.taken())
+                    message.content(scanner.taken())
         elif markup.tool_call_parser == "llama3_json":
             yield from scanner.skips("<|python_tag|>")
-            yield from self._calls(tagged=False)
+            yield from read_json_calls(scanner, message, markup.tools)
         unread = scanner.taken()
-        self._content(unread.lstrip("]; \n") if self.calls else unread)
-        yield from scanner.rest(self._content)
-
-    def _drop_blank(self) -> Reading[None]:
-        yield from self._scanner.sees("{")
-        self._scanner.taken()
-
-    def _calls(self, tagged: bool) -> Reading[bool]:
-        """One call, several in a row, or a list of them."""
-        scanner, before = self._scanner, self.calls
-        yield from scanner.skips("[")
-        while (yield from self._call(tagged)):
-            for separator in ("}", ",", ";", "]", CALL):
-                yield from scanner.skips(separator)
-            yield from self._drop_blank()
-        return self.calls > before
-
-    def _call(self, tagged: bool) -> Reading[bool]:
-        """Without tags, only a tool's name tells a call from an answer in JSON."""
-        scanner, named, sent = self._scanner, False, False
-        held: list[str] = []
-        more = yield from scanner.skips("{")
-        while more and (key := (yield from self._string())) and (yield from scanner.skips(":")):
-            if key == "name" and not named:
-                name = yield from self._string()
-                if not name or not (tagged or name in self._markup.tool_names):
-                    break
-                named, self.calls = True, self.calls + 1
-                self._function(id=f"call_{secrets.token_hex(12)}", type="function")["name"] = name
-            elif key in _ARGUMENTS and not (sent or held):
-                sent = named and (yield from scanner.sees("{"))
-                yield from scanner.value(self._arguments if sent else held.append)
-            elif named or tagged or key == "type":
-                yield from scanner.value(_ignore)
-            else:
-                break
-            more = yield from scanner.skips(",")
-        if named and not sent:  # They came before the name, or as a string, or not at all.
-            text = "".join(held)
-            self._arguments("{}" if text in ("", "null", '""') else _decoded(text) or text)
-        return named
-
-    def _string(self) -> Reading[str | None]:
-        pieces: list[str] = []
-        yield from self._scanner.value(pieces.append)
-        return _decoded("".join(pieces))
-
-    def _function(self, **call: str) -> dict[str, str]:
-        """This delta's part of the latest call."""
-        if self.calls > 1 and not self._markup.parallel_tool_calls:
-            return {"arguments": ""}
-        calls = self._delta.setdefault("tool_calls", [])
-        if call or not calls:
-            calls.append({"index": self.calls - 1, **call, "function": {"arguments": ""}})
-        function: dict[str, str] = calls[-1]["function"]
-        return function
-
-    def _arguments(self, text: str) -> None:
-        if text:
-            self._function()["arguments"] += text
-
-    def _reasoning(self, text: str) -> None:
-        self._delta["reasoning"] = self._delta["reasoning_content"] = text  # Clients know one name or the other.
-
-    def _content(self, text: str) -> None:
-        if text:
-            self._delta["content"] = self._delta.get("content", "") + text
-
-
-def _decoded(text: str) -> str | None:
-    try:
-        return msgspec.json.decode(text, type=str)
-    except msgspec.DecodeError:
-        return None
-
-
-def _ignore(text: str) -> None:
-    pass
+        message.content(unread.lstrip("]; \n") if message.calls else unread)
+        yield from scanner.rest(message.content)

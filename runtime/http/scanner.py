@@ -10,8 +10,12 @@ Emit = Callable[[str], object]
 _BLANK = re.compile(r"\s*")
 
 
+def ignore(text: str) -> None:
+    pass
+
+
 class Scanner:
-    """What is read does not depend on where the pieces were cut."""
+    """What is read does not depend on where the pieces were cut. A tag's only `<` is its first character."""
 
     def __init__(self) -> None:
         self._text, self._at, self._ended = "", 0, False
@@ -39,22 +43,48 @@ class Scanner:
             self._take(self._at + len(word))
         return found
 
-    def until(self, tag: str, emit: Emit) -> Reading[bool]:
-        """Reads through `tag`, or to the end. Emits what came before, less the whitespace at its end."""
+    def drop_blank(self) -> Reading[None]:
+        yield from self.sees("{")
+        self.taken()
+
+    def ends_with(self, word: str) -> bool:
+        """Whether `word` is all that is left."""
+        return self._ended and self._text[self._at :] == word
+
+    def until(self, emit: Emit, *tags: str) -> Reading[str]:
+        """Reads through the first of `tags`, which it returns, or to the end.
+
+        Emits what came before, less the whitespace at its end.
+        """
+        pattern, longest = re.compile("|".join(map(re.escape, tags))), max(map(len, tags))
         while True:
             text, start = self._text, self._at
-            end = found = text.find(tag, start)
-            if found < 0:
-                end = text.rfind(tag[0], max(start, len(text) - len(tag) + 1))
-                if end < 0 or self._ended or not tag.startswith(text[end:]):
+            if found := pattern.search(text, start):
+                end = found.start()
+            else:
+                end = text.rfind("<", max(start, len(text) - longest + 1))
+                if end < 0 or self._ended or not any(tag.startswith(text[end:]) for tag in tags):
                     end = len(text)
             if words := text[start:end].rstrip():
                 emit(self.taken() + words if self._taken else words)
                 self._at += len(words)
-            self._take(end if found < 0 else end + len(tag))
-            if found >= 0 or self._ended:
-                return found >= 0
+            self._take(found.end() if found else end)
+            if found or self._ended:
+                return found[0] if found else ""
             yield
+
+    def verbatim(self, emit: Emit, *tags: str) -> Reading[str]:
+        """As `until`, with the whitespace."""
+        tag = yield from self.until(emit, *tags)
+        if blank := self.taken().removesuffix(tag):
+            emit(blank)
+        return tag
+
+    def between(self, *tags: str) -> Reading[tuple[str, str]]:
+        """The first of `tags`, and all from here to it."""
+        pieces: list[str] = []
+        self.taken()
+        return (yield from self.verbatim(pieces.append, *tags)), "".join(pieces)
 
     def rest(self, emit: Emit) -> Reading[None]:
         while True:

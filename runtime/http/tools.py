@@ -8,6 +8,10 @@ from hocket.runtime.http.bodies import Function
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
+def arguments_schema(function: Function) -> dict[str, Any]:
+    return {"type": "object", **(function.parameters or _NO_PARAMETERS)}
+
+
 def calls_schema(functions: Sequence[Function], several: bool) -> dict[str, Any]:
     """One call or a list of them, as the llama3_json parser reads them."""
     calls = [
@@ -16,7 +20,7 @@ def calls_schema(functions: Sequence[Function], several: bool) -> dict[str, Any]
             "properties": {
                 "name": {"const": function.name},
                 # With an id of its own, a schema's references still start from its root.
-                "arguments": {"type": "object", **(function.parameters or _NO_PARAMETERS), "$id": f"/tools/{number}"},
+                "arguments": arguments_schema(function) | {"$id": f"/tools/{number}"},
             },
             "required": ["name", "arguments"],
             "additionalProperties": False,

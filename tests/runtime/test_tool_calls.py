@@ -17,7 +17,8 @@ from support.http import MODEL, http_server, saying
 from support.threads import threaded_llm
 
 END_THINK = VOCABULARY  # a special token, added to the tiny tokenizer
-HERMES, LLAMA = Markup("qwen3", "hermes", {"f", "g"}), Markup("none", "llama3_json", {"f", "g"})
+NAMES = dict.fromkeys("fg")
+HERMES, LLAMA = Markup("qwen3", "hermes", NAMES), Markup("none", "llama3_json", NAMES)
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "d", "parameters": {"type": "object"}}}
     for name in "fg"
@@ -90,7 +91,7 @@ ODD = {
     "cut-in-the-arguments": (HERMES, f"<tool_call>{CALL[:-4]}", ("", "", [("f", '{"a":')])),
     "list": (LLAMA, f"[{CALL},\n {CALL}]", ("", "", F + F)),
     "typed": (LLAMA, '{"type": "function", ' + CALL[1:], ("", "", F)),
-    "only-the-first": (Markup("none", "hermes", (), False), tagged(CALL) + tagged('{"name": "g"}'), ("", "", F)),
+    "only-the-first": (Markup("none", "hermes", NAMES, False), tagged(CALL) + tagged('{"name": "g"}'), ("", "", F)),
     "reasoning": (HERMES, "\n<think>\na < b\n\nc\n</think>\n\nd </think> ", ("a < b\n\nc", "d </think> ", [])),
     "cut-in-the-reasoning": (HERMES, "<think>a </th", ("a </th", "", [])),
     "reasoning-untagged": (Markup("deepseek_r1"), "a\n</think>b", ("a", "b", [])),
