@@ -131,12 +131,15 @@ class ServerOptions:
     ssl_keyfile: str | None = _option(None, "its private key, unless that is in the same file")
     max_queued_requests: int = _option(4096, "most requests that wait, beyond those that can run", zero=True)
     shutdown_timeout: float = _option(30.0, "seconds that open requests get after SIGTERM", most=86400, zero=True)
-    tool_call_parser: Literal["hermes", "llama3_json", "openai", "none"] | None = _option(
-        None, "by default, from the template"
-    )
-    reasoning_parser: Literal["qwen3", "deepseek_r1", "openai_gptoss", "none"] | None = _option(
-        None, "by default, from the template"
-    )
+    tool_call_parser: (
+        Literal[
+            "hermes", "llama3_json", "openai", "qwen3_coder", "glm45", "deepseek_v3", "deepseek_v31", "kimi_k2", "none"
+        ]
+        | None
+    ) = _option(None, "by default, from the template")
+    reasoning_parser: (
+        Literal["qwen3", "deepseek_r1", "openai_gptoss", "glm45", "deepseek_v3", "kimi_k2", "none"] | None
+    ) = _option(None, "by default, from the template")
 
     def __post_init__(self) -> None:
         _check_numbers(self)

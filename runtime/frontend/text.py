@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -43,6 +44,7 @@ class Text:
         templates = self.tokenizer.chat_template or ""  # There may be several, by name.
         self.templates: str = templates if isinstance(templates, str) else "".join(templates.values())
         self.harmony = is_harmony(self.templates)
+        self._arguments_as_text = "['arguments'] +" in self.templates  # DeepSeek's join them to strings.
 
     def encode(self, text: str, most_tokens: int, add_special_tokens: bool) -> list[int]:
         if len(text) > most_tokens * CHARACTERS_PER_TOKEN:
@@ -68,8 +70,8 @@ class Text:
             return bytes.fromhex(piece[3:5])
         return piece.translate(_BYTE_LEVEL).encode("latin-1", "replace")
 
-    def render(self, messages: Messages, template_kwargs: Mapping[str, Any] | None) -> str:
-        """The result holds its own BOS, if the model wants one."""
+    def render(self, messages: Messages, template_kwargs: Mapping[str, Any] | None, constrained: bool = False) -> str:
+        """The result holds its own BOS, if the model wants one. A `constrained` answer can write no header."""
         if not self.tokenizer.chat_template:
             raise RequestError("This model has no chat template. Send a plain prompt (on the command line, --raw).")
         if not isinstance(template_kwargs, Mapping | None):
@@ -80,13 +82,19 @@ class Text:
         if "developer" not in self.templates:  # OpenAI's newer name for the role
             plain = [message | {"role": "system"} if message["role"] == "developer" else message for message in plain]
         settings = {"add_generation_prompt": True, **(template_kwargs or {})}
+        if "enable_thinking" in settings and "not thinking is defined" in self.templates:  # DeepSeek's name for it
+            settings.setdefault("thinking", settings["enable_thinking"])
         try:
+            if self._arguments_as_text:
+                for function in (call["function"] for message in plain for call in message.get("tool_calls", ())):
+                    function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
             if self.harmony:
                 plain, settings = _harmony_messages(plain), _harmony_settings(settings)
             prompt = str(self.tokenizer.apply_chat_template(plain, tokenize=False, **settings))
         except Exception as error:  # a template can raise anything
             raise RequestError(f"The chat template refused the messages: {' '.join(str(error).split())}") from None
-        return prompt + _harmony_opening(settings) if self.harmony and prompt.endswith(_ASSISTANT) else prompt
+        opens = self.harmony and prompt.endswith(_ASSISTANT)
+        return prompt + _harmony_opening(settings, constrained) if opens else prompt
 
 
 def is_harmony(template: str) -> bool:
@@ -178,7 +186,7 @@ def _harmony_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"tools": tools} | ({"reasoning_effort": effort} if effort else {})
 
 
-def _harmony_opening(settings: dict[str, Any]) -> str:
-    if settings.get("channel"):
-        return f"{CHANNEL}{settings['channel']}{MESSAGE}"
+def _harmony_opening(settings: dict[str, Any], constrained: bool) -> str:
+    if channel := settings.get("channel") or "final" * constrained:
+        return f"{CHANNEL}{channel}{MESSAGE}"
     return f"{CHANNEL}analysis{MESSAGE}{END}{_ASSISTANT}" if settings.get("enable_thinking") is False else ""

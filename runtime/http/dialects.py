@@ -1,13 +1,25 @@
 """Which of the ways to mark tool calls and reasoning a chat template shows. ServerOptions lists their names."""
 
+import re
+
 from hocket.runtime.frontend.text import is_harmony
+from hocket.runtime.http.named_calls import deepseek_tag
 
 
 def tool_call_parser_of(template: str) -> str:
     if is_harmony(template):
         return "openai"
     template = template.replace('\\"', '"')
-    if "<tool_call>" in template and '"arguments"' in template:  # Others put XML between the same tags.
+    # DeepSeek's own templates show earlier calls, and never tell the model of the tools.
+    if deepseek_tag("tool sep") in template and re.search(r"\btools\b", template):
+        return "deepseek_v3" if "```json" in template else "deepseek_v31"
+    if "<|tool_call_argument_begin|>" in template:
+        return "kimi_k2"
+    if "<tool_call>" in template and "<function=" in template:
+        return "qwen3_coder"
+    if "<tool_call>" in template and "<arg_key>" in template:
+        return "glm45"
+    if "<tool_call>" in template and '"arguments"' in template:
         return "hermes"
     return "llama3_json" if "<|start_header_id|>" in template and '"parameters"' in template else "none"
 

@@ -22,9 +22,9 @@ class Message:
         if text:
             self._delta["content"] = self._delta.get("content", "") + text
 
-    def call(self, name: str) -> None:
+    def call(self, name: str, call_id: str = "") -> None:
         self.calls += 1
-        self._function(id=f"call_{secrets.token_hex(12)}", type="function")["name"] = name
+        self._function(id=call_id or f"call_{secrets.token_hex(12)}", type="function")["name"] = name
 
     def arguments(self, text: str) -> None:
         if text:

@@ -1,15 +1,36 @@
 """Splits a model's answer, as it arrives, into reasoning, content and tool calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from hocket.runtime.http.harmony import MARKS, open_header, read_harmony
 from hocket.runtime.http.json_calls import CALL, END_CALL, read_json_calls
 from hocket.runtime.http.message import Message
+from hocket.runtime.http.named_calls import deepseek_tag, read_deepseek_call, read_kimi_call
 from hocket.runtime.http.scanner import Reading, Scanner, ignore
+from hocket.runtime.http.xml_calls import read_glm_call, read_qwen_call
 
 THINK, END_THINK = "<think>", "</think>"
+
+
+class _Tagged(NamedTuple):
+    """A form whose calls stand between tags."""
+
+    read: Callable[[Scanner, Message, Mapping[str, Any]], Reading[bool]]
+    tags: tuple[str, ...]  # around a call, and then any around all the calls
+
+
+_DEEPSEEK = tuple(deepseek_tag(f"tool {part} {edge}") for part in ("call", "calls") for edge in ("begin", "end"))
+_KIMI = tuple(f"<|tool_{part}_{edge}|>" for part in ("call", "calls_section") for edge in ("begin", "end"))
+_TAGGED = {
+    "hermes": _Tagged(lambda scanner, message, tools: read_json_calls(scanner, message), (CALL, END_CALL)),
+    "qwen3_coder": _Tagged(read_qwen_call, (CALL, END_CALL)),
+    "glm45": _Tagged(read_glm_call, (CALL, END_CALL)),
+    "deepseek_v3": _Tagged(read_deepseek_call, _DEEPSEEK),
+    "deepseek_v31": _Tagged(read_deepseek_call, _DEEPSEEK),
+    "kimi_k2": _Tagged(read_kimi_call, _KIMI),
+}
 
 
 @dataclass(frozen=True)
@@ -30,8 +51,8 @@ class Markup:
         """If these are special tokens, the text must keep them."""
         if self.harmony:
             return set(MARKS)
-        tags = {CALL: self.tool_call_parser == "hermes", END_THINK: self.reasoning_parser != "none"}
-        return {tag for tag, parsed in tags.items() if parsed}
+        form = _TAGGED.get(self.tool_call_parser)
+        return {*(form.tags if form else ()), *([END_THINK] if self.reasoning_parser != "none" else ())}
 
 
 class MessageParser:
@@ -66,10 +87,13 @@ class MessageParser:
                 yield from scanner.drop_blank()
                 yield from scanner.until(message.reasoning, END_THINK)
                 yield from scanner.drop_blank()
-        if markup.tool_call_parser == "hermes":
-            while (yield from scanner.until(message.content, CALL)):
-                if (yield from read_json_calls(scanner, message)):
-                    yield from scanner.until(ignore, END_CALL)
+        if form := _TAGGED.get(markup.tool_call_parser):
+            begin, end, *around = form.tags
+            while tag := (yield from scanner.until(message.content, begin, *around)):
+                if tag in around:
+                    scanner.taken()
+                elif (yield from form.read(scanner, message, markup.tools)):
+                    yield from scanner.until(ignore, end)
                     scanner.taken()
                 else:
                     message.content(scanner.taken())

@@ -7,7 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], object]
-_BLANK = re.compile(r"\s*")
+_BLANK, _WORD = re.compile(r"\s*"), re.compile(r'[^\s<>{"]*')
 
 
 def ignore(text: str) -> None:
@@ -42,6 +42,16 @@ class Scanner:
         if found := (yield from self.sees(word)):
             self._take(self._at + len(word))
         return found
+
+    def word(self) -> Reading[str]:
+        """Reads whitespace, and a name."""
+        yield from self.sees("{")
+        word = ""
+        while True:
+            word += self._take(_WORD.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or self._ended:
+                return word
+            yield
 
     def drop_blank(self) -> Reading[None]:
         yield from self.sees("{")

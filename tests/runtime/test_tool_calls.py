@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from transformers import AutoTokenizer
 
+from hocket.runtime.frontend.text import Text
 from hocket.runtime.http.dialects import reasoning_parser_of, tool_call_parser_of
 from hocket.runtime.http.message_parser import Markup, MessageParser
-from support.checkpoints import TEMPLATE, VOCABULARY, edited
+from support.checkpoints import TEMPLATE, VOCABULARY, byte_level_tokenizer, edited
 from support.http import MODEL, http_server, saying
 from support.threads import threaded_llm
 
@@ -133,6 +134,74 @@ def test_reasoning_and_arguments_are_sent_before_they_end():
     assert call["function"] == {"name": "f", "arguments": '{"a": "b'}
 
 
+BEGIN_ALL, BEGIN, SEPARATOR, END, END_ALL = (
+    f"<\uff5ctool▁{name}\uff5c>" for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+)
+KIMI = "<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>%s<|tool_call_end|>"
+FORMS = {  # around the calls, a call with an argument, and one without
+    "qwen3_coder": (
+        "%s",
+        tagged("<function=f>\n<parameter=a>\n1\n</parameter>\n</function>"),
+        tagged("<function=f>\n</function>"),
+    ),
+    "glm45": ("%s", "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n</tool_call>", tagged("f")),
+    "deepseek_v3": (
+        f"{BEGIN_ALL}%s{END_ALL}",
+        *(f"{BEGIN}function{SEPARATOR}f\n```json\n{text}\n```{END}" for text in ('{"a": 1}', "{}")),
+    ),
+    "deepseek_v31": (f"{BEGIN_ALL}%s{END_ALL}", *(f"{BEGIN}f{SEPARATOR}{text}{END}" for text in ('{"a": 1}', ""))),
+    "kimi_k2": ("<|tool_calls_section_begin|>%s<|tool_calls_section_end|>", KIMI % '{"a": 1}', KIMI % "{}"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_familys_calls_are_read_and_those_without_a_name_stay_content(form):
+    markup, (around, call, bare) = Markup("qwen3", form, NAMES), FORMS[form]
+    text = "<think>a</think>b\n" + around % f"{call}\n{bare}"
+    assert_parsed_however_it_is_cut(markup, text, ("a", "b", [*F, ("f", "{}")]))
+    assert_parsed_however_it_is_cut(markup, prose := call[: call.index(">") + 1] + " is a tag.", ("", prose, []))
+    [(_, cut)] = parsed(markup, [call[: call.rindex("1") + 1]])[2]
+    assert cut == '{"a": 1'
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, '\n "é" </tool_call>\n', '\n "é" </tool_call>\n'),
+        ({"type": "number"}, "12", 12),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "object"}, '{"b": [null]}', {"b": [None]}),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"type": ["string", "null"]}, "true", "true"),
+        ({"$ref": "#/$defs/X"}, "1", "1"),
+        ({"$ref": "#/properties/a", "type": {}, "anyOf": 5}, "[1]", [1]),
+    ],
+    ids=range(10),
+)
+def test_an_argument_in_xml_has_the_type_that_its_schema_gives(schema, text, value):
+    tools = {"f": {"properties": {"a": schema}, "$defs": {"X": {"enum": ["1"]}}}}
+    qwen = f"<function=f><parameter=a>\n{text}\n</parameter><parameter=b>\nc\n</parameter></function>"
+    glm = f"f<arg_key>a</arg_key><arg_value>{text}</arg_value><arg_key>b</arg_key><arg_value>c</arg_value>"
+    for form, call in (("qwen3_coder", qwen), ("glm45", glm)):
+        _, content, [(_, arguments)] = parsed(Markup("none", form, tools), tagged(call))
+        assert (content, json.dumps(json.loads(arguments))) == ("", json.dumps({"a": value, "b": "c"}))
+
+
+def test_kimis_call_keeps_its_id():
+    (call,) = MessageParser(Markup("none", "kimi_k2", NAMES), "").add(KIMI % "{}", True)["tool_calls"]
+    assert call["id"] == "functions.f:0"
+
+
+def test_a_template_gets_arguments_as_text_and_thinking_by_that_name_if_it_wants_them(tmp_path):
+    byte_level_tokenizer().save_pretrained(tmp_path)
+    template = "{{ messages[0].tool_calls[0].function['arguments'] + '.' }}{{ not thinking is defined or thinking }}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": "é"}'}}]}
+    assert Text(tmp_path).render([message], {"enable_thinking": False}) == '{"a": "é"}.False'
+
+
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<think>", "</think>", '{"name":"f"', '"arguments":', *'{}[]",:;<\\ a1']
 VALUES = st.recursive(
     st.none() | st.integers() | st.sampled_from(FRAGMENTS),
@@ -160,11 +229,16 @@ def test_any_arguments_come_out_as_they_went_in(arguments, indent):
         (TEMPLATE, ("none", "none")),
         (TOOL_TEMPLATE, ("hermes", "qwen3")),
         (r'{{ "<tool_call>{\"name\": N, \"arguments\": A}" }}', ("hermes", "none")),
-        ("<tool_call><function={{ call.name }}>{{ call.arguments }}</think>", ("none", "qwen3")),
+        ("<tool_call><function={{ call.name }}>{{ call.arguments }}</think>", ("qwen3_coder", "qwen3")),
+        ('<tool_call>{{ call.name }}<arg_key>{{ call["arguments"] }}', ("glm45", "none")),
+        ("<|tool_call_argument_begin|>", ("kimi_k2", "none")),
+        (SEPARATOR + "```json</think>", ("none", "qwen3")),
+        (SEPARATOR + "```json{{ tools }}", ("deepseek_v3", "none")),
+        (SEPARATOR + "{{ tools }}", ("deepseek_v31", "none")),
         ('<|start_header_id|>{"name": {{ call.name }}, "parameters": {{ call.arguments }}}', ("llama3_json", "none")),
         ("<|start_header_id|>{{ message.content }}", ("none", "none")),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_parsers_are_chosen_only_where_the_template_shows_their_form(template, expected):
     assert (tool_call_parser_of(template), reasoning_parser_of(template)) == expected
