@@ -32,7 +32,8 @@ class Lanes:
         if len(lanes) > 1:
             least = min(lane.requests for lane in lanes)
             lanes = [lane for lane in lanes if lane.requests <= 1.25 * least + 1]
-            lanes.sort(key=lambda lane: (-lane.cached_pages(request), lane.requests))
+            # Pages that still lack a snapshot count next, so that one gets made.
+            lanes.sort(key=lambda lane: (-lane.cached_pages(request), -request.pages.fork, lane.requests))
         lanes[0].add(request)
 
     def cancel(self, request_id: int) -> None:

@@ -5,7 +5,7 @@ import operator
 import secrets
 import struct
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hocket.runtime.engine.worker_messages import Sampling
@@ -57,7 +57,9 @@ class Intake:
         """`prompt_states` is for a request without prompt logprobs. `grammar` is that of `params`, if it is known."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}.")
-        text, token_ids = self._tokenize(prompt)
+        if self._text and self._text.harmony and prompt_form(prompt)[0] == "messages":
+            params = replace(params, skip_special_tokens=False)  # Only they part the channels.
+        text, token_ids = self._tokenize(prompt, params.structured_outputs is not None)
         if not token_ids:
             raise RequestError("The prompt is empty.")
         room = self._room(len(token_ids), params.min_tokens)
@@ -106,7 +108,7 @@ class Intake:
             )
         return room
 
-    def _tokenize(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+    def _tokenize(self, prompt: Prompt, constrained: bool) -> tuple[str | None, list[int]]:
         form, content = prompt_form(prompt)
         if form == "prompt_token_ids":
             self._room(operator.length_hint(content))  # before time goes into the ids
@@ -114,7 +116,7 @@ class Intake:
         if not self._text:
             raise RequestError(f"{form} needs the tokenizer, which was skipped. Send prompt_token_ids.")
         if form == "messages" and not isinstance(prompt, str):
-            content = self._text.render(content, prompt.get("chat_template_kwargs"))
+            content = self._text.render(content, prompt.get("chat_template_kwargs"), constrained)
         if not isinstance(content, str):
             raise RequestError(f"prompt must be a string, not {type(content).__name__}.")
         token_ids = self._text.encode(content, self._max_model_len, form == "prompt") if content else []

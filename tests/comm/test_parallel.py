@@ -53,6 +53,8 @@ QUICK = {"tp2 off", "tp3 on", "pp2 off", "tp2 pp2 on", "dp2 ep off", "dp3 ep on"
         slow("granitemoe", "tp2 dp2 on"),
         slow("qwen3_moe", "tp2 dp2 pp2 on"),
         slow("llama", "dp2"),
+        slow("qwen3_next", "pp3"),  # Two stages have no pages.
+        slow("deepseek_v3", "tp2 dp2 on"),
     ],
 )
 def test_sharded_models_match_and_sample_as_one_rank_does(tiny, family, name):

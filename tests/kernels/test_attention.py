@@ -28,6 +28,12 @@ def test_attention_matches_the_twin_among_nan(requests, heads, kv_heads, size, p
     check(requests, heads, kv_heads, size, page, window, dtype)
 
 
+@every_dtype
+@pytest.mark.parametrize(("window", "codes"), [(None, "auto auto"), (21, "int8 int8")])
+def test_a_sink_counts_once_however_a_context_is_split(window, codes, dtype):
+    check([(200, 1), (0, 1), (20, 5)], 3, 1, 64, 32, window, dtype, sinks=True, codes=codes, target=4)
+
+
 def test_a_context_of_many_splits_among_several_others_matches_the_twin():
     check([(1500, 1)] + 5 * [(130, 1)], 2, 1, 16, 128, None, torch.float32, target=40)
 
@@ -55,11 +61,14 @@ def test_pages_past_two_billion_numbers_are_read():
 
 
 @every_dtype
-@pytest.mark.parametrize(("heads", "kv_heads", "size", "norm"), [(9, 3, 24, False), (32, 4, 128, True)])
-def test_rope_and_the_cache_write_match_the_twin(heads, kv_heads, size, norm, dtype):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "turning", "norm"),
+    [(9, 3, 24, 24, False), (32, 4, 128, 128, True), (3, 1, 256, 64, True)],
+)
+def test_rope_and_the_cache_write_match_the_twin(heads, kv_heads, size, turning, norm, dtype):
     cache, tokens, _ = scene([(14, 4), (31, 1)], kv_heads, size, 16, dtype)
-    qkv, live = randn(len(tokens.rows), (heads + 2 * kv_heads) * size, dtype=dtype), tokens.rows >= 0
-    rope = Rope(randn(40, size, dtype=torch.float32), Norm(randn(2, size, dtype=dtype), 0.1) if norm else None)
+    qkv, live = randn(len(tokens.rows), (heads + 2 * kv_heads + 1) * size, dtype=dtype)[:, :-size], tokens.rows >= 0
+    rope = Rope(randn(40, turning, dtype=torch.float32), Norm(randn(2, size, dtype=dtype), 0.1) if norm else None)
     twins = exact(cache)
     expected = rope_and_store_twin(exact(qkv), exact(rope), twins, tokens)
     assert_close(rope_and_store(qkv, rope, cache, tokens)[live], expected[live], dtype)

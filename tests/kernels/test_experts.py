@@ -4,7 +4,7 @@ import torch
 from hocket.kernels.experts import Experts, experts_gemv, experts_grouped, experts_twin
 from hocket.kernels.linear import Linear
 from hocket.kernels.norm import Norm
-from hocket.kernels.routing import group, group_twin, route, route_twin
+from hocket.kernels.routing import Choice, group, group_twin, route, route_twin
 from support.tensors import DEVICE, assert_close, every_dtype, exact, ints, on_gpu, randn
 
 
@@ -14,6 +14,18 @@ def test_routes_match_the_twin_with_ties_and_padding(experts, top_k, held, norma
     logits, rows = randn(5, experts, dtype=torch.float32), ints([0, 3, -1, 1, 2])
     logits[1], logits[3] = 0.5, -logits[3].abs()
     got, expected = (kernel(logits, rows, top_k, normalize, held) for kernel in (route, route_twin))
+    assert torch.equal(got.experts, expected.experts)
+    assert_close(got.weights, expected.weights, torch.float32)
+
+
+@pytest.mark.parametrize("sigmoid", [False, True])
+@pytest.mark.parametrize(("experts", "groups", "top_groups"), [(256, 8, 4), (15, 3, 2), (160, 1, 1)])
+def test_routes_by_group_match_the_twin(experts, groups, top_groups, sigmoid):
+    logits, bias = randn(6, experts, dtype=torch.float32), randn(experts, dtype=torch.float32) - 2
+    logits[1], choice = 0.5, Choice(bias if sigmoid else None, groups, top_groups)
+    got, expected = (
+        kernel(logits, ints(range(6)), 6, sigmoid, range(experts), None, choice) for kernel in (route, route_twin)
+    )
     assert torch.equal(got.experts, expected.experts)
     assert_close(got.weights, expected.weights, torch.float32)
 
@@ -33,16 +45,20 @@ def test_groups_match_the_twin(tokens):
         assert torch.equal(got.pairs[expert, :count], expected.pairs[expert, :count])
 
 
-def check(kernel, tokens, count, held, top_k, hidden, inner, dtype, fused):
+def check(kernel, tokens, count, held, top_k, hidden, inner, dtype, fused, biased=False):
     router = Linear(randn(count, hidden, dtype=dtype, scale=hidden**-0.5), float32=True)
     gate_up = randn(len(held), 2 * inner, hidden, dtype=dtype, scale=hidden**-0.5)
     down = randn(len(held), hidden, inner, dtype=dtype, scale=inner**-0.5)
+    layer = Experts(router, [gate_up], [down], held, top_k, fused, "silu", 0.5)
+    if biased:
+        biases = randn(len(held), 2 * inner, dtype=dtype, scale=5), randn(len(held), hidden, dtype=dtype, scale=5)
+        layer = layer._replace(gate="clamped", gate_up_bias=biases[0], down_bias=biases[1])
     rows = ints(range(tokens))
     rows[1:2] = -1
     # Signs normalize to themselves, so no rounding can send a token to another expert than the twin's.
     arguments = (
         randn(tokens, hidden, dtype=dtype).sign() * 2,
-        Experts(router, [gate_up], [down], held, top_k, fused, "silu", 0.5),
+        layer,
         rows,
         Norm(randn(hidden, dtype=dtype), 0.0) if fused else None,
         randn(tokens, hidden, dtype=dtype, scale=0.05) if fused else None,
@@ -60,6 +76,12 @@ def check(kernel, tokens, count, held, top_k, hidden, inner, dtype, fused):
 @pytest.mark.parametrize(("kernel", "tokens"), [(experts_gemv, 3), (experts_grouped, 5), (experts_grouped, 140)])
 def test_ragged_shapes_match_the_twin(kernel, tokens, held, dtype):
     check(kernel, tokens, 6, held, 3, 40, 20, dtype, fused=len(held) == 6)
+
+
+@every_dtype
+@pytest.mark.parametrize(("kernel", "tokens"), [(experts_gemv, 3), (experts_grouped, 20)])
+def test_biases_and_the_clamped_gate_match_the_twin(kernel, tokens, dtype):
+    check(kernel, tokens, 6, range(1, 4), 3, 40, 20, dtype, fused=False, biased=True)
 
 
 @pytest.mark.parametrize(

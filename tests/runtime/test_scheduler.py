@@ -26,9 +26,10 @@ def following(context):
 class PaperWorker:
     """Copies that the step does not wait for end after it, and meanwhile their pages may hold anything."""
 
-    def __init__(self, windows=(None,)):
+    def __init__(self, windows=(None,), recurrent=False):
         self.ids, self.table, self.drew_at, self.windows = {}, {}, {}, windows
         self.pages, self.host, self.loaded = collections.defaultdict(dict), {}, 0
+        self.states = {} if recurrent else None
 
     def copy(self, copies):
         self.host |= {slot: dict(self.pages[page]) for page, slot in copies.saves}
@@ -56,6 +57,12 @@ class PaperWorker:
                 assert page not in busy and self.pages[page][at % PAGE] == (table, self.ids[row][: at + 1])
         if busy:
             self.copy(copies)
+        if self.states is not None:
+            self.states |= {to: self.states[source] for to, source in plan.restores}
+            for row, start, count in work:
+                assert not start or self.states[row] == self.ids[row][:start]
+                self.states[row] = self.ids[row][: start + count]
+            self.states |= {to: self.states[source] for to, source in plan.saves}
         for index in plan.samples:
             row, start, count = work[index]
             assert len(self.ids[row]) == start + count
@@ -91,13 +98,15 @@ requests = st.fixed_dictionaries(
     st.sampled_from([1, 1, 2, 4]),
     st.sampled_from([(None,), (None,), (1,), (5,), (None, 3), (None, None, 8), (None, 2, 6)]),
     st.sampled_from([0, 0, 1, 3, 40]),
+    st.sampled_from([0, 0, 1, 5]),
 )
 def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
-    load, pages, rows, budget, depth, caching, lanes, stages, windows, host
+    load, pages, rows, budget, depth, caching, lanes, stages, windows, host, snapshots
 ):
-    rows, workers, in_flight = min(rows, budget), [PaperWorker(windows) for _ in range(lanes)], collections.deque()
+    rows, in_flight = min(rows, budget), collections.deque()
+    workers = [PaperWorker(windows, recurrent=snapshots > 0) for _ in range(lanes)]
     pages += sum(min(8, window_pages(window, budget, PAGE) or 8) for window in windows) - 8  # The longest just fits.
-    each = [Scheduler(pages, PAGE, rows, budget, caching, windows, host) for _ in workers]
+    each = [Scheduler(pages, PAGE, rows, budget, caching, windows, host, snapshots * caching) for _ in workers]
     scheduler = Lanes(each, stages, depth + stages - 1)
     tokens, scored, reasons = collections.defaultdict(list), collections.defaultdict(list), {}
     for tick in range(3000):

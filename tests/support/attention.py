@@ -56,13 +56,13 @@ def scene(requests, kv_heads, size, page, dtype, spare_pages=1, target=None, sha
     return cache, Tokens(batch.rows, batch.positions, table), batch.work
 
 
-def check(requests, heads, kv_heads, size, page, window, dtype, **settings):
+def check(requests, heads, kv_heads, size, page, window, dtype, sinks=False, **settings):
     cache, tokens, work = scene(requests, kv_heads, size, page, dtype, heads=heads, **settings)
     q = randn(len(tokens.rows), heads + 2, size, dtype=dtype, scale=2)[:, :heads]
     got, live = q.new_full(q.shape, torch.nan), tokens.rows >= 0
-    expected = exact(got)
+    expected, sinks = exact(got), randn(heads, dtype=torch.float32) + 4 if sinks else None
     for kernel, twin in (prefill_attention, prefill_attention_twin), (decode_attention, decode_attention_twin):
-        kernel(q, cache, tokens, work, size**-0.5, window, got)
-        twin(exact(q), cache, tokens, work, size**-0.5, window, expected)
+        kernel(q, cache, tokens, work, size**-0.5, window, got, sinks)
+        twin(exact(q), cache, tokens, work, size**-0.5, window, expected, sinks)
     assert_close(got[live], expected[live], dtype)
     return work

@@ -64,6 +64,7 @@ FAMILIES = {
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _SPARSE,
 }
+BEYOND_PLAIN = list(FAMILIES)[list(FAMILIES).index("deepseek_v2") :]
 
 
 def byte_level_tokenizer():

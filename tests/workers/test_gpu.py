@@ -15,7 +15,7 @@ from hocket.workers.graphs import Graphs
 from hocket.workers.runner import Runner
 from hocket.workers.staging import Conveyor
 from support.accuracy import assert_as_near_as_bfloat16, assert_same_until_rounding_decides, load_references
-from support.checkpoints import SMOLLM2
+from support.checkpoints import BEYOND_PLAIN, SMOLLM2
 from support.oracle import PRESSURE, assert_matches_under_pressure, generate, random_prompts
 from support.processes import ranks, serving
 from support.threads import threaded_llm
@@ -31,7 +31,7 @@ WIDTHS = {
 }
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "granitemoe"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "granitemoe", *BEYOND_PLAIN])
 def test_float32_matches_transformers_with_every_step_replayed_and_nothing_compiled(tiny, family):
     replay, replayed, compiled = Graphs.replay, collections.Counter(), []
 

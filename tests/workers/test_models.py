@@ -1,4 +1,4 @@
-"""Whole engines on one rank, against transformers in float32."""
+"""Whole engines, against transformers in float32."""
 
 from unittest import mock
 
@@ -9,7 +9,8 @@ from hocket.runtime.planning import planner
 from hocket.runtime.planning.hardware import PROFILES
 from hocket.workers import runner
 from support import oracle
-from support.checkpoints import FAMILIES, edited
+from support.checkpoints import BEYOND_PLAIN, FAMILIES, edited
+from support.layouts import layout, slow
 from support.oracle import PRESSURE, assert_matches, assert_matches_under_pressure, generate, random_prompts
 from support.tensors import GPU
 from support.threads import threaded_llm
@@ -18,6 +19,14 @@ from support.threads import threaded_llm
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_matches_with_chunked_prefill_prefix_hits_and_preemption(tiny, family):
     with threaded_llm(tiny(family), **PRESSURE) as llm:
+        assert_matches_under_pressure(llm, tiny(family))
+
+
+@pytest.mark.parametrize("name", ["tp2", "dp2 on"])
+@pytest.mark.parametrize("family", [*BEYOND_PLAIN[:1], *map(slow, BEYOND_PLAIN[1:])])
+def test_so_they_do_on_two_ranks(tiny, family, name):
+    """With several lanes, any experts are spread over them."""
+    with threaded_llm(tiny(family), skip_tokenizer_init=True, **PRESSURE, **layout(name)) as llm:
         assert_matches_under_pressure(llm, tiny(family))
 
 
@@ -33,7 +42,7 @@ def test_scheduling_options_change_no_token(tiny, options):
 
 
 @pytest.mark.skipif(GPU, reason="on a GPU the kernels are not interpreted")
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", *map(slow, ("deepseek_v3", "gpt_oss", "qwen3_5_moe_text"))])
 def test_a_gpus_plan_matches_in_the_interpreter_with_padded_steps(tiny, family):
     choose, load = planner.choose_kernels, runner.Batcher.load
     with (
