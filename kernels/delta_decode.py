@@ -11,7 +11,6 @@ from hocket.kernels.delta_inputs import gates, inverse_length
 from hocket.kernels.delta_layer import DeltaNet, State, sizes_of
 from hocket.kernels.paging import Tokens
 from hocket.kernels.products import prefetch
-from hocket.kernels.tiles import Tile
 
 
 @triton.jit
@@ -39,12 +38,8 @@ def _request(
     work = splits + at * 8
     used = tl.load(work + 4, at < listed, 0) > 0
     token, wanted = tl.load(work, used, at), (listed == 0) | (tl.load(work + 3, used, 1) == 0)
-    return (
-        token.to(tl.int64),
-        tl.load(rows + token, wanted, -1).to(tl.int64),
-        tl.load(positions + token, wanted, 0),
-        used,
-    )
+    row, position = tl.load(rows + token, wanted, -1), tl.load(positions + token, wanted, 0)
+    return token.to(tl.int64), row.to(tl.int64), position, used
 
 
 @triton.jit(do_not_specialize=["listed"])
@@ -55,49 +50,45 @@ def _recur(
     WIDTH: constexpr, BV: constexpr, BK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BV rows of one head's memory, for one request after another."""
-    head, at = tl.program_id(1), tl.program_id(2)
-    d, e = tl.arange(0, BK), tl.program_id(0) * BV + tl.arange(0, BV)
+    first, head, at = tl.program_id(0) * BV, tl.program_id(1), tl.program_id(2)
+    d, e, memory = tl.arange(0, BK), tl.arange(0, BV), memory + (head * V + first) * K
+    live = (first + e < V) | (V % BV == 0)
     token, row, position, more = _request(rows, positions, splits, listed, at)
     if PDL and V % BV == 0 and K % 4 == 0:  # noqa: SIM102
         if row >= 0:
-            prefetch(memory + ((row * HEADS + head) * V + tl.program_id(0) * BV + tl.arange(0, 1)) * K, BV * K)
+            prefetch(memory + row * (HEADS * V * K) + tl.arange(0, 1), BV * K)
     await_inputs(PDL)
     while more | (row >= 0):
         if row >= 0:
-            slot = memory + (row * HEADS + head) * (V * K) + (e[:, None] * K + d[None, :])
-            held, begun = (e < V)[:, None] & (d < K)[None, :], position > 0
+            slot = memory + row * (HEADS * V * K) + (e[:, None] * K + d[None, :])
+            held, begun = live[:, None] & (d < K)[None, :], position > 0
             state = tl.load(slot, held & begun, 0)
             new, old = x + token * COLUMNS, recent + row * ((WIDTH - 1) * CHANNELS)
+            strength, decay = gates(new + COLUMNS - 2 * HEADS + head, True, rates + head, HEADS)
             c = head // (HEADS // KEY_HEADS) * K
             q = _convolved(new, taps, old, c, begun, K, CHANNELS, WIDTH)
             k = _convolved(new, taps, old, KEY_HEADS * K + c, begun, K, CHANNELS, WIDTH)
+            # Threads share out a whole head's channels, while each would compute many of a mere BV for itself.
             v = _convolved(new, taps, old, 2 * KEY_HEADS * K + head * V, begun, V, CHANNELS, WIDTH)
-            v = tl.gather(v, e, 0)
-            strength, decay = gates(new + COLUMNS - 2 * HEADS + head, True, rates + head, HEADS)
             q, k = q * (inverse_length(tl.sum(q * q)) * K**-0.5), k * inverse_length(tl.sum(k * k))
             state *= tl.exp(decay)
-            state += (strength * (v - tl.sum(state * k[None, :], 1)))[:, None] * k[None, :]
+            state += (strength * (tl.gather(v, first + e, 0) - tl.sum(state * k[None, :], 1)))[:, None] * k[None, :]
             tl.store(slot, state, held)
-            tl.store(out + (token * HEADS + head) * V + e, tl.sum(state * q[None, :], 1), e < V)
+            tl.store(out + (token * HEADS + head) * V + first + e, tl.sum(state * q[None, :], 1), live)
         at += tl.num_programs(2)
         token, row, position, more = _request(rows, positions, splits, tl.maximum(listed, 1), at)
-
-
-def recur_tile(key: int, value: int) -> Tile:
-    """n rows of a memory in a program."""
-    return Tile(1, min(32, triton.next_power_of_2(value)), triton.next_power_of_2(key), 4)
 
 
 def decode_delta(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work: AttentionWork, out: Tensor) -> None:
     """Writes `out` for the tokens of `work.splits`, before its norm, and advances their memories."""
     if not len(work.splits):
         return
-    sizes = sizes_of(layer, state)
-    tile, listed = recur_tile(sizes.key, sizes.value), len(work.splits) if len(work.tiles) else 0
-    slices = triton.cdiv(sizes.value, tile.n)
+    sizes, listed = sizes_of(layer, state), len(work.splits) if len(work.tiles) else 0
+    block = min(32, triton.next_power_of_2(sizes.value))
+    slices = triton.cdiv(sizes.value, block)
     # Beside chunks most of the list may be unused, and a program for each entry would cost more than the work.
     few = triton.cdiv(16 * chip_of(x.device).multiprocessors, slices * sizes.heads)
     _recur[slices, sizes.heads, min(len(work.splits), few if listed else len(x))](
         x, layer.taps, layer.rates, *state, tokens.rows, tokens.positions, work.splits, listed, out,
-        *sizes, tile.n, tile.k, num_warps=tile.warps, **dependent_launch(x.device),
+        *sizes, block, triton.next_power_of_2(sizes.key), **dependent_launch(x.device),
     )  # fmt: skip

@@ -81,14 +81,10 @@ def _convolve(
 
 def convolve_chunks(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
     """[tokens, channels], written for the tokens of `work.tiles`. Keys have length 1, and queries are scaled too."""
-    sizes, (block, warps) = sizes_of(layer, state), convolve_tile()
+    sizes, block = sizes_of(layer, state), 32
     mixed = x.new_empty(len(x), sizes.channels)
     _convolve[2 * sizes.key_heads + sizes.heads, triton.cdiv(work.tile_tokens, block), len(work.tiles)](
         x, layer.taps, state.recent, tokens.rows, work.tiles, mixed, *sizes,
-        block, triton.next_power_of_2(max(sizes.key, sizes.value)), num_warps=warps, **dependent_launch(x.device),
+        block, triton.next_power_of_2(max(sizes.key, sizes.value)), **dependent_launch(x.device),
     )  # fmt: skip
     return mixed
-
-
-def convolve_tile() -> tuple[int, int]:
-    return 32, 4

@@ -30,10 +30,10 @@ def _finish(
     row, position = tl.load(rows + token).to(tl.int64), tl.load(positions + token)
     last = (row >= 0) & (tl.load(rows + token + 1, token + 1 < tl.num_programs(0), -1) != row)
     back = WIDTH - 2 - tl.arange(0, BW)[:, None]  # for each input to keep, how far it is before this token
-    fresh = tl.load(rows + token - back, last & (back >= 0) & (back <= token), -1) == row
+    fresh = tl.load(rows + token - back, (back >= 0) & (back <= token), -1) == row
     gain = tl.load(weight + e, e < V, 0).to(tl.float32)
     await_inputs(PDL)
-    live, results = (row >= 0) & (head < HEADS) & (e < V), out + token * (HEADS * V) + (head * V + e)
+    live, results = (head < HEADS) & (e < V), out + token * (HEADS * V) + (head * V + e)
     value = tl.load(results, live, 0).to(tl.float32)
     z = tl.load(x + token * COLUMNS + CHANNELS + (head * V + e), live, 0).to(tl.float32)
     if last:
@@ -44,7 +44,7 @@ def _finish(
         tl.debug_barrier()  # the old inputs move up in place
         tl.store(slot, tl.where(fresh, new, old), held)
     value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / V + eps) * gain
-    tl.store(results, apply_gate(z, value, "silu"), (head < HEADS) & (e < V))
+    tl.store(results, apply_gate(z, value, "silu"), live)
 
 
 def delta_net(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
