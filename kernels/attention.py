@@ -75,7 +75,10 @@ def cache_blocks(cache: Cache, block: int, tma: bool) -> Sequence[object]:
 def prefill_tile(queries: int, cache: Cache, chip: Chip) -> Tile:
     _, _, page_size, size = cache.shape
     k = max(16, triton.next_power_of_2(size))
-    if queries == 128:
+    if k == 256 and queries > 32:
+        n = (64 if queries == 128 and not cache.quantized else 32) if chip.roomy else 16
+        tile = Tile(queries, n, k, queries // 16, 2)
+    elif queries == 128:
         tile = Tile(queries, 128 if chip.roomy else 32, k, 8, 3)
     else:
         tile = Tile(queries, 64, k, 4, 3 if chip.roomy else 2) if queries == 64 else Tile(queries, 16, k, 4, 2)

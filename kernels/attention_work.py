@@ -42,7 +42,7 @@ def share_target(kv_heads: int, chip: Chip) -> int:
 def tile_sizes(head_size: int, itemsize: int) -> tuple[int, int]:
     """Queries in a tile for short contexts, where two programs on a multiprocessor hide each other's start and end, and
     for long ones."""
-    return (64, 128) if head_size * itemsize <= 256 else (32, 32)
+    return (64, 128) if itemsize == 2 or head_size <= 64 else (32, 32)
 
 
 def split_contexts(

@@ -128,6 +128,8 @@ def _merge(
 
 def decode_tile(group: int, head_size: int, itemsize: int, tma: bool) -> Tile:
     m, k = max(16, triton.next_power_of_2(group)), max(16, triton.next_power_of_2(head_size))
+    if k == 256 and itemsize == 2:
+        return Tile(m, 32, k, 4, 2)
     return Tile(m, 128, k, 4, 2) if tma else Tile(m, 64 if k * itemsize <= 256 else 16, k, 4, 3)
 
 

@@ -121,7 +121,9 @@ def gemv_tile(weight: Weight, gated: bool) -> Tile:
     whole = triton.next_power_of_2(weight.shape[2])
     if gated:
         return Tile(1, 2, min(2048, whole), max(1, min(2048, whole) // 256))
-    return Tile(1, 4, min(256 if whole <= 2048 else 1024, whole), 8)
+    if whole == 2048:
+        return Tile(1, 2, 512, 8)
+    return Tile(1, 4, min(256 if whole < 2048 else 1024, whole), 8)
 
 
 def experts_gemv(

@@ -1,4 +1,4 @@
-"""Tile sizes for quantized weights: rules drawn from sweeps over Qwen3's shapes on an H100."""
+"""Tile sizes for quantized weights: rules drawn from sweeps over Qwen3's and gpt-oss's shapes on an H100."""
 
 import functools
 import itertools
@@ -35,7 +35,7 @@ def packed_gemv_tile(weight: Packed, chip: Chip) -> Tile:
 
 def packed_expert_gemv_tile(weight: Packed, gated: bool) -> Tile:
     if gated:
-        return _vector_tile(8, 2048, weight) if _has_nibbles(weight) else _vector_tile(4, 1024, weight)
+        return _vector_tile(8, 4096, weight) if _has_nibbles(weight) else _vector_tile(4, 1024, weight)
     return Tile(1, 4, _within(1024 if _has_nibbles(weight) else 256, weight), 8)
 
 
@@ -88,7 +88,9 @@ def packed_grouped_tile(load: float, weight: Packed, eight_bits: bool, chip: Chi
     if not eight_bits:
         if m == 16 or not chip.roomy or weight.dtype.itemsize == 4:
             return Tile(m, 64, _slice(m, weight, chip), 4, 3)
-        return Tile(128, 128, _within(64, weight), 8, 4) if load > 32 else Tile(32, 128, _within(128, weight), 4, 4)
+        if m == 32:
+            return Tile(m, 128, _within(128, weight), 4, 4)
+        return Tile(128, 128, _within(64, weight), 8, 4) if load > 32 else Tile(m, 128, _within(64, weight), 4, 4)
     if m == 64:
         return Tile(m, 128, _within(128, weight), 4, 4 if chip.roomy else 3)
     return Tile(m, 64, _within(256, weight), 4, 3, ahead=1024 if load >= 1 else 0)  # then most experts are used

@@ -1,6 +1,7 @@
 """`hocket bench` and its benchmarks."""
 
 import argparse
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,6 +48,14 @@ def _cache(arguments: argparse.Namespace) -> None:
     _publish(arguments, gpu, measure_cache(gpu))
 
 
+def _layers(arguments: argparse.Namespace) -> None:
+    gpu = _gpu()
+    from hocket.launch.bench.delta_cases import measure_delta  # imports torch
+    from hocket.launch.bench.latent_cases import measure_latent
+
+    _publish(arguments, gpu, itertools.chain(measure_latent(gpu), measure_delta(gpu)))
+
+
 def _host(arguments: argparse.Namespace) -> None:
     from hocket.launch.bench.host_cases import measure_host  # imports torch
 
@@ -69,6 +78,7 @@ _BENCHMARKS = {
     "kernels": (add_output_flag, _kernels, "time attention, experts and GEMVs alone"),
     "formats": (add_output_flag, _formats, "time an MLP in each quantized format"),
     "cache": (add_output_flag, _cache, "time attention in each format of the cache, and the copy kernels"),
+    "layers": (add_output_flag, _layers, "time latent attention and the delta net"),
     "prefixes": (prefixes.add_flags, prefixes.run, "time an engine on a shared prefix, and on one from the host"),
     "host": (add_output_flag, _host, "time the host's part of a step"),
     "frontend": (frontend.add_flags, frontend.run, "time the server's streaming on one core, with no model"),

@@ -68,7 +68,7 @@ def _delta_net(hidden: int, delta: DeltaShape, key_heads: int) -> Mixer:
         large, small = dict(qkvz=channels + values), dict(ba=2 * heads)
     matrices = [Matrix(f"linear_attn.in_proj_{name}", n, hidden, name in small) for name, n in (large | small).items()]
     matrices.append(Matrix("linear_attn.out_proj", hidden, values))
-    return Mixer(matrices, channels * delta.taps + delta.value_size, 2 * heads, 2 * channels + 7 * values)
+    return Mixer(matrices, channels * delta.taps + delta.value_size, 2 * heads, 2 * channels + 4 * values)
 
 
 def state_bytes(delta: DeltaShape, key_heads: int, itemsize: int) -> int:

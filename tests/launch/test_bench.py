@@ -35,7 +35,10 @@ def test_offline_writes_a_table_json_and_a_plot_of_the_workloads_that_fit(tiny, 
     ("benchmark", "count"),
     [
         ("host", 3),
-        *(pytest.param(*case, marks=pytest.mark.gpu) for case in [("kernels", 13), ("formats", 52), ("cache", 29)]),
+        *(
+            pytest.param(*case, marks=pytest.mark.gpu)
+            for case in [("kernels", 13), ("formats", 52), ("cache", 29), ("layers", 17)]
+        ),
     ],
 )
 def test_the_other_benchmarks_report_every_case(tmp_path, benchmark, count):

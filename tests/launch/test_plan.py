@@ -6,7 +6,8 @@ import msgspec
 import pytest
 
 from hocket.runtime.planning.hardware import PROFILES
-from support.configs import LLAMA_405B, QWEN3_30B, QWEN3_235B
+from support.configs import DEEPSEEK_V3, LLAMA_405B, QWEN3_30B, QWEN3_235B
+from support.layouts import slow
 from support.processes import ROOT, hocket
 from support.threads import threaded_llm
 
@@ -35,6 +36,14 @@ def test_every_profile_gets_a_plan_that_fills_its_share_of_memory(model, gpu):
     memory = plan["ranks"][0]["memory_bytes"]
     assert memory["cache"] == plan["cache_tokens"] * 48 * 2 * 128 * 2
     assert sum(memory.values()) / PROFILES[gpu].memory_bytes == pytest.approx(0.92, abs=0.001)
+
+
+@pytest.mark.parametrize(("gpu", "gpus"), [("h200", 8), ("h100", 16), slow("h100", 256)])
+def test_deepseek_v3_is_laid_out_on_8_to_256_gpus(tmp_path, gpu, gpus):
+    plan = planned(saved(tmp_path, DEEPSEEK_V3), f"--gpu={gpu}", f"--gpus={gpus}")
+    assert plan["layouts"][0]["gpus"] == gpus and "latent_attention" in plan["kernels"]
+    assert sum(rank["memory_bytes"]["weights"] for rank in plan["ranks"]) > 671e9
+    assert all(sum(rank["memory_bytes"].values()) < PROFILES[gpu].memory_bytes for rank in plan["ranks"])
 
 
 def test_a_quantized_cache_is_described_and_raises_the_limit_of_long_contexts(model):

@@ -14,8 +14,10 @@ from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import GIB, PROFILES, Hardware
 from hocket.runtime.planning.limits import Limits
+from hocket.runtime.planning.memory import weight_count
 from hocket.runtime.planning.planner import fit_cache, make_plan
 from hocket.workers.step import OPERATIONS
+from support import configs
 from support.configs import QWEN3_30B
 
 CPU, H100 = Hardware("cpu", "the CPU", 500 * GIB), PROFILES["h100"]
@@ -35,6 +37,8 @@ def test_plans_name_every_kernel_and_a_gpus_names_no_twin():
         models = shape(), shape(quantization_config=dict(quant_method="fp8"))
         plans = [make_plan(model, [device] * options.grid.ranks, options) for model in models for options in each]
         plans.append(make_plan(shape(quantization_config=awq), [device], EngineOptions("m")))
+        others = (read_shape(ConfigFile("config.json", each)) for each in (configs.DEEPSEEK_V2_LITE, configs.QWEN35_4B))
+        plans += [make_plan(model, [device], EngineOptions("m")) for model in others]
         return {choice.kernel for plan in plans for choices in plan.kernels.values() for choice in choices}
 
     twins = {name for name in OPERATIONS if name.endswith("_twin")}
@@ -45,6 +49,40 @@ def test_plans_name_every_kernel_and_a_gpus_names_no_twin():
 def test_where_gpus_cannot_map_each_other_or_have_only_pcie_the_library_sums(gpu, mapped):
     plan = make_plan(shape(), [PROFILES[gpu]] * 2, EngineOptions("m", tensor_parallel_size=2), mapped)
     assert [choice.kernel for choice in plan.kernels["all_reduce"]] == ["all_reduce", "overlapped_all_reduce"]
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [
+        ("DEEPSEEK_V2_LITE", 15_706_484_224),
+        ("DEEPSEEK_V3", 671_026_419_200),
+        ("GPT_OSS_20B", 20_914_757_184),
+        ("GLM_45", 352_797_829_024),
+        ("QWEN35_4B", 4_205_751_296),
+        ("QWEN35_35B", 34_660_610_688),
+        ("QWEN3_NEXT", 79_674_391_296),
+    ],
+)
+def test_a_shape_has_as_many_weights_as_its_published_text_model(name, stored):
+    model = read_shape(ConfigFile("config.json", getattr(configs, name)))
+    assert weight_count(model, shard_model(model, Grid())[0]) == stored
+
+
+@pytest.mark.parametrize(("cache", "size"), [("auto", 1152), ("fp8", 640), ("int8", 656)])
+def test_a_latent_cache_holds_one_vector_a_layer_on_every_rank(cache, size):
+    options = EngineOptions("m", tensor_parallel_size=2, kv_cache_dtype=cache)
+    plan = make_plan(read_shape(ConfigFile("config.json", configs.DEEPSEEK_V2_LITE)), [H100] * 2, options)
+    assert [rank.token for rank in plan.memory] == [27 * size] * 2
+
+
+def test_states_take_at_most_as_much_as_the_cache_by_running_fewer_requests():
+    small, large = (
+        make_plan(read_shape(ConfigFile("config.json", config)), [H100], EngineOptions("m"))
+        for config in (configs.QWEN35_4B, configs.QWEN35_35B)
+    )
+    assert small.rows == 256 and small.memory[0].states == (256 + 64) * 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
+    assert small.memory[0].token == 8 * 4 * 2 * 256 * 2
+    assert 16 < large.rows < 64 and large.memory[0].states < large.cache_tokens * large.memory[0].token
 
 
 def test_a_model_that_does_not_fit_is_told_its_size_and_fits_on_two():

@@ -35,7 +35,7 @@ from hocket.workers import results
 from hocket.workers.models.decoder import Decoder
 from hocket.workers.runner import Runner
 from hocket.workers.weights import Weights
-from support.configs import QWEN3_30B
+from support.configs import DEEPSEEK_V2_LITE, GPT_OSS_20B, QWEN3_30B, QWEN35_35B, two_layers
 from support.layouts import layout
 
 # One layer of each kind.
@@ -52,6 +52,12 @@ QUANTIZED = [
     dict(quantization="int8", kv_cache_dtype="fp8"),
     dict(quantization="nvfp4", quantize_head=True, kv_cache_dtype="int4"),
     dict(quantization="fp8-residual"),
+]
+FAMILIES = [
+    dict(config=two_layers(DEEPSEEK_V2_LITE)),
+    dict(config=two_layers(DEEPSEEK_V2_LITE) | dict(num_attention_heads=128), kv_cache_dtype="int8"),
+    dict(config=two_layers(GPT_OSS_20B) | dict(num_local_experts=8)),
+    dict(config=two_layers(QWEN35_35B)),
 ]
 
 
@@ -92,8 +98,8 @@ def serve(runner):
             runner._sample(len(counts))
 
 
-def make_runner(capability, options, stored):
-    config = CONFIG | (dict(quantization_config=stored) if stored else {})
+def make_runner(capability, options, stored, config):
+    config = config | (dict(quantization_config=stored) if stored else {})
     if stored or options.quantization:
         config["num_experts"] = 16  # which are packed one by one
     shape = quantize_at_load(read_shape(ConfigFile("config", config)), options)
@@ -108,21 +114,22 @@ def make_runner(capability, options, stored):
     return Runner(Decoder(weights, shape, shard_model(shape, grid)[0], plan.max_model_len), plan, options, links)
 
 
-def rehearsed(capability, stored=None, **options):
-    runner = make_runner(capability, EngineOptions("model", **options), stored)
+def rehearsed(capability, stored=None, config=CONFIG, **options):
+    runner = make_runner(capability, EngineOptions("model", **options), stored, config)
     variants = missing_variants(runner.rehearse)
     assert set(missing_variants(partial(serve, runner))) <= set(variants), "a step would compile while serving"
     return variants
 
 
 def kind(variant):
-    """Beyond one rank in 16 bits, one variant is compiled for each kernel, code, and least and greatest tile."""
+    """Beyond one rank in 16 bits, one variant is compiled for each kernel, code, and least and greatest tile,
+    and for the widest heads."""
     kernel, data = variant[0], json.loads(variant[1])
     constants = {
         kernel.arg_names[key[0]]: value for key, value in zip(data["constant_keys"], data["constant_vals"], strict=True)
     }
     code = constants.get("CODE") or constants.get("KEYS")
-    return kernel, code, code and constants.get("BM", 0) > 32
+    return kernel, code, code and constants.get("BM", 0) > 32, constants.get("D") == 256
 
 
 def main(capability, shared_bytes, dtype):
@@ -138,7 +145,7 @@ def main(capability, shared_bytes, dtype):
     )
     results.download = lambda x: x
     alone, sharded = (rehearsed(capability, dtype=dtype, **layout(name)) for name in ("", "tp4 dp3"))
-    quantized = [rehearsed(capability, dtype=dtype, **each) for each in QUANTIZED]
+    quantized = [rehearsed(capability, dtype=dtype, **each) for each in QUANTIZED + FAMILIES]
     logits = Logits(*(torch.empty(n, 2048, dtype=getattr(torch, dtype), device="meta") for n in (300, 151936)))
     targets = torch.empty(300, dtype=torch.int64, device="meta")
     scoring = missing_variants(lambda: cross_entropy(logits, logits, targets))

@@ -71,6 +71,6 @@ QWEN3_NEXT = QWEN35_35B | dict(
 
 
 def two_layers(config):
-    """One of each kind that the model has, and a small vocabulary."""
+    """One of each kind that the model has, and a small head of its own: a tied one is sure of every token."""
     kinds = dict(first_k_dense_replace=1, full_attention_interval=2, sliding_window_pattern=2)
-    return config | kinds | dict(num_hidden_layers=2, vocab_size=4096)
+    return config | kinds | dict(num_hidden_layers=2, vocab_size=4096, tie_word_embeddings=False)

@@ -83,4 +83,4 @@ def test_the_kernels_are_as_near_to_float32_as_their_twins_in_bfloat16(tmp_path,
     for label, part in ("alone", slice(160)), ("together", slice(160, None)):
         mine, theirs = ((x - exact)[part].abs().median() for x in (ours, twins))
         print(f"\n{name}, {label}: median logprob error {mine:.4f} against the twins' {theirs:.4f}")
-        assert mine < 1.5 * theirs < 0.2
+        assert mine < 1.5 * theirs < 0.2 and exact[part].median() < -1
