@@ -13,7 +13,7 @@ from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.cache_reading import load_heads_twin
 from hocket.kernels.cache_writing import store_heads_twin
 from hocket.kernels.chip import Chip
-from hocket.kernels.latent_decode import latent_decode, latent_decode_tile
+from hocket.kernels.latent_decode import latent_decode
 from hocket.kernels.latent_layer import Latent, turned_twin
 from hocket.kernels.latent_prefill import latent_prefill
 from hocket.kernels.latent_projections import project_values, store_and_absorb
@@ -22,8 +22,7 @@ from hocket.kernels.paging import Cache, Tokens
 
 
 def latent_split_target(heads: int, chip: Chip) -> int:
-    tile = latent_decode_tile(heads, 2, chip)
-    return max(1, chip.multiprocessors * (8 // tile.warps) // -(-heads // tile.m))
+    return max(1, 2 * chip.multiprocessors // -(-heads // 32))
 
 
 def latent_tile_sizes(itemsize: int) -> tuple[int, int]:

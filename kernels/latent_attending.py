@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hocket.kernels.attending import NO_SCORE
-from hocket.kernels.cache_reading import interleaved, load_planes, operand_type, planes_of
+from hocket.kernels.cache_reading import load_planes, operand_type, planes_of
 from hocket.kernels.chip import chip_of
 from hocket.kernels.latent_layer import block_of, load_rows
 from hocket.kernels.paging import Cache
@@ -16,8 +16,8 @@ from hocket.kernels.tiles import Tile
 
 
 @triton.jit
-def _slots(pages: tensor, positions: tensor, length: tensor, PAGE: constexpr) -> tensor:
-    return tl.load(pages + positions // PAGE, positions < length, 0) * PAGE + positions % PAGE
+def _page(pages: tensor, positions: tensor, stop: tensor, PAGE: constexpr) -> tensor:
+    return tl.load(pages + positions // PAGE, positions < stop, 0)
 
 
 @triton.jit
@@ -29,88 +29,108 @@ def prefetch_latents(
     WORDS: constexpr = RANK // planes_of(CODE)
     if first < stop:
         starts = tl.minimum(first + tl.arange(0, COUNT // 16) * 16, (stop - 1) // 16 * 16)
-        slots = _slots(pages, starts, stop, PAGE).to(tl.int64)
+        slots = _page(pages, starts, stop, PAGE).to(tl.int64) * PAGE + starts % PAGE
         prefetch(latents + slots * WORDS, 16 * WORDS)
         prefetch(ropes + slots * ROPE, 16 * ROPE)
 
 
 @triton.jit
-def _fold(
-    q: tensor, turned: tensor, k: tensor, r: tensor, state: tl.tuple, seen: tensor, stop: tensor, scale: tensor,
-    SWAP: constexpr,
-) -> tuple[tensor, tensor, tensor]:  # fmt: skip
-    KEYS: constexpr = 0 if SWAP else 1
-    total, top, mass = state
-    if SWAP:
-        scores = tl.dot(k, tl.trans(q), tl.dot(r, tl.trans(turned), input_precision="ieee"), input_precision="ieee")
+def _pieces(x: tensor, SLICES: constexpr) -> tl.tuple:
+    """The two planes of each slice of channels."""
+    if SLICES == 1:
+        even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+        pieces = (even, odd)
     else:
-        scores = tl.dot(q, tl.trans(k), tl.dot(turned, tl.trans(r), input_precision="ieee"), input_precision="ieee")
-    if seen is not None:
-        scores = tl.where(tl.expand_dims(seen, 1 - KEYS) < stop, scores, float("-inf"))
-    new_top = tl.maximum(top, tl.max(scores, KEYS) * scale)
-    weights, decay = tl.exp2(scores * scale - tl.expand_dims(new_top, KEYS)), tl.exp2(top - new_top)
-    decay = tl.expand_dims(decay, KEYS)
-    if SWAP:
-        total = tl.dot(tl.trans(k), weights.to(k.dtype), total * decay, input_precision="ieee")
+        low, high = tl.split(tl.trans(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), 0, 2, 1))
+        pieces = _pieces(low, SLICES // 2) + _pieces(high, SLICES // 2)
+    return pieces
+
+
+@triton.jit
+def _joined(pieces: tl.tuple, FIRST: constexpr, COUNT: constexpr) -> tensor:
+    if COUNT == 1:
+        x = pieces[FIRST]
     else:
-        total = tl.dot(weights.to(k.dtype), k, total * decay, input_precision="ieee")
-    return total, new_top, mass * decay + weights
+        x = tl.join(_joined(pieces, FIRST, COUNT // 2), _joined(pieces, FIRST + COUNT // 2, COUNT // 2))
+        x = tl.reshape(x if COUNT == 2 else tl.trans(x, 0, 2, 1), (x.shape[0], 2 * x.shape[1]))
+    return x
 
 
 @triton.jit
 def attend_latents(
     q: tensor, turned: tensor, latents: tensor, ropes: tensor, scales: tensor, CODE: constexpr, SPAN: constexpr,
-    latent_blocks: tensor, rope_blocks: tensor, pages: tensor, first: tensor, stop: tensor, scale: tensor,
-    RANK: constexpr, ROPE: constexpr, PAGE: constexpr, BN: constexpr, SWAP: constexpr, AHEAD: constexpr, SM: constexpr,
+    blocks: tensor, pages: tensor, first: tensor, stop: tensor, scale: tensor,
+    RANK: constexpr, ROPE: constexpr, PAGE: constexpr, BN: constexpr, AHEAD: constexpr, SM: constexpr,
 ) -> tuple[tensor, tensor]:  # fmt: skip
     """Each query's weighted mean of the latents from `first`, which starts a block, to `stop`, and its log-sum-exp.
 
-    Hopper's matrix instruction wants 64 rows on its left, so a few queries SWAP sides with the keys.
+    The cache is the left operand of both products, because Hopper's matrix instruction wants 64 rows there. Codes are
+    read WIDE channels at a time, so that their numbers fit in registers.
     """
     BM: constexpr = q.shape[0]
-    BK: constexpr = q.shape[1]
-    total = tl.zeros((BK, BM) if SWAP else (BM, BK), tl.float32)
-    state = total, tl.full((BM,), NO_SCORE, tl.float32), tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
-    q = q.to(operand_type(CODE, turned.dtype))
-    if latent_blocks is not None:  # The copy engine cannot leave out unwritten slots, so it gets only whole blocks.
-        slot, whole = _slots(pages, first, stop, PAGE), tl.maximum(first, stop // BN * BN)
-        for start in range(first, whole, BN):
-            if AHEAD:
-                prefetch_latents(latents, ropes, CODE, pages, start + AHEAD * BN, stop, RANK, ROPE, PAGE, BN)
-            k, r = latent_blocks.load([slot, 0]), rope_blocks.load([slot, 0])
-            slot = _slots(pages, start + BN, stop, PAGE)
-            state = _fold(q, turned, k, r, state, None, stop, scale, SWAP)
-        first = whole
-    n = tl.arange(0, BN)
-    slots = _slots(pages, first + n, stop, PAGE)
-    for start in tl.range(first, stop, BN, num_stages=None if latent_blocks is None else 1):
-        if AHEAD and latent_blocks is None:
+    WIDE: constexpr = RANK if CODE is None else max(min(RANK, 128), SPAN if CODE == "int8" else 0)
+    SLICES: constexpr = RANK // WIDE
+    PIECES: constexpr = SLICES * planes_of(CODE)
+    queries = (q,) if CODE is None else _pieces(q.to(operand_type(CODE, q.dtype)), SLICES)
+    totals: tl.tuple = ()
+    for _ in tl.static_range(PIECES):
+        totals = totals + (tl.zeros((q.shape[1] // PIECES, BM), tl.float32),)  # noqa: RUF005 (Triton cannot unpack)
+    top, mass, n = tl.full((BM,), NO_SCORE, tl.float32), tl.zeros((BN, BM), tl.float32), tl.arange(0, BN)
+    lookups = n if PAGE < BN else 0
+    page = _page(pages, first + lookups, stop, PAGE)
+    for start in range(first, stop, BN):
+        # The copy engine has no mask. It stays clear of unwritten slots by starting earlier, even before the page.
+        early = 0 if blocks is None else tl.maximum(start + BN - stop, 0)
+        slots = page.to(tl.int64) * PAGE + start % PAGE + (n - early) % PAGE
+        visible = (n >= early) & (n - early < stop - start)
+        r = load_rows(ropes + slots[:, None] * ROPE, visible[:, None], ROPE)
+        if blocks is not None:
+            k = (tl.reshape(blocks.load([page, start % PAGE - early, 0]), (BN, RANK)),)
+        elif CODE is None:
+            k = (load_rows(latents + slots[:, None] * RANK, visible[:, None], RANK),)
+        page = _page(pages, start + BN + lookups, stop, PAGE)
+        if AHEAD:
             prefetch_latents(latents, ropes, CODE, pages, start + AHEAD * BN, stop, RANK, ROPE, PAGE, BN)
-        at, written = slots.to(tl.int64)[:, None], start + n[:, None] < stop
-        if CODE is None:
-            k = load_rows(latents + at * RANK, written, RANK)
-        else:
-            k = interleaved(load_planes(latents, scales, at, written, 1, RANK, CODE, SPAN, turned.dtype, SM))
-        r = load_rows(ropes + at * ROPE, written, ROPE)
-        slots = _slots(pages, start + BN + n, stop, PAGE)
-        state = _fold(q, turned, k, r, state, start + n, stop, scale, SWAP)
-    total, top, mass = state
-    mass = tl.maximum(tl.sum(mass, 0 if SWAP else 1), 1e-30)
-    if SWAP:
-        total = tl.trans(total)
-    return total * (1 / mass)[:, None], top + tl.log2(mass)
+        # Negated, `r` stays in registers. Or else `weights` would take its place in shared memory with another swizzle,
+        # for which ptxas 12.8 makes wrong code.
+        scores = -tl.dot(-r, tl.trans(turned), input_precision="ieee")
+        for s in tl.static_range(SLICES):
+            if CODE is not None:
+                down = slots[:, None] * SLICES + s
+                k = load_planes(latents, scales, down, visible[:, None], 1, WIDE, CODE, SPAN, q.dtype, SM)
+            for j in tl.static_range(len(k)):
+                scores = tl.dot(k[j], tl.trans(queries[2 * s + j]), scores, input_precision="ieee")
+        scores = tl.where(visible[:, None], scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 0) * scale)
+        weights, decay = tl.exp2(scores * scale - new_top[None, :]), tl.exp2(top - new_top)[None, :]
+        top, mass, weights = new_top, mass * decay + weights, weights.to(k[0].dtype)
+        sums: tl.tuple = ()
+        for s in tl.static_range(SLICES):
+            if CODE is None:
+                v = (tl.trans(k[0]),)
+            else:
+                across = slots[None, :] * SLICES + s
+                v = load_planes(latents, scales, across, visible[None, :], 0, WIDE, CODE, SPAN, q.dtype, SM)
+            for j in tl.static_range(len(v)):
+                sums = sums + (tl.dot(v[j], weights, totals[2 * s + j] * decay, input_precision="ieee"),)  # noqa: RUF005
+        totals = sums
+    mass = tl.maximum(tl.sum(mass, 0), 1e-30)
+    means: tl.tuple = ()
+    for j in tl.static_range(PIECES):
+        means = means + (tl.trans(totals[j] * (1 / mass)[None, :]).to(q.dtype),)  # noqa: RUF005
+    return _joined(means, 0, PIECES), top + tl.log2(mass)
 
 
 def copy_engine_fits(x: Tensor, *sizes: int) -> bool:
     chip = chip_of(x.device)
-    return chip.capability >= 90 and chip.roomy and x.itemsize == 2 and all(size == block_of(size) for size in sizes)
+    return (
+        chip.capability >= 90 and chip.roomy and x.itemsize == 2 and all(size == block_of(size) >= 64 for size in sizes)
+    )
 
 
 def latent_arguments(cache: Cache, tile: Tile) -> tuple[object, ...]:
-    """For `attend_latents`, from `latents` to `rope_blocks`."""
+    """For `attend_latents`, from `latents` to `blocks`."""
     latents, ropes, scales, _, code, _, span = cache.arguments()
-    tma = tile.n <= cache.shape[2] and copy_engine_fits(cache.keys, cache.shape[3], cache.values.shape[3])
-    blocks = (
-        TensorDescriptor.from_tensor(x.flatten(0, 2), [tile.n, x.shape[3]]) if tma else None for x, _ in cache.sides
-    )
-    return latents, ropes, scales, code, span, *blocks
+    tma = tile.n <= cache.shape[2] and copy_engine_fits(cache.keys, cache.shape[3])
+    blocks = TensorDescriptor.from_tensor(cache.keys[:, 0], [1, tile.n, cache.shape[3]]) if tma else None
+    return latents, ropes, scales, code, span, blocks

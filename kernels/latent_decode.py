@@ -20,10 +20,10 @@ from hocket.kernels.tiles import Tile
 @triton.jit
 def _latent_decode(
     q: tensor, absorbed: tensor, angles: tensor, latents: tensor, ropes: tensor, scales: tensor,
-    CODE: constexpr, SPAN: constexpr, latent_blocks: tensor, rope_blocks: tensor, table: tensor, splits: tensor,
+    CODE: constexpr, SPAN: constexpr, latent_blocks: tensor, table: tensor, splits: tensor,
     partial: tensor, sums: tensor, q_stride: tensor, table_stride: tensor, scale: tensor,
     HEADS: constexpr, RANK: constexpr, NOPE: constexpr, ROPE: constexpr, VALUE: constexpr, INTERLEAVED: constexpr,
-    PAGE: constexpr, BM: constexpr, BN: constexpr, SWAP: constexpr, AHEAD: constexpr, SM: constexpr, PDL: constexpr,
+    PAGE: constexpr, BM: constexpr, BN: constexpr, AHEAD: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: one split of one context, for BM heads."""
     heads, work = tl.program_id(0) * BM + tl.arange(0, BM), splits + tl.program_id(1) * 8
@@ -32,7 +32,7 @@ def _latent_decode(
     pages, blocks, divisor = table + row * table_stride, tl.cdiv(length, BN), tl.maximum(parts, 1)
     first, stop = blocks * part // divisor * BN, tl.minimum(blocks * (part + 1) // divisor * BN, length)
     if PDL:
-        prefetch_latents(latents, ropes, CODE, pages, first, stop, RANK, ROPE, PAGE, 2 * BN)
+        prefetch_latents(latents, ropes, CODE, pages, first, stop, RANK, ROPE, PAGE, BN)
     await_inputs(PDL)
     if parts > 0:
         head, d = heads[:, None], tl.arange(0, block_of(RANK))[None, :]
@@ -40,7 +40,7 @@ def _latent_decode(
         queries, source = load_rows(own, live, RANK), q + token * q_stride + head * (NOPE + ROPE) + NOPE
         mean, log = attend_latents(
             queries, load_turned(source, live, angles, length - 1, ROPE, INTERLEAVED), latents, ropes, scales, CODE,
-            SPAN, latent_blocks, rope_blocks, pages, first, stop, scale, RANK, ROPE, PAGE, BN, SWAP, AHEAD, SM,
+            SPAN, latent_blocks, pages, first, stop, scale, RANK, ROPE, PAGE, BN, AHEAD, SM,
         )  # fmt: skip
         if result >= 0:
             own = partial + (result * HEADS + head) * RANK
@@ -48,51 +48,53 @@ def _latent_decode(
         tl.store(own + d, mean, live & (d < RANK))
 
 
+@triton.jit
+def _merge_of(merges: tensor, merge: tensor, count: tensor, rows: tensor) -> tuple[tensor, tensor, tensor]:
+    """Its row, its first result, and how many it has."""
+    work, listed = merges + merge * 4, merge < count
+    row = tl.load(rows + tl.load(work, listed, 0))
+    return row.to(tl.int64), tl.load(work + 1, listed, 0).to(tl.int64), tl.load(work + 2, listed, 0)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _latent_merge(
     partial: tensor, sums: tensor, merges: tensor, count: tensor, rows: tensor, out: tensor,
-    HEADS: constexpr, RANK: constexpr, BP: constexpr, BD: constexpr, PDL: constexpr,
+    HEADS: constexpr, RANK: constexpr, BH: constexpr, BP: constexpr, BD: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: BD channels of one head, for one token after another, from its partial results."""
-    p, d = tl.arange(0, BP)[:, None], tl.program_id(0) * BD + tl.arange(0, BD)[None, :]
-    head, merge = tl.program_id(1), tl.program_id(2)
-    first, parts = tl.load(merges + merge * 4 + 1), tl.load(merges + merge * 4 + 2)
+    """One program: BD channels of BH heads, for one token after another, from its partial results."""
+    head, p = tl.program_id(1) * BH + tl.arange(0, BH)[:, None, None], tl.arange(0, BP)[None, :, None]
+    d, merge = tl.program_id(0) * BD + tl.arange(0, BD)[None, None, :], tl.program_id(2)
+    row, first, parts = _merge_of(merges, merge, count, rows)
     await_inputs(PDL)
     while parts > 0:
-        row = tl.load(rows + tl.load(merges + merge * 4)).to(tl.int64)
-        total, mass, top = (
-            tl.zeros((BP, BD), tl.float32),
-            tl.zeros((BP, 1), tl.float32),
-            tl.full((), NO_SCORE, tl.float32),
-        )
+        total, top = tl.zeros((BH, 1, BD), tl.float32), tl.full((BH, 1, 1), NO_SCORE, tl.float32)
+        mass, results = tl.zeros_like(top), out + (row * HEADS + head) * RANK + d
         for start in range(0, parts, BP):
-            at, live = (first + start + p).to(tl.int64) * HEADS + head, start + p < parts
+            at, live = (first + start + p) * HEADS + head, (start + p < parts) & (head < HEADS)
             logs, means = tl.load(sums + at, live, NO_SCORE), tl.load(partial + at * RANK + d, live & (d < RANK), 0)
-            higher = tl.maximum(top, tl.max(logs))
+            higher = tl.maximum(top, tl.max(logs, 1, keep_dims=True))
             weights, fade, top = tl.exp2(logs - higher), tl.exp2(top - higher), higher
-            total, mass = total * fade + means * weights, mass * fade + weights
-        tl.store(out + (row * HEADS + head) * RANK + d, tl.sum(total, 0)[None, :] / tl.sum(mass), d < RANK)
+            total = total * fade + tl.sum(means * weights, 1, keep_dims=True)
+            mass = mass * fade + tl.sum(weights, 1, keep_dims=True)
+        tl.store(results, total * (1 / mass), (head < HEADS) & (d < RANK))
         merge += tl.num_programs(2)
-        first, parts = (
-            tl.load(merges + merge * 4 + 1, merge < count, 0),
-            tl.load(merges + merge * 4 + 2, merge < count, 0),
-        )
+        row, first, parts = _merge_of(merges, merge, count, rows)
 
 
-def latent_decode_tile(heads: int, itemsize: int, chip: Chip) -> Tile:
+def latent_tile(heads: int, cache: Cache, chip: Chip) -> Tile:
+    """On an H100 two programs share a multiprocessor, and one multiplies while the other waits for its block."""
+    itemsize = cache.values.itemsize
     if itemsize > 2 or not chip.roomy:
         return Tile(16, 64 // itemsize, 0, 4, 1 if itemsize > 2 else 2)
-    return Tile(block_of(heads), 64, 0, 4, 1, 1) if heads <= 32 else Tile(64, 64, 0, 8, 2, 1)
-
-
-def swaps(tile: Tile) -> bool:
-    return tile.m < 64 <= tile.n
+    if cache.quantized:
+        return Tile(16, 64, 0, 4, 2)
+    return Tile(16 if heads <= 16 else 32, 64, 0, 4, 1, 1)
 
 
 def merge_tile(merges: int, rank: int) -> Tile:
-    """A few contexts have many splits each, which are read at once."""
-    m = 256 if merges == 1 else 32 if merges <= 16 else 8
-    return Tile(m, min(block_of(rank), 4096 // m), 0, 4)
+    """`m` heads by `n` results by `k` channels. Programs are few, so that they can start beside those before them."""
+    m, n, k = (1, 128, 64) if merges <= 2 else (1, 16, 512) if merges <= 16 else (4, 4, 512)
+    return Tile(m, n, min(k, block_of(rank)), 4)
 
 
 def latent_decode(
@@ -101,16 +103,17 @@ def latent_decode(
     """For the rows of `work.splits`, replaces the `absorbed` queries with their weighted means of latents."""
     (heads, rank, *_), chip, launch = layer.sizes, chip_of(q.device), dependent_launch(q.device)
     partial, sums = q.new_empty(work.results, heads, rank), q.new_empty(work.results, heads, dtype=torch.float32)
-    tile = latent_decode_tile(heads, q.itemsize, chip)
+    tile = latent_tile(heads, cache, chip)
     _latent_decode[triton.cdiv(heads, tile.m), len(work.splits)](
         q, absorbed, layer.angles, *latent_arguments(cache, tile), tokens.page_table, work.splits, partial, sums,
         q.stride(0), tokens.page_table.stride(0), layer.scale * math.log2(math.e), *layer.sizes, layer.interleaved,
-        cache.shape[2], tile.m, tile.n, swaps(tile), tile.ahead, chip.capability,
+        cache.shape[2], tile.m, tile.n, tile.ahead, chip.capability,
         num_warps=tile.warps, num_stages=tile.stages, **launch,
     )  # fmt: skip
     if merges := len(work.merges):
         tile = merge_tile(merges, rank)
-        _latent_merge[triton.cdiv(rank, tile.n), heads, min(merges, max(1, 1024 // heads))](
-            partial, sums, work.merges, merges, tokens.rows, absorbed, heads, rank, tile.m, tile.n,
+        slices, groups = triton.cdiv(rank, tile.k), triton.cdiv(heads, tile.m)
+        _latent_merge[slices, groups, min(merges, triton.cdiv(2 * chip.multiprocessors, slices * groups))](
+            partial, sums, work.merges, merges, tokens.rows, absorbed, heads, rank, tile.m, tile.n, tile.k,
             num_warps=tile.warps, **launch,
         )  # fmt: skip

@@ -13,7 +13,7 @@ from hocket.kernels.attending import NO_SCORE
 from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.latent_attending import attend_latents, copy_engine_fits, latent_arguments
-from hocket.kernels.latent_decode import swaps
+from hocket.kernels.latent_decode import latent_tile
 from hocket.kernels.latent_layer import Latent, block_of, load_rows, load_turned
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.tiles import Tile
@@ -35,12 +35,13 @@ def _tile(tiles: tensor, tile: tensor, count: tensor) -> tuple[tensor, tensor, t
 @triton.jit(do_not_specialize=["tile_count"])
 def _latent_prefix(
     q: tensor, up: tensor, angles: tensor, latents: tensor, ropes: tensor, scales: tensor,
-    CODE: constexpr, SPAN: constexpr, latent_blocks: tensor, rope_blocks: tensor, table: tensor, table_stride: tensor,
+    CODE: constexpr, SPAN: constexpr, latent_blocks: tensor, table: tensor, table_stride: tensor,
     tiles: tensor, tile_count: tensor, out: tensor, sums: tensor, q_stride: tensor, scale: tensor,
     HEADS: constexpr, RANK: constexpr, NOPE: constexpr, ROPE: constexpr, VALUE: constexpr, INTERLEAVED: constexpr,
-    PAGE: constexpr, BM: constexpr, BN: constexpr, BW: constexpr, SWAP: constexpr, SM: constexpr, PDL: constexpr,
+    PAGE: constexpr, BM: constexpr, BN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BM queries of a tile, for one head, over all that was cached before their chunk."""
+    BW: constexpr = min(BN, 32)  # rows of weights at a time
     head, skipped = (tl.program_id(0) % HEADS).to(tl.int64), tl.program_id(0) // HEADS * BM
     token, row, position, count, cached = _tile(tiles, tl.program_id(1), tile_count)
     await_inputs(PDL)
@@ -55,11 +56,10 @@ def _latent_prefix(
             absorbed = tl.dot(queries, weights, absorbed, input_precision="ieee")
         turned = load_turned(source + NOPE, live, angles, position + m, ROPE, INTERLEAVED)
         mean, log = attend_latents(
-            absorbed, turned, latents, ropes, scales, CODE, SPAN, latent_blocks, rope_blocks,
-            table + row * table_stride, cached * 0, cached, scale, RANK, ROPE, PAGE, BN, SWAP, 0, SM,
+            absorbed.to(turned.dtype), turned, latents, ropes, scales, CODE, SPAN, latent_blocks,
+            table + row * table_stride, cached * 0, cached, scale, RANK, ROPE, PAGE, BN, 0, SM,
         )  # fmt: skip
         tl.store(sums + results, log[:, None], live)
-        mean = mean.to(turned.dtype)
         for start in range(0, VALUE, BW):
             weights = load_rows(up + (NOPE + start + w[:, None]) * RANK, start + w[:, None] < VALUE, RANK)
             values = tl.dot(mean, tl.trans(weights), input_precision="ieee")
@@ -118,13 +118,6 @@ def _latent_chunk(
         tl.store(out + results[:, None] * VALUE + d, total * (1 / mass)[:, None], live & (d < VALUE))
 
 
-def prefix_tile(itemsize: int, chip: Chip) -> Tile:
-    """`k` rows of weights are multiplied at a time."""
-    if itemsize > 2 or not chip.roomy:
-        return Tile(16, 64 // itemsize, 16, 4, 1 if itemsize > 2 else 2)
-    return Tile(64, 64, 32, 8, 2)
-
-
 def chunk_tile(queries: int, chip: Chip) -> Tile:
     if queries == 128:
         return Tile(queries, 64, 0, 8, 3) if chip.roomy else Tile(queries, 32, 0, 8, 2)
@@ -137,11 +130,11 @@ def latent_prefill(
     """Writes `out` for the tokens of `work.tiles`. `fresh` has the step's latents and turned rope keys."""
     (heads, rank, nope, rope, value), chip, launch = layer.sizes, chip_of(q.device), dependent_launch(q.device)
     expanded, sums = fresh[:, :rank] @ layer.up.flatten(0, 1).T, q.new_empty(len(q), heads, dtype=torch.float32)
-    scale, tile = layer.scale * math.log2(math.e), prefix_tile(q.itemsize, chip)
+    scale, tile = layer.scale * math.log2(math.e), latent_tile(work.tile_tokens, cache, chip)
     both = work.tiles, len(work.tiles), out, sums, q.stride(0), scale, *layer.sizes, layer.interleaved
     _latent_prefix[heads * triton.cdiv(work.tile_tokens, tile.m), len(work.tiles)](
         q, layer.up, layer.angles, *latent_arguments(cache, tile), tokens.page_table, tokens.page_table.stride(0),
-        *both, cache.shape[2], tile.m, tile.n, tile.k, swaps(tile), chip.capability,
+        *both, cache.shape[2], tile.m, tile.n, chip.capability,
         num_warps=tile.warps, num_stages=tile.stages, **launch,
     )  # fmt: skip
     tile, tma = chunk_tile(work.tile_tokens, chip), copy_engine_fits(q, rank, nope, rope, value)
