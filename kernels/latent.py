@@ -22,6 +22,7 @@ from hocket.kernels.paging import Cache, Tokens
 
 
 def latent_split_target(heads: int, chip: Chip) -> int:
+    """Two programs for each multiprocessor, of up to 32 heads each."""
     return max(1, 2 * chip.multiprocessors // -(-heads // 32))
 
 

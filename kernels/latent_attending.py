@@ -21,14 +21,13 @@ def _page(pages: tensor, positions: tensor, stop: tensor, PAGE: constexpr) -> te
 
 
 @triton.jit
-def prefetch_latents(
+def prefetch_block(
     latents: tensor, ropes: tensor, CODE: constexpr, pages: tensor, first: tensor, stop: tensor,
-    RANK: constexpr, ROPE: constexpr, PAGE: constexpr, COUNT: constexpr,
+    RANK: constexpr, ROPE: constexpr, PAGE: constexpr, BN: constexpr,
 ) -> None:  # fmt: skip
-    """COUNT keys from `first` on, unless that is past `stop`."""
     WORDS: constexpr = RANK // planes_of(CODE)
     if first < stop:
-        starts = tl.minimum(first + tl.arange(0, COUNT // 16) * 16, (stop - 1) // 16 * 16)
+        starts = tl.minimum(first + tl.arange(0, BN // 16) * 16, (stop - 1) // 16 * 16)
         slots = _page(pages, starts, stop, PAGE).to(tl.int64) * PAGE + starts % PAGE
         prefetch(latents + slots * WORDS, 16 * WORDS)
         prefetch(ropes + slots * ROPE, 16 * ROPE)
@@ -48,6 +47,7 @@ def _pieces(x: tensor, SLICES: constexpr) -> tl.tuple:
 
 @triton.jit
 def _joined(pieces: tl.tuple, FIRST: constexpr, COUNT: constexpr) -> tensor:
+    """The reverse."""
     if COUNT == 1:
         x = pieces[FIRST]
     else:
@@ -60,7 +60,7 @@ def _joined(pieces: tl.tuple, FIRST: constexpr, COUNT: constexpr) -> tensor:
 def attend_latents(
     q: tensor, turned: tensor, latents: tensor, ropes: tensor, scales: tensor, CODE: constexpr, SPAN: constexpr,
     blocks: tensor, pages: tensor, first: tensor, stop: tensor, scale: tensor,
-    RANK: constexpr, ROPE: constexpr, PAGE: constexpr, BN: constexpr, AHEAD: constexpr, SM: constexpr,
+    RANK: constexpr, ROPE: constexpr, PAGE: constexpr, BN: constexpr, SM: constexpr,
 ) -> tuple[tensor, tensor]:  # fmt: skip
     """Each query's weighted mean of the latents from `first`, which starts a block, to `stop`, and its log-sum-exp.
 
@@ -89,10 +89,8 @@ def attend_latents(
         elif CODE is None:
             k = (load_rows(latents + slots[:, None] * RANK, visible[:, None], RANK),)
         page = _page(pages, start + BN + lookups, stop, PAGE)
-        if AHEAD:
-            prefetch_latents(latents, ropes, CODE, pages, start + AHEAD * BN, stop, RANK, ROPE, PAGE, BN)
-        # Negated, `r` stays in registers. Or else `weights` would take its place in shared memory with another swizzle,
-        # for which ptxas 12.8 makes wrong code.
+        # The negation keeps `r` out of shared memory, where `weights` would later take its place with another swizzle.
+        # For two operands like that, ptxas 12.8 makes wrong descriptors.
         scores = -tl.dot(-r, tl.trans(turned), input_precision="ieee")
         for s in tl.static_range(SLICES):
             if CODE is not None:
@@ -122,10 +120,9 @@ def attend_latents(
 
 
 def copy_engine_fits(x: Tensor, *sizes: int) -> bool:
-    chip = chip_of(x.device)
-    return (
-        chip.capability >= 90 and chip.roomy and x.itemsize == 2 and all(size == block_of(size) >= 64 for size in sizes)
-    )
+    """Narrower blocks are left out, since their swizzles would differ: see `attend_latents`."""
+    chip, whole = chip_of(x.device), all(size == block_of(size) >= 64 for size in sizes)
+    return chip.capability >= 90 and chip.roomy and x.itemsize == 2 and whole
 
 
 def latent_arguments(cache: Cache, tile: Tile) -> tuple[object, ...]:

@@ -11,7 +11,7 @@ from triton.language import constexpr, tensor
 from hocket.kernels.attending import NO_SCORE
 from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
-from hocket.kernels.latent_attending import attend_latents, latent_arguments, prefetch_latents
+from hocket.kernels.latent_attending import attend_latents, latent_arguments, prefetch_block
 from hocket.kernels.latent_layer import Latent, block_of, load_rows, load_turned
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.tiles import Tile
@@ -23,7 +23,7 @@ def _latent_decode(
     CODE: constexpr, SPAN: constexpr, latent_blocks: tensor, table: tensor, splits: tensor,
     partial: tensor, sums: tensor, q_stride: tensor, table_stride: tensor, scale: tensor,
     HEADS: constexpr, RANK: constexpr, NOPE: constexpr, ROPE: constexpr, VALUE: constexpr, INTERLEAVED: constexpr,
-    PAGE: constexpr, BM: constexpr, BN: constexpr, AHEAD: constexpr, SM: constexpr, PDL: constexpr,
+    PAGE: constexpr, BM: constexpr, BN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: one split of one context, for BM heads."""
     heads, work = tl.program_id(0) * BM + tl.arange(0, BM), splits + tl.program_id(1) * 8
@@ -32,7 +32,7 @@ def _latent_decode(
     pages, blocks, divisor = table + row * table_stride, tl.cdiv(length, BN), tl.maximum(parts, 1)
     first, stop = blocks * part // divisor * BN, tl.minimum(blocks * (part + 1) // divisor * BN, length)
     if PDL:
-        prefetch_latents(latents, ropes, CODE, pages, first, stop, RANK, ROPE, PAGE, BN)
+        prefetch_block(latents, ropes, CODE, pages, first, stop, RANK, ROPE, PAGE, BN)
     await_inputs(PDL)
     if parts > 0:
         head, d = heads[:, None], tl.arange(0, block_of(RANK))[None, :]
@@ -40,7 +40,7 @@ def _latent_decode(
         queries, source = load_rows(own, live, RANK), q + token * q_stride + head * (NOPE + ROPE) + NOPE
         mean, log = attend_latents(
             queries, load_turned(source, live, angles, length - 1, ROPE, INTERLEAVED), latents, ropes, scales, CODE,
-            SPAN, latent_blocks, pages, first, stop, scale, RANK, ROPE, PAGE, BN, AHEAD, SM,
+            SPAN, latent_blocks, pages, first, stop, scale, RANK, ROPE, PAGE, BN, SM,
         )  # fmt: skip
         if result >= 0:
             own = partial + (result * HEADS + head) * RANK
@@ -81,14 +81,14 @@ def _latent_merge(
         row, first, parts = _merge_of(merges, merge, count, rows)
 
 
-def latent_tile(heads: int, cache: Cache, chip: Chip) -> Tile:
+def latent_tile(queries: int, cache: Cache, chip: Chip) -> Tile:
     """On an H100 two programs share a multiprocessor, and one multiplies while the other waits for its block."""
     itemsize = cache.values.itemsize
     if itemsize > 2 or not chip.roomy:
         return Tile(16, 64 // itemsize, 0, 4, 1 if itemsize > 2 else 2)
     if cache.quantized:
         return Tile(16, 64, 0, 4, 2)
-    return Tile(16 if heads <= 16 else 32, 64, 0, 4, 1, 1)
+    return Tile(16 if queries <= 16 else 32, 64, 0, 4, 1)
 
 
 def merge_tile(merges: int, rank: int) -> Tile:
@@ -107,7 +107,7 @@ def latent_decode(
     _latent_decode[triton.cdiv(heads, tile.m), len(work.splits)](
         q, absorbed, layer.angles, *latent_arguments(cache, tile), tokens.page_table, work.splits, partial, sums,
         q.stride(0), tokens.page_table.stride(0), layer.scale * math.log2(math.e), *layer.sizes, layer.interleaved,
-        cache.shape[2], tile.m, tile.n, tile.ahead, chip.capability,
+        cache.shape[2], tile.m, tile.n, chip.capability,
         num_warps=tile.warps, num_stages=tile.stages, **launch,
     )  # fmt: skip
     if merges := len(work.merges):

@@ -41,7 +41,7 @@ def _latent_prefix(
     PAGE: constexpr, BM: constexpr, BN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BM queries of a tile, for one head, over all that was cached before their chunk."""
-    BW: constexpr = min(BN, 32)  # rows of weights at a time
+    BW: constexpr = min(BN, 32)  # rows of weights at a time: too few for Hopper's instruction and its swizzles
     head, skipped = (tl.program_id(0) % HEADS).to(tl.int64), tl.program_id(0) // HEADS * BM
     token, row, position, count, cached = _tile(tiles, tl.program_id(1), tile_count)
     await_inputs(PDL)
@@ -57,7 +57,7 @@ def _latent_prefix(
         turned = load_turned(source + NOPE, live, angles, position + m, ROPE, INTERLEAVED)
         mean, log = attend_latents(
             absorbed.to(turned.dtype), turned, latents, ropes, scales, CODE, SPAN, latent_blocks,
-            table + row * table_stride, cached * 0, cached, scale, RANK, ROPE, PAGE, BN, 0, SM,
+            table + row * table_stride, cached * 0, cached, scale, RANK, ROPE, PAGE, BN, SM,
         )  # fmt: skip
         tl.store(sums + results, log[:, None], live)
         for start in range(0, VALUE, BW):

@@ -3,7 +3,6 @@
 Both products run from the first decoding token to the last. What they make of a prompt in between is never used.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -117,7 +116,7 @@ def store_and_absorb(
     """Returns what it cached, [tokens, rank + rope size], and the absorbed queries, [rows, heads, rank]."""
     (heads, rank, *_), (latents, ropes, scales, _, code, _, span) = layer.sizes, cache.arguments()
     fresh, absorbed = kv.new_empty(kv.shape), q.new_empty(len(tokens.page_table), heads, rank)
-    stored, m, n = 4, 16, min(block_of(rank), 256 // q.itemsize)
+    stored, m, n = 4, 32, min(block_of(rank), 256 // q.itemsize)
     teams = _teams(tokens, work, heads, m)
     _store_and_absorb[(teams * heads * triton.cdiv(rank, n) + triton.cdiv(len(q), stored),)](
         q, kv, layer.norm.weight, layer.angles, layer.up, fresh, absorbed, latents, ropes, scales, code, span,
@@ -130,7 +129,7 @@ def store_and_absorb(
 
 def project_values(sums: Tensor, layer: Latent, tokens: Tokens, work: AttentionWork, out: Tensor) -> None:
     """Writes `out` for the tokens of `work.splits`, from their weighted sums of latents, [rows, heads, rank]."""
-    m, n = 16, 16 if out.dtype == torch.float32 else 32
+    m = n = 64 // out.itemsize
     _project_values[triton.cdiv(layer.value_size, n), len(layer.up), _teams(tokens, work, len(layer.up), m)](
         sums, layer.up, tokens.rows, work.splits, len(work.splits), out, *layer.sizes, m, n,
         num_stages=1, **dependent_launch(out.device),

@@ -81,7 +81,7 @@ def check(requests, heads, sizes, page, dtype, code="auto", group=None, interlea
     [
         ([(300, 1)], 3, 16, True),
         ([(0, 1), (15, 1), (16, 1), (200, 1), (64, 1)], 3, 128, False),
-        (MIXED, 3, 32, True),
+        (MIXED, 2, 32, True),
         ([(5, 70)], 1, 16, False),
         ([(20, 1), (3, 1)], 18, 16, True),
     ],
@@ -96,9 +96,9 @@ def test_a_context_of_many_splits_among_many_others_matches_the_twin():
 
 
 @every_dtype
-@pytest.mark.parametrize(("code", "group"), [("fp8", None), ("int8", 32), ("int8", 64)])
-def test_eight_bit_latents_match_the_twin(code, group, dtype):
-    check([(70, 1), (21, 11)], 2, (64, 24, 8, 20), 16, dtype, code, group)
+@pytest.mark.parametrize(("rank", "code", "group"), [(256, "fp8", None), (256, "int8", 32), (64, "int8", 64)])
+def test_eight_bit_latents_match_the_twin(rank, code, group, dtype):
+    check([(70, 1), (21, 11)], 2, (rank, 24, 8, 20), 16, dtype, code, group)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,8 @@ def test_eight_bit_latents_match_the_twin(code, group, dtype):
         on_gpu(LONG_MIXED, 20, 64, torch.float16, "auto", None),
         on_gpu(LONG_MIXED, 5, 16, torch.bfloat16, "auto", None),
         on_gpu(LONG_MIXED, 16, 128, torch.bfloat16, "fp8", None),
-        on_gpu(LONG_MIXED, 64, 128, torch.bfloat16, "int8", 128),
+        on_gpu(LONG_MIXED, 64, 128, torch.bfloat16, "int8", 32),
+        on_gpu(LONG_MIXED, 16, 32, torch.bfloat16, "int8", 256),
         on_gpu(MIXED, 4, 128, torch.float32, "auto", None),
     ],
 )
