@@ -84,7 +84,7 @@ def _latent_merge(
 def latent_tile(queries: int, cache: Cache, chip: Chip) -> Tile:
     """On an H100 two programs share a multiprocessor, and one multiplies while the other waits for its block."""
     itemsize = cache.values.itemsize
-    if itemsize > 2 or not chip.roomy:
+    if itemsize > 2 or not chip.roomy or cache.shape[2] < 64:
         return Tile(16, 64 // itemsize, 0, 4, 1 if itemsize > 2 else 2)
     if cache.quantized:
         return Tile(16, 64, 0, 4, 2)

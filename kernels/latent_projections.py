@@ -107,7 +107,7 @@ def _project_values(
 
 def _teams(tokens: Tokens, work: AttentionWork, heads: int, block: int) -> int:
     """Programs that hold the same weights and take turns at the tokens."""
-    return min(triton.cdiv(min(len(tokens.rows), len(work.splits)), block), max(1, 128 // heads))
+    return min(triton.cdiv(min(len(tokens.rows), len(work.splits)), block), max(1, 64 // heads))
 
 
 def store_and_absorb(
