@@ -1,5 +1,7 @@
 import os
 
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Ranks and other tests share the cores, and spinning starves them.
+
 import pytest
 import torch
 from hypothesis import settings

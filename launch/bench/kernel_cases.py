@@ -105,7 +105,7 @@ def _gemvs(shapes: list[tuple[int, int]]) -> Case:
     )
 
 
-def _figure(hardware: Hardware, subject: str, workload: str, case: Case) -> Figure:
+def figure_of(hardware: Hardware, subject: str, workload: str, case: Case) -> Figure:
     seconds, read, operations = case
     least = max(read / (hardware.bandwidth or torch.inf), operations / (hardware.flops or torch.inf))
     return Figure(subject, workload, seconds * 1e6, "µs", least * 1e6 or None)
@@ -115,7 +115,7 @@ def attention_case(
     hardware: Hardware, subject: str, requests: int, new: int, context: int, held: CacheFormat
 ) -> Figure:
     workload = f"{'decode' if new == 1 else 'prefill'} {requests} x {context}"
-    return _figure(hardware, subject, workload, _attention(requests, new, context, held))
+    return figure_of(hardware, subject, workload, _attention(requests, new, context, held))
 
 
 def measure_kernels(hardware: Hardware) -> Iterator[Figure]:
@@ -123,6 +123,6 @@ def measure_kernels(hardware: Hardware) -> Iterator[Figure]:
     for case in ATTENTION:
         yield attention_case(hardware, "paged attention", *case, CacheFormat())
     for tokens in (1, 16, 256, 8192):
-        yield _figure(hardware, "experts", f"batch {tokens}", _experts(tokens))
+        yield figure_of(hardware, "experts", f"batch {tokens}", _experts(tokens))
     for model, shapes in LAYERS.items():
-        yield _figure(hardware, "all layers' GEMVs", model, _gemvs(shapes))
+        yield figure_of(hardware, "all layers' GEMVs", model, _gemvs(shapes))

@@ -10,7 +10,7 @@ from hocket.kernels.latent import Latent, latent_attention, latent_split_target,
 from hocket.kernels.norm import Norm
 from hocket.kernels.paging import CODES, Cache, Tokens
 from hocket.launch.bench.graph_timing import DEVICE, random_tensor, seconds_of
-from hocket.launch.bench.kernel_cases import Case, _figure
+from hocket.launch.bench.kernel_cases import Case, figure_of
 from hocket.launch.bench.report import Figure
 from hocket.runtime.engine.worker_messages import StepPlan
 from hocket.runtime.options import EngineOptions
@@ -64,4 +64,4 @@ def measure_latent(hardware: Hardware) -> Iterator[Figure]:
         subject = f"latent attention, {heads} heads, {CODES.get(held, 'bfloat16')}"
         workload = f"{'decode' if new == 1 else 'prefill'} {requests} x {context}"
         workload += f", {context - new} cached" if 1 < new < context else ""
-        yield _figure(hardware, subject, workload, _latent(heads, held, requests, new, context))
+        yield figure_of(hardware, subject, workload, _latent(heads, held, requests, new, context))

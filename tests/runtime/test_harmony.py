@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from hocket import SamplingParams, StructuredOutputsParams
 from hocket.runtime.http.message_parser import Markup, MessageParser
 from support.checkpoints import VOCABULARY, edited
 from support.http import MODEL, http_server, saying
@@ -169,6 +170,15 @@ def test_a_constrained_answer_is_in_the_final_channel(server):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": "to"}}}
     prompt, choice = answer(server, response_format=form)
     assert (prompt, json.loads(choice.message.content)) == (ASKING + FINAL, "to")
+
+
+def test_a_chat_outside_http_keeps_the_marks_and_opens_the_final_channel_for_a_constraint(server):
+    with threaded_llm(server.service.frontend.checkpoint.folder) as llm:
+        mark = llm._frontend.text.backend.token_to_id(CHANNEL)
+        (free,) = llm.chat([USER], SamplingParams(max_tokens=2, logit_bias={mark: 100}))
+        (bound,) = llm.chat([USER], SamplingParams(structured_outputs=StructuredOutputsParams(choice=["ab"])))
+    assert free.outputs[0].text == 2 * CHANNEL
+    assert (bound.prompt, bound.outputs[0].text.removesuffix("</s>")) == (ASKING + FINAL, "ab")
 
 
 def test_effort_and_tool_choice_shape_the_prompt(server):
