@@ -4,26 +4,30 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 import torch
-from triton import knobs
+from triton import JITFunction, knobs
 
 Variant = tuple[Any, str]  # a kernel, and Triton's description of its arguments
 
 
 def missing_variants(run: Callable[[], object]) -> list[Variant]:
-    """Calls `run`, skipping and listing each launch whose kernel is not compiled yet. Its results are meaningless."""
+    """Calls `run`, and lists its kernels that are not compiled yet. None is launched: one that is compiled might take
+    for an index what another never wrote."""
     found: dict[Variant, None] = {}
 
     def skip(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
         found[fn.jit_function, compile["specialization_data"]] = None
         return True
 
-    before, knobs.runtime.jit_cache_hook = knobs.runtime.jit_cache_hook, skip
-    try:
+    def look_up(kernel: Any, *arguments: Any, **options: Any) -> Any:
+        return launch(kernel, *arguments, **options | dict(warmup=True))
+
+    launch = JITFunction.run
+    with knobs.runtime.scope(), mock.patch.object(JITFunction, "run", look_up):
+        knobs.runtime.jit_cache_hook = skip
         run()
-    finally:
-        knobs.runtime.jit_cache_hook = before
     return list(found)
 
 

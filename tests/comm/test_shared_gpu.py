@@ -52,6 +52,12 @@ def test_float32_matches_transformers_with_every_layer_replayed(tiny, tmp_path, 
         assert {kernel.replayed for kernel in kernels if kernel.name == "_decode"} == {True}
 
 
+@pytest.mark.parametrize(("family", "name"), [("gemma3_text", "tp2"), ("deepseek_v3", "dp2 on"), ("qwen3_next", "tp2")])
+def test_norms_after_a_sum_shared_experts_and_states_match_too(tiny, family, name):
+    with LLM(tiny(family), **GPU, **layout(name), **PRESSURE) as llm:
+        assert_matches_under_pressure(llm, tiny(family))
+
+
 def test_8_bit_activations_are_rounded_inside_the_all_reduce(tmp_path):
     options = GPU | SMALL | layout("tp2") | dict(dtype="bfloat16", quantize_activations="on", page_size=16)
     with tracing(tmp_path, steps=1), LLM(FIXTURES["fp8-block-moe"], **options) as llm:

@@ -55,6 +55,14 @@ def test_real_shapes_match_the_twin(requests, kv_heads):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("codes", ["auto auto", "int4 int4"])
+def test_heads_of_256_match_the_twin_in_long_steps_and_over_shared_pages(codes):
+    check([(9000, 1), (3, 1), (0, 3000), (5001, 777)], 16, 4, 256, 128, None, torch.bfloat16, codes=codes)
+    work = check([(2100, 1)] * 40, 16, 4, 256, 128, None, torch.bfloat16, codes=codes, shared=[(slice(0, 40), 16)])
+    assert len(work.shares)
+
+
+@pytest.mark.gpu
 def test_pages_past_two_billion_numbers_are_read():
     check([(500, 1), (100, 200)], 32, 8, 128, 128, None, torch.bfloat16, spare_pages=2**14)
     torch.cuda.empty_cache()

@@ -188,7 +188,7 @@ def test_real_shapes_match_the_twin(name, tokens, outputs, inputs, gated):
 
 
 @pytest.mark.parametrize("name", ["w4a16", "fp8-blocks"])
-@pytest.mark.parametrize("tokens", [on_gpu(1), on_gpu(16), on_gpu(256), on_gpu(4096)])
+@pytest.mark.parametrize("tokens", [on_gpu(1), on_gpu(16), on_gpu(256), on_gpu(500), on_gpu(4096)])
 def test_real_experts_match_the_twin(name, tokens):
     kernel = follow_each_route if tokens == 1 else follow_grouped_routes
     check_experts(kernel, [(name, 126)], tokens, 8, 2048, 768, eight_bits=name in EIGHT_BITS and tokens > 1)

@@ -1,5 +1,6 @@
 """Layers of the published shapes on a GPU: the kernels against their twins, through whole engines."""
 
+import gc
 import json
 import zlib
 from unittest import mock
@@ -39,10 +40,12 @@ def fill(self, part, out):
 
 
 def started(folder, twins, **options):
+    gc.collect()
+    torch.cuda.empty_cache()
     choose = planner.choose_kernels
 
     def chosen(shape, hardware, *rest):
-        return choose(shape, replace(hardware, kind="cpu") if twins else hardware, *rest)
+        return choose(shape, replace(hardware, kind="cpu", capability=0) if twins else hardware, *rest)
 
     sizes = dict(page_size=128, kv_cache_tokens=16384, max_num_seqs=32, max_num_batched_tokens=1024)
     with mock.patch.object(RandomSource, "fill", fill), mock.patch.object(planner, "choose_kernels", chosen):
@@ -70,7 +73,6 @@ def test_the_kernels_are_as_near_to_float32_as_their_twins_in_bfloat16(tmp_path,
         return [entry[token].logprob for entry, token in zip(entries, text[-len(entries) :], strict=True)]
 
     def scored(**options):
-        torch.cuda.empty_cache()
         with started(tmp_path, True, **options) as llm:
             each = generate(llm, texts, max_tokens=1, prompt_logprobs=0)
         answers = (r.prompt_logprobs[len(own.prompt_token_ids) :] for r, own in zip(each, results, strict=True))

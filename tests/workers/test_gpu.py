@@ -9,7 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton import knobs
 
-from hocket import LLM, Client, SamplingParams
+from hocket import LLM, Client, SamplingParams, ops
+from hocket.kernels.precompile import missing_variants
 from hocket.runtime.planning.hardware import detect_gpu
 from hocket.workers.graphs import Graphs
 from hocket.workers.runner import Runner
@@ -118,6 +119,11 @@ def test_smollm2_answers_on_one_rank_and_on_two_ray_actors(tmp_path):
     for label, results in {"one rank": one, "one rank, batched": together, "two ranks": two}.items():
         assert_as_near_as_bfloat16(references, results, f"SmolLM2, {label}")
     assert_same_until_rounding_decides(one, two)
+
+
+def test_looking_for_kernels_to_compile_launches_none_that_is_compiled():
+    x = ops.fill(torch.empty(64, device="cuda"), 1)
+    assert missing_variants(lambda: ops.fill(x, 2)) == [] and x.tolist() == [1] * 64
 
 
 def test_the_conveyor_moves_strided_tensors_that_outgrow_its_buffers():
