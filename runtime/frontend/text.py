@@ -1,6 +1,5 @@
 """Text to token ids, through the checkpoint's own tokenizer and chat template."""
 
-import copy
 import functools
 import json
 import re
@@ -12,6 +11,13 @@ import msgspec
 
 from hocket.runtime.entries import bounded
 from hocket.runtime.errors import ConfigError, RequestError
+from hocket.runtime.frontend.harmony_prompt import (
+    ASSISTANT,
+    harmony_messages,
+    harmony_opening,
+    harmony_settings,
+    is_harmony,
+)
 
 Messages = Sequence[Mapping[str, Any]]
 # Far above any real ratio. It refuses a huge prompt before time goes into tokenizing it.
@@ -19,10 +25,6 @@ CHARACTERS_PER_TOKEN = 128
 _RESERVED = {"tokenize", "chat_template", "conversation", "messages", "return_assistant_tokens_mask", "return_dict"}
 # Byte-level vocabularies spell the bytes that do not print with the characters from U+0100 on.
 _BYTE_LEVEL = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
-# Harmony is gpt-oss's format.
-START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
-_ASSISTANT = START + "assistant"
-_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class Text:
@@ -89,16 +91,12 @@ class Text:
                 for function in (call["function"] for message in plain for call in message.get("tool_calls", ())):
                     function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
             if self.harmony:
-                plain, settings = _harmony_messages(plain), _harmony_settings(settings)
+                plain, settings = harmony_messages(plain), harmony_settings(settings)
             prompt = str(self.tokenizer.apply_chat_template(plain, tokenize=False, **settings))
         except Exception as error:  # a template can raise anything
             raise RequestError(f"The chat template refused the messages: {' '.join(str(error).split())}") from None
-        opens = self.harmony and prompt.endswith(_ASSISTANT)
-        return prompt + _harmony_opening(settings, constrained) if opens else prompt
-
-
-def is_harmony(template: str) -> bool:
-    return CHANNEL in template and MESSAGE in template
+        opens = self.harmony and prompt.endswith(ASSISTANT)
+        return prompt + harmony_opening(settings, constrained) if opens else prompt
 
 
 def plain_messages(messages: Any) -> list[dict[str, Any]]:
@@ -135,58 +133,3 @@ def _plain(message: Any) -> dict[str, Any]:
 def _function(function: Any) -> dict[str, Any]:
     arguments = {"arguments": None, **function}["arguments"] or {}
     return {**function, "arguments": msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments}
-
-
-def _harmony_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The template drops instructions that are not first, and calls that are not the first of their message."""
-    instructions = [message for message in messages if message["role"] in ("system", "developer")]
-    turns = [instructions[0] | {"content": "\n\n".join(m["content"] for m in instructions)}] if instructions else []
-    calls: dict[Any, Any] = {}  # that wait for their results, since a result is named after the call before it
-
-    def make(key: Any) -> None:
-        if turns[-1]["role"] != "assistant" or "tool_calls" in turns[-1]:
-            turns.append({"role": "assistant", "content": ""})
-        turns[-1]["tool_calls"] = [calls.pop(key)]
-
-    for message in messages:
-        if message["role"] == "tool" and calls:
-            make(message["tool_call_id"] if message.get("tool_call_id", ()) in calls else next(iter(calls)))
-        elif message["role"] in ("system", "developer"):
-            continue
-        while calls and message["role"] != "tool":
-            make(next(iter(calls)))
-        turns.append(_harmony_answer(message) if message["role"] == "assistant" else message)
-        for number, call in enumerate(turns[-1].pop("tool_calls", ())):
-            calls[number if call.get("id") in calls else call.get("id")] = call
-    while calls:
-        make(next(iter(calls)))
-    return turns
-
-
-def _harmony_answer(message: dict[str, Any]) -> dict[str, Any]:
-    """The template refuses channels in the content, and a call that comes with both content and `thinking`."""
-    thinking, content = message.get("thinking") or message.get("reasoning_content"), message["content"]
-    if CHANNEL in content and content.startswith(("<|", " to=")):  # as the model wrote it
-        content = content.partition(CHANNEL + "final")[2].partition(MESSAGE)[2].partition(END)[0]
-    if thinking and content and "tool_calls" in message:
-        thinking, content = f"{thinking}{END}{_ASSISTANT}{CHANNEL}commentary{MESSAGE}{content}", ""
-    return message | {"content": content} | ({"thinking": thinking} if thinking else {})
-
-
-def _harmony_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """The model knows three efforts. The template fails on a description or a choice's default that is no string."""
-    tools = copy.deepcopy(settings.get("tools"))
-    for function in (tool["function"] for tool in tools or () if isinstance(tool, Mapping)):
-        function["description"] = function.get("description") or ""
-        for schema in ((function.get("parameters") or {}).get("properties") or {}).values():
-            is_choice = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
-            if is_choice and not isinstance(schema.get("default", ""), str):
-                schema["default"] = msgspec.json.encode(schema["default"]).decode()
-    effort = _EFFORTS.get(settings.get("reasoning_effort", ""))
-    return settings | {"tools": tools} | ({"reasoning_effort": effort} if effort else {})
-
-
-def _harmony_opening(settings: dict[str, Any], constrained: bool) -> str:
-    if channel := settings.get("channel") or "final" * constrained:
-        return f"{CHANNEL}{channel}{MESSAGE}"
-    return f"{CHANNEL}analysis{MESSAGE}{END}{_ASSISTANT}" if settings.get("enable_thinking") is False else ""

@@ -6,8 +6,8 @@ from typing import Any
 from msgspec.json import encode
 
 from hocket.runtime.errors import RequestError
+from hocket.runtime.frontend.harmony_prompt import CONSTRAIN
 from hocket.runtime.frontend.service import Service
-from hocket.runtime.frontend.text import CONSTRAIN
 from hocket.runtime.http.bodies import ChatBody, Tool, typed
 from hocket.runtime.http.harmony import STOPS
 from hocket.runtime.http.logprobs import LogprobWriter

@@ -2,7 +2,7 @@
 
 import re
 
-from hocket.runtime.frontend.text import is_harmony
+from hocket.runtime.frontend.harmony_prompt import is_harmony
 from hocket.runtime.http.named_calls import deepseek_tag
 
 

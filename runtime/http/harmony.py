@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from hocket.runtime.frontend.text import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from hocket.runtime.frontend.harmony_prompt import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from hocket.runtime.http.message import Message
 from hocket.runtime.http.scanner import Emit, Reading, Scanner, ignore
 

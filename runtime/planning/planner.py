@@ -62,11 +62,8 @@ def make_plan(shape: ModelShape, hardware: Sequence[Hardware], options: EngineOp
     rows = min(options.max_num_seqs, options.max_num_batched_tokens)
     while True:  # Requests' states may take half of what the weights leave.
         plan, spare = _plan_rows(shape, hardware, options, mapped, rows)
-        if (
-            rows == 1
-            or not shape.delta
-            or all(rank.states <= left for rank, left in zip(plan.memory, spare, strict=True))
-        ):
+        crowded = any(rank.states > max(0, left) for rank, left in zip(plan.memory, spare, strict=True))
+        if rows == 1 or not crowded:
             return fit_cache(plan, options, plan.cache_tokens)
         rows = rows * 3 // 4
 

@@ -146,9 +146,10 @@ def test_a_snapshot_makes_a_prefix_hit_until_newer_ones_push_it_out(tiny, device
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_8_bit_cache_stays_near(tiny, family, sizes, cache):
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_8_bit_cache_stays_near(tiny, family, sizes, cache, device):
     model, (prompt,) = tiny(family, **sizes), random_prompts(60)
-    with threaded_llm(model, skip_tokenizer_init=True, kv_cache_dtype=cache, **PRESSURE) as llm:
+    with threaded_llm(model, device=device, skip_tokenizer_init=True, kv_cache_dtype=cache, **PRESSURE) as llm:
         entries = generate(llm, [prompt], max_tokens=1, prompt_logprobs=0)[0].prompt_logprobs[1:]
     expected = oracle.logprobs(model, prompt)[range(59), prompt[1:]]
     error = (

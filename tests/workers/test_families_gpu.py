@@ -60,12 +60,12 @@ def started(folder, twins, **options):
         )
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_the_kernels_are_as_near_to_float32_as_their_twins_in_bfloat16(tmp_path, name):
+@pytest.mark.parametrize(("name", "rounding"), [*((name, "off") for name in MODELS), ("DEEPSEEK_V3", "on")])
+def test_the_kernels_are_as_near_to_float32_as_their_twins_in_bfloat16(tmp_path, name, rounding):
     """One long prompt in chunks and alone, and then many at once. Medians, as a near tie may change an expert."""
     (tmp_path / "config.json").write_text(json.dumps(configs.two_layers(getattr(configs, name))))
     long, *short = random_prompts(1500, *range(20, 260, 12), vocabulary=4096)
-    with started(tmp_path, False) as llm:
+    with started(tmp_path, False, quantize_activations=rounding) as llm:
         results = generate(llm, [long], max_tokens=160, logprobs=0) + generate(llm, short, max_tokens=8, logprobs=0)
     texts = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
 
@@ -81,8 +81,9 @@ def test_the_kernels_are_as_near_to_float32_as_their_twins_in_bfloat16(tmp_path,
     ours = torch.tensor(
         [x for r, text in zip(results, texts, strict=True) for x in numbers(r.outputs[0].logprobs, text)]
     )
-    exact, twins = scored(dtype="float32", quantize_activations="off"), scored(quantize_activations="on")
+    exact, twins = scored(dtype="float32", quantize_activations="off"), scored(quantize_activations=rounding)
     for label, part in ("alone", slice(160)), ("together", slice(160, None)):
         mine, theirs = ((x - exact)[part].abs().median() for x in (ours, twins))
         print(f"\n{name}, {label}: median logprob error {mine:.4f} against the twins' {theirs:.4f}")
-        assert mine < 1.5 * theirs < 0.2 and exact[part].median() < -1
+        assert mine < 1.5 * theirs and exact[part].median() < -1
+        assert theirs < (0.1 if rounding == "off" else 0.25)  # FP8 activations keep three bits.

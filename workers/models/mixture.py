@@ -56,11 +56,8 @@ def _load_experts(weights: Weights, shape: ModelShape, experts: ExpertsShape, sh
     channels = {e: matrices.channels(down(e, cut), *gate_up(e, cut)) for e in shard.experts}
     router = matrices.plain(Part(prefix + names.router, (count, hidden), (range(count), everything)))
     module = prefix + names.router.removesuffix(".weight")
-    sway = (
-        weights.tensor((count,), Part(f"{module}.e_score_correction_bias", (count,)), float32=True)
-        if experts.sigmoid
-        else None
-    )
+    stored = Part(f"{module}.e_score_correction_bias", (count,))
+    sway = weights.tensor((count,), stored, float32=True) if experts.sigmoid else None
     router_bias, gate_up_bias, down_bias = (
         _load_biases(weights, shape, experts, shard, prefix) if experts.bias else (None, None, None)
     )

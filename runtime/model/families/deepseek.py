@@ -21,10 +21,10 @@ def _latent(config: ConfigFile) -> ModelShape:
         value_size=config.get("v_head_dim", Size),
         interleaved=config.get("rope_interleave", bool, True),
     )
-    if latent.rank > 512 or max(still, latent.value_size) > 128 or turning > 64:
+    if latent.rank > 512 or latent.rank % 2 or max(still, latent.value_size) > 128 or turning > 64:
         raise ConfigError(
-            f"{config.name}: latent attention takes a kv_lora_rank of at most 512, a qk_rope_head_dim of at most 64, "
-            "and a qk_nope_head_dim and v_head_dim of at most 128."
+            f"{config.name}: latent attention takes an even kv_lora_rank of at most 512, a qk_rope_head_dim of at "
+            "most 64, and a qk_nope_head_dim and v_head_dim of at most 128."
         )
     shape = decoder(ConfigFile(config.name, config.values | dict(head_dim=turning, num_key_value_heads=1)))
     scale = (still + turning) ** -0.5 * softmax_gain(config)
@@ -33,10 +33,8 @@ def _latent(config: ConfigFile) -> ModelShape:
 
 def with_grouped_experts(shape: ModelShape, config: ConfigFile, sigmoid: bool, grouped: bool = True) -> ModelShape:
     require(config, moe_layer_freq=1, scoring_func="sigmoid" if sigmoid else "softmax")
-    inner, shared = (
-        config.get("moe_intermediate_size", Size),
-        config.get("n_shared_experts", Annotated[int, Meta(ge=0, le=2**14)], 0),
-    )
+    inner = config.get("moe_intermediate_size", Size)
+    shared = config.get("n_shared_experts", Annotated[int, Meta(ge=0, le=2**14)], 0)
     shape = with_experts(
         shape,
         config,
