@@ -1,6 +1,9 @@
 """What a kernel may assume about the GPU, and the two halves of a dependent launch."""
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -28,9 +31,22 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
+_DEPENDENT = contextvars.ContextVar("dependent", default=True)
+
+
+@contextlib.contextmanager
+def independent_launches() -> Iterator[None]:
+    """For callers other than the engine, whose weights and tables the kernel just before may have written."""
+    token = _DEPENDENT.set(False)
+    try:
+        yield
+    finally:
+        _DEPENDENT.reset(token)
+
+
 def dependent_launch(device: torch.device) -> dict[str, bool]:
     """Launch options that let a kernel start while the one before it still runs."""
-    supported = chip_of(device).capability >= 90
+    supported = chip_of(device).capability >= 90 and _DEPENDENT.get()
     return {"PDL": supported, "launch_pdl": supported}
 
 

@@ -12,6 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from hocket import ConfigError
 from hocket.workers.states import States
 from support import oracle
+from support.cache import logprobs_through
 from support.checkpoints import edited
 from support.layouts import DEVICES, layout, slow
 from support.oracle import PRESSURE, assert_matches, generate, random_prompts
@@ -135,13 +136,18 @@ def test_a_snapshot_makes_a_prefix_hit_until_newer_ones_push_it_out(tiny, device
     assert [result.num_cached_tokens for result in results] == [0, 48, 64, 0]
 
 
+def scored(model, prompt, **options):
+    with threaded_llm(model, skip_tokenizer_init=True, **PRESSURE, **options) as llm:
+        entries = generate(llm, [prompt], max_tokens=1, prompt_logprobs=0)[0].prompt_logprobs[1:]
+    return torch.tensor([entry[token].logprob for entry, token in zip(entries, prompt[1:], strict=True)])
+
+
 @pytest.mark.parametrize(
     ("family", "sizes", "cache"),
     [
         ("deepseek_v3", dict(kv_lora_rank=64), "int8"),
         slow("deepseek_v2", dict(kv_lora_rank=64), "fp8"),
         ("gpt_oss", dict(head_dim=64), "int8"),
-        slow("gemma3_text", dict(head_dim=64, query_pre_attn_scalar=1024), "int8"),
         slow("qwen3_5_text", dict(head_dim=64), "int8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -149,15 +155,23 @@ def test_a_snapshot_makes_a_prefix_hit_until_newer_ones_push_it_out(tiny, device
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_8_bit_cache_stays_near(tiny, family, sizes, cache, device):
     model, (prompt,) = tiny(family, **sizes), random_prompts(60)
-    with threaded_llm(model, device=device, skip_tokenizer_init=True, kv_cache_dtype=cache, **PRESSURE) as llm:
-        entries = generate(llm, [prompt], max_tokens=1, prompt_logprobs=0)[0].prompt_logprobs[1:]
     expected = oracle.logprobs(model, prompt)[range(59), prompt[1:]]
-    error = (
-        (torch.tensor([entry[token].logprob for entry, token in zip(entries, prompt[1:], strict=True)]) - expected)
-        .abs()
-        .median()
-    )
+    error = (scored(model, prompt, device=device, kv_cache_dtype=cache) - expected).abs().median()
     assert 1e-4 < error < dict(int8=0.015, fp8=0.05)[cache]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
+def test_gemma_loses_to_an_8_bit_cache_what_it_does_in_transformers(tiny, device):
+    """Its norms after attention magnify the rounding, whoever does it."""
+    model, (prompt,) = tiny("gemma3_text", head_dim=64, query_pre_attn_scalar=1024), random_prompts(60)
+    exact, theirs = (
+        logprobs[range(59), prompt[1:]]
+        for logprobs in (oracle.logprobs(model, prompt), logprobs_through(model, prompt, ["int8 int8"] * 2, 64))
+    )
+    plain, rotated = (scored(model, prompt, device=device, kv_cache_dtype="int8", rotate_keys=r) for r in (False, True))
+    loss = (theirs - exact).abs().median()
+    assert (plain - theirs).abs().median() < loss / 10 and 1e-4 < (rotated - exact).abs().median() < 2 * loss
 
 
 @pytest.mark.parametrize(
