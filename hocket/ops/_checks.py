@@ -1,4 +1,4 @@
-"""Checks of arguments. They read no tensor's contents, so they never wait for a GPU, and `torch.compile` traces them."""
+"""Checks of arguments. They read no tensor's contents, so they never wait, and `torch.compile` traces them."""
 
 from collections.abc import Sequence
 
