@@ -1,5 +1,6 @@
-"""Gated activations: `act(gate) * up`, where a row holds all gates and then all ups, and a plain sigmoid gate."""
+"""Activations: plain, between a bias and a residual, or gated, where a row holds all gates and then all ups."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -11,12 +12,15 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import await_inputs, dependent_launch
 
-_TORCH_GATES: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "clamped": lambda x: x.clamp(max=7) * torch.sigmoid(1.702 * x.clamp(max=7)),
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
 }
+_TORCH_GATES = ACTIVATIONS | {"clamped": lambda x: x.clamp(max=7) * torch.sigmoid(1.702 * x.clamp(max=7))}
 
 
 @triton.jit
@@ -32,6 +36,62 @@ def apply_gate(gate: tensor, up: tensor, GATE: constexpr) -> tensor:
         tl.static_assert(GATE == "gelu_tanh")
         share = tl.sigmoid(1.5957691216057308 * gate * (1 + 0.044715 * gate * gate))
     return gate * share * up
+
+
+@triton.jit
+def activate(x: tensor, ACTIVATION: constexpr) -> tensor:
+    """On float32. None changes nothing."""
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    elif ACTIVATION == "tanh":  # Near zero the difference would lose its digits.
+        series = x * (1 + x * x * (x * x * (2 / 15) - 1 / 3))
+        x = tl.where(tl.abs(x) < 0.125, series, 2 * tl.sigmoid(2 * x) - 1)
+    elif ACTIVATION is not None:
+        x = apply_gate(x, 1.0, ACTIVATION)
+    return x
+
+
+def activate_twin(x: Tensor, activation: str | None) -> Tensor:
+    return ACTIVATIONS[activation](x) if activation else x
+
+
+@triton.jit(do_not_specialize=["count"])
+def _activated(
+    x: tensor, bias: tensor, residual: tensor, out: tensor, count: tensor,
+    N: constexpr, BLOCK: constexpr, ACTIVATION: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """One program: BLOCK numbers of `count` rows, which may span several."""
+    first, lanes = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, BLOCK)
+    at = first + lanes
+    live = at < count.to(tl.int64) * N
+    await_inputs(PDL)
+    value = tl.load(x + at, live, 0).to(tl.float32)
+    if bias is not None:
+        value += tl.load(bias + ((first % N).to(tl.int32) + lanes) % N).to(tl.float32)
+    value = activate(value, ACTIVATION)
+    if residual is not None:
+        value += tl.load(residual + at, live, 0).to(tl.float32)
+    tl.store(out + at, value, live)
+
+
+def activated(x: Tensor, activation: str | None, bias: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
+    """`activation(x + bias) + residual`."""
+    out, block = torch.empty_like(x), 2048
+    # Without a bias, the width matters only for how wide an access may be.
+    width = math.gcd(x.shape[1], 16) if bias is None else x.shape[1]
+    _activated[(triton.cdiv(x.numel(), block),)](
+        x, bias, residual, out, x.numel() // width, width, block, activation, **dependent_launch(x.device)
+    )
+    return out
+
+
+def activated_twin(
+    x: Tensor, activation: str | None, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    value = activate_twin(x.float() + (0 if bias is None else bias), activation)
+    return (value if residual is None else value + residual).to(x.dtype)
 
 
 @triton.jit

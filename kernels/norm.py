@@ -1,4 +1,4 @@
-"""RMSNorm, fused with the residual add before it and with any rounding to 8 bits after it."""
+"""RMSNorm and LayerNorm, fused with the residual add before them, and an activation or rounding to 8 bits after."""
 
 from typing import Any, NamedTuple
 
@@ -8,9 +8,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from hocket.kernels.activation import activate, activate_twin
 from hocket.kernels.chip import await_inputs, dependent_launch
 from hocket.kernels.packed import CHUNK
-from hocket.kernels.rounding import Rounded, in_groups, rounding_arguments, store_rounded, store_rounded_twin
+from hocket.kernels.rounding import (
+    Rounded,
+    in_groups,
+    round_rows,
+    round_rows_twin,
+    rounding_arguments,
+    store_rounded,
+    store_rounded_twin,
+)
 
 
 class Norm(NamedTuple):
@@ -19,8 +28,8 @@ class Norm(NamedTuple):
 
 
 @triton.jit
-def normalized(value: tensor, gain: tensor, eps: tensor, N: constexpr) -> tensor:
-    return value * tl.rsqrt(tl.sum(value * value) / N + eps) * gain
+def normalized(value: tensor, gain: tensor, eps: tensor, N: constexpr, AXIS: constexpr = None) -> tensor:
+    return value * tl.rsqrt(tl.sum(value * value, AXIS, keep_dims=AXIS is not None) / N + eps) * gain
 
 
 def row_launch(width: int, device: torch.device) -> dict[str, Any]:
@@ -30,29 +39,48 @@ def row_launch(width: int, device: torch.device) -> dict[str, Any]:
 
 
 @triton.jit(do_not_specialize=["room"])
-def _rms_norm(
+def _norm(
     x: tensor, add: tensor, weight: tensor, out: tensor, eps: tensor, N: constexpr, BLOCK: constexpr,
     codes: tensor, scales: tensor, room: tensor, GROUP: constexpr, LARGEST: constexpr, SM: constexpr, PDL: constexpr,
+    bias: tensor = None, ROWS: constexpr = None, CENTER: constexpr = False, KEEP: constexpr = True,
+    ACTIVATION: constexpr = None,
 ) -> None:  # fmt: skip
-    """One program: one token."""
+    """One program: one token, whose codes come in groups; or else ROWS of the `room` tokens, each with one scale."""
     token, n = tl.program_id(0).to(tl.int64), in_groups(BLOCK, GROUP)
+    live = n < N
+    if ROWS is not None:
+        token, n = token * ROWS + tl.arange(0, ROWS)[:, None], n[None, :]
+        live = (n < N) & (token < room)
     at = token * N + n
-    gain = tl.load(weight + n, n < N, 0).to(tl.float32)
+    gain = 1.0 if weight is None else tl.load(weight + n, n < N, 0).to(tl.float32)
+    shift = None if bias is None else tl.load(bias + n, n < N, 0).to(tl.float32)
     await_inputs(PDL)
-    value = tl.load(x + at, n < N, 0).to(tl.float32)
+    value = tl.load(x + at, live, 0).to(tl.float32)
     if add is not None:
-        value += tl.load(add + at, n < N, 0).to(tl.float32)
-        tl.store(x + at, value, n < N)
-    value = normalized(value, gain, eps, N)
-    tl.store(out + at, value, n < N)
+        value += tl.load(add + at, live, 0).to(tl.float32)
+        if KEEP:
+            tl.store(x + at, value, live)
+    if CENTER:
+        value = tl.where(n < N, value - tl.sum(value, 1, keep_dims=True) / N, 0.0)
+    value = normalized(value, gain, eps, N, None if ROWS is None else 1)
+    if bias is not None:
+        value += shift
+    value = activate(value, ACTIVATION)
+    if out is not None:
+        tl.store(out + at, value, live)
     if codes is not None:
-        store_rounded(value, token, 0, codes, scales, room, N, GROUP, LARGEST, SM)
+        if ROWS is None:
+            store_rounded(value, token, 0, codes, scales, room, N, GROUP, LARGEST, SM)
+        else:
+            code, scale = round_rows(tl.where(n < N, value, 0.0), LARGEST, SM)
+            tl.store(codes + at, code, live)
+            tl.store(scales + token, scale, token < room)
 
 
 def rms_norm(x: Tensor, norm: Norm, add: Tensor | None = None, rounded: Rounded | None = None) -> Tensor:
     """Adds `add` to `x` in place, if given, and returns the normalized `x`, which also fills `rounded`."""
     out = torch.empty_like(x)
-    _rms_norm[(len(x),)](
+    _norm[(len(x),)](
         x, add, norm.weight, out, norm.eps, x.shape[1],
         **rounding_arguments(rounded), **row_launch(x.shape[1], x.device),
     )  # fmt: skip
@@ -68,3 +96,52 @@ def rms_norm_twin(x: Tensor, norm: Norm, add: Tensor | None = None, rounded: Rou
     if rounded:
         store_rounded_twin(value, rounded)
     return value.to(x.dtype)
+
+
+class RowNorm(NamedTuple):
+    """Either norm, with all that may be fused."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+    center: bool  # as LayerNorm does
+    activation: str | None = None
+
+
+def norm_rows(x: Tensor, norm: RowNorm, add: Tensor | None, keep: bool, out: Tensor | Rounded) -> None:
+    """Normalizes `x + add`, and may `keep` that sum in `x`. Codes have no padding here, and a scale for each token."""
+    (tokens, width), rounded = x.shape, out if isinstance(out, Rounded) else None
+    block = triton.next_power_of_2(width)
+    rows = max(1, 2048 // block)
+    _norm[(triton.cdiv(tokens, rows),)](
+        x, add, norm.weight, None if rounded else out, norm.eps, width, block,
+        bias=norm.bias, ROWS=rows, CENTER=norm.center, KEEP=keep, ACTIVATION=norm.activation,
+        **rounding_arguments(rounded) | dict(room=tokens, GROUP=0),
+        num_warps=min(16, rows * block // 512), **dependent_launch(x.device),
+    )  # fmt: skip
+
+
+def norm_rows_twin(x: Tensor, norm: RowNorm, add: Tensor | None, keep: bool, out: Tensor | Rounded) -> None:
+    value = x.float() if add is None else x.float() + add
+    if keep:
+        x.copy_(value)
+    if norm.center:
+        value = value - value.mean(-1, keepdim=True)
+    value = value * torch.rsqrt(value.square().mean(-1, keepdim=True) + norm.eps)
+    value = value if norm.weight is None else value * norm.weight
+    value = activate_twin(value if norm.bias is None else value + norm.bias, norm.activation)
+    if isinstance(out, Rounded):
+        out.codes[:], out.scales[:] = round_rows_twin(value, out.code)
+    else:
+        out.copy_(value)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add: Tensor | None = None) -> Tensor:
+    """Of `x + add`, which both stay as they are."""
+    norm_rows(x, RowNorm(weight, bias, eps, True), add, False, out := torch.empty_like(x))
+    return out
+
+
+def layer_norm_twin(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add: Tensor | None = None) -> Tensor:
+    norm_rows_twin(x, RowNorm(weight, bias, eps, True), add, False, out := torch.empty_like(x))
+    return out

@@ -52,6 +52,24 @@ def in_groups(BLOCK: constexpr, GROUP: constexpr) -> tensor:
 
 
 @triton.jit
+def round_rows(value: tensor, LARGEST: constexpr, SM: constexpr) -> tuple[tensor, tensor]:
+    """The codes as int8, and a scale for each row."""
+    scale = tl.maximum(tl.max(tl.abs(value), 1, keep_dims=True), 1e-20) / LARGEST
+    value *= 1 / scale
+    if LARGEST == 127:
+        code = whole_bits(value).to(tl.int8)
+    else:
+        code = e4m3_codes(value, SM)
+    return code, scale
+
+
+def round_rows_twin(x: Tensor, code: str) -> tuple[Tensor, Tensor]:
+    scales = x.abs().amax(-1, keepdim=True).clamp(min=1e-20) / _LARGEST[code]
+    codes = (x / scales).round().to(torch.int8) if code == "int8" else (x / scales).to(torch.float8_e4m3fn)
+    return codes.view(torch.int8), scales
+
+
+@triton.jit
 def store_rounded(
     value: tensor, token: tensor, first: tensor, codes: tensor, scales: tensor, room: tensor,
     K: constexpr, GROUP: constexpr, LARGEST: constexpr, SM: constexpr,
@@ -59,21 +77,15 @@ def store_rounded(
     """`value` is `in_groups` of one token from column `first`, with zeros past K."""
     groups = first // GROUP + tl.arange(0, value.shape[0])[:, None]
     k = groups * GROUP + tl.arange(0, GROUP)[None, :]
-    scale = tl.maximum(tl.max(tl.abs(value), 1, keep_dims=True), 1e-20) / LARGEST
-    value *= 1 / scale
-    if LARGEST == 127:
-        code = whole_bits(value).to(tl.int8)
-    else:
-        code = e4m3_codes(value, SM)
+    code, scale = round_rows(value, LARGEST, SM)
     tl.store(codes + token * padded(K) + k, code, k < padded(K))
     tl.store(scales + groups * room + token, scale, groups * GROUP < K)
 
 
 def store_rounded_twin(x: Tensor, out: Rounded) -> None:
     groups: Tensor = F.pad(x.float(), (0, -x.shape[1] % max(out.group, CHUNK))).unflatten(1, (-1, out.group))
-    scales = groups.abs().amax(2, keepdim=True).clamp(min=1e-20) / _LARGEST[out.code]
-    values = (groups / scales).flatten(1)[:, : out.codes.shape[1]]
-    out.codes[: len(x)] = values.round() if out.code == "int8" else values.to(torch.float8_e4m3fn).view(torch.int8)
+    codes, scales = round_rows_twin(groups, out.code)
+    out.codes[: len(x)] = codes.flatten(1)[:, : out.codes.shape[1]]
     out.scales[: len(x)] = scales[:, :, 0]
 
 
