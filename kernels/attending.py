@@ -12,6 +12,7 @@ from hocket.kernels.products import load_within
 
 # Finite, so that a query that has seen no key yet subtracts it from itself without a NaN.
 NO_SCORE = constexpr(-1e30)
+LOG2_E = constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -28,10 +29,20 @@ def no_state(BM: constexpr, BD: constexpr) -> tuple[tensor, tensor, tensor]:
 @triton.jit
 def with_sink(total: tensor, top: tensor, mass: tensor, sink: tensor) -> tuple[tensor, tensor, tensor]:
     """Folds in one more score, in base e, whose value is zero."""
-    sink *= 1.4426950408889634
+    sink *= LOG2_E
     new_top = tl.maximum(top, sink)
     decay = tl.exp2(top - new_top)
     return total * decay[:, None], new_top, mass * decay + tl.exp2(sink - new_top)
+
+
+@triton.jit
+def fold(state: tl.tuple, scores: tensor, v: tensor, scale: tensor) -> tuple[tensor, tensor, tensor]:
+    """Folds in a block of values, whose `scores` are yet to be multiplied by a positive `scale`."""
+    total, top, mass = state
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+    total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+    return total, new_top, mass * decay + tl.sum(weights, 1)
 
 
 @triton.jit
@@ -83,10 +94,7 @@ def attend(
             scores = _visible(scores, seen, positions, WINDOW)
         elif block >= masked_from:
             scores = _visible(scores, seen, positions, WINDOW)
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-        top, mass = new_top, mass * decay + tl.sum(weights, 1)
+        total, top, mass = fold((total, top, mass), scores, v, scale)
     return total, top, mass
 
 

@@ -13,6 +13,7 @@ from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.latent_attending import attend_latents, latent_arguments, prefetch_block
 from hocket.kernels.latent_layer import Latent, block_of, load_rows, load_turned
+from hocket.kernels.merging import fold_results
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.tiles import Tile
 
@@ -72,10 +73,7 @@ def _latent_merge(
         for start in range(0, parts, BP):
             at, live = (first + start + p) * HEADS + head, (start + p < parts) & (head < HEADS)
             logs, means = tl.load(sums + at, live, NO_SCORE), tl.load(partial + at * RANK + d, live & (d < RANK), 0)
-            higher = tl.maximum(top, tl.max(logs, 1, keep_dims=True))
-            weights, fade, top = tl.exp2(logs - higher), tl.exp2(top - higher), higher
-            total = total * fade + tl.sum(means * weights, 1, keep_dims=True)
-            mass = mass * fade + tl.sum(weights, 1, keep_dims=True)
+            total, top, mass = fold_results(total, top, mass, means, logs)
         tl.store(results, total * (1 / mass), (head < HEADS) & (d < RANK))
         merge += tl.num_programs(2)
         row, first, parts = _merge_of(merges, merge, count, rows)

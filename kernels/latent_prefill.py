@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from hocket.kernels.attending import NO_SCORE
+from hocket.kernels.attending import NO_SCORE, fold
 from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.latent_attending import attend_latents, copy_engine_fits, latent_arguments
@@ -71,14 +71,10 @@ def _fold_expanded(
     q: tensor, turned: tensor, k: tensor, r: tensor, v: tensor, state: tl.tuple, start: tensor, places: tensor,
     masked: tensor, scale: tensor,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
-    total, top, mass = state
     scores = tl.dot(q, tl.trans(k), tl.dot(turned, tl.trans(r), input_precision="ieee"), input_precision="ieee")
     if masked:
         scores = tl.where(start + tl.arange(0, k.shape[0])[None, :] <= places, scores, float("-inf"))
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-    total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-    return total, new_top, mass * decay + tl.sum(weights, 1)
+    return fold(state, scores, v, scale)
 
 
 @triton.jit(do_not_specialize=["tile_count"])

@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 import torch
+import triton
+import triton.language as tl  # noqa: F401 (the interpreter wants it in reach of a kernel)
 from torch import Tensor
+from triton.language import constexpr, tensor
 
 CODES = {torch.float8_e4m3fn: "fp8", torch.uint8: "int8", torch.int16: "int4"}  # by the dtype that holds them
 
@@ -49,3 +52,16 @@ class Tokens(NamedTuple):
     rows: Tensor  # [tokens]: the request's row, or -1 for padding
     positions: Tensor  # [tokens]
     page_table: Tensor  # [rows, most pages of a request]
+
+
+def run_of(cache: Tensor) -> int | None:
+    """Other engines' caches come as views, [pages, page size, kv heads, size]. One with a fifth dimension has its
+    channels cut into runs of that length, and each head of a page lies as [runs, page size, run]."""
+    return cache.shape[4] if cache.ndim == 5 else None
+
+
+@triton.jit
+def channels_of(d: tensor, PAGE: constexpr, RUN: constexpr) -> tensor:
+    if RUN is not None:
+        d = d // RUN * (PAGE * RUN) + d % RUN
+    return d
