@@ -17,7 +17,7 @@ from triton.language import constexpr, tensor
 from hocket.kernels.attending import LOG2_E, NO_SCORE, fold, no_state, with_sink
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.latent_layer import block_of, load_rows
-from hocket.kernels.merging import Result, log_sum_exp, merge_results, split_results
+from hocket.kernels.merging import Result, empty_result, log_sum_exp, merge_results, split_results
 from hocket.kernels.paging import channels_of, run_of
 from hocket.kernels.tiles import Tile
 
@@ -302,17 +302,13 @@ def flash_attention_twin(
             out[0][entry, token + i], out[1][entry, token + i] = means.to(q.dtype), logs
 
 
-def _result_for(q: Tensor) -> Result:
-    return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=torch.float32)
-
-
 def packed_attention(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, relative: Tensor | None = None,
     attend: Callable[..., None] = flash_attention,
 ) -> Tensor:  # fmt: skip
     """Each token sees all of its own sequence. `q`, `k` and `v` are [tokens, heads, size], and `bounds` are cumulative
     lengths. The tokens after the last are padding."""
-    out = _result_for(q[None])
+    out = empty_result(q[None], v.shape[2])
     attend(q[None], k[None], v[None], Sequences(bounds, bounds), Scoring(scale, relative=relative), out, 64)
     return out[0][0]
 
@@ -322,7 +318,7 @@ def span_attention(
     scale: float, relative: Tensor | None = None, attend: Callable[..., None] = flash_attention,
 ) -> Tensor:  # fmt: skip
     """Each token sees the positions from its start to its stop in its row of a `Cache`, and stands at the last."""
-    out, where = _result_for(q[:, None]), Sequences(None, None, page_table, rows, starts, stops)
+    out, where = empty_result(q[:, None], values.shape[3]), Sequences(None, None, page_table, rows, starts, stops)
     attend(q[:, None], keys.transpose(1, 2), values.transpose(1, 2), where, Scoring(scale, relative=relative), out, 1)
     return out[0][:, 0]
 

@@ -61,11 +61,12 @@ def attend_latents(
     q: tensor, turned: tensor, latents: tensor, ropes: tensor, scales: tensor, CODE: constexpr, SPAN: constexpr,
     blocks: tensor, pages: tensor, first: tensor, stop: tensor, scale: tensor,
     RANK: constexpr, ROPE: constexpr, PAGE: constexpr, BN: constexpr, SM: constexpr,
+    LATENT_GAP: constexpr = 0, ROPE_GAP: constexpr = 0,
 ) -> tuple[tensor, tensor]:  # fmt: skip
     """Each query's weighted mean of the latents from `first`, which starts a block, to `stop`, and its log-sum-exp.
 
     The cache is the left operand of both products, because Hopper's matrix instruction wants 64 rows there. Codes are
-    read WIDE channels at a time, so that their numbers fit in registers.
+    read WIDE channels at a time, so that their numbers fit in registers. Plain slots may have a GAP between them.
     """
     BM: constexpr = q.shape[0]
     WIDE: constexpr = RANK if CODE is None else max(min(RANK, 128), SPAN if CODE == "int8" else 0)
@@ -83,11 +84,11 @@ def attend_latents(
         early = 0 if blocks is None else tl.maximum(start + BN - stop, 0)
         slots = page.to(tl.int64) * PAGE + start % PAGE + (n - early) % PAGE
         visible = (n >= early) & (n - early < stop - start)
-        r = load_rows(ropes + slots[:, None] * ROPE, visible[:, None], ROPE)
+        r = load_rows(ropes + slots[:, None] * (ROPE + ROPE_GAP), visible[:, None], ROPE)
         if blocks is not None:
             k = (tl.reshape(blocks.load([page, start % PAGE - early, 0]), (BN, RANK)),)
         elif CODE is None:
-            k = (load_rows(latents + slots[:, None] * RANK, visible[:, None], RANK),)
+            k = (load_rows(latents + slots[:, None] * (RANK + LATENT_GAP), visible[:, None], RANK),)
         page = _page(pages, start + BN + lookups, stop, PAGE)
         # The negation keeps `r` out of shared memory, where `weights` would later take its place with another swizzle.
         # For two operands like that, ptxas 12.8 makes wrong descriptors.

@@ -48,7 +48,7 @@ def load_turned(
     HALF: constexpr = ROPE // 2
     i = tl.arange(0, block_of(ROPE) // 2)[None, :]
     held, angles = live & (i < HALF), angles + positions * ROPE + i
-    cos, sin = tl.load(angles, held, 0), tl.load(angles + HALF, held, 0)
+    cos, sin = tl.load(angles, held, 0).to(tl.float32), tl.load(angles + HALF, held, 0).to(tl.float32)
     if INTERLEAVED:
         a, b = tl.split(tl.reshape(load_rows(rows, live, ROPE), (rows.shape[0], i.shape[1], 2)))
     else:

@@ -13,6 +13,10 @@ from hocket.kernels.chip import await_inputs, chip_of, dependent_launch
 Result = tuple[Tensor, Tensor]  # [..., size], and its log-sum-exps in base e, [...] float32. Both contiguous
 
 
+def empty_result(q: Tensor, size: int) -> Result:
+    return q.new_empty(*q.shape[:-1], size), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
 @triton.jit
 def fold_results(
     total: tensor, top: tensor, mass: tensor, means: tensor, logs: tensor
