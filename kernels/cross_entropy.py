@@ -1,4 +1,4 @@
-"""Scores two models' predictions of the same tokens from their final states, without ever holding all the logits."""
+"""Scores one or two models' predictions of the same tokens from final states, without ever holding all the logits."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import await_inputs, dependent_launch
 from hocket.kernels.products import tile_product, weight_rows
+from hocket.kernels.softmax import losses_twin
 from hocket.kernels.tiles import Tile
 
 MOST_SPLITS = 32  # of the vocabulary
@@ -51,6 +52,7 @@ def _cross_entropy(
 
     For each token it writes nine numbers. Four for each head: the highest logit, its id, the sum of exponentials below
     that peak, and the target's logit or 0. Then the logits' differences, summed with the reference's exponentials.
+    With no reference, it writes only the first head's four.
     """
     tokens, split = (tl.program_id(0) * BM + tl.arange(0, BM)).to(tl.int64), tl.program_id(1)
     within = tl.minimum(tokens, count - 1)
@@ -63,35 +65,57 @@ def _cross_entropy(
         block = split * BLOCKS + step
         ids, rows = block * BN + tl.arange(0, BN)[None, :], weight_rows(block, N, BN, None)
         logits = tile_product(x + within * K, weight + rows * K, K, BK) * scale
-        ref_logits = tile_product(ref_x + within * REF_K, ref_weight + rows * REF_K, REF_K, BK) * ref_scale
+        if ref_x is not None:
+            ref_logits = tile_product(ref_x + within * REF_K, ref_weight + rows * REF_K, REF_K, BK) * ref_scale
         chosen += tl.sum(tl.where(ids == target, logits, 0.0), 1)
-        ref_chosen += tl.sum(tl.where(ids == target, ref_logits, 0.0), 1)
+        if ref_x is not None:
+            ref_chosen += tl.sum(tl.where(ids == target, ref_logits, 0.0), 1)
         peak, best, fade, terms = _absorb(tl.where(ids < N, logits, -float("inf")), block * BN, peak, best)
         total = total * fade + tl.sum(terms, 1)
-        ref_live = tl.where(ids < N, ref_logits, -float("inf"))
-        ref_peak, ref_best, fade, terms = _absorb(ref_live, block * BN, ref_peak, ref_best)
-        ref_total = ref_total * fade + tl.sum(terms, 1)
-        gap = gap * fade + tl.sum(terms * (ref_logits - logits), 1)
+        if ref_x is not None:
+            ref_live = tl.where(ids < N, ref_logits, -float("inf"))
+            ref_peak, ref_best, fade, terms = _absorb(ref_live, block * BN, ref_peak, ref_best)
+            ref_total = ref_total * fade + tl.sum(terms, 1)
+            gap = gap * fade + tl.sum(terms * (ref_logits - logits), 1)
     results = peak, best, total, chosen, ref_peak, ref_best, ref_total, ref_chosen, gap
-    for field in tl.static_range(9):
-        tl.store(out + (split * count + tokens) * 9 + field, results[field].to(tl.float64), tokens < count)
+    FIELDS: constexpr = 4 if ref_x is None else 9
+    for field in tl.static_range(FIELDS):
+        tl.store(out + (split * count + tokens) * FIELDS + field, results[field].to(tl.float64), tokens < count)
 
 
-def cross_entropy_tile(itemsize: int) -> Tile:
-    """Narrow, since a program holds the products of both heads."""
-    return Tile(128, 64, 64, 8, 3) if itemsize == 2 else Tile(64, 64, 16, 8, 2)
+def cross_entropy_tile(itemsize: int, heads: int = 2) -> Tile:
+    """Narrower where a program holds the products of two heads."""
+    return Tile(128, 128 // heads, 64, 8, 3) if itemsize == 2 else Tile(64, 64, 16, 8, 2)
+
+
+def _split_results(model: Logits, reference: Logits | None, targets: Tensor, tile: Tile) -> Tensor:
+    """[splits, tokens, the kernel's numbers]."""
+    (vocabulary, depth), count = model.weight.shape, len(targets)
+    blocks = triton.cdiv(tile.blocks(vocabulary), MOST_SPLITS)
+    splits = triton.cdiv(tile.blocks(vocabulary), blocks)  # Each starts within the vocabulary, and so has a peak.
+    out = targets.new_empty(splits, count, 9 if reference else 4, dtype=torch.float64)
+    _cross_entropy[triton.cdiv(count, tile.m), splits](
+        *model, *reference or [None] * 3, targets, out, count, vocabulary, depth, (reference or model).weight.shape[1],
+        tile.m, tile.n, tile.k, blocks, num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(out.device),
+    )  # fmt: skip
+    return out
+
+
+def head_losses(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """One model's, in float32. That of a target outside the vocabulary is undefined."""
+    tile = cross_entropy_tile(weight.itemsize, heads=1)
+    peaks, _, totals, chosen = _split_results(Logits(states, weight), None, targets, tile).unbind(2)
+    return ((peaks + totals.log()).logsumexp(0) - chosen.sum(0)).float()
+
+
+def head_losses_twin(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    head, parts = weight.float().T, zip(states.split(TWIN_TOKENS), targets.split(TWIN_TOKENS), strict=True)
+    return torch.cat([losses_twin(part.float() @ head, wanted) for part, wanted in parts])
 
 
 def cross_entropy(model: Logits, reference: Logits, targets: Tensor) -> Comparison:
-    (vocabulary, depth), count = model.weight.shape, len(targets)
     tile = cross_entropy_tile(max(model.weight.itemsize, reference.weight.itemsize))
-    blocks = triton.cdiv(tile.blocks(vocabulary), MOST_SPLITS)
-    splits = triton.cdiv(tile.blocks(vocabulary), blocks)  # Each starts within the vocabulary, and so has a peak.
-    out = targets.new_empty(splits, count, 9, dtype=torch.float64)
-    _cross_entropy[triton.cdiv(count, tile.m), splits](
-        *model, *reference, targets, out, count, vocabulary, depth, reference.weight.shape[1],
-        tile.m, tile.n, tile.k, blocks, num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(out.device),
-    )  # fmt: skip
+    out = _split_results(model, reference, targets, tile)
     peaks, best, totals, chosen = out[..., :8].unflatten(2, (2, 4)).permute(3, 0, 2, 1)  # each [splits, 2, tokens]
     normalizers = (peaks + totals.log()).logsumexp(0)
     gap = (out[..., 8] * (peaks[:, 1] - normalizers[1]).exp()).sum(0)

@@ -21,6 +21,8 @@ from hocket.kernels.rounding import (
     store_rounded_twin,
 )
 
+WIDEST = 32768  # row that a program can hold
+
 
 class Norm(NamedTuple):
     weight: Tensor
@@ -98,38 +100,40 @@ def rms_norm_twin(x: Tensor, norm: Norm, add: Tensor | None = None, rounded: Rou
     return value.to(x.dtype)
 
 
-class RowNorm(NamedTuple):
-    """Either norm, with all that may be fused."""
-
+class FusedNorm(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     eps: float
-    center: bool  # as LayerNorm does
     activation: str | None = None
 
+    def finish(self, value: Tensor) -> Tensor:
+        """For twins: all that follows the division, along the last dimension."""
+        value = value if self.weight is None else value * self.weight
+        return activate_twin(value if self.bias is None else value + self.bias, self.activation)
 
-def norm_rows(x: Tensor, norm: RowNorm, add: Tensor | None, keep: bool, out: Tensor | Rounded) -> None:
+
+def norm_rows(x: Tensor, norm: FusedNorm, center: bool, add: Tensor | None, keep: bool, out: Tensor | Rounded) -> None:
     """Normalizes `x + add`, and may `keep` that sum in `x`. Codes have no padding here, and a scale for each token."""
     (tokens, width), rounded = x.shape, out if isinstance(out, Rounded) else None
     block = triton.next_power_of_2(width)
     rows = max(1, 2048 // block)
     _norm[(triton.cdiv(tokens, rows),)](
         x, add, norm.weight, None if rounded else out, norm.eps, width, block,
-        bias=norm.bias, ROWS=rows, CENTER=norm.center, KEEP=keep, ACTIVATION=norm.activation,
+        bias=norm.bias, ROWS=rows, CENTER=center, KEEP=keep, ACTIVATION=norm.activation,
         **rounding_arguments(rounded) | dict(room=tokens, GROUP=0),
         num_warps=min(16, rows * block // 512), **dependent_launch(x.device),
     )  # fmt: skip
 
 
-def norm_rows_twin(x: Tensor, norm: RowNorm, add: Tensor | None, keep: bool, out: Tensor | Rounded) -> None:
+def norm_rows_twin(
+    x: Tensor, norm: FusedNorm, center: bool, add: Tensor | None, keep: bool, out: Tensor | Rounded
+) -> None:
     value = x.float() if add is None else x.float() + add
     if keep:
         x.copy_(value)
-    if norm.center:
+    if center:
         value = value - value.mean(-1, keepdim=True)
-    value = value * torch.rsqrt(value.square().mean(-1, keepdim=True) + norm.eps)
-    value = value if norm.weight is None else value * norm.weight
-    value = activate_twin(value if norm.bias is None else value + norm.bias, norm.activation)
+    value = norm.finish(value * torch.rsqrt(value.square().mean(-1, keepdim=True) + norm.eps))
     if isinstance(out, Rounded):
         out.codes[:], out.scales[:] = round_rows_twin(value, out.code)
     else:
@@ -138,10 +142,10 @@ def norm_rows_twin(x: Tensor, norm: RowNorm, add: Tensor | None, keep: bool, out
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add: Tensor | None = None) -> Tensor:
     """Of `x + add`, which both stay as they are."""
-    norm_rows(x, RowNorm(weight, bias, eps, True), add, False, out := torch.empty_like(x))
+    norm_rows(x, FusedNorm(weight, bias, eps), True, add, False, out := torch.empty_like(x))
     return out
 
 
 def layer_norm_twin(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add: Tensor | None = None) -> Tensor:
-    norm_rows_twin(x, RowNorm(weight, bias, eps, True), add, False, out := torch.empty_like(x))
+    norm_rows_twin(x, FusedNorm(weight, bias, eps), True, add, False, out := torch.empty_like(x))
     return out

@@ -29,12 +29,23 @@ class SamplingRows(NamedTuple):
     ids: Tensor  # [rows, positions] int32: each request's tokens
 
 
+def plain_rows(
+    vocabulary: int, keys: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
+) -> SamplingRows:
+    """With no history and none adjusted, for a draw that follows position -1. `keys` are int64."""
+    floats, ints = keys.new_zeros(len(keys), 6, dtype=torch.float32), keys.new_zeros(len(keys), 5, dtype=torch.int32)
+    floats[:, 0], floats[:, 1], floats[:, 2] = temperature, top_p.clamp(0, 1), min_p.clamp(0, 1)
+    ints[:, 0], ints[:, 1], ints[:, 2] = top_k.clamp(0, vocabulary), keys, keys >> 32
+    marks, bias = (each.new_empty(1).expand(len(keys), vocabulary) for each in (ints, floats))
+    return SamplingRows(floats, ints, marks, bias, ints.new_empty(len(keys), 1))
+
+
 @triton.jit
 def _scores(
     logits: tensor, floats: tensor, ints: tensor, marks: tensor, bias: tensor, row: tensor, position: tensor,
     v: tensor, V: constexpr,
 ) -> tensor:  # fmt: skip
-    scores = tl.load(logits + v, v < V, _LOW)
+    scores = tl.load(logits + v, v < V, _LOW).to(tl.float32)
     if tl.load(ints + row * 5 + 4) != 0:
         mark = tl.load(marks + row * V + v, v < V, 0)
         count, repetition = mark & COUNT, tl.load(floats + row * 6 + 3)
@@ -180,8 +191,8 @@ def sample(logits: Tensor, state: SamplingRows, rows: Tensor, positions: Tensor,
     block = min(2048, triton.next_power_of_2(vocabulary))
     blocks = triton.cdiv(vocabulary, block)
     inputs = (logits, state.floats, state.ints, state.marks, state.bias, rows, positions)
-    scratch, cutoffs = logits.new_empty(count, vocabulary + block), logits.new_empty(count)
-    best = logits.new_empty(count, blocks), out.new_empty(count, blocks)
+    scratch, cutoffs = state.floats.new_empty(count, vocabulary + block), state.floats.new_empty(count)
+    best = cutoffs.new_empty(count, blocks), out.new_empty(count, blocks)
     _cutoff[(count,)](*inputs, scratch, cutoffs, logits.stride(0), vocabulary, block, num_warps=8, **launch)
     _draw[blocks, count](*inputs, cutoffs, *best, logits.stride(0), vocabulary, block, **launch)
     _commit[(count,)](
@@ -196,7 +207,7 @@ def sample_twin(logits: Tensor, state: SamplingRows, rows: Tensor, positions: Te
             continue
         temperature, top_p, min_p, repetition, frequency, presence = state.floats[row].tolist()
         top_k, low, high, may_stop_at, adjusted = state.ints[row].tolist()
-        scores, marks = logits[index], state.marks[row]
+        scores, marks = logits[index].float(), state.marks[row]
         if adjusted:
             scores, counts = scores + state.bias[row], marks & COUNT.value
             penalized = torch.where(scores > 0, scores / repetition, scores * repetition)

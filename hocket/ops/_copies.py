@@ -1,14 +1,16 @@
-"""Kernels as plain functions on torch tensors. Each writes into `out` and returns it.
+"""Copies. Each writes into `out` and returns it.
 
-On a GPU they run on the current stream and never wait, so a CUDA graph can hold them. On the CPU they run torch.
+Their checks ask where and how memory is held, which no tracer knows, so they run inside the operators.
 """
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.types import Number
 
 from hocket.kernels import copying
+from hocket.ops._operator import choose, operator
 
 __all__ = ["copy", "copy_pages", "fill", "gather_pages", "scatter_pages"]
 
@@ -19,8 +21,7 @@ _CONVERTIBLE = {
 
 
 def fill(out: Tensor, value: float) -> Tensor:
-    _check(out, out)
-    _run(copying.fill, copying.fill_twin, out, value)
+    _fill(out, value)
     return out
 
 
@@ -29,14 +30,7 @@ def copy(
 ) -> Tensor:
     """`source` is broadcast. An offset is one integer, read when the copy runs, that moves its tensor by so many
     elements within its storage. If either tensor would leave its storage, nothing is copied."""
-    _check(out, source, out_offset=out_offset, source_offset=source_offset)
-    if any(offset is not None and offset.numel() != 1 for offset in (out_offset, source_offset)):
-        raise ValueError("An offset must hold one number.")
-    if source.ndim > out.ndim or any(
-        n not in (1, m) for n, m in zip(source.shape[::-1], out.shape[::-1], strict=False)
-    ):
-        raise ValueError(f"source is {list(source.shape)}, which does not broadcast to out's {list(out.shape)}.")
-    _run(copying.copy, copying.copy_twin, out, source.expand(out.shape), out_offset, source_offset)
+    _copy(out, source, out_offset, source_offset)
     return out
 
 
@@ -45,6 +39,38 @@ def copy_pages(
 ) -> Tensor:
     """`out[out_pages] = source[source_pages]` along `dim`, where None takes all pages in order. A pair with a
     number that names no page, such as -1, is skipped."""
+    _copy_pages(out, source, out_pages, source_pages, dim)
+    return out
+
+
+def gather_pages(out: Tensor, source: Tensor, pages: Tensor, *, dim: int = 0) -> Tensor:
+    return copy_pages(out, source, None, pages, dim=dim)
+
+
+def scatter_pages(out: Tensor, source: Tensor, pages: Tensor, *, dim: int = 0) -> Tensor:
+    return copy_pages(out, source, pages, None, dim=dim)
+
+
+@operator(lambda *_: None, writes=["out"])
+def _fill(out: Tensor, value: Number) -> None:
+    _check(out, out)
+    _run(copying.fill, copying.fill_twin, out, value)
+
+
+@operator(lambda *_: None, writes=["out"])
+def _copy(out: Tensor, source: Tensor, out_offset: Tensor | None, source_offset: Tensor | None) -> None:
+    _check(out, source, out_offset=out_offset, source_offset=source_offset)
+    if any(offset is not None and offset.numel() != 1 for offset in (out_offset, source_offset)):
+        raise ValueError("An offset must hold one number.")
+    if source.ndim > out.ndim or any(
+        n not in (1, m) for n, m in zip(source.shape[::-1], out.shape[::-1], strict=False)
+    ):
+        raise ValueError(f"source is {list(source.shape)}, which does not broadcast to out's {list(out.shape)}.")
+    _run(copying.copy, copying.copy_twin, out, source.expand(out.shape), out_offset, source_offset)
+
+
+@operator(lambda *_: None, writes=["out"])
+def _copy_pages(out: Tensor, source: Tensor, out_pages: Tensor | None, source_pages: Tensor | None, dim: int) -> None:
     _check(out, source, out_pages=out_pages, source_pages=source_pages)
     to, at = out.movedim(dim, 0), source.movedim(dim, 0)
     if any(pages is not None and (pages.ndim != 1 or not pages.is_contiguous()) for pages in (out_pages, source_pages)):
@@ -55,15 +81,6 @@ def copy_pages(
     if written != read:
         raise ValueError(f"{read} pages would be read, and {written} written.")
     _run(copying.copy_pages, copying.copy_pages_twin, to, at, out_pages, source_pages)
-    return out
-
-
-def gather_pages(out: Tensor, source: Tensor, pages: Tensor, *, dim: int = 0) -> Tensor:
-    return copy_pages(out, source, None, pages, dim=dim)
-
-
-def scatter_pages(out: Tensor, source: Tensor, pages: Tensor, *, dim: int = 0) -> Tensor:
-    return copy_pages(out, source, pages, None, dim=dim)
 
 
 def _check(out: Tensor, source: Tensor, **indices: Tensor | None) -> None:
@@ -81,10 +98,9 @@ def _check(out: Tensor, source: Tensor, **indices: Tensor | None) -> None:
 
 def _run(kernel: Callable[..., None], twin: Callable[..., None], *arguments: Tensor | float | None) -> None:
     tensors = [x for x in arguments if isinstance(x, Tensor)]
-    if all(x.is_cpu for x in tensors):
-        return twin(*arguments)
-    devices = {x.device for x in tensors if not (x.is_cpu and (x.is_pinned() or not x.numel()))}
-    if len(devices) > 1 or (device := devices.pop()).type != "cuda":
+    first = next((x for x in tensors if not x.is_cpu), tensors[0])
+    run = choose(first, kernel, twin)
+    reachable = (x.device == first.device or (x.is_cpu and (x.is_pinned() or not x.numel())) for x in tensors)
+    if not all(reachable) or (run is twin and not first.is_cpu):
         raise ValueError("All tensors must be on the CPU, or else on one GPU or in pinned memory.")
-    with torch.cuda.device(device):
-        kernel(*arguments)
+    run(*arguments)

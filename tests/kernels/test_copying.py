@@ -92,6 +92,18 @@ def test_the_public_functions_return_what_they_wrote():
     assert torch.equal(ops.scatter_pages(ops.fill(torch.empty_like(x), 0), some, pages, dim=-1), x * (x % 2))
 
 
+def test_they_work_compiled():
+    def moves(memory, x, pages, offset):
+        ops.copy(ops.fill(memory, 2**60 + 1)[:4], x[0], out_offset=offset, source_offset=offset)
+        some = ops.gather_pages(x.new_empty(3, 2), x, pages, dim=1)
+        return ops.scatter_pages(ops.fill(torch.empty_like(x), 0.5), some, pages, dim=1)
+
+    memory, x = torch.zeros(9, dtype=torch.int64, device=DEVICE), torch.arange(12.0, device=DEVICE).view(3, 4)
+    got = torch.compile(moves, backend="aot_eager", fullgraph=True)(memory, x, ints([3, 1]), ints(4))
+    assert torch.equal(got, x.where(x % 2 == 1, 0.5))
+    assert memory.tolist() == [2**60 + 1] * 4 + [4, 5, 6, 7, 2**60 + 1]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
