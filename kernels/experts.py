@@ -168,6 +168,7 @@ def _grouped_gemm(
     """One program: BM of one expert's pairs times BN of its rows. It finds its expert from the counts.
 
     Without counts, all tokens fit one tile. `pairs` then holds their routes, and each expert has its own programs.
+    Without pairs, the rows of `x` and `out` are sorted by expert.
     """
     ROWS: constexpr = N if GATE is None else 2 * N
     BLOCKS: constexpr = (ROWS + BN - 1) // BN
@@ -195,7 +196,11 @@ def _grouped_gemm(
         else:
             m += (tile - tl.sum(tl.where(before, tiles, 0))) * BM
             count = tl.load(counts + expert)
-            live, pair = m < count, tl.load(pairs + expert * tokens + m % count).to(tl.int64)
+            if pairs is None:
+                pair = tl.sum(tl.load(counts + e, e < expert, 0)).to(tl.int64) + m % count
+                live, pair = (m < count) & (pair < tokens), tl.minimum(tl.maximum(pair, 0), tokens - 1)
+            else:
+                live, pair = m < count, tl.load(pairs + expert * tokens + m % count).to(tl.int64)
         inputs, rows = pair // PAIRS_PER_INPUT, expert.to(tl.int64) * ROWS + weight_rows(block, N, BN, GATE)
         if CODE is None:
             product = tile_product(x + inputs * STRIDE, weight + rows * K, K, BK)
@@ -209,21 +214,40 @@ def _grouped_gemm(
         store_product(product, out + pair[:, None] * N, live[:, None], block, 1.0, N, GATE, False)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _combine(
-    x: tensor, experts: tensor, shares: tensor, out: tensor, scale: tensor,
+    x: tensor, experts: tensor, shares: tensor, out: tensor, scale: tensor, rows: tensor,
     N: constexpr, TOP_K: constexpr, STRIDE: constexpr, BN: constexpr, ADD: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: BN outputs of one token, as the weighted sum of its pairs."""
+    """One program: BN outputs of one token, as the weighted sum of its pairs.
+
+    With a number of `rows`, those of `x` are in any order, and `experts` names each pair's.
+    """
     token, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
     n = block * BN + tl.arange(0, BN)[None, :]
     await_inputs(PDL)
     total = tl.zeros((1, BN), tl.float32)
     for slot in tl.static_range(TOP_K):
         pair, at = token * TOP_K + slot, token * STRIDE + slot
-        here = tl.load(experts + at) >= 0
+        if rows is None:
+            here = tl.load(experts + at) >= 0
+        else:
+            pair = tl.load(experts + at).to(tl.int64)
+            here = (pair >= 0) & (pair < rows)
         total += tl.load(x + pair * N + n, here & (n < N), 0).to(tl.float32) * tl.load(shares + at, here, 0)
     store_product(total, out + token * N, True, block, scale, N, None, ADD)
+
+
+def sum_pairs(
+    x: Tensor, routes: Routes, scale: float = 1.0, add_to: Tensor | None = None, rows: int | None = None
+) -> Tensor:
+    (tokens, top_k), hidden, block = routes.experts.shape, x.shape[1], 1024
+    out = x.new_empty(tokens, hidden) if add_to is None else add_to
+    _combine[tokens, triton.cdiv(hidden, block)](
+        x, *routes, out, scale, rows, hidden, top_k, routes.experts.stride(0), block, add_to is not None,
+        **dependent_launch(x.device),
+    )  # fmt: skip
+    return out
 
 
 def grouped_tile(load: float, gated: bool, itemsize: int, chip: Chip) -> Tile:
@@ -237,30 +261,40 @@ def grouped_tile(load: float, gated: bool, itemsize: int, chip: Chip) -> Tile:
     return Tile(64, 128, 64, 4, 4) if load <= 32 else Tile(128, 256, 64, 8, 4)
 
 
-def _multiply_groups(
+def multiply_groups(
+    x: Tensor, layer: Linear, out: Tensor, load: float, experts: Tensor | None, pairs: Tensor | None,
+    counts: Tensor | None, rounded: Rounded | None = None,
+) -> None:  # fmt: skip
+    """`layer` is one run of a bank. Without `experts`, each row of `x` is a pair."""
+    weight, chip = layer.weight, chip_of(x.device)
+    tokens, top_k, stride = (len(x), 1, 1) if experts is None else (*experts.shape, experts.stride(0))
+    if isinstance(weight, Packed):
+        tile = packed_grouped_tile(load, weight, rounded is not None, chip)
+    else:
+        tile = grouped_tile(load, layer.gate is not None, x.itemsize, chip)
+    (read, scales), held = rounded[:2] if rounded else (x, None), len(weight)
+    most_tiles = held if counts is None else min(len(out), len(out) // tile.m + held)
+    _grouped_gemm[(most_tiles * tile.blocks(weight.shape[1]),)](
+        read, scales, len(read), pairs, counts, layer.bias, out, tokens, out.shape[1], depth_of(weight), held,
+        len(out) // len(x), read.stride(0), top_k, triton.next_power_of_2(top_k), stride,
+        triton.next_power_of_2(held), tile.m, tile.n, tile.k, tile.stages, layer.gate,
+        tile.ahead, 3 * chip.multiprocessors,
+        num_warps=tile.warps, num_stages=tile.stages, **weight_arguments(weight), **dependent_launch(x.device),
+    )  # fmt: skip
+
+
+def _multiply_bank(
     x: Tensor, bank: Bank, bias: Tensor | None, layer: Experts, routes: Routes, groups: Groups | None,
     gate: str | None, rounded: Rounded | None = None,
 ) -> Tensor:  # fmt: skip
-    pairs, rows, chip, first = routes.experts.numel(), bank[0].shape[1], chip_of(x.device), 0
+    pairs, rows, first = routes.experts.numel(), bank[0].shape[1], 0
     load, out = pairs / layer.router.outputs, x.new_empty(pairs, rows // 2 if gate else rows)
     for weight in bank:
-        inputs, held = reorder(x, weight, routes.experts, first), len(weight)
-        if isinstance(weight, Packed):
-            tile = packed_grouped_tile(load, weight, rounded is not None, chip)
-        else:
-            tile = grouped_tile(load, gate is not None, x.itemsize, chip)
-        read, scales = rounded[:2] if rounded else (inputs, None)
-        most_tiles = min(pairs, pairs // tile.m + held) if groups else held
-        mine = (part[first:] if first else part for part in groups) if groups else (routes.experts, None)
-        _grouped_gemm[(most_tiles * tile.blocks(rows),)](
-            read, scales, len(read), *mine, None if bias is None else bias[first:], out,
-            len(routes.experts), out.shape[1], depth_of(weight), held,
-            pairs // len(inputs), read.stride(0), layer.top_k, triton.next_power_of_2(layer.top_k),
-            routes.experts.stride(0), triton.next_power_of_2(held), tile.m, tile.n, tile.k, tile.stages, gate,
-            tile.ahead, 3 * chip.multiprocessors,
-            num_warps=tile.warps, num_stages=tile.stages, **weight_arguments(weight), **dependent_launch(x.device),
-        )  # fmt: skip
-        first += held
+        inputs = reorder(x, weight, routes.experts, first)
+        lists, counts = (part[first:] if first else part for part in groups) if groups else (routes.experts, None)
+        run = Linear(weight, None if bias is None else bias[first:], gate)
+        multiply_groups(inputs, run, out, load, routes.experts, lists, counts, rounded)
+        first += len(weight)
     return out
 
 
@@ -282,7 +316,7 @@ def follow_grouped_routes(
 ) -> Tensor:  # fmt: skip
     one_tile = len(x) <= 16 and len(layer.gate_up) == len(layer.down) == 1
     groups = None if one_tile else group(routes.experts, layer.held)
-    multiply = functools.partial(_multiply_groups, layer=layer, routes=routes, groups=groups)
+    multiply = functools.partial(_multiply_bank, layer=layer, routes=routes, groups=groups)
     if eight_bits and (weight := layer.eight_bit_weight):  # The gate runs in the pass that rounds its result.
         middle = multiply(x, layer.gate_up, layer.gate_up_bias, gate=None, rounded=quantize(x, weight, rounded))
         (down,) = layer.down
@@ -291,12 +325,7 @@ def follow_grouped_routes(
     else:
         middle = multiply(x, layer.gate_up, layer.gate_up_bias, gate=layer.gate)
         results = multiply(middle, layer.down, layer.down_bias, gate=None)
-    out, (tokens, hidden), block = x.new_empty(x.shape) if add_to is None else add_to, x.shape, 1024
-    _combine[tokens, triton.cdiv(hidden, block)](
-        results, *routes, out, layer.scale, hidden, layer.top_k, routes.experts.stride(0), block, add_to is not None,
-        **dependent_launch(x.device),
-    )  # fmt: skip
-    return out
+    return sum_pairs(results, routes, layer.scale, add_to)
 
 
 def experts_twin(

@@ -37,6 +37,7 @@ class Linear(NamedTuple):
     gate: str | None = None
     scale: float = 1.0
     float32: bool = False  # keep the result unrounded, as logits need
+    concurrent: bool = False  # whether other streams may multiply at the same time
 
     @property
     def outputs(self) -> int:
@@ -157,9 +158,15 @@ def skinny_tile(tokens: int, rows: int, depth: int, itemsize: int, chip: Chip) -
 
 
 @functools.cache
-def _arrivals(device: torch.device) -> Tensor:
-    """A counter for each tile of a split product, zero between launches. Launches on one stream share them."""
+def _shared_arrivals(device: torch.device) -> Tensor:
     return torch.zeros(4096, dtype=torch.int32, device=device)
+
+
+def _arrivals(layer: Linear, splits: int, device: torch.device) -> Tensor | None:
+    """A counter for each tile of a split product, zero between launches. Only launches on one stream can share them."""
+    if layer.concurrent:
+        return _shared_arrivals.__wrapped__(device) if splits > 1 else None
+    return _shared_arrivals(device)
 
 
 def skinny_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
@@ -189,7 +196,7 @@ def _multiply_tiles(x: Tensor, rounded: Rounded | None, layer: Linear, tile: Til
     partial = x.new_empty(tiles, blocks, tile.splits, tile.m, tile.n, dtype=torch.float32) if tile.splits > 1 else None
     inputs, x_scales = rounded[:2] if rounded else (x, None)
     _skinny_gemm[triton.cdiv(tiles, bands) * tile.splits, blocks, bands](
-        inputs, x_scales, layer.bias, out, partial, _arrivals(x.device), len(x), layer.scale,
+        inputs, x_scales, layer.bias, out, partial, _arrivals(layer, tile.splits, x.device), len(x), layer.scale,
         layer.outputs, depth_of(layer.weight), inputs.shape[1], tile.m, tile.n, tile.k, tile.stages, tile.ahead,
         tile.splits, layer.gate, add, num_warps=tile.warps, num_stages=tile.stages,
         **weight_arguments(layer.weight), **dependent_launch(x.device),
@@ -213,9 +220,11 @@ def streamed_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Te
     streamed_product[(min(jobs, chip.multiprocessors),)](
         hopper.TensorDescriptor.from_tensor(x, [job.m, 128], NVMMASharedLayout(128, 16)),
         hopper.TensorDescriptor.from_tensor(weight.data, [32 if layer.gate else 64, 32], NVMMASharedLayout(64, 16)),
-        out, partial, _arrivals(x.device), len(x), layer.scale, weight.gains, layer.bias, weight.scales, weight.zeros,
+        out, partial, _arrivals(layer, job.splits, x.device), len(x), layer.scale,
+        weight.gains, layer.bias, weight.scales, weight.zeros,
         layer.outputs, depth, layer.gate, add_to is not None, weight.code, weight.group,
-        job.pieces, job.teams, job.splits, job.stages(chip), maxnreg=512 // (job.teams + 1) // 8 * 8, launch_pdl=True,
+        job.pieces, job.teams, job.splits, job.stages(chip), maxnreg=512 // (job.teams + 1) // 8 * 8,
+        **dependent_launch(x.device),
     )  # fmt: skip
     return out
 

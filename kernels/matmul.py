@@ -68,7 +68,7 @@ def matmul_tile(batch: int, rows: int, columns: int, depth: int, itemsize: int, 
 
     if itemsize == 4:
         return Tile(min(rows, 64), 64, k, 4, 3)
-    if chip.roomy and depth >= 32 * k and fills(128, 256, 2):
+    if chip.roomy and itemsize == 2 and depth >= 2048 and fills(128, 256, 2):
         return Tile(128, 256, k, 8, 4)
     if fills(128, 128, 1):  # Two fit on a multiprocessor, so one's epilogue runs beside the other's product.
         return Tile(128, 128, k, 4, 3)

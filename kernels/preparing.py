@@ -97,11 +97,15 @@ def _quantize(
 def quantize(x: Tensor, weight: Packed, before: Prologue = None) -> Rounded:
     if isinstance(before, Rounded):
         return before
-    out, whole = room_to_round(len(x), weight), max(CHUNK, triton.next_power_of_2(weight.inputs))
+    return quantize_into(room_to_round(len(x), weight), x, weight.inputs, before)
+
+
+def quantize_into(out: Rounded, x: Tensor, inputs: int, before: Norm | str | None = None) -> Rounded:
+    whole = max(CHUNK, triton.next_power_of_2(inputs))
     gain, eps = before if isinstance(before, Norm) else (None, 0.0)
     block = whole if gain is not None else max(out.group, min(whole, 1024))
-    _quantize[len(x), triton.cdiv(weight.inputs, block)](
-        x, gain, eps, weight.inputs, x.stride(0), before if isinstance(before, str) else None, block,
+    _quantize[len(x), triton.cdiv(inputs, block)](
+        x, gain, eps, inputs, x.stride(0), before if isinstance(before, str) else None, block,
         num_warps=min(16, max(2, block // 512)), **rounding_arguments(out), **dependent_launch(x.device),
     )  # fmt: skip
     return out

@@ -57,11 +57,11 @@ def _route(
     token, slots = tl.program_id(0), tl.arange(0, BT)
     g, within = tl.arange(0, BG)[:, None], tl.arange(0, BE)[None, :]
     e, real = g * (E // GROUPS) + within, (g < GROUPS) & (within < E // GROUPS)
-    live = tl.load(rows + token) >= 0
+    live = (token if rows is None else tl.load(rows + token)) >= 0
     if bias is not None:
         sway = tl.load(bias + e, real, float("-inf"))
     await_inputs(PDL)
-    every = tl.load(logits + token * E + e, real, float("-inf"))
+    every = tl.load(logits + token * E + e, real, float("-inf")).to(tl.float32)
     scores = every if bias is None else tl.sigmoid(every) + sway
     if TOP_GROUPS < GROUPS:
         scores = _in_top_groups(scores, TOP_GROUPS, bias is not None)
@@ -79,7 +79,7 @@ def _route(
         shares = tl.exp(tl.where(high < 0, high ^ 0x7FFFFFFF, high).to(tl.float32, bitcast=True) - top)
         whole = tl.sum(tl.exp(every - top))
     else:
-        shares, whole = tl.sigmoid(tl.load(logits + token * E + chosen)), 1.0
+        shares, whole = tl.sigmoid(tl.load(logits + token * E + chosen).to(tl.float32)), 1.0
     shares = tl.where(slots < TOP_K, shares, 0)
     shares /= tl.sum(shares) + 1e-20 if NORMALIZE else whole
     local = chosen - FIRST
@@ -90,12 +90,12 @@ def _route(
 
 
 def route(
-    logits: Tensor, rows: Tensor, top_k: int, normalize: bool, held: range, load: Tensor | None = None,
+    logits: Tensor, rows: Tensor | None, top_k: int, normalize: bool, held: range, load: Tensor | None = None,
     choice: Choice = PLAIN,
 ) -> Routes:  # fmt: skip
     """`rows` is negative for padding tokens, which then cost no expert a read. `load` counts each expert's tokens."""
     tokens, experts = logits.shape
-    routes = Routes(logits.new_empty(tokens, top_k, dtype=torch.int32), logits.new_empty(tokens, top_k))
+    routes = Routes(*(logits.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32)))
     blocks = map(triton.next_power_of_2, (choice.groups, experts // choice.groups, top_k))
     _route[(tokens,)](
         logits, rows, *routes, load, *choice, held.start, len(held), experts, top_k, normalize, *blocks,
@@ -105,9 +105,10 @@ def route(
 
 
 def route_twin(
-    logits: Tensor, rows: Tensor, top_k: int, normalize: bool, held: range, load: Tensor | None = None,
+    logits: Tensor, rows: Tensor | None, top_k: int, normalize: bool, held: range, load: Tensor | None = None,
     choice: Choice = PLAIN,
 ) -> Routes:  # fmt: skip
+    logits, rows = logits.float(), logits.new_zeros(len(logits)) if rows is None else rows
     shares = logits.softmax(-1) if choice.bias is None else logits.sigmoid()
     scores = (logits if choice.bias is None else shares + choice.bias).unflatten(1, (choice.groups, -1))
     if choice.top_groups < choice.groups:
@@ -138,7 +139,7 @@ def pairs_of(
 @triton.jit(do_not_specialize=["tokens"])
 def _group(
     experts: tensor, pairs: tensor, counts: tensor, tokens: tensor,
-    TOP_K: constexpr, STRIDE: constexpr, BT: constexpr, BLOCK: constexpr, PDL: constexpr,
+    TOP_K: constexpr, STRIDE: constexpr, BT: constexpr, BLOCK: constexpr, INVERSE: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: lists one expert's pairs. Scanning needs no atomics, so the order is the same on every run."""
     expert = tl.program_id(0)
@@ -147,17 +148,22 @@ def _group(
     for start in range(0, tokens, BLOCK):
         mine = pairs_of(expert, experts, start + tl.arange(0, BLOCK)[:, None], tokens, TOP_K, STRIDE, BT)
         found = (mine >= 0).to(tl.int32)
-        tl.store(pairs + expert * tokens + count + tl.cumsum(found) - 1, mine, mine >= 0)
+        if INVERSE:
+            tl.store(pairs + mine, count + tl.cumsum(found) - 1, mine >= 0)
+        else:
+            tl.store(pairs + expert * tokens + count + tl.cumsum(found) - 1, mine, mine >= 0)
         count += tl.sum(found)
     tl.store(counts + expert, count)
 
 
-def group(experts: Tensor, held: int) -> Groups:
+def group(experts: Tensor, held: int, inverse: bool = False) -> Groups:
+    """The `inverse` has, in place of the lists, each pair's place in its list or -1."""
     tokens, top_k = experts.shape
-    groups = Groups(experts.new_empty(held, tokens), experts.new_empty(held))
+    pairs = experts.new_full((tokens, top_k), -1) if inverse else experts.new_empty(held, tokens)
+    groups = Groups(pairs, experts.new_empty(held))
     block, warps = (128, 4) if tokens <= 256 else (1024, 8)
     _group[(held,)](
-        experts, *groups, tokens, top_k, experts.stride(0), triton.next_power_of_2(top_k), block,
+        experts, *groups, tokens, top_k, experts.stride(0), triton.next_power_of_2(top_k), block, inverse,
         num_warps=warps, **dependent_launch(experts.device),
     )  # fmt: skip
     return groups

@@ -33,6 +33,7 @@ class _Sizes:
     ADD: constexpr
     CODE: constexpr
     GROUP: constexpr
+    PDL: constexpr
     PIECES: constexpr  # of a tile, whose sizes must be powers of two
     TEAMS: constexpr
     SPLITS: constexpr
@@ -66,7 +67,7 @@ def _fetch(
     ROWS: constexpr = source.block_type.shape[0]
     HALVES: constexpr = ring.shape[1] // ROWS
     if TOKENS:
-        await_inputs(True)
+        await_inputs(C.PDL)
     turn = 0
     for job in range(gl.program_id(0), tiles * C.BLOCKS * C.SPLITS, gl.num_programs(0)):
         tile, block, split = _job(job, tiles, C)
@@ -110,7 +111,7 @@ def _multiply(pipe: tl.tuple, tiles: tensor, given: tl.tuple, TEAM: constexpr, C
         block = block * C.TEAMS + TEAM
         rows = _rows(block, LEFT, C)
         coming = _stage_scales(given[7], given[8], rows, split * C.STEPS, C)
-        await_inputs(True)
+        await_inputs(C.PDL)
         totals = (gl.zeros((64, BM), gl.float32, SUMS),) * C.PIECES
         for step in range(split * C.STEPS, (split + 1) * C.STEPS):
             stored, coming = coming, _stage_scales(given[7], given[8], rows, step + 1, C)
@@ -195,10 +196,10 @@ def streamed_product(
     x: tensor, words: tensor, out: tensor, partial: tensor, arrivals: tensor, count: tensor, scale: tensor,
     gains: tensor, bias: tensor, scales: tensor, zeros: tensor, N: constexpr, K: constexpr, GATE: constexpr,
     ADD: constexpr, CODE: constexpr, GROUP: constexpr,
-    PIECES: constexpr, TEAMS: constexpr, SPLITS: constexpr, STAGES: constexpr,
+    PIECES: constexpr, TEAMS: constexpr, SPLITS: constexpr, STAGES: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: its share of the jobs, each a tile of tokens times 64 rows for each team, over one split."""
-    C: constexpr = _sizes(N, K, GATE, ADD, CODE, GROUP, PIECES, TEAMS, SPLITS, STAGES)
+    C: constexpr = _sizes(N, K, GATE, ADD, CODE, GROUP, PDL, PIECES, TEAMS, SPLITS, STAGES)
     BM: constexpr = x.block_type.shape[0]
     x_ring = gl.allocate_shared_memory(x.dtype, [STAGES * PIECES, BM, BK], x.layout)
     w_ring = gl.allocate_shared_memory(words.dtype, [STAGES * TEAMS, 64, BK // 4], words.layout)

@@ -1,1 +1,109 @@
-__all__: list[str] = []
+"""Dense layers whose weights are quantized."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hocket.kernels import linear as layers
+from hocket.kernels import preparing
+from hocket.kernels.chip import chip_of
+from hocket.kernels.packed import Packed, dense_weight, depth_of, takes_eight_bits
+from hocket.ops._checks import check, check_choice
+from hocket.ops._operator import choose, operator
+from hocket.ops._products import BACKENDS, Backend, as_rows
+from hocket.ops._scaling import absmax, dequantize, quantize
+from hocket.ops._weights import Flat, QuantizedWeight, flatten
+from hocket.runtime.model.schemes import Scheme
+from hocket.runtime.planning.hardware import Hardware
+from hocket.runtime.planning.kernel_choice import KernelChoice, _for_eight_bits, for_packed_weights
+
+__all__ = ["QuantizedWeight", "absmax", "dequantize", "dequantize_weight", "quantize", "quantized_linear"]
+
+
+def quantized_linear(
+    x: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None = None,
+    *,
+    quantize_activations: bool = False,
+    backend: Backend = "auto",
+) -> Tensor:
+    """`x @ weight.T + bias`. With `quantize_activations`, `x` is first rounded to the weight's 8-bit type."""
+    check("x", x)
+    flat = _matrix(weight, x)
+    check("x", x, (*x.shape[:-1], weight.shape[1]))
+    check("bias", bias, weight.shape[:1], [x.dtype], beside=x, dense=1, optional=True)
+    check_choice("backend", backend, BACKENDS)
+    if quantize_activations and not takes_eight_bits(weight._packed):
+        raise ValueError("quantize_activations needs a weight in FP8, or in int8 without groups and zeros.")
+    return _quantized_linear(as_rows(x), bias, quantize_activations, backend, *flat).view(
+        *x.shape[:-1], weight.shape[0]
+    )
+
+
+def dequantize_weight(weight: QuantizedWeight) -> Tensor:
+    flat = _matrix(weight)
+    return _dequantize_weight(weight.dtype, *flat)
+
+
+def _matrix(weight: QuantizedWeight, x: Tensor | None = None) -> Flat:
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(f"weight must be a QuantizedWeight, not {type(weight).__name__}.")
+    return flatten("weight", weight, ("outputs", "inputs"), x)
+
+
+@operator(lambda x, bias, eight_bits, backend, data, *_: x.new_empty(x.shape[0], data.shape[0]))
+def _quantized_linear(
+    x: Tensor, bias: Tensor | None, eight_bits: bool, backend: str,
+    data: Tensor, others: list[Tensor | None], code: str, sizes: list[int],
+) -> Tensor:  # fmt: skip
+    if not len(x):
+        return x.new_empty(0, len(data))
+    layer = layers.Linear(Flat(data, others, code, sizes).weight(x.dtype), bias, concurrent=True)
+    planned = functools.partial(_planned, eight_bits=eight_bits, backend=backend)
+    twin = layers.eight_bit_gemm_twin if eight_bits else layers.linear_twin
+    kernel: Callable[..., Tensor] = choose(x, planned, twin)
+    return kernel(x, layer)
+
+
+def _planned(x: Tensor, layer: layers.Linear, eight_bits: bool, backend: str) -> Tensor:
+    weight, capability = layer.weight, chip_of(x.device).capability
+    assert isinstance(weight, Packed)
+    if eight_bits and weight.code == "fp8" and 0 < capability < 89:
+        raise ValueError(f"quantize_activations needs sm_89 for FP8, and this GPU is sm_{capability}.")
+    scheme = None if depth_of(weight) % 8 else Scheme(weight.code, weight.group)  # type: ignore[arg-type]
+    *few, last = _choices(capability, scheme, x.dtype, eight_bits, backend)
+    name = next((choice for choice in few if len(x) <= (choice.most_tokens or 0)), last).kernel
+    if not x.is_contiguous() or x.data_ptr() % 16:  # as the copy engine needs
+        x = x.clone(memory_format=torch.contiguous_format)
+    out: Tensor = getattr(layers, name)(x.as_strided(x.shape, (x.shape[1], 1)), layer)
+    return out
+
+
+@functools.cache
+def _choices(
+    capability: int, scheme: Scheme | None, dtype: torch.dtype, eight_bits: bool, backend: str
+) -> list[KernelChoice]:
+    gpu = Hardware("cuda", "", 0, capability)
+    if eight_bits:
+        choices = _for_eight_bits({}, gpu, always=True)["eight_bit"]
+    else:
+        choices = for_packed_weights(gpu, scheme, str(dtype).removeprefix("torch."))["packed"]
+    return [choice for choice in choices if backend == "auto" or not choice.kernel.startswith("cublas")]
+
+
+@operator(lambda dtype, data, others, code, sizes: data.new_empty(data.shape[0], sizes[0], dtype=dtype))
+def _dequantize_weight(
+    dtype: torch.dtype, data: Tensor, others: list[Tensor | None], code: str, sizes: list[int]
+) -> Tensor:
+    weight = Flat(data, others, code, sizes).weight(dtype)
+    assert isinstance(weight, Packed)
+    return choose(data, _unpacked, lambda weight: dense_weight(weight, dtype).contiguous())(weight)
+
+
+def _unpacked(weight: Packed) -> Tensor:
+    order = None if weight.order is None else weight.order.argsort()[-weight.inputs :].int()
+    return preparing.reorder(preparing.dequantize(weight), dataclasses.replace(weight, order=order))
