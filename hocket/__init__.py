@@ -4,7 +4,18 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from hocket.runtime.errors import ConfigError, EngineError, HocketError, OverloadedError, RequestError
-from hocket.runtime.outputs import CompletionOutput, Delta, Logprob, RequestOutput, Usage
+from hocket.runtime.outputs import (
+    CompletionOutput,
+    Delta,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RequestOutput,
+    RerankResult,
+    ScoringOutput,
+    ScoringRequestOutput,
+    Usage,
+)
 from hocket.runtime.sampling_params import SamplingParams
 from hocket.runtime.structured_outputs import StructuredOutputsParams
 
@@ -20,13 +31,18 @@ __all__ = [
     "CompletionOutput",
     "ConfigError",
     "Delta",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineError",
     "HocketError",
     "Logprob",
     "OverloadedError",
     "RequestError",
     "RequestOutput",
+    "RerankResult",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "Usage",
 ]

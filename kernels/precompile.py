@@ -41,3 +41,16 @@ def compile_variants(variants: list[Variant], device: torch.device, progress: Ca
     with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
         for done, _ in enumerate(pool.map(build, variants), 1):
             progress(done, len(variants))
+
+
+def warm_up(
+    rehearse: Callable[[], None],
+    device: torch.device,
+    progress: Callable[[int, int], None],
+    barrier: Callable[[], None],
+) -> None:
+    """Compiles and loads every kernel. Waits on peers have a limit, so the ranks line up before each rehearsal."""
+    barrier()
+    compile_variants(missing_variants(rehearse), device, progress)
+    barrier()
+    rehearse()

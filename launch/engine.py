@@ -54,11 +54,12 @@ def _stop(supervisors: list[Supervisor]) -> None:
 
 
 def _announce(frontend: Frontend) -> None:
-    options, ready, model_length = frontend.options, frontend.ready, frontend.checkpoint.shape.max_positions
+    options, ready, model_length = frontend.options, frontend.ready, frontend.checkpoint.shape.usual_length
     plan, first = ready.plan, ready.workers[0]
     ranks = f"{len(ready.workers)} ranks" if len(ready.workers) > 1 else "1 rank"
     ranks = f"{options.replicas} replicas of {ranks}" if options.replicas > 1 else ranks
-    log.info("%s: %s on %s, %s, %d tokens of cache", options.model, ranks, first.device, plan.dtype, plan.cache_tokens)
+    room = f"{plan.cache_tokens} tokens of cache" if plan.cache_tokens else f"texts of {plan.max_model_len} tokens"
+    log.info("%s: %s on %s, %s, %s", options.model, ranks, first.device, plan.dtype, room)
     if left_out := frontend.checkpoint.left_out:
         log.warning("Only the text model is loaded, without the checkpoint's %s.", " and ".join(left_out))
     if plan.rows < min(options.max_num_seqs, options.max_num_batched_tokens):
@@ -71,4 +72,5 @@ def _announce(frontend: Frontend) -> None:
     if ready.unmapped:
         log.warning("Short steps are summed by NCCL, which is slower than hocket's own way: %s.", ready.unmapped)
     if frontend.max_model_len < model_length and not options.max_model_len:
-        log.warning("The cache limits a request to %d tokens, of the model's %d.", frontend.max_model_len, model_length)
+        cause = "The cache" if plan.cache_tokens else "--max-num-batched-tokens"
+        log.warning("%s limits a request to %d tokens, of the model's %d.", cause, frontend.max_model_len, model_length)

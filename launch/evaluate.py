@@ -13,7 +13,7 @@ from hocket.launch.flags import add_engine_flags, engine_options, flag_of
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.frontend.text import Text
 from hocket.runtime.model.cache_layout import context_length
-from hocket.runtime.model.checkpoint import Checkpoint, open_checkpoint
+from hocket.runtime.model.checkpoint import Checkpoint, open_decoder
 from hocket.runtime.options import EngineOptions
 
 log = logging.getLogger("hocket")
@@ -71,7 +71,7 @@ def evaluate(
     if options.skip_tokenizer_init:
         raise ConfigError("hocket eval needs the tokenizer. Drop --skip-tokenizer-init.")
     content, exact = read_text(path, most_tokens), reference_options(options, reference)
-    checkpoint, original = open_checkpoint(options), exact and open_checkpoint(exact)
+    checkpoint, original = open_decoder(options, "eval"), exact and open_decoder(exact, "eval")
     text, limit = Text(checkpoint.folder), context_length(checkpoint.shape, options)
     if exact and original:
         _check_vocabularies(checkpoint, text, original)

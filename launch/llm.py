@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import queue
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from tqdm import tqdm
@@ -13,11 +14,20 @@ from tqdm import tqdm
 from hocket.launch.config import ENGINE_OPTIONS, read_config
 from hocket.launch.engine import start_engine
 from hocket.runtime.errors import HocketError, RequestError
+from hocket.runtime.frontend.bundles import Task, pooled
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.intake import Prompt
 from hocket.runtime.frontend.text import Messages
 from hocket.runtime.options import parse_options
-from hocket.runtime.outputs import Delta, RequestOutput, join_deltas
+from hocket.runtime.outputs import (
+    Delta,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+    join_deltas,
+)
 from hocket.runtime.sampling_params import SamplingParams
 
 
@@ -86,6 +96,48 @@ class LLM:
         conversations: Sequence[Any] = messages if several else [messages]
         prompts = [{"messages": turns, "chat_template_kwargs": chat_template_kwargs} for turns in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def embed(
+        self, prompts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
+    ) -> list[EmbeddingRequestOutput]:
+        """One result for each prompt, in order. `truncate_prompt_tokens` of -1 cuts them to what the model takes."""
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        results = self._pool("embed", prompts, truncate_prompt_tokens, use_tqdm)
+        return [EmbeddingRequestOutput(name, EmbeddingOutput(vector), ids) for name, ids, vector in results]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[ScoringRequestOutput]:
+        """One result for each document, in order: against the one query, or against the one in the same place."""
+        queries, documents = ([each] if isinstance(each, str) else list(each) for each in (queries, documents))
+        if len(queries) not in (1, len(documents)):
+            raise RequestError(f"There are {len(queries)} queries and {len(documents)} documents.")
+        results = self._pool("rerank", list(zip(itertools.cycle(queries), documents)), truncate_prompt_tokens, use_tqdm)
+        return [ScoringRequestOutput(name, ScoringOutput(vector[0]), ids) for name, ids, vector in results]
+
+    def _pool(
+        self, task: Task, inputs: Sequence[Any], truncate: int | None, use_tqdm: bool
+    ) -> Iterator[tuple[str, list[int], list[float]]]:
+        """The engine runs while later inputs are tokenized, and while earlier results are unpacked."""
+        running: dict[Stream, queue.SimpleQueue[Delta | HocketError]] = {}
+        try:
+            for bundle in self._frontend.bundles(task, inputs, truncate):
+                end = queue.SimpleQueue[Delta | HocketError]()
+                running[stream := Stream(bundle, end.put)] = end
+                self._frontend.submit([stream])
+            for stream, end in tqdm(running.items(), "Encoding", leave=False, disable=None if use_tqdm else True):
+                if isinstance(error := end.get(), HocketError):
+                    raise error
+                for at, (ids, vector) in enumerate(pooled([stream])):
+                    yield f"{stream.number}-{at}", ids, vector.tolist()
+        finally:
+            self._frontend.cancel(running)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer; None with `skip_tokenizer_init`."""

@@ -18,9 +18,10 @@ from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import MOST_RANKS, EngineOptions
 from hocket.runtime.planning import traffic
 from hocket.runtime.planning.costs import Cluster
-from hocket.runtime.planning.hardware import PROFILES, detect
+from hocket.runtime.planning.hardware import PROFILES, Hardware, detect
 from hocket.runtime.planning.layouts import Fixed, Layout, plan_on, rank_layouts, with_grid
 from hocket.runtime.planning.limits import Limits
+from hocket.runtime.planning.planner import Plan
 from hocket.runtime.planning.steady_state import Workload
 
 VERSION = 1
@@ -75,12 +76,14 @@ def _plan(arguments: argparse.Namespace, options: EngineOptions, cluster: Cluste
     named = dataclasses.replace(options, tensor_parallel_size=share) if plain else options
     details, layouts, unranked = None, [], None
     try:
-        if named.grid.ranks == share or not rated:
+        if named.grid.ranks == share or not rated or shape.has_encoder:
             details = _describe(shape, named, cluster)
     except ConfigError:
-        if not (rated and arguments.gpus):
+        if shape.has_encoder or not (rated and arguments.gpus):
             raise
     try:
+        if shape.has_encoder:
+            raise ConfigError("Speeds are not modelled for a model with an encoder. Add GPUs with --replicas.")
         layouts = rank_layouts(shape, options, fixed, cluster, workload)
     except ConfigError as error:
         if not details or any(getattr(arguments, name) for name in Workload._fields):
@@ -131,10 +134,6 @@ def _describe(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> di
             hardware, memory_bytes=hardware.memory_bytes // grid.ranks // options.replicas
         )
     plan = plan_on(shape, options, cluster._replace(gpu=hardware))
-    limits = Limits(shape, grid, hardware, plan.dtype, options.quantize_activations, plan.cache)
-    context = min(1024, plan.max_model_len)
-    most = grid.lanes * min(plan.rows, max(1, int(plan.cache_tokens / plan.cache.held_tokens(context))))
-    loads = [(1, 1), (1, context), (min(16, most), context), (most, context), (1, min(32768, plan.max_model_len))]
     return {
         "version": VERSION,
         "model": options.model,
@@ -164,9 +163,18 @@ def _describe(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> di
             for shard, memory in zip(shard_model(shape, grid), plan.memory, strict=True)
         ],
         "kernels": msgspec.to_builtins(plan.kernels),
-        "decode_limits": [
-            {"requests": batch, "context": length, "tokens_per_second": batch / limits.decode_seconds([length] * batch)}
-            for batch, length in dict.fromkeys(loads)
-            if hardware.bandwidth
-        ],
+        "decode_limits": _limits(shape, options, hardware, plan)
+        if hardware.bandwidth and not shape.has_encoder
+        else [],
     }
+
+
+def _limits(shape: ModelShape, options: EngineOptions, hardware: Hardware, plan: Plan) -> list[dict[str, float]]:
+    limits = Limits(shape, options.grid, hardware, plan.dtype, options.quantize_activations, plan.cache)
+    context = min(1024, plan.max_model_len)
+    most = options.grid.lanes * min(plan.rows, max(1, int(plan.cache_tokens / plan.cache.held_tokens(context))))
+    loads = [(1, 1), (1, context), (min(16, most), context), (most, context), (1, min(32768, plan.max_model_len))]
+    return [
+        {"requests": batch, "context": length, "tokens_per_second": batch / limits.decode_seconds([length] * batch)}
+        for batch, length in dict.fromkeys(loads)
+    ]

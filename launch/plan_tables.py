@@ -40,7 +40,7 @@ def print_plan(plan: dict[str, Any]) -> None:
         print(f"Up to {plan['padded_tokens']:,} tokens a step, the exchange between lanes is padded to a fixed size.")
     _print_ranks(ranks)
     _print_kernels(plan["kernels"])
-    if hardware["bandwidth"]:
+    if plan["decode_limits"]:
         title = f"Limit on decoding, at {hardware['bandwidth'] / 1e12:.2f} TB/s ({hardware['source']})"
         rows = [[f"{value:,.0f}" for value in limit.values()] for limit in plan["decode_limits"]]
         free = ", modelled with free communication" if len(ranks) > 1 else ""

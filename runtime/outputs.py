@@ -60,6 +60,38 @@ class RequestOutput:
     num_cached_tokens: int = 0
 
 
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    finished: bool = True
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class ScoringRequestOutput:
+    request_id: str
+    outputs: ScoringOutput
+    prompt_token_ids: list[int]
+    finished: bool = True
+
+
+@dataclass(frozen=True)
+class RerankResult:
+    index: int  # of the document
+    relevance_score: float
+
+
 def join_deltas(request_id: str, prompt: str | None, deltas: list[Delta]) -> RequestOutput:
     result = RequestOutput(request_id, prompt)
     choices: dict[int, list[Delta]] = {}

@@ -1,3 +1,4 @@
+import functools
 import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Ranks and other tests share the cores, and spinning starves them.
@@ -38,3 +39,11 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def encoder(tmp_path_factory):
+    """encoder(kind) is the same for a model with an encoder."""
+    from support.encoders import write_encoder
+
+    return functools.cache(lambda kind: write_encoder(tmp_path_factory.mktemp("encoder"), kind))

@@ -89,6 +89,10 @@ class Batcher:
         )
         self._new_pages = self._buffer[largest["new_pages"]].view(-1, 4)
 
+    @property
+    def no_work(self) -> AttentionWork:
+        return self.views(Layout(0, 0, 0, 0, 0)).work
+
     def write_new_pages(self, page_tables: Tensor, layout: Layout) -> None:
         """On the device, so that a graph can do it."""
         rows, tables, places, pages = self._new_pages[: layout.tokens].unbind(1)

@@ -39,6 +39,12 @@ class PendingResult:
     prompt_states: dict[int, Tensor] = field(default_factory=dict)  # by span
     done: torch.cuda.Event | None = None
 
+    def mark(self, device: torch.device) -> None:
+        """After the last of its downloads has been started."""
+        if device.type == "cuda":
+            self.done = torch.cuda.Event()
+            self.done.record()
+
     def wait(self) -> StepResult:
         if self.done is not None:
             self.done.synchronize()

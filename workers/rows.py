@@ -22,6 +22,7 @@ class Rows:
         # The last row takes the writes of padding. Each table starts at a multiple of 16 bytes, as the first does.
         places = -(-positions // page_size // 4) * 4
         self.page_tables = torch.zeros(rows + 1, tables, places, dtype=torch.int32, device=device)
+        self.encoded = torch.zeros(rows + 1, dtype=torch.int32, device=device)
         self.sampling = SamplingRows(
             floats=torch.zeros(rows, 6, device=device),
             ints=torch.zeros(rows, 5, dtype=torch.int32, device=device),
@@ -68,7 +69,7 @@ class Rows:
             marks = np.bincount(
                 np.array(new.token_ids[new.prompt_length :], int), minlength=self.sampling.marks.shape[1]
             )
-            marks[new.token_ids[: new.prompt_length]] |= IN_PROMPT.value
+            marks[new.token_ids[s.encoded : new.prompt_length]] |= IN_PROMPT.value
             marks[list(s.stop_token_ids)] |= IS_STOP.value
             bias = np.zeros(len(marks), np.float32)
             bias[list(s.logit_bias)] = list(s.logit_bias.values())

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from hocket.comm.links import Links
-from hocket.kernels.attention_work import split_target, tile_sizes
+from hocket.kernels.attention_work import AttentionWork, split_target, tile_sizes
 from hocket.kernels.chip import chip_of
 from hocket.kernels.latent import latent_split_target, latent_tile_sizes
 from hocket.kernels.linear import STREAMED_SIZES
 from hocket.kernels.paging import Tokens
-from hocket.kernels.precompile import compile_variants, missing_variants
 from hocket.runtime.engine.worker_messages import PromptSpan, StepPlan
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.memory import SCORED_AT_ONCE
@@ -85,7 +84,7 @@ class Runner:
         if self._host:
             self._host.begin_step(plan.copies)
         self._pipeline.take_tokens(plan, self._rows.sampling.ids)
-        self._rows.apply(plan)
+        self._start_rows(plan)
         layout, graphs = self._batcher.load(plan, self._graphs is not None), self._graphs
         if graphs and layout in self._batcher.sharing_layouts and layout not in graphs:  # Many loads never need these.
             graphs.capture(layout, functools.partial(self._forward, layout))
@@ -103,10 +102,8 @@ class Runner:
     def rehearse(self) -> None:
         """Runs steps of padding, in sizes that between them launch every variant of every kernel, and that exchange
         as many tokens as any step can."""
-        plan, most = self._plan, self._plan.step_tokens
-        sizes = {2**power for power in range(most.bit_length() + 1)} | {plan.peer_tokens or 1, *STREAMED_SIZES}
-        sizes |= {plan.overlap_tokens - 1, plan.overlap_tokens} if plan.overlap_tokens else set()
-        for tokens in sorted({min(size, most) for size in sizes}, reverse=True):
+        plan = self._plan
+        for tokens in self._rehearsed_sizes():
             hidden = self._forward(self._batcher.load_padding(tokens), always_padded=True)
             if self._shard.last:
                 logits = self._logits(hidden[:SCORED_AT_ONCE])
@@ -114,13 +111,6 @@ class Runner:
                 self._sample(min(tokens, plan.rows))
         for tokens in {2, min(plan.rows, 32)} if plan.shares_pages else ():
             self._forward(self._batcher.load_padding(tokens, sharing=True), always_padded=True)
-
-    def warm_up(self, progress: Callable[[int, int], None], barrier: Callable[[], None]) -> None:
-        """Compiles and loads every kernel. Waits on peers have a limit, so the ranks line up before each rehearsal."""
-        barrier()
-        compile_variants(missing_variants(self.rehearse), self._device, progress)
-        barrier()
-        self.rehearse()
 
     def capture_graphs(self, progress: Callable[[int, int], None]) -> int:
         graphs, batcher = Graphs(), self._batcher
@@ -135,21 +125,37 @@ class Runner:
         self._graphs = graphs
         return len(graphs)
 
-    def _forward(self, layout: Layout, always_padded: bool = False, calibrating: bool = False) -> Tensor:
-        plan, batch, count = self._plan, self._batcher.views(layout), layout.tokens
-        self._batcher.write_new_pages(self._rows.page_tables, layout)
-        tokens = [Tokens(batch.rows, batch.positions, table) for table in self._rows.page_tables.unbind(1)]
-        held, kernels = self.cache.layers | self.states.layers, kernels_for(plan, count)
-        step = Step(
+    def _rehearsed_sizes(self) -> list[int]:
+        plan, most = self._plan, self._plan.step_tokens
+        sizes = {2**power for power in range(most.bit_length() + 1)} | {plan.peer_tokens or 1, *STREAMED_SIZES}
+        sizes |= {plan.overlap_tokens - 1, plan.overlap_tokens} if plan.overlap_tokens else set()
+        return sorted({min(size, most) for size in sizes}, reverse=True)
+
+    def _start_rows(self, plan: StepPlan) -> None:
+        self._rows.apply(plan)
+
+    def _step(self, tokens: list[Tokens], work: AttentionWork, always_padded: bool = False) -> Step:
+        """`tokens` has an entry for each page table."""
+        plan, held, count = self._plan, self.cache.layers | self.states.layers, len(tokens[0].rows)
+        return Step(
             ids=self._rows.sampling.ids,
+            encoded=self._rows.encoded,
             tokens=tokens[0],
-            work=batch.work,
+            work=work,
             caches=[(held[layer], tokens[plan.cache.tables.get(layer, 0)]) for layer in self._shard.layers],
-            kernels=kernels._replace(rope=measuring(self._model, kernels.rope)) if calibrating else kernels,
+            kernels=kernels_for(plan, count),
             links=self._links,
             halves=halves_for(plan, count),
             padded=always_padded or count <= plan.padded_tokens,
         )
+
+    def _forward(self, layout: Layout, always_padded: bool = False, calibrating: bool = False) -> Tensor:
+        plan, batch, count = self._plan, self._batcher.views(layout), layout.tokens
+        self._batcher.write_new_pages(self._rows.page_tables, layout)
+        tokens = [Tokens(batch.rows, batch.positions, table) for table in self._rows.page_tables.unbind(1)]
+        step = self._step(tokens, batch.work, always_padded)
+        if calibrating:
+            step = step._replace(kernels=step.kernels._replace(rope=measuring(self._model, step.kernels.rope)))
         hidden = self._model.forward(step, self._incoming[:count])
         if self._shard.last:
             count = min(count, plan.rows)
@@ -175,9 +181,7 @@ class Runner:
                 parts = upload(list(plan.logprobs), np.int64, self._device).split(SCORED_AT_ONCE)
                 top = max(plan.logprobs.values())
                 result.logprobs = [PendingScores.of(logits[part], self._drawn[part], top) for part in parts]
-        if self._device.type == "cuda":
-            result.done = torch.cuda.Event()
-            result.done.record()
+        result.mark(self._device)
         return result
 
     def _logits(self, hidden: Tensor) -> Tensor:

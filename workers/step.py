@@ -27,17 +27,22 @@ def _unplanned(*_: object) -> NoReturn:
 
 
 class Kernels(NamedTuple):
-    embed: Callable[..., Tensor]
-    norm: Callable[..., Tensor]
     dense: Callable[..., Tensor]
-    head: Callable[..., Tensor]
-    sample: Callable[..., None]
+    embed: Callable[..., Tensor] = _unplanned
+    norm: Callable[..., Tensor] = _unplanned
+    head: Callable[..., Tensor] = _unplanned
+    sample: Callable[..., None] = _unplanned
     rope: Callable[..., Tensor] = _unplanned
     prefill_attention: Callable[..., None] = _unplanned
     decode_attention: Callable[..., None] = _unplanned
     latent_attention: Callable[..., Tensor] = _unplanned
     delta_net: Callable[..., Tensor] = _unplanned
     sigmoid_gate: Callable[..., Tensor] = _unplanned
+    layer_norm: Callable[..., Tensor] = _unplanned
+    activated_linear: Callable[..., Tensor] = _unplanned
+    packed_attention: Callable[..., Tensor] = _unplanned
+    span_attention: Callable[..., Tensor] = _unplanned
+    store: Callable[..., None] = _unplanned
     experts: Callable[..., Tensor] | None = None
     all_reduce: Callable[..., Finish] | None = None
     dispatch: Callable[..., Shipment] | None = None
@@ -87,6 +92,7 @@ def halves_for(plan: Plan, tokens: int) -> tuple[slice, ...]:
 
 class Step(NamedTuple):
     ids: Tensor  # [rows, positions]
+    encoded: Tensor  # [rows]: how many of those an encoder has read
     tokens: Tokens
     work: AttentionWork
     caches: list[tuple[Cache | State, Tokens]]  # for each layer, with its own page table

@@ -20,6 +20,12 @@ from hocket.workers.formats.table import CACHE_SCALES
 from hocket.workers.staging import Conveyor
 
 Held = TypeVar("Held", bound=Weight)
+# Copies of tied tensors, heads for training, and constants.
+_SPARE_STARTS = "lm_head.", "encoder.embed_tokens.", "decoder.embed_tokens.", "cls.", "pooler."
+_SPARE_ENDS = (
+    *("inv_freq", "position_ids", "token_type_ids", "EncDecAttention.relative_attention_bias.weight"),
+    *(f"attn.{name}" for name in CACHE_SCALES),
+)
 
 
 class Part(NamedTuple):
@@ -88,8 +94,7 @@ class SafetensorsSource:
 
     def check_all_used(self) -> None:
         """Leftovers mean that config.json describes another model: fewer layers, say, or no biases."""
-        spare = ("inv_freq", *(f"attn.{name}" for name in CACHE_SCALES))
-        if unread := sorted(name for name in self._unread if not (name.endswith(spare) or name.startswith("lm_head."))):
+        if unread := sorted(n for n in self._unread if not (n.startswith(_SPARE_STARTS) or n.endswith(_SPARE_ENDS))):
             raise ConfigError(f"The checkpoint holds {unread[0]}, for which its config.json has no place.")
 
 

@@ -8,17 +8,23 @@ from typing import Any
 
 import torch
 
+from hocket.kernels.precompile import warm_up
 from hocket.runtime.engine.worker_messages import Allocated, AskLoad, ExpertLoad, Loaded, Ping, Pong, StepMasks
 from hocket.runtime.errors import ConfigError, EngineError
 from hocket.runtime.model.checkpoint import fetch_weights
 from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.planning.memory import GRAPH_BYTES_A_LAYER
 from hocket.runtime.planning.planner import Plan, check_weights_fit
 from hocket.workers.device import free_bytes, used_bytes
+from hocket.workers.encoding_runner import EncodingRunner
 from hocket.workers.host_cache import check_host_cache_fits
 from hocket.workers.member import Member
 from hocket.workers.models.decoder import Decoder
+from hocket.workers.models.encoder import Encoder
+from hocket.workers.models.encoder_decoder import EncoderDecoder
+from hocket.workers.pooling_runner import PoolingRunner
 from hocket.workers.results import PendingResult
 from hocket.workers.runner import Runner
 from hocket.workers.weights import RandomSource, SafetensorsSource, Weights
@@ -36,7 +42,8 @@ def work(member: Member) -> None:
             early.append(message)
         return message.masks
 
-    runner.await_masks = await_masks
+    if isinstance(runner, Runner):
+        runner.await_masks = await_masks
     with ThreadPoolExecutor(1, "hocket-results") as results:  # One thread sends.
         while True:
             match message := early.popleft() if early else member.channel.receive():
@@ -68,7 +75,7 @@ def _check_peers(member: Member) -> None:
         raise EngineError(f"Rank {member.rank} waited over {box.patience / 1000:g} s for another: a rank is stuck.")
 
 
-def _start(member: Member) -> tuple[Decoder, Runner]:
+def _start(member: Member) -> tuple[Decoder | Encoder, Runner | PoolingRunner]:
     options, device, hardware = member.deployment.options, member.device, member.hardware
     plan: Plan = member.channel.receive().plan
     memory = plan.memory[member.rank]
@@ -77,9 +84,9 @@ def _start(member: Member) -> tuple[Decoder, Runner]:
     check_host_cache_fits(plan.host_tokens * memory.token, nodes.count(nodes[member.rank]))
     try:
         model, weight_bytes = _load_model(member, plan)
-        runner = Runner(model, plan, options, member.links)
+        runner: Runner | PoolingRunner = classes_for(model.shape)[1](model, plan, options, member.links)
         if device.type == "cuda":
-            runner.warm_up(functools.partial(member.progress, "Compiling kernels"), member.barrier)
+            warm_up(runner.rehearse, device, functools.partial(member.progress, "Compiling kernels"), member.barrier)
             torch.cuda.empty_cache()
         member.barrier()  # Ranks that share memory measure it together.
         spare = free_bytes(device, hardware) // member.join.sharers - memory.activations - memory.graphs - MARGIN_BYTES
@@ -87,10 +94,12 @@ def _start(member: Member) -> tuple[Decoder, Runner]:
             spare -= GRAPH_BYTES_A_LAYER * len(model.shard.layers)
         member.channel.send(Loaded(spare // memory.token, weight_bytes))
 
-        runner.allocate_cache(member.channel.receive().pages)
-        if plan.cache.rotated:
-            member.barrier()
-            runner.calibrate()
+        pages = member.channel.receive().pages
+        if isinstance(runner, Runner):
+            runner.allocate_cache(pages)
+            if plan.cache.rotated:
+                member.barrier()
+                runner.calibrate()
         progress = functools.partial(member.progress, "Capturing graphs")
         graphs = runner.capture_graphs(progress) if plan.graph_tokens else 0
     except torch.OutOfMemoryError:
@@ -102,17 +111,25 @@ def _start(member: Member) -> tuple[Decoder, Runner]:
     return model, runner
 
 
-def _load_model(member: Member, plan: Plan) -> tuple[Decoder, int]:
+def classes_for(shape: ModelShape) -> tuple[type[Decoder | Encoder], Any]:
+    """The model's, and its runner's."""
+    if shape.pooler:
+        return Encoder, PoolingRunner
+    return (EncoderDecoder, EncodingRunner) if shape.encoder else (Decoder, Runner)
+
+
+def _load_model(member: Member, plan: Plan) -> tuple[Decoder | Encoder, int]:
     options, shape, dtype = member.deployment.options, member.deployment.shape, getattr(torch, plan.dtype)
     source: RandomSource | SafetensorsSource = RandomSource()
+    model_class = classes_for(shape)[0]
     if options.load_format != "dummy":
         source = SafetensorsSource(fetch_weights(options.model, Path(member.deployment.folder)), shape)
         # A dry run checks every name and shape before any time goes into reading.
-        Decoder(Weights(source, torch.device("meta"), dtype), shape, shard_model(shape, Grid())[0], 0)
+        model_class(Weights(source, torch.device("meta"), dtype), shape, shard_model(shape, Grid())[0], 0)
         source.check_all_used()
     total = plan.memory[member.rank].weights
     weights = Weights(
         source, member.device, dtype, lambda n: member.progress("Loading weights", min(n, total), total), plan.eight_bit
     )
-    model = Decoder(weights, shape, shard_model(shape, options.grid)[member.rank], plan.max_model_len)
+    model = model_class(weights, shape, shard_model(shape, options.grid)[member.rank], plan.max_model_len)
     return model, weights.bytes

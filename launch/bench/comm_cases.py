@@ -14,6 +14,7 @@ from hocket.comm.links import Links
 from hocket.comm.peers import map_peers
 from hocket.comm.reductions import all_reduce, one_shot_all_reduce, two_shot_all_reduce
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
+from hocket.kernels.precompile import warm_up
 from hocket.runtime.engine.worker_messages import Measured, NewRow, Sampling, StepPlan, Timing
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.sharding import shard_model
@@ -133,7 +134,7 @@ class Cases:
             )  # fmt: skip
             runner = Runner(model, make_plan(shape, [member.hardware] * grid.ranks, options), options, links)
             if self._device.type == "cuda":
-                runner.warm_up(lambda done, total: None, self._line_up)
+                warm_up(runner.rehearse, model.device, lambda done, total: None, self._line_up)
             runner.allocate_cache(len(pages))
             if self._device.type == "cuda":
                 runner.capture_graphs(lambda done, total: None)

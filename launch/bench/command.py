@@ -8,7 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 import hocket
-from hocket.launch.bench import comm, frontend, offline, prefixes, serve
+from hocket.launch.bench import comm, embed, frontend, offline, prefixes, serve
 from hocket.launch.bench.report import Figure, add_output_flag, output_name, publish, read_report, show
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.planning.hardware import Hardware, detect, detect_gpu
@@ -75,6 +75,7 @@ def _add_show_flags(parser: argparse.ArgumentParser) -> None:
 _BENCHMARKS = {
     "offline": (offline.add_flags, offline.run, "time a whole engine on five workloads"),
     "serve": (serve.add_flags, serve.run, "load a running server, over gRPC or OpenAI's HTTP"),
+    "embed": (embed.add_flags, embed.run, "time embeddings of mixed texts, beside transformers"),
     "kernels": (add_output_flag, _kernels, "time attention, experts and GEMVs alone"),
     "formats": (add_output_flag, _formats, "time an MLP in each quantized format"),
     "cache": (add_output_flag, _cache, "time attention in each format of the cache, and the copy kernels"),

@@ -16,7 +16,7 @@ from hocket.launch.child import Child
 from hocket.launch.local import LOOPBACK
 from hocket.runtime.engine.network import listen
 from hocket.runtime.errors import EngineError
-from hocket.runtime.model.checkpoint import open_checkpoint
+from hocket.runtime.model.checkpoint import open_decoder
 from hocket.runtime.options import ServerOptions, parse_options
 from hocket.runtime.planning.hardware import detect_cpu
 
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     output, most, length = output_name(arguments), max(arguments.streams), arguments.max_tokens + _PROMPT_ROOM
     sizes = dict(max_num_seqs=most, max_model_len=length, kv_cache_tokens=most * (length + _PROMPT_ROOM))
     options = parse_options(arguments.model, device="cpu", load_format="dummy", recovery_timeout=0, **sizes)
-    open_checkpoint(options)  # Its mistakes are this process's to report.
+    open_decoder(options, "bench frontend")  # Its mistakes are this process's to report.
     with listen(LOOPBACK) as http, listen(LOOPBACK) as rpc:
         ports = ServerOptions(port=http.getsockname()[1], grpc_port=rpc.getsockname()[1])
     core, *others = sorted(os.sched_getaffinity(0))

@@ -21,7 +21,7 @@ class GrpcSender(AsyncClient):
 
     async def identify(self) -> tuple[str, str]:
         with _named():
-            model = await self._get(pb.Model, None)
+            model = await self._call(pb.Model, None)
         if self._target.model not in (None, model.name):
             raise Failed("NOT_FOUND", f"This server's only model is {model.name}.")
         return "hocket over gRPC", model.name

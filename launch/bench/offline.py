@@ -15,7 +15,7 @@ from hocket.launch.bench.report import Figure, add_output_flag, output_name, pub
 from hocket.launch.flags import add_engine_flags, engine_options
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.cache_layout import cache_layout, context_length
-from hocket.runtime.model.checkpoint import open_checkpoint
+from hocket.runtime.model.checkpoint import open_decoder
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import detect
 from hocket.runtime.planning.limits import Limits
@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
     sampling = sampling_of(arguments)
     if arguments.runs < 1:
         raise ConfigError("--runs must be at least 1.")
-    output, shape = output_name(arguments), open_checkpoint(options).shape
+    output, shape = output_name(arguments), open_decoder(options, "bench offline").shape
     workloads = _chosen(arguments.only, context_length(shape, options))
 
     started, rng = time.perf_counter(), random.Random(0)

@@ -12,7 +12,7 @@ from hocket.launch.bench.offline import given_options
 from hocket.launch.bench.report import Figure, add_output_flag, output_name, publish
 from hocket.launch.flags import add_engine_flags, engine_options, flag_of
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.checkpoint import open_checkpoint
+from hocket.runtime.model.checkpoint import open_decoder
 from hocket.runtime.planning.hardware import detect
 
 REQUESTS, OWN_TOKENS, ANSWER = 64, 16, 128
@@ -67,7 +67,11 @@ def run(arguments: argparse.Namespace) -> None:
     own = -(-(OWN_TOKENS + ANSWER + 1) // size) * size
     tokens, longest = max(shared + REQUESTS * own, evicted + size), max(shared + own, evicted + size)
     options = dataclasses.replace(options, skip_tokenizer_init=True, kv_cache_tokens=tokens, max_model_len=longest)
-    vocabulary, subject, figures = open_checkpoint(options).shape.vocabulary, Path(options.model).resolve().name, []
+    vocabulary, subject, figures = (
+        open_decoder(options, "bench prefixes").shape.vocabulary,
+        Path(options.model).resolve().name,
+        [],
+    )
     for sharing in True, False:
         changes = {} if sharing else dict(enable_shared_attention=False, host_cache_gib=0)
         with hocket.LLM(options.model, **given_options(options) | changes) as llm:

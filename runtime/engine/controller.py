@@ -7,6 +7,7 @@ import msgspec
 from hocket.runtime.engine.crew import FRONTEND, Crew
 from hocket.runtime.engine.frontend_messages import Cancel, Masks, Outputs, Ready, Submit, WorkerInfo
 from hocket.runtime.engine.lanes import Lanes
+from hocket.runtime.engine.packer import Packer
 from hocket.runtime.engine.pulse import Pulse
 from hocket.runtime.engine.scheduler import Scheduler
 from hocket.runtime.engine.worker_messages import Allocate, Allocated, AskLoad, ExpertLoad, Load, Loaded, StepResult
@@ -70,12 +71,14 @@ def _start(crew: Crew) -> Lanes:
     ]  # fmt: skip
     crew.send(FRONTEND, Ready(plan, workers, options.grid, unmapped, os.getpid()))
     schedulers = [
-        Scheduler(
+        Packer(plan.rows, plan.step_tokens)
+        if shape.pooler
+        else Scheduler(
             plan.pages,
             options.page_size,
             plan.rows,
             plan.step_tokens,
-            options.enable_prefix_caching,
+            plan.prefix_caching,
             plan.cache.windows,
             plan.host_pages,
             plan.snapshots,

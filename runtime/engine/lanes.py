@@ -6,14 +6,16 @@ a step goes to those that are ripe, having last drawn at least as many steps ago
 
 import itertools
 from collections import deque
+from collections.abc import Sequence
 
 from hocket.runtime.engine.frontend_messages import NewRequest, Outputs, Stats
+from hocket.runtime.engine.packer import Packer
 from hocket.runtime.engine.scheduler import Request, Scheduler, Turn
 from hocket.runtime.engine.worker_messages import StepMasks, StepPlan, StepResult
 
 
 class Lanes:
-    def __init__(self, schedulers: list[Scheduler], stages: int, most_in_flight: int) -> None:
+    def __init__(self, schedulers: Sequence[Scheduler | Packer], stages: int, most_in_flight: int) -> None:
         self._schedulers, self._stages, self._most_in_flight = schedulers, stages, most_in_flight
         self._scheduled, self._retired = 0, [0] * len(schedulers)
         self._unmasked: deque[list[list[Request]]] = deque()  # for steps that await masks: whose, in each lane

@@ -229,12 +229,15 @@ class Scheduler:
         request = next(iter(self._waiting.values()))
         if request.length > len(request.token_ids):  # preempted, with its last token still in flight
             return None
+        encoded = request.sampling.encoded  # The encoder has a step's budget of its own.
+        if encoded and encoded + sum(new.sampling.encoded for new in plan.new_rows) > self._step_tokens:
+            return None
         pages, found = request.pages, self.cached_pages(request)
         self._out_of_pages = not self._tables.fits(pages, found, request.length)
         if self._out_of_pages or (plan.rows and self._tables.bring_back(pages, found)):
             return None
         self._tables.open(pages, found, request.length)
-        request.row, request.uncomputed = self._free_rows.pop(), request.length - found * self._page_size
+        request.row, request.uncomputed = self._free_rows.pop(), request.length - found * self._page_size - encoded
         self._tables.restore_state(pages, found, request.row, plan)
         if request.length == request.prompt_length:
             request.cached_tokens = found * self._page_size

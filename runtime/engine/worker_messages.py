@@ -106,6 +106,8 @@ class Sampling(Struct, array_like=True, gc=False):
     prompt_logprobs: int | None = None
     constrained: bool = False  # each token is drawn under a mask
     prompt_states: bool = False  # in place of prompt logprobs: what the head would get, at each prompt position
+    encoded: int = 0  # the first tokens, which an encoder reads all at once
+    texts: list[tuple[int, int]] = []  # in a bundle to pool: each one's tokens, and how many are of the first type
 
 
 class NewRow(Struct, array_like=True, gc=False):
@@ -173,7 +175,7 @@ class StepResult(Message):
     token_ids: list[int]  # one for each of the plan's samples
     logprobs: dict[int, Scores] = {}
     prompt_logprobs: list[list[Scores]] = []  # one list for each of the plan's spans
-    prompt_states: dict[int, bytes] = {}  # by span: [positions, hidden] in the model's dtype
+    prompt_states: dict[int, bytes] = {}  # by span: [positions, hidden] in the model's dtype; by bundle: float32
 
 
 class Ping(Message):

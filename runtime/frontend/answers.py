@@ -110,6 +110,13 @@ class Answers:
             joined[prompt, news.index] = _extended(earlier, news) if earlier else news
         return [(prompt, delta) for (prompt, _), delta in joined.items()]
 
+    async def finished(self) -> list[Stream]:
+        """Runs requests that have nothing to say before their ends."""
+        with self:
+            async for _ in self:
+                pass
+            return self._streams
+
     def wake(self) -> None:
         self._woken = True
         if self._waiter and not self._waiter.done():
@@ -124,7 +131,7 @@ class Answers:
             self._latest[choice] = now
             if not latest:
                 self._metrics.first.observe(now - self._arrival)
-            if gaps := len(news.token_ids) - (not latest):
+            if (gaps := len(news.token_ids) - (not latest)) > 0:
                 self._metrics.gap.observe(now - (latest or now), gaps)
         self._inbox.append((prompt, news))
         self._bell.ring(self)

@@ -48,7 +48,8 @@ class Choice:
         self._stops = StopStrings(params.stop) if params.stop else None
         self._detokenizer = None
         if self._text:
-            self._detokenizer = Detokenizer(self._text.backend, stream.request.token_ids, params.skip_special_tokens)
+            before = [] if stream.request.opening else stream.request.token_ids
+            self._detokenizer = Detokenizer(self._text.backend, before, params.skip_special_tokens)
 
     def restart(self, request_id: int) -> NewRequest:
         """From its last token on. Under a new id, so that whatever an earlier run still sends is dropped."""
@@ -56,7 +57,10 @@ class Choice:
         self.id, self.prompt_scores = request_id, []
         if self.index == 0 and not answered:
             self.stream.prompt_states.clear()
-        token_ids, mask = request.token_ids + self.answer, self.grammar.mask if self.grammar else None
+        token_ids, mask = (
+            [*request.token_ids, *request.opening, *self.answer],
+            self.grammar.mask if self.grammar else None,
+        )
         return NewRequest(
             self.id, token_ids, request.max_tokens - answered, request.choices[self.index], answered, mask
         )
@@ -65,7 +69,7 @@ class Choice:
         """`reason` is why the controller ended it after these tokens, if it did."""
         stream, params, answer = self.stream, self._params, self.answer
         delta = Delta(self.index, "", tokens, None, reason)
-        if reason == "stop" and tokens[-1] in (params.stop_token_ids or ()):
+        if reason == "stop" and params.stop_token_ids and tokens[-1] in params.stop_token_ids:
             delta.stop_reason = tokens[-1]
         if self._detokenizer:
             self._write(delta, self._detokenizer)

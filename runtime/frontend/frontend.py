@@ -16,6 +16,7 @@ from hocket.runtime.engine.channel import Channel
 from hocket.runtime.engine.frontend_messages import Beat, Cancel, Masks, NewRequest, Outputs, Ready, Stats, Submit
 from hocket.runtime.engine.worker_messages import AskLoad, ExpertLoad, Failure
 from hocket.runtime.errors import EngineError, HocketError, RequestError
+from hocket.runtime.frontend.bundles import Bundler
 from hocket.runtime.frontend.choice import Choice, Stream
 from hocket.runtime.frontend.grammar import advance_grammars
 from hocket.runtime.frontend.intake import Intake
@@ -35,7 +36,8 @@ class Frontend:
     ) -> None:
         self.options, self.checkpoint, self.text, self.ready = options, checkpoint, text, readies[0]
         self.max_model_len = min(ready.plan.max_model_len for ready in readies)
-        self.accept = Intake(checkpoint, text, self.max_model_len).accept
+        self.accept = Intake(checkpoint, text, self.max_model_len, self.ready.plan.step_tokens).accept
+        self.bundles = Bundler(checkpoint.shape, text, self.ready.plan).bundles
         self.replicas = [Replica(index, ready) for index, ready in enumerate(readies)]
         self.failure: str | None = None  # why it has ended for good
         self.load = 0  # choices that are unfinished and not paused
@@ -155,7 +157,7 @@ class Frontend:
             replica.restarts += bool(replica.last_failure)
             if self._router:
                 on_hosts = ready.plan.host_tokens // self.options.page_size * ready.grid.lanes
-                self._router.reset(replica.index, (replica.pages + on_hosts) * self.options.enable_prefix_caching)
+                self._router.reset(replica.index, (replica.pages + on_hosts) * ready.plan.prefix_caching)
             self._place(list(self._held))
             self._changed()
 

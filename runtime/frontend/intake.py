@@ -32,6 +32,7 @@ class Accepted:
     choices: list[Sampling]
     grammar: Grammar | None
     copied_ids: int
+    opening: tuple[int, ...] = ()  # what a decoder starts from, after its encoder has read the prompt
 
 
 def prompt_form(prompt: Any) -> tuple[str, Any]:
@@ -44,8 +45,21 @@ def prompt_form(prompt: Any) -> tuple[str, Any]:
     return forms[0], prompt[forms[0]]
 
 
+def checked_ids(name: str, values: Iterable[int], vocabulary: int) -> list[int]:
+    try:
+        token_ids = list(map(operator.index, values))
+    except TypeError:
+        raise RequestError(f"{name} must be a list of integers.") from None
+    for token in (min(token_ids), max(token_ids)) if token_ids else ():
+        if not 0 <= token < vocabulary:
+            raise RequestError(f"{name} holds token id {token}, outside the vocabulary (0 to {vocabulary - 1}).")
+    return token_ids
+
+
 class Intake:
-    def __init__(self, checkpoint: Checkpoint, text: Text | None, max_model_len: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, text: Text | None, max_model_len: int, step_tokens: int) -> None:
+        self._task, self._step_tokens = checkpoint.shape.task, step_tokens
+        self._opening = (encoder.start_token,) if (encoder := checkpoint.shape.encoder) else ()
         self._text, self._max_model_len, self._vocabulary = text, max_model_len, checkpoint.shape.vocabulary
         eos = checkpoint.eos_token_ids | {text.tokenizer.eos_token_id if text else None}
         self._eos = frozenset(token for token in eos if token is not None and 0 <= token < self._vocabulary)
@@ -55,6 +69,8 @@ class Intake:
         self, prompt: Prompt, params: SamplingParams, prompt_states: bool = False, grammar: Grammar | None = None
     ) -> Accepted:
         """`prompt_states` is for a request without prompt logprobs. `grammar` is that of `params`, if it is known."""
+        if self._task != "generate":
+            raise RequestError(f"This model cannot generate. It can only {self._task}.")
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}.")
         if self._text and self._text.harmony and prompt_form(prompt)[0] == "messages":
@@ -63,6 +79,13 @@ class Intake:
         if not token_ids:
             raise RequestError("The prompt is empty.")
         room = self._room(len(token_ids), params.min_tokens)
+        if self._opening and params.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs is not known, since an encoder reads this model's prompt.")
+        if self._opening and len(token_ids) > self._step_tokens:
+            raise RequestError(
+                f"The prompt has {len(token_ids)} tokens, and the encoder reads at most {self._step_tokens} "
+                "(--max-num-batched-tokens)."
+            )
         copied = params.n * (len(token_ids) + len(params.logit_bias or ()) + len(params.stop_token_ids or ()))
         if copied > MAX_COPIED_IDS:
             raise RequestError(
@@ -72,8 +95,8 @@ class Intake:
             raise RequestError(f"prompt_logprobs times the prompt's tokens may be at most {MAX_PROMPT_LOGPROBS}.")
         if params.stop and not self._text:
             raise RequestError("stop needs the tokenizer, which was skipped. Use stop_token_ids.")
-        self._checked_ids("logit_bias", params.logit_bias or ())
-        stop_ids = frozenset(self._checked_ids("stop_token_ids", params.stop_token_ids or ()))
+        checked_ids("logit_bias", params.logit_bias or (), self._vocabulary)
+        stop_ids = frozenset(checked_ids("stop_token_ids", params.stop_token_ids or (), self._vocabulary))
         stop_ids, bias = stop_ids if params.ignore_eos else stop_ids | self._eos, dict(params.logit_bias or {})
         if params.structured_outputs and not grammar:
             grammar = self._grammars.compile(params.structured_outputs)
@@ -95,13 +118,15 @@ class Intake:
                 prompt_logprobs=None if choice else params.prompt_logprobs,
                 constrained=grammar is not None,
                 prompt_states=prompt_states and not choice,
+                encoded=len(token_ids) if self._opening else 0,
             )
             for choice in range(params.n)
         ]
-        return Accepted(text, token_ids, params, min(params.max_tokens or room, room), choices, grammar, copied)
+        max_tokens = min(params.max_tokens or room, room)
+        return Accepted(text, token_ids, params, max_tokens, choices, grammar, copied, self._opening)
 
     def _room(self, prompt_tokens: int, min_tokens: int = 0) -> int:
-        if (room := self._max_model_len - prompt_tokens) < max(1, min_tokens):
+        if (room := self._max_model_len - prompt_tokens - len(self._opening)) < max(1, min_tokens):
             raise RequestError(
                 f"The prompt has {prompt_tokens} tokens, and max_model_len is {self._max_model_len}: "
                 f"that leaves no room for {'min_tokens' if room > 0 else 'an answer'}."
@@ -112,7 +137,7 @@ class Intake:
         form, content = prompt_form(prompt)
         if form == "prompt_token_ids":
             self._room(operator.length_hint(content))  # before time goes into the ids
-            return None, self._checked_ids(form, content)
+            return None, checked_ids(form, content, self._vocabulary)
         if not self._text:
             raise RequestError(f"{form} needs the tokenizer, which was skipped. Send prompt_token_ids.")
         if form == "messages" and not isinstance(prompt, str):
@@ -120,16 +145,4 @@ class Intake:
         if not isinstance(content, str):
             raise RequestError(f"prompt must be a string, not {type(content).__name__}.")
         token_ids = self._text.encode(content, self._max_model_len, form == "prompt") if content else []
-        return content, self._checked_ids("The tokenized prompt", token_ids)
-
-    def _checked_ids(self, name: str, values: Iterable[int]) -> list[int]:
-        try:
-            token_ids = list(map(operator.index, values))
-        except TypeError:
-            raise RequestError(f"{name} must be a list of integers.") from None
-        for token in (min(token_ids), max(token_ids)) if token_ids else ():
-            if not 0 <= token < self._vocabulary:
-                raise RequestError(
-                    f"{name} holds token id {token}, outside the vocabulary (0 to {self._vocabulary - 1})."
-                )
-        return token_ids
+        return content, checked_ids("The tokenized prompt", token_ids, self._vocabulary)

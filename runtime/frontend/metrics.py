@@ -80,7 +80,10 @@ class Metrics:
         """They read one series a server, under vLLM's names."""
         frontend, stats = self._frontend, self._frontend.stats
         pages = sum(replica.pages for replica in frontend.serving)
-        usage, cache = stats.used_pages / pages if pages else 1.0, "Share of the pages that requests hold"
+        usage, cache = (
+            stats.used_pages / pages if pages else float(not frontend.healthy),
+            "Share of the pages that requests hold",
+        )
         sizes = {"block_size": str(frontend.options.page_size), "num_gpu_blocks": str(pages)}
         for name, meaning, value, labels in (
             ("num_requests_running", "Requests that have a row", stats.running, {}),

@@ -76,6 +76,8 @@ class Replica:
             finished |= outputs.finished
             for request_id, token in zip(outputs.ids, outputs.token_ids, strict=True):
                 gained[request_id].append(token)
+            for request_id in outputs.finished:  # A bundle ends without a token.
+                gained.setdefault(request_id, [])
             for request_id, cached in outputs.cached_tokens.items():
                 if (choice := self.choices.get(request_id)) and choice.index == 0:
                     choice.stream.cached_tokens = cached

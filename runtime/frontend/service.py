@@ -11,12 +11,15 @@ from prometheus_client import generate_latest
 
 from hocket.runtime.errors import EngineError, OverloadedError, RequestError
 from hocket.runtime.frontend.answers import Answers, Bell
+from hocket.runtime.frontend.bundles import Task
+from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.intake import MAX_COPIED_IDS, Accepted, Prompt
 from hocket.runtime.frontend.metrics import Metrics
 from hocket.runtime.options import ServerOptions
 
 MAX_REQUEST_BYTES, SMALL_REQUEST_BYTES = 32 * 2**20, 2**14
+MAX_TEXTS = 8192  # to embed or to rerank, in one call
 S = TypeVar("S", bound=Sized)
 T = TypeVar("T")
 
@@ -72,15 +75,28 @@ class Service:
 
     async def accept(self, prompts: Sequence[Prompt], given: Mapping[str, Any]) -> Answers:
         """`given` has arguments of SamplingParams. Enter the result before the next `await`."""
+        return await self._admit(len(prompts), lambda: self._check(prompts, given))
+
+    async def embed(self, prompts: Sequence[Prompt], truncate: int | None) -> list[Stream]:
+        """The finished bundles."""
+        return await (await self._admit(1, lambda: self._bundle("embed", prompts, truncate))).finished()
+
+    async def score(self, query: str, documents: Sequence[str], truncate: int | None) -> list[Stream]:
+        if len(query) * len(documents) > MAX_REQUEST_BYTES:
+            raise RequestError(f"The characters of query times the documents may be at most {MAX_REQUEST_BYTES}.")
+        pairs = [(query, document) for document in documents[: MAX_TEXTS + 1]]
+        return await (await self._admit(1, lambda: self._bundle("rerank", pairs, truncate))).finished()
+
+    async def _admit(self, count: int, check: Callable[[], list[Accepted]]) -> Answers:
         if self._draining:
             raise EngineError("The server is shutting down.")
         arrival = time.monotonic()
-        self._need_room(len(prompts), self._arriving)
-        self._arriving += len(prompts)
+        self._need_room(count, self._arriving)
+        self._arriving += count
         try:
-            requests = await asyncio.to_thread(self._check, prompts, given)  # A long prompt holds up no other stream.
+            requests = await asyncio.to_thread(check)  # A long prompt holds up no other stream.
         finally:
-            self._arriving -= len(prompts)
+            self._arriving -= count
         self._need_room(sum(request.params.n for request in requests))
         return Answers(self.frontend, requests, self._bell, self._metrics, arrival)
 
@@ -99,6 +115,11 @@ class Service:
             if (copied := copied + requests[-1].copied_ids) > MAX_COPIED_IDS:
                 raise RequestError(f"n times the ids in all the prompts may be at most {MAX_COPIED_IDS}. Send fewer.")
         return requests
+
+    def _bundle(self, task: Task, inputs: Sequence[Any], truncate: int | None) -> list[Accepted]:
+        if not 0 < len(inputs) <= MAX_TEXTS:
+            raise RequestError(f"Send from 1 to {MAX_TEXTS} {'documents' if task == 'rerank' else 'texts as input'}.")
+        return list(self.frontend.bundles(task, inputs, truncate))
 
     def _need_room(self, choices: int, arriving: int = 0) -> None:
         if choices > self._most:

@@ -53,10 +53,7 @@ class Text:
             raise RequestError(
                 f"The prompt has {len(text)} characters, too many for {most_tokens} tokens (max_model_len)."
             )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"The prompt is not valid Unicode, at character {error.start}.") from None
+        check_unicode("The prompt", text)
         # The batch call lets other threads run meanwhile.
         return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
@@ -97,6 +94,13 @@ class Text:
             raise RequestError(f"The chat template refused the messages: {' '.join(str(error).split())}") from None
         opens = self.harmony and prompt.endswith(ASSISTANT)
         return prompt + harmony_opening(settings, constrained) if opens else prompt
+
+
+def check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"{name} is not valid Unicode, at character {error.start}.") from None
 
 
 def plain_messages(messages: Any) -> list[dict[str, Any]]:

@@ -157,7 +157,27 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[Annotated[int, Meta(ge=0)]]
 
 
-FIELDS = {name for body in (CompletionBody, ChatBody) for name in body.__struct_fields__}.union(_UNSUPPORTED)
+class EmbeddingBody(Body, kw_only=True):
+    input: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate_prompt_tokens: int | None = None
+
+
+class Document(Struct):
+    text: str
+
+
+class RerankBody(Body, kw_only=True):
+    query: str
+    documents: list[str | Document]
+    top_n: Annotated[int, Meta(ge=0)] = 0
+    return_documents: bool = True
+    truncate_prompt_tokens: int | None = None
+
+
+_ROUTED = CompletionBody, ChatBody, EmbeddingBody, RerankBody
+FIELDS = {name for body in _ROUTED for name in body.__struct_fields__}.union(_UNSUPPORTED)
 T = TypeVar("T")
 
 
@@ -173,7 +193,7 @@ def decode(data: bytes | bytearray, kind: type[T]) -> T:
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"The body is not a JSON object of valid Unicode and finite numbers: {error}.") from None
     for name in _UNSUPPORTED:
-        if fields.get(name):
+        if fields.get(name) and name not in getattr(kind, "__struct_fields__", ()):
             raise RequestError(f"{name} is not supported. Leave it out.")
     # A null max_tokens lifts the default limit.
     return typed({name: value for name, value in fields.items() if value is not None or name == "max_tokens"}, kind)

@@ -7,13 +7,13 @@ from hocket.runtime.frontend.intake import MAX_PROMPT_LOGPROBS, Prompt
 from hocket.runtime.frontend.service import Service
 from hocket.runtime.http.bodies import CompletionBody
 from hocket.runtime.http.logprobs import LogprobWriter
-from hocket.runtime.http.reply import News, Part, Reply
+from hocket.runtime.http.reply import News, Part, Reply, listed_prompts
 from hocket.runtime.outputs import Delta
 from hocket.runtime.sampling_params import MAX_CHOICES
 
 
 def complete(service: Service, body: CompletionBody) -> Reply:
-    batch: list[Any] = [body.prompt] if isinstance(body.prompt, str) or type(body.prompt[0]) is int else body.prompt
+    batch = listed_prompts(body.prompt)
     if len(batch) > 1 and len(batch) * max(body.n, 1) > MAX_CHOICES:
         raise RequestError(f"The entries of prompt times n may be at most {MAX_CHOICES}. Send several requests.")
     if not body.add_special_tokens and (text := service.frontend.text):

@@ -32,7 +32,30 @@ def json_response(value: Any) -> Response:
     return Response(encode(value), media_type="application/json")
 
 
-class Reply(Response, abc.ABC):
+def listed_prompts(given: str | list[Any]) -> list[Any]:
+    """OpenAI takes a text or a list of ids, or a list of either."""
+    return [given] if isinstance(given, str) or type(given[0]) is int else given
+
+
+class Attended(Response, abc.ABC):
+    """Its work stops when its client leaves."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # The body has been read, so all that is left to receive is the disconnect.
+        work, gone = asyncio.ensure_future(self._run(scope, receive, send)), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait((work, gone), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            gone.cancel()
+            work.cancel()
+        if work.done():
+            work.result()
+
+    @abc.abstractmethod
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+
+
+class Reply(Attended):
     """A subclass gives a route's shapes."""
 
     ID_PREFIX: ClassVar[str]
@@ -78,17 +101,6 @@ class Reply(Response, abc.ABC):
         if self._with_ids:
             choice["token_ids"] = part.token_ids
         return choice
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so all that is left to receive is the disconnect.
-        work, gone = asyncio.ensure_future(self._run(scope, receive, send)), asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait((work, gone), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            gone.cancel()
-            work.cancel()
-        if work.done():
-            work.result()
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
         answers = await self._service.accept(self._prompts, self._given)

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hocket.runtime.errors import EngineError, HocketError
 from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, Service, decoded
-from hocket.runtime.http import bodies, tokens
+from hocket.runtime.http import bodies, pooling, tokens
 from hocket.runtime.http.chat import Chat
 from hocket.runtime.http.completions import complete
 from hocket.runtime.http.failures import UnknownModel, failure
@@ -46,6 +46,8 @@ def application(service: Service, dialect: Markup) -> ASGIApp:
 
     post("/v1/chat/completions", bodies.ChatBody, functools.partial(Chat, dialect=dialect))
     post("/v1/completions", bodies.CompletionBody, complete)
+    post("/v1/embeddings", bodies.EmbeddingBody, pooling.embed)
+    post("/v1/rerank", bodies.RerankBody, pooling.rerank)
     post("/tokenize", bodies.TokenizeBody, tokens.tokenize)
     post("/detokenize", bodies.DetokenizeBody, tokens.detokenize)
 

@@ -86,6 +86,8 @@ def window_pages(window: int | None, step_tokens: int, page_size: int) -> int | 
 
 
 def cache_layout(shape: ModelShape, options: EngineOptions) -> CacheLayout:
+    if shape.pooler:
+        return CacheLayout({}, {}, (), options.page_size, options.max_num_batched_tokens)
     paged, formats = [i for i in range(shape.layers) if i not in shape.recurrent_layers], _formats(shape, options)
     tables, windows = _tables([shape.windows[i] for i in paged])
     by_layer = {i: formats[i] for i in paged}, dict(zip(paged, tables, strict=True))
@@ -95,7 +97,11 @@ def cache_layout(shape: ModelShape, options: EngineOptions) -> CacheLayout:
 def context_length(shape: ModelShape, options: EngineOptions) -> int:
     """The most tokens of a request, unless the memory turns out to hold fewer."""
     wanted, layout, tokens = options.max_model_len, cache_layout(shape, options), options.kv_cache_tokens
-    longest = wanted or shape.max_positions
+    longest = wanted or shape.usual_length
+    if shape.pooler:
+        if wanted and wanted > layout.step_tokens:
+            raise ConfigError("A text is encoded in one step. Raise --max-num-batched-tokens to --max-model-len.")
+        return min(longest, layout.step_tokens)
     if tokens:
         longest = layout.longest(tokens, longest)
     if wanted and longest < wanted:

@@ -13,6 +13,7 @@ from hocket.runtime.errors import ConfigError, RequestError
 from hocket.runtime.model.cache_layout import context_length
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.table import read_shape, text_config
+from hocket.runtime.model.pooling import POOLING_FILES, read_pooling
 from hocket.runtime.model.quantization_rules import HEAD, PROJECTIONS, Rules, resolve
 from hocket.runtime.model.schemes import AT_LOAD
 from hocket.runtime.model.shape import ModelShape
@@ -22,8 +23,9 @@ from hocket.runtime.sampling_params import SamplingParams
 
 INDEX, WEIGHTS = "model.safetensors.index.json", "model.safetensors"
 _QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
-_CONFIG_FILES = ["config.json", "generation_config.json", INDEX, *_QUANTIZATION_FILES]
+_CONFIG_FILES = ["config.json", "generation_config.json", INDEX, *_QUANTIZATION_FILES, *POOLING_FILES]
 _TOKENIZER_FILES = ["*token*.json", "vocab.json", "merges.txt", "tokenizer.model", "chat_template.*"]
+_DECODERS_OPTIONS = "quantization", "kv_cache_dtype", "key_cache_dtype", "value_cache_dtype", "host_cache_gib"
 _DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
 
 
@@ -41,7 +43,13 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
     folder = _fetch(options.model, _CONFIG_FILES + ([] if options.skip_tokenizer_init else _TOKENIZER_FILES))
     config, path = ConfigFile.read(folder / "config.json"), folder / "generation_config.json"
     generation = ConfigFile.read(path) if path.exists() else ConfigFile(str(path), {})
-    shape = quantize_at_load(read_shape(_with_quantization_file(config, folder)), options)
+    shape = read_shape(_with_quantization_file(config, folder))
+    for name in _DECODERS_OPTIONS if shape.has_encoder else ():
+        if getattr(options, name) not in (getattr(EngineOptions, name), "auto"):
+            raise ConfigError(f"{options.model} has an encoder, and cannot take --{name.replace('_', '-')}. Drop it.")
+    if shape.pooler:
+        shape = replace(shape, pooler=read_pooling(shape.pooler, config, folder))
+    shape = quantize_at_load(shape, options)
     if (options.max_model_len or 0) > shape.max_positions:
         raise ConfigError(f"max_model_len is {options.max_model_len}, and the model's limit is {shape.max_positions}.")
     context_length(shape, options)
@@ -56,6 +64,12 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
         raise ConfigError(f"{path}: {error}") from None
     files = [] if options.load_format == "dummy" else fetch_weights(options.model, folder)
     return Checkpoint(folder, shape, frozenset(eos), defaults, other_parts(_tensor_names(files), shape))
+
+
+def open_decoder(options: EngineOptions, command: str) -> Checkpoint:
+    if (checkpoint := open_checkpoint(options)).shape.has_encoder:
+        raise ConfigError(f"{options.model} has an encoder, and `hocket {command}` takes only models without one.")
+    return checkpoint
 
 
 def _tensor_names(files: list[Path]) -> Iterator[str]:

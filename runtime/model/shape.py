@@ -18,6 +18,37 @@ class RopeShape(Struct, frozen=True):
         return 2 * len(self.slowdowns)
 
 
+NO_ROPE = RopeShape(1.0, ())
+
+
+class PoolerShape(Struct, frozen=True):
+    """The model only encodes: a text becomes one vector, or with a head a pair of texts becomes one score."""
+
+    usual_length: int  # the most tokens that the checkpoint means a text to have
+    token_types: int
+    padding: int | None  # if positions start after this id
+    head: tuple[str, str] | None  # the layers that score the first token, before and after a tanh
+    modes: tuple[str, ...] = ("mean",)  # whose vectors are joined
+    normalize: bool = False
+    sigmoid: bool = False  # of the score
+    lowercase: bool = False
+    prompt: str = ""  # before every text
+
+    @property
+    def first_position(self) -> int:
+        return 0 if self.padding is None else self.padding + 1
+
+
+class EncoderShape(Struct, frozen=True):
+    """Layers of the decoder's sizes that read the prompt. The decoder attends to their result."""
+
+    layers: int
+    buckets: int  # of distances, each with a bias for every head
+    reach: int  # the distance from which on all share the last
+    start_token: int  # the decoder's first
+    gated: bool  # whether the MLPs are
+
+
 class LatentShape(Struct, frozen=True):
     """All heads' keys and values are made from one cached vector. Beside it is cached the part of a key that turns."""
 
@@ -117,6 +148,24 @@ class ModelShape(Struct, frozen=True):
     draft_layers: int = 0  # stored after the model's own, and not run
     nested: bool = False  # whether it is the text model of a larger one
     quantization: Quantization | None = None
+    pooler: PoolerShape | None = None
+    encoder: EncoderShape | None = None
+
+    @property
+    def task(self) -> str:
+        return ("rerank" if self.pooler.head else "embed") if self.pooler else "generate"
+
+    @property
+    def has_encoder(self) -> bool:
+        return bool(self.pooler or self.encoder)
+
+    @property
+    def usual_length(self) -> int:
+        return self.pooler.usual_length if self.pooler else self.max_positions
+
+    @property
+    def logits(self) -> int:
+        return 0 if self.pooler else self.vocabulary
 
     @property
     def layers(self) -> int:

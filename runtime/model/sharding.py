@@ -135,7 +135,9 @@ def shard_model(shape: ModelShape, grid: Grid) -> list[Shard]:
             heads=heads[part][0],
             kv_heads=heads[part][1],
             inner=inners[part],
-            vocabulary=range(shape.vocabulary)[part * slots : (part + 1) * slots],
+            vocabulary=range(shape.vocabulary)[
+                slice(None) if shape.pooler else slice(part * slots, (part + 1) * slots)
+            ],
             vocabulary_slots=slots,
             routed=routed[part],
             experts=routed[part][held[part][lane].start : held[part][lane].stop],

@@ -7,12 +7,15 @@ from hocket.runtime.model.shape import ModelShape
 
 # How larger models spell what a text model calls "model." and "lm_head".
 _NESTED = {"model.language_model.": "model.", "language_model.model.": "model.", "language_model.lm_head": "lm_head"}
+_ENCODER = re.compile(r"^(bert|roberta)\.")
 _VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector)\.")
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 
 
 def own_name(stored: str) -> str:
     """As a text model alone would have it."""
+    stored = _ENCODER.sub("", stored).replace("LayerNorm.gamma", "LayerNorm.weight")
+    stored = stored.replace("LayerNorm.beta", "LayerNorm.bias")
     return next((own + stored[len(start) :] for start, own in _NESTED.items() if stored.startswith(start)), stored)
 
 

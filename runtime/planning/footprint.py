@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hocket.runtime.model.layer_schemes import LayerSchemes, MlpSchemes, model_schemes
 from hocket.runtime.model.mixers import whole_mixer
 from hocket.runtime.model.schemes import Scheme
-from hocket.runtime.model.shape import ExpertsShape, ModelShape
+from hocket.runtime.model.shape import EncoderShape, ExpertsShape, ModelShape, PoolerShape
 from hocket.runtime.model.sharding import LEAST_GROUP, Shard
 
 Role = Literal["dense", "experts", "embedding", "head", "plain"]  # plain: norms, biases and routers
@@ -61,7 +61,32 @@ def _held_experts(experts: ExpertsShape, layer: LayerSchemes, hidden: int, shard
         yield from _held_mlp("dense", layer.shared, len(shard.shared_inner), hidden, layers)
 
 
+def _numbers_of_pooler(shape: ModelShape, pooler: PoolerShape, shard: Shard) -> int:
+    hidden, heads, inner = shape.hidden, len(shard.heads) * shape.head_size, len(shard.inner)
+    layer = hidden * (4 * heads + 2 * inner + 6) + 3 * heads + inner
+    tables = shape.vocabulary + pooler.first_position + shape.max_positions + pooler.token_types + 2
+    head = hidden * (hidden + 2) + 1 if pooler.head else 0
+    return len(shard.layers) * layer + shard.first * tables * hidden + shard.last * head
+
+
+def _held_with_encoder(shape: ModelShape, encoder: EncoderShape, shard: Shard) -> Iterator[Held]:
+    """Each block has a norm."""
+    attention, mlp = 4 * len(shard.heads) * shape.head_size + 1, (2 + encoder.gated) * len(shard.inner) + 1
+    rows = (
+        shard.first * (encoder.layers * (attention + mlp) + 1) + len(shard.layers) * (2 * attention + mlp) + shard.last
+    )
+    tables = shard.first or shard.last if shape.tied_head else shard.first + shard.last
+    yield Held("dense", None, rows + tables * shard.vocabulary_slots, shape.hidden)
+    yield Held("plain", None, len(shard.heads), 2 * encoder.reach + 1, 1 + shard.first, 4)
+
+
 def held_weights(shape: ModelShape, shard: Shard) -> Iterator[Held]:
+    if shape.pooler:
+        return iter([Held("dense", None, 1, _numbers_of_pooler(shape, shape.pooler, shard))])
+    return _held_with_encoder(shape, shape.encoder, shard) if shape.encoder else _held_decoder(shape, shard)
+
+
+def _held_decoder(shape: ModelShape, shard: Shard) -> Iterator[Held]:
     schemes, hidden = model_schemes(shape), shape.hidden
     experts, norm_size = shape.experts, 4 if shape.norm_offset else None
     for layer, numbers in schemes.layers.items():

@@ -33,6 +33,13 @@ _ATTENTION = {
 }
 _LATENT = {"latent_attention": ("latent_attention", "reads each cached vector once for all heads")}
 _DELTA = {"delta_net": ("delta_net", "prompts in chunks on tensor cores; one pass over the state for a token")}
+_ENCODING = {"packed_attention": ("packed_attention", "texts lie end to end, without padding")}
+_LAYER_NORM = {"layer_norm": ("layer_norm", "adds the residual in the same pass")}
+_UNGATED = {"activated_linear": ("activated_linear", "has the bias and the activation as its epilogue")}
+_SPANS = {
+    "store": ("store_tokens", "caches keys and values as they are"),
+    "span_attention": ("span_attention", "reads the prompt's places in the pages, or the answer's"),
+}
 _GATED = {"sigmoid_gate": ("sigmoid_gated", "scales a block's results in place")}
 _EXCHANGE = {
     "dispatch": ("dispatch", "routes, and packs a token once for each lane that has any of its experts"),
@@ -50,6 +57,10 @@ def choose_kernels(
     """For a step, each role runs the first of its choices that admits that many tokens."""
     shared, local_experts = shape.experts and shape.experts.shared, None if exchange else shape.experts
     fixed = _ALWAYS | (_LATENT if shape.latent else _ATTENTION) | (_DELTA if shape.delta else {})
+    if shape.encoder:
+        fixed = _ALWAYS | _ENCODING | _SPANS | ({} if shape.encoder.gated else _UNGATED)
+    if shape.pooler:
+        fixed = _ENCODING | _LAYER_NORM | _UNGATED
     fixed |= (_GATED if shape.gated_attention or (shared and shared.gated) else {}) | (_EXCHANGE if exchange else {})
     measured = _MEASURED_SKINNY_TOKENS.get(hardware.capability) if dtype != "float32" else None
     linear = [
@@ -59,7 +70,8 @@ def choose_kernels(
         ),
         KernelChoice("cublas_gemm", "bound by arithmetic"),
     ]
-    choices = {role: [KernelChoice(*choice)] for role, choice in fixed.items()} | {"dense": linear, "head": linear}
+    choices = {role: [KernelChoice(*choice)] for role, choice in fixed.items()}
+    choices |= {"dense": linear} if shape.pooler else {"dense": linear, "head": linear}
     if local_experts:
         unshared = min(4, max(1, local_experts.count // (4 * local_experts.top_k)))
         choices["experts"] = [

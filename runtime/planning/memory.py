@@ -81,7 +81,7 @@ def _activations(shape: ModelShape, shard: Shard, grid: Grid, itemsize: int, tok
         widths.append(routed * min(grid.lanes, -(-EXPERT_TOKENS // tokens)) + exchanged + 3 * len(shard.shared_inner))
     forward = tokens * (3 * shape.hidden + max(widths)) * itemsize
     logit_copies = 2 if grid.parts == 1 else 3  # with the sampler's scratch, and a gather's
-    return int(1.1 * max(forward, shard.last * logit_copies * rows * shape.vocabulary * 4))
+    return int(1.1 * max(forward, shard.last * logit_copies * rows * shape.logits * 4))
 
 
 def _dequantized(shape: ModelShape, shard: Shard, eight_bit: frozenset[Code]) -> int:
@@ -119,7 +119,7 @@ def rank_memory(
     cached = sizes.cache.token_bytes(shard.layers, len(shard.kv_heads), shape.cached_sizes, itemsize)
     return RankMemory(
         weights=weight_bytes(shape, shard, itemsize),
-        rows=rows * (8 * shape.vocabulary * shard.last + 5 * sizes.length + state) + angles + states,
+        rows=rows * (8 * shape.logits * shard.last + 5 * sizes.length + state) + angles + states,
         activations=_activations(shape, shard, grid, itemsize, sizes.step_tokens, max(rows, 2 * SCORED_AT_ONCE))
         + relayed
         + scratch,

@@ -34,6 +34,7 @@ class Plan(Struct, frozen=True):
     shares_pages: bool  # whether decoding reads a shared page once for all its requests
     eight_bit: frozenset[Code] = frozenset()  # the codes that W8A8 formats multiply by 8-bit activations
     snapshots: int = 0  # of recurrent layers' states, from which a cached prefix goes on
+    prefix_caching: bool = True
 
     @property
     def pages(self) -> int:
@@ -83,10 +84,11 @@ def _plan_rows(
     step_tokens = min(options.max_num_batched_tokens, rows * length)
     graphs = gpu and not options.enforce_eager
     padded = traffic.padded_tokens(options, rows, graphs) if exchange else step_tokens
-    graph_tokens = min(step_tokens, GRAPH_TOKENS, padded) if graphs else 0
+    graph_tokens = min(step_tokens if shape.pooler else GRAPH_TOKENS, padded) if graphs else 0
     mapped = mapped and gpu and first.link != "PCIe"  # which has no atomics between GPUs
     cache = cache_layout(shape, options)
-    shares = gpu and options.enable_shared_attention and options.enable_prefix_caching and rows > 1
+    caching = options.enable_prefix_caching and not shape.has_encoder  # whose states depend on all of the prompt
+    shares = gpu and options.enable_shared_attention and caching and rows > 1
     shares = shares and None in cache.windows and not shape.latent
     snapshots = max(4, rows // 4) if shape.delta and options.enable_prefix_caching else 0
     sizes = Sizes(
@@ -109,6 +111,7 @@ def _plan_rows(
     plan = Plan(
         dtype, length, rows, step_tokens, room, graph_tokens, sizes.peer_tokens, padded,
         traffic.overlap_tokens(shape, options), kernels, memory, cache, host_tokens, shares, eight_bit, snapshots,
+        caching,
     )  # fmt: skip
     return plan, spare
 
@@ -131,6 +134,8 @@ def check_weights_fit(rank: RankMemory, available: int, device: str, options: En
 
 def fit_cache(plan: Plan, options: EngineOptions, room: int) -> Plan:
     """The plan with a cache of whole pages and at most `room` tokens, and no request longer than that."""
+    if not plan.cache.windows:
+        return replace(plan, cache_tokens=0)
     size, room = options.page_size, max(0, room)
     tokens = max(0, min(room, plan.cache_tokens)) // size * size
     if options.kv_cache_tokens and (tokens := -(-options.kv_cache_tokens // size) * size) > room:

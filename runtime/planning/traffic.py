@@ -21,7 +21,7 @@ def exchanges(shape: ModelShape, options: EngineOptions) -> bool:
 def overlap_tokens(shape: ModelShape, options: EngineOptions) -> int | None:
     """The shortest step that runs as two halves. Each half reads the weights again, which costs nothing only if
     it has enough tokens for every matrix, also for every expert."""
-    if options.overlap == "off" or not (exchanges(shape, options) or options.tensor_parallel_size > 1):
+    if options.overlap == "off" or shape.pooler or not (exchanges(shape, options) or options.tensor_parallel_size > 1):
         return None
     if options.overlap == "on":
         return SHORTEST_HALVED
@@ -35,7 +35,7 @@ def padded_tokens(options: EngineOptions, rows: int, graphs: bool) -> int:
 
 
 def peer_tokens(shape: ModelShape, options: EngineOptions, mapped: bool) -> int:
-    if not mapped or options.disable_custom_all_reduce or options.tensor_parallel_size == 1:
+    if not mapped or shape.pooler or options.disable_custom_all_reduce or options.tensor_parallel_size == 1:
         return 0
     halved = overlap_tokens(shape, options)
     return min(PEER_TOKENS, halved - 1) if halved else PEER_TOKENS

@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 import uuid
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from hocket.runtime.errors import ConfigError, EngineError, OverloadedError, Req
 from hocket.runtime.frontend.intake import Prompt
 from hocket.runtime.frontend.text import Messages
 from hocket.runtime.options import check_api_key
-from hocket.runtime.outputs import Delta, RequestOutput, join_deltas
+from hocket.runtime.outputs import Delta, EmbeddingRequestOutput, RequestOutput, RerankResult, join_deltas
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.rpc import wire
 
@@ -47,9 +47,10 @@ class _Connection:
         )
         self._generate = functools.partial(call, metadata=self._metadata)
 
-    def _getter(self, reply: Any) -> Any:
-        """Its request is empty: send b""."""
-        return self._channel.unary_unary(f"/{wire.SERVICE}/Get{reply.__name__}", None, reply.FromString)
+    def _unary(self, reply: Any) -> Any:
+        """The method with that reply. None stands for an empty request."""
+        path = f"/{wire.SERVICE}/{wire.METHODS[reply]}"
+        return self._channel.unary_unary(path, lambda x: x.SerializeToString() if x else b"", reply.FromString)
 
 
 class Client(_Connection):
@@ -81,15 +82,37 @@ class Client(_Connection):
         prompt = {"messages": messages, "chat_template_kwargs": chat_template_kwargs}
         return self.generate(prompt, sampling_params, timeout=timeout)
 
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        timeout: float | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        request = wire.encode_embed(prompts, truncate_prompt_tokens)
+        return wire.decode_embeddings(self._call(pb.EmbedResponse, timeout, request))
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        timeout: float | None = None,
+    ) -> list[RerankResult]:
+        request = wire.encode_rerank(query, documents, top_n, truncate_prompt_tokens)
+        return wire.decode_ranking(self._call(pb.RerankResponse, timeout, request))
+
     def get_expert_load(self, *, timeout: float | None = None) -> dict[int, list[int]]:
-        return wire.decode_expert_load(self._get(pb.ExpertLoad, timeout))
+        return wire.decode_expert_load(self._call(pb.ExpertLoad, timeout))
 
     def get_status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The fields of `hocket.v1.Status`."""
-        return wire.decode_status(self._get(pb.Status, timeout))
+        return wire.decode_status(self._call(pb.Status, timeout))
 
-    def _get(self, reply: Any, timeout: float | None) -> Any:
-        call = self._getter(reply).future(b"", timeout=timeout, metadata=self._metadata)
+    def _call(self, reply: Any, timeout: float | None, request: Any = None) -> Any:
+        call = self._unary(reply).future(request, timeout=timeout, metadata=self._metadata)
         with _ending(call, self._address):
             return call.result()
 
@@ -133,14 +156,36 @@ class AsyncClient(_Connection):
         prompt = {"messages": messages, "chat_template_kwargs": chat_template_kwargs}
         return await self.generate(prompt, sampling_params, timeout=timeout)
 
+    async def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        timeout: float | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        request = wire.encode_embed(prompts, truncate_prompt_tokens)
+        return wire.decode_embeddings(await self._call(pb.EmbedResponse, timeout, request))
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        truncate_prompt_tokens: int | None = None,
+        timeout: float | None = None,
+    ) -> list[RerankResult]:
+        request = wire.encode_rerank(query, documents, top_n, truncate_prompt_tokens)
+        return wire.decode_ranking(await self._call(pb.RerankResponse, timeout, request))
+
     async def get_expert_load(self, *, timeout: float | None = None) -> dict[int, list[int]]:
-        return wire.decode_expert_load(await self._get(pb.ExpertLoad, timeout))
+        return wire.decode_expert_load(await self._call(pb.ExpertLoad, timeout))
 
     async def get_status(self, *, timeout: float | None = None) -> dict[str, Any]:
-        return wire.decode_status(await self._get(pb.Status, timeout))
+        return wire.decode_status(await self._call(pb.Status, timeout))
 
-    async def _get(self, reply: Any, timeout: float | None) -> Any:
-        call = self._getter(reply)(b"", timeout=timeout, metadata=self._metadata)
+    async def _call(self, reply: Any, timeout: float | None, request: Any = None) -> Any:
+        call = self._unary(reply)(request, timeout=timeout, metadata=self._metadata)
         with _ending(call, self._address):
             return await call
 

@@ -1,6 +1,7 @@
 """The gRPC server: `hocket.v1.Inference`, with the standard health and reflection services."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from hocket.runtime.errors import ConfigError, HocketError, OverloadedError, RequestError
-from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, Service, decoded
+from hocket.runtime.frontend.bundles import pooled, ranked
+from hocket.runtime.frontend.choice import Stream
+from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, MAX_TEXTS, Service, decoded
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.rpc import wire
 
@@ -53,17 +56,19 @@ class GrpcServer:
         if certfile:
             pair = Path(keyfile or certfile).read_bytes(), Path(certfile).read_bytes()
             self._credentials = grpc.ssl_server_credentials([pair])
-        getters: dict[Any, Any] = {
+        handlers: dict[Any, Any] = {
+            pb.EmbedResponse: self._embed,
+            pb.RerankResponse: self._rerank,
             pb.Model: self._get_model,
             pb.ExpertLoad: self._get_expert_load,
             pb.Status: self._get_status,
         }
         methods = {
-            f"Get{reply.__name__}": grpc.unary_unary_rpc_method_handler(getter, None, reply.SerializeToString)
-            for reply, getter in getters.items()
+            wire.METHODS[reply]: grpc.unary_unary_rpc_method_handler(_guarded(handler), None, reply.SerializeToString)
+            for reply, handler in handlers.items()
         }
         methods["Generate"] = grpc.unary_stream_rpc_method_handler(
-            self._generate, response_serializer=pb.GenerateResponse.SerializeToString
+            _guarded(self._generate), response_serializer=pb.GenerateResponse.SerializeToString
         )
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(wire.SERVICE, methods)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -97,10 +102,7 @@ class GrpcServer:
         return pb.Model(name=service.model_name, max_model_len=service.max_model_len, vocab_size=vocabulary)
 
     async def _get_expert_load(self, request: bytes, context: Any) -> pb.ExpertLoad:
-        try:
-            load = await asyncio.to_thread(self._service.frontend.expert_load)
-        except HocketError as error:
-            await _abort(context, error)
+        load = await asyncio.to_thread(self._service.frontend.expert_load)
         return pb.ExpertLoad(layers=[pb.ExpertLoad.Layer(layer=layer, tokens=tokens) for layer, tokens in load.items()])
 
     async def _get_status(self, request: bytes, context: Any) -> pb.Status:
@@ -120,23 +122,57 @@ class GrpcServer:
                 )  # fmt: skip
         return status
 
+    async def _check_model(self, model: str, context: Any) -> None:
+        if model not in ("", name := self._service.model_name):
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"This server's only model is {name}.")
+
+    async def _embed(self, data: bytes, context: Any) -> pb.EmbedResponse:
+        request = await decoded(functools.partial(wire.parsed, pb.EmbedRequest), data)
+        await self._check_model(request.model, context)
+        if request.texts and request.token_ids:
+            raise RequestError("Give either texts or token_ids, and not both.")
+        prompts: Any = request.texts or [{"prompt_token_ids": one.ids} for one in request.token_ids[: MAX_TEXTS + 1]]
+        streams = await self._service.embed(prompts, _truncation(request))
+        vectors = (pb.Embedding(values=x.tolist(), prompt_token_ids=ids) for ids, x in pooled(streams))
+        return await asyncio.to_thread(pb.EmbedResponse, embeddings=vectors, usage=_usage(streams))
+
+    async def _rerank(self, data: bytes, context: Any) -> pb.RerankResponse:
+        request = await decoded(functools.partial(wire.parsed, pb.RerankRequest), data)
+        await self._check_model(request.model, context)
+        streams = await self._service.score(request.query, request.documents, _truncation(request))
+        results = (pb.RerankResult(**vars(result)) for result in ranked(streams, request.top_n))
+        return pb.RerankResponse(results=results, usage=_usage(streams))
+
     async def _generate(self, request: bytes, context: Any) -> None:
         """gRPC cancels this when the call ends, and a write waits for the client's flow control."""
         try:
             model, prompt, given = await decoded(wire.decode_request, request)
-            if model not in ("", name := self._service.model_name):
-                await context.abort(grpc.StatusCode.NOT_FOUND, f"This server's only model is {name}.")
+            await self._check_model(model, context)
             with await self._service.accept([prompt], given) as answers:
                 async for news in answers:
                     for _, delta in news:
                         await context.write(wire.encode_delta(delta))
-        except HocketError as error:
-            await _abort(context, error)
         except grpc.aio.InternalError:  # The client left in mid-write, which gRPC would log with a traceback.
             raise asyncio.CancelledError from None
 
 
-async def _abort(context: Any, error: HocketError) -> None:
-    code = grpc.StatusCode.INVALID_ARGUMENT if isinstance(error, RequestError) else grpc.StatusCode.UNAVAILABLE
-    code = grpc.StatusCode.RESOURCE_EXHAUSTED if isinstance(error, OverloadedError) else code
-    await context.abort(code, str(error)[:1000])  # It travels in a header.
+def _truncation(request: pb.EmbedRequest | pb.RerankRequest) -> int | None:
+    return request.truncate_prompt_tokens if request.HasField("truncate_prompt_tokens") else None
+
+
+def _usage(streams: list[Stream]) -> pb.Usage:
+    return pb.Usage(prompt_tokens=sum(len(stream.request.token_ids) for stream in streams))
+
+
+def _guarded(handler: Callable[[bytes, Any], Awaitable[Any]]) -> Callable[[bytes, Any], Awaitable[Any]]:
+    """Turns errors into status codes."""
+
+    async def handle(request: bytes, context: Any) -> Any:
+        try:
+            return await handler(request, context)
+        except HocketError as error:
+            code = grpc.StatusCode.INVALID_ARGUMENT if isinstance(error, RequestError) else grpc.StatusCode.UNAVAILABLE
+            code = grpc.StatusCode.RESOURCE_EXHAUSTED if isinstance(error, OverloadedError) else code
+            await context.abort(code, str(error)[:1000])  # It travels in a header.
+
+    return handle

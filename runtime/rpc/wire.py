@@ -1,24 +1,41 @@
 """Between protobuf messages and hocket's own types, for the server and the clients alike."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 from google.protobuf import json_format
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from hocket.runtime.entries import bounded
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.intake import Prompt, prompt_form
 from hocket.runtime.frontend.text import plain_messages
-from hocket.runtime.outputs import Delta, Logprob, TokenLogprobs, Usage
+from hocket.runtime.outputs import (
+    Delta,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprob,
+    RerankResult,
+    TokenLogprobs,
+    Usage,
+)
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.sampling_params import SamplingParams
 
 SERVICE = "hocket.v1.Inference"
+METHODS = {  # with one reply, by its type
+    pb.EmbedResponse: "Embed",
+    pb.RerankResponse: "Rerank",
+    pb.Model: "GetModel",
+    pb.ExpertLoad: "GetExpertLoad",
+    pb.Status: "GetStatus",
+}
 MAX_VARIABLE_BYTES = 8 * 2**20
 # A mapping sends only its own keys, and leaves the rest to the checkpoint's generation_config.json.
 Settings = SamplingParams | Mapping[str, Any] | None
+M = TypeVar("M", bound=Message)
 
 
 def encode_request(prompt: Prompt, params: Settings) -> pb.GenerateRequest:
@@ -27,13 +44,48 @@ def encode_request(prompt: Prompt, params: Settings) -> pb.GenerateRequest:
     if form == "messages" and not isinstance(prompt, str):
         fields["messages"] = [{"role": turn["role"], "content": turn["content"]} for turn in plain_messages(content)]
         fields["chat_template_kwargs"] = prompt.get("chat_template_kwargs")
-    request = pb.GenerateRequest()
+    return encoded(pb.GenerateRequest, **fields)
+
+
+def encoded(kind: type[M], **fields: Any) -> M:
+    request = kind()
     for name, value in fields.items():
         try:
-            request.MergeFrom(pb.GenerateRequest(**{name: value}))
+            request.MergeFrom(kind(**{name: value}))
         except (TypeError, ValueError) as error:
             raise RequestError(f"{name} cannot be sent: {error}.") from None
     return request
+
+
+def parsed(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except DecodeError as error:
+        raise RequestError(f"The request is not a {kind.__name__}: {error}.") from None
+
+
+def encode_embed(prompts: Prompt | Sequence[Prompt], truncate: int | None) -> pb.EmbedRequest:
+    forms = [prompt_form(prompt) for prompt in ([prompts] if isinstance(prompts, str | Mapping) else prompts)]
+    texts = [content for form, content in forms if form != "prompt_token_ids"]
+    ids = [{"ids": content} for form, content in forms if form == "prompt_token_ids"]
+    return encoded(pb.EmbedRequest, texts=texts, token_ids=ids, truncate_prompt_tokens=truncate)
+
+
+def decode_embeddings(response: pb.EmbedResponse) -> list[EmbeddingRequestOutput]:
+    name = uuid.uuid4().hex
+    return [
+        EmbeddingRequestOutput(f"{name}-{at}", EmbeddingOutput(list(one.values)), list(one.prompt_token_ids))
+        for at, one in enumerate(response.embeddings)
+    ]
+
+
+def encode_rerank(query: str, documents: Sequence[str], top_n: int | None, truncate: int | None) -> pb.RerankRequest:
+    listed = [documents] if isinstance(documents, str) else documents
+    return encoded(pb.RerankRequest, query=query, documents=listed, top_n=top_n, truncate_prompt_tokens=truncate)
+
+
+def decode_ranking(response: pb.RerankResponse) -> list[RerankResult]:
+    return [RerankResult(result.index, result.relevance_score) for result in response.results]
 
 
 def _encode_sampling(params: Any) -> dict[str, Any]:
@@ -53,10 +105,7 @@ def _encode_sampling(params: Any) -> dict[str, Any]:
 
 def decode_request(data: bytes) -> tuple[str, Prompt, dict[str, Any]]:
     """The model's name, the prompt, and those sampling settings that are set."""
-    try:
-        request = pb.GenerateRequest.FromString(data)
-    except DecodeError as error:
-        raise RequestError(f"The request is not a GenerateRequest: {error}.") from None
+    request = parsed(pb.GenerateRequest, data)
     if request.chat_template_kwargs.ByteSize() > MAX_VARIABLE_BYTES:
         raise RequestError(f"chat_template_kwargs may have up to {MAX_VARIABLE_BYTES} bytes.")
     turns = bounded("messages", request.messages)

@@ -55,6 +55,13 @@ def test_prefixes_times_sharing_on_and_off_and_a_prefix_computed_and_brought_bac
     assert [figure["unit"] for figure in results(tmp_path / "run")["figures"]] == ["tokens/s", "ms", "ms", "tokens/s"]
 
 
+@pytest.mark.slow
+def test_embed_times_hocket_and_transformers(encoder, tmp_path):
+    done = hocket("bench", "embed", encoder("bert"), "--texts=5", "--output", tmp_path / "run")
+    assert done.returncode == 0, done.stderr
+    assert [figure["workload"][:6] for figure in results(tmp_path / "run")["figures"]] == ["hocket", *["transf"] * 2]
+
+
 def test_frontend_streams_to_more_readers_than_are_woken_at_once_on_every_route(tiny, tmp_path):
     done = hocket("bench", "frontend", tiny(), "--streams", 2, 70, "--max-tokens=50", "--output", tmp_path / "run")
     assert done.returncode == 0, done.stderr

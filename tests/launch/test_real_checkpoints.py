@@ -6,10 +6,12 @@ import threading
 import jsonschema
 import psutil
 import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoTokenizer
 
 from hocket import LLM, SamplingParams
 from support.checkpoints import GRANITE, SMOLLM2
+from support.encoders import FLAN_T5, MARCO, MINILM, answer, vectors
 from support.layouts import assert_weights_are_as_planned, layout
 from support.oracle import PRESSURE, assert_matches, greedy
 
@@ -81,3 +83,25 @@ def test_granite_matches_while_each_rank_holds_its_own_weights_and_no_process_th
     for worker in workers:
         assert worker.weight_bytes < peaks[worker.pid] < 1.05 * worker.weight_bytes + python
     assert max(peaks.values()) < 0.7 * whole
+
+
+@pytest.mark.parametrize("name", ["tp1", "tp2"])
+def test_embeddings_scores_and_t5s_tokens_are_those_of_the_models_own_libraries(name):
+    texts, query = [STORY, "Paris", "A hocket is a way to sing. 🌊", STORY * 20], "What is a hocket?"
+    options = dict(device="cpu", launcher="local") | layout(name)
+    with LLM(MINILM, **options) as llm:
+        got = vectors(llm.embed(texts, truncate_prompt_tokens=-1))
+    assert (got - SentenceTransformer(MINILM).encode(texts, convert_to_tensor=True)).abs().max() < 1e-4
+    with LLM(MARCO, **options) as llm:
+        got = [result.outputs.score for result in llm.score(query, texts, truncate_prompt_tokens=-1)]
+    assert got == pytest.approx(CrossEncoder(MARCO).predict([(query, text) for text in texts]).tolist(), abs=1e-4)
+    tokenizer, prompts = (
+        AutoTokenizer.from_pretrained(FLAN_T5),
+        ["Translate to German: " + STORY, "Summarize: " + STORY * 4],
+    )
+    with LLM(FLAN_T5, kv_cache_tokens=1024, **options) as llm:
+        results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=48))
+    for result, ids in zip(results, tokenizer(prompts).input_ids, strict=True):
+        tokens, _ = answer(FLAN_T5, ids, 48, eos_token_id=1)
+        assert (result.prompt_token_ids, result.outputs[0].token_ids) == (ids, tokens)
+        assert result.outputs[0].text == tokenizer.decode(tokens, skip_special_tokens=True)

@@ -30,6 +30,11 @@ def gate_of(config: ConfigFile, key: str = "hidden_act", usual: str = "silu") ->
     return _GATES[activation]
 
 
+def activation_of(config: ConfigFile, name: str) -> str:
+    """Of an MLP that may have no gate."""
+    return name if name == "relu" else gate_of(ConfigFile(config.name, {}), "The activation", name)
+
+
 def decoder(
     config: ConfigFile,
     theta: float = 1e4,

@@ -7,7 +7,19 @@ from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile
-from hocket.runtime.model.families import deepseek, gemma, glm, gpt_oss, granite, llama, mistral, qwen, qwen_next
+from hocket.runtime.model.families import (
+    bert,
+    deepseek,
+    gemma,
+    glm,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    qwen,
+    qwen_next,
+    t5,
+)
 from hocket.runtime.model.quantization_methods import read_rules
 from hocket.runtime.model.quantization_rules import resolve
 from hocket.runtime.model.shape import ModelShape
@@ -31,6 +43,12 @@ FAMILIES: dict[str, Callable[[ConfigFile], ModelShape]] = {
     "Qwen3_5ForConditionalGeneration": qwen_next.qwen3_5,
     "Qwen3_5MoeForCausalLM": qwen_next.qwen3_5_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen_next.qwen3_5_moe,
+    "T5ForConditionalGeneration": t5.t5,
+    **{
+        name + task: family
+        for name, family in (("Bert", bert.bert), ("Roberta", bert.roberta), ("XLMRoberta", bert.roberta))
+        for task in ("Model", "ForMaskedLM", "ForSequenceClassification")
+    },
 }
 
 
@@ -47,5 +65,7 @@ def read_shape(config: ConfigFile) -> ModelShape:
     if not names or names[0] not in FAMILIES:
         raise ConfigError(f"The architecture {names} is not supported. These are: {', '.join(FAMILIES)}.")
     shape, rules = FAMILIES[names[0]](config), read_rules(config)
+    if rules and shape.has_encoder:
+        raise ConfigError(f"{config.name} describes a quantized model with an encoder, which is not supported.")
     shape = replace(shape, nested="text_config" in config.values)
     return replace(shape, quantization=resolve(rules, shape)) if rules else shape

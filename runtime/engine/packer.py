@@ -1,0 +1,64 @@
+"""Decides each step of a model that only encodes: whole requests, oldest first, for as long as they fit."""
+
+from collections import OrderedDict, deque
+
+from hocket.runtime.engine.frontend_messages import Outputs, Stats
+from hocket.runtime.engine.scheduler import Request, Turn
+from hocket.runtime.engine.worker_messages import NewRow, StepPlan, StepResult
+
+
+class Packer:
+    """Takes a Scheduler's place. A request is a bundle of texts, and lasts one step."""
+
+    def __init__(self, rows: int, step_tokens: int) -> None:
+        self._rows, self._step_tokens = rows, step_tokens
+        self._waiting: OrderedDict[int, Request] = OrderedDict()
+        self._in_flight: deque[list[Request]] = deque()
+
+    @property
+    def requests(self) -> int:
+        return len(self._waiting) + self.stats.running
+
+    @property
+    def stats(self) -> Stats:
+        return Stats(sum(map(len, self._in_flight)), len(self._waiting))
+
+    def add(self, request: Request) -> None:
+        self._waiting[request.id] = request
+
+    def cached_pages(self, request: Request) -> int:
+        return 0
+
+    def get(self, request_id: int) -> Request | None:
+        return self._waiting.get(request_id)
+
+    def masked(self, plan: StepPlan) -> list[Request]:
+        return []
+
+    def cancel(self, request_id: int) -> None:
+        self._waiting.pop(request_id, None)
+
+    def schedule(self, turn: Turn | None = None) -> StepPlan | None:
+        taken, rows, tokens = list[Request](), self._rows, self._step_tokens
+        for request in self._waiting.values():
+            rows, tokens = rows - len(request.sampling.texts), tokens - request.length
+            if min(rows, tokens) < 0:
+                break
+            taken.append(request)
+        return self._step(taken) if taken else None
+
+    def idle(self) -> StepPlan:
+        return self._step([])
+
+    def retire(self, result: StepResult) -> Outputs:
+        ids = [request.id for request in self._in_flight.popleft()]
+        return Outputs(
+            finished=dict.fromkeys(ids, "stop"),
+            cached_tokens=dict.fromkeys(ids, 0),
+            prompt_states={ids[index]: vectors for index, vectors in result.prompt_states.items()},
+        )
+
+    def _step(self, requests: list[Request]) -> StepPlan:
+        self._in_flight.append([self._waiting.pop(request.id) for request in requests])
+        new = [NewRow(row, request.token_ids, request.length, request.sampling) for row, request in enumerate(requests)]
+        return StepPlan(list(range(len(new))), [0] * len(new), [request.length for request in requests], [], new)

@@ -1,0 +1,64 @@
+"""/v1/embeddings and /v1/rerank."""
+
+import asyncio
+import base64
+import functools
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from fastapi import Response
+from msgspec import Raw
+from msgspec.json import encode
+from starlette.types import Receive, Scope, Send
+
+from hocket.runtime.errors import RequestError
+from hocket.runtime.frontend.bundles import pooled, ranked
+from hocket.runtime.frontend.choice import Stream
+from hocket.runtime.frontend.service import Service
+from hocket.runtime.http.bodies import EmbeddingBody, RerankBody
+from hocket.runtime.http.reply import Attended, json_response, listed_prompts
+
+
+class Pooled(Attended):
+    def __init__(
+        self, model: str, run: Callable[[], Awaitable[list[Stream]]], write: Callable[[list[Stream]], dict[str, Any]]
+    ) -> None:
+        super().__init__()
+        self._model, self._pool, self._write = model, run, write
+
+    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
+        streams = await self._pool()
+        tokens = sum(len(stream.request.token_ids) for stream in streams)
+        head = {"model": self._model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+        await json_response(head | await asyncio.to_thread(self._write, streams))(scope, receive, send)
+
+
+def embed(service: Service, body: EmbeddingBody) -> Response:
+    shape = service.frontend.checkpoint.shape
+    if shape.pooler and body.dimensions not in (None, size := shape.hidden * len(shape.pooler.modes)):
+        raise RequestError(f"dimensions can only be {size} for this model. Leave it out.")
+
+    def write(streams: list[Stream]) -> dict[str, Any]:
+        """A vector at a time, which lets other threads run."""
+        packed = body.encoding_format == "base64"
+        vectors = (base64.b64encode(x.data).decode() if packed else Raw(encode(x.tolist())) for _, x in pooled(streams))
+        data = [{"object": "embedding", "index": index, "embedding": x} for index, x in enumerate(vectors)]
+        return {"object": "list", "data": data}
+
+    prompts = [one if isinstance(one, str) else {"prompt_token_ids": one} for one in listed_prompts(body.input)]
+    return Pooled(service.model_name, functools.partial(service.embed, prompts, body.truncate_prompt_tokens), write)
+
+
+def rerank(service: Service, body: RerankBody) -> Response:
+    texts = [one if isinstance(one, str) else one.text for one in body.documents]
+
+    def write(streams: list[Stream]) -> dict[str, Any]:
+        results = [
+            vars(result) | ({"document": {"text": texts[result.index]}} if body.return_documents else {})
+            for result in ranked(streams, body.top_n)
+        ]
+        return {"id": f"rerank-{secrets.token_hex(16)}", "results": results}
+
+    run = functools.partial(service.score, body.query, texts, body.truncate_prompt_tokens)
+    return Pooled(service.model_name, run, write)
