@@ -155,7 +155,7 @@ def _flash(
                 keys = _load_keys(k, down, k_token * UNIT, None, wanted, D, None, None)
                 values = _load_keys(v, down, v_token * UNIT, None, wanted, DV, None, None)
             else:
-                page = tl.load(table + down // PAGE, down // PAGE * PAGE < end, -1).to(tl.int64)
+                page = tl.load(table + down // PAGE, down // PAGE * PAGE < end, 0).to(tl.int64)
                 mapped, places = (page >= 0) & (page < page_count), down % PAGE
                 wanted &= mapped
                 keys = _load_keys(k + page * k_batch * UNIT, places, k_token * UNIT, mapped, wanted, D, PAGE, K_RUN)
@@ -207,7 +207,7 @@ def flash_tile(queries: int, size: int, itemsize: int, plain: bool, chip: Chip) 
         return Tile(64, 32, 0, 4, 2)
     if queries >= 1024 and plain and chip.roomy:
         return Tile(128, 64, 0, 8, 3)
-    return Tile(64, 64, 0, 4, 3 if plain and width <= 128 else 2)
+    return Tile(64, 64, 0, 4, 3 if plain and (chip.roomy or width <= 128) else 2)
 
 
 def _strides(x: Tensor) -> list[int]:
@@ -237,6 +237,7 @@ def flash_attention(
     programs = batch * kv_heads * tiles
     splits, parts = split_results(out, programs, 0 if typical or queries > 64 else key_count)
     added = scoring.cap, scoring.slopes, relative, None if bias is None or bias.dtype == torch.bool else bias
+    stages = tile.stages if table is None else 2 * tile.stages - 1  # Looking up pages takes half of them.
     _flash[programs, splits](
         q, k, v, *parts, *(stride // unit for stride in strides), *out[1].stride(), *where, *scoring,
         scoring.scale <= 0 or any(each is not None for each in added),
@@ -245,7 +246,7 @@ def flash_attention(
         *((0, 0) if table is None else (len(table), table.stride(0))), len(k), sequences, tiles,
         count, key_count, out[1].numel(), kv_heads, group,
         size, value_size, None if table is None else k.shape[1], *runs, unit, tile.m, tile.n,
-        num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(q.device),
+        num_warps=tile.warps, num_stages=stages, **dependent_launch(q.device),
     )  # fmt: skip
     if splits > 1:
         merge_results(out, parts)

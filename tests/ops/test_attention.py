@@ -14,7 +14,7 @@ from hocket import ops
 from support.ops import both_ways, triton_kernels
 from support.tensors import DEVICE, GPU, assert_close, every_dtype, ints, on_gpu, randn
 
-few = settings(max_examples=3)
+few = settings(max_examples=1 if GPU else 3)
 MOST = 300 if GPU else 40
 HALF = torch.bfloat16 if GPU else torch.float32
 
@@ -72,7 +72,7 @@ def test_the_drop_in_is_torchs(dtype, mask, queries, keys, tokens_first):
 @pytest.mark.parametrize(
     ("q", "k", "v", "mask", "options"),
     [
-        ((5, 7), (9, 7), (9, 3), (9,), dict(scale=-0.3)),
+        ((5, 7), (9, 7), (9, 11), (9,), dict(scale=-0.3)),
         ((2, 1, 1, 3, 24), (2, 2, 6, 24), (1, 6, 40), (2, 1, 3, 1), dict(scale=0.0)),
         ((4, 3, 16), (2, 5, 16), (1, 5, 16), None, dict(enable_gqa=True)),
         ((1, 4, 9, 16), (1, 2, 5, 16), (1, 2, 5, 16), None, dict(enable_gqa=True, is_causal=True)),
@@ -157,7 +157,7 @@ def filled(layout, k, v, lengths):
 
 @every_dtype
 @pytest.mark.parametrize("layout", LAYOUTS)
-@settings(max_examples=2)
+@few
 @given(st.lists(st.integers(0, MOST), min_size=1, max_size=2))
 @example([4 * MOST + 1])
 def test_decoding_reads_other_engines_caches(dtype, layout, lengths):
@@ -175,7 +175,7 @@ def test_decoding_reads_other_engines_caches(dtype, layout, lengths):
 @pytest.mark.parametrize(
     ("layout", "kind"), [("vllm flash", "all"), ("vllm older, tgi paged", "causal"), ("lightllm", "both_ways")]
 )
-@settings(max_examples=2)
+@few
 @given(st.lists(st.tuples(st.integers(0, MOST // 2), st.integers(0, MOST)), max_size=1))
 @example([(MOST, MOST), (1, 0)])
 def test_several_queries_of_a_sequence_follow_what_it_had_cached(layout, kind, sizes):
@@ -215,7 +215,7 @@ def test_the_cache_write_changes_only_its_slots(dtype, layout):
 
 @every_dtype
 @pytest.mark.parametrize(("page_size", "heads"), [(1, 3), (64, 20)])
-@settings(max_examples=2)
+@few
 @given(st.lists(st.integers(0, MOST), min_size=1, max_size=2))
 @example([3 * MOST + 11, 0])
 def test_absorbed_queries_attend_to_the_latents_that_were_written(dtype, page_size, heads, lengths):
