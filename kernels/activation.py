@@ -48,6 +48,11 @@ def activate(x: tensor, ACTIVATION: constexpr) -> tensor:
     elif ACTIVATION == "tanh":  # Near zero the difference would lose its digits.
         series = x * (1 + x * x * (x * x * (2 / 15) - 1 / 3))
         x = tl.where(tl.abs(x) < 0.125, series, 2 * tl.sigmoid(2 * x) - 1)
+    elif ACTIVATION == "gelu":  # Abramowitz and Stegun 7.1.26, good to 1e-7. With erf, memory would have to wait.
+        t = 1 / (1 + 0.2316419 * tl.abs(x))
+        tail = t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))
+        tail *= tl.exp2(x * x * -0.7213475204444817)
+        x *= tl.where(x < 0, tail, 1 - tail)
     elif ACTIVATION is not None:
         x = apply_gate(x, 1.0, ACTIVATION)
     return x
@@ -69,7 +74,8 @@ def _activated(
     await_inputs(PDL)
     value = tl.load(x + at, live, 0).to(tl.float32)
     if bias is not None:
-        value += tl.load(bias + ((first % N).to(tl.int32) + lanes) % N).to(tl.float32)
+        column = tl.multiple_of((first % N).to(tl.int32), min(N & -N, BLOCK))
+        value += tl.load(bias + (column + lanes) % N).to(tl.float32)
     value = activate(value, ACTIVATION)
     if residual is not None:
         value += tl.load(residual + at, live, 0).to(tl.float32)

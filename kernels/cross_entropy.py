@@ -85,7 +85,7 @@ def _cross_entropy(
 
 def cross_entropy_tile(itemsize: int, heads: int = 2) -> Tile:
     """Narrower where a program holds the products of two heads."""
-    return Tile(128, 128 // heads, 64, 8, 3) if itemsize == 2 else Tile(64, 64, 16, 8, 2)
+    return Tile(128, 128 // heads, 64, 4 * heads, 3) if itemsize == 2 else Tile(64, 64, 16, 8, 2)
 
 
 def _split_results(model: Logits, reference: Logits | None, targets: Tensor, tile: Tile) -> Tensor:

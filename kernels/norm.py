@@ -51,7 +51,7 @@ def _norm(
     token, n = tl.program_id(0).to(tl.int64), in_groups(BLOCK, GROUP)
     live = n < N
     if ROWS is not None:
-        token, n = token * ROWS + tl.arange(0, ROWS)[:, None], n[None, :]
+        token, n = token * ROWS + tl.arange(0, ROWS)[:, None], n[None, :].broadcast_to(ROWS, BLOCK)
         live = (n < N) & (token < room)
     at = token * N + n
     gain = 1.0 if weight is None else tl.load(weight + n, n < N, 0).to(tl.float32)
