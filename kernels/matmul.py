@@ -71,7 +71,7 @@ def matmul_tile(batch: int, rows: int, columns: int, depth: int, itemsize: int, 
     if chip.roomy and itemsize == 2 and depth >= 2048 and fills(128, 256, 2):
         return Tile(128, 256, k, 8, 4)
     if fills(128, 128, 1):  # Two fit on a multiprocessor, so one's epilogue runs beside the other's product.
-        return Tile(128, 128, k, 4, 3)
+        return Tile(128, 128, k, 4, 3) if itemsize == 2 else Tile(128, 128, k, 8, 3, registers=128)
     if fills(64, 128, 0.7):
         return Tile(64, 128, k, 4, 4)
     return Tile(64, 64, k, 4, 4) if fills(64, 64, 0.7) else Tile(min(rows, 32), 32, 2 * k, 4, 4)
@@ -86,7 +86,7 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | N
     _matmul[(batch * triton.cdiv(rows, tile.m) * tile.blocks(columns),)](
         a, b, bias, out, rows, columns, depth, a_batch, *a.stride()[1:], b_batch, *b.stride()[1:],
         tile.m, tile.n, tile.k, 16 if a.stride(1) == 1 and rows % 16 == 0 else 1, depth % tile.k == 0, activation,
-        num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(a.device),
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, **dependent_launch(a.device),
     )  # fmt: skip
     return out
 

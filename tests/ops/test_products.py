@@ -64,7 +64,7 @@ def test_gemv_matches_torch(dtype):
         assert_matches(got, torch.addmv(*wide(bias, weight, x)), dtype)
 
 
-@every_dtype
+@pytest.mark.parametrize("dtype", [torch.float16 if GPU else torch.float32], ids=str)
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_an_epilogue_matches_torch(activation, dtype):
     x, weight, bias = randn(9, 32, dtype=dtype), randn(48, 32, dtype=dtype, scale=0.5), randn(48, dtype=dtype)

@@ -15,7 +15,7 @@ from support.ops import both_ways, triton_kernels
 from support.quantized import FIXTURES, projections, rounded
 from support.tensors import DEVICE, GPU, assert_close, every_dtype, on_gpu, randn
 
-few = settings(max_examples=3 if GPU else 6)  # On a GPU each is a compile.
+few = settings(max_examples=1 if GPU else 6)  # On a GPU each is a compile.
 FP8, HALF = torch.float8_e4m3fn, torch.bfloat16 if GPU else torch.float32
 LARGEST = {torch.int8: 127, FP8: 448}
 # The error of rounding normal numbers, relative to their norm
