@@ -15,6 +15,7 @@ from hocket.kernels.chip import chip_of
 from hocket.kernels.convolution import convolve, convolve_twin, convolved_shape
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
+from hocket.runtime.planning.kernel_choice import for_dense_weights
 
 __all__ = ["bmm", "conv2d", "gemv", "int8_matmul", "linear", "matmul"]
 
@@ -58,8 +59,8 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | No
 
 
 def _planned_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, backend: str) -> Tensor:
-    skinny = 64 if chip_of(x.device).capability == 90 and x.itemsize == 2 else 32
-    if len(x) <= skinny and weight.is_contiguous() and weight.numel() and not activation:
+    _, skinny, _ = for_dense_weights(chip_of(x.device).capability, str(x.dtype).removeprefix("torch."))
+    if len(x) <= (skinny.most_tokens or 0) and weight.is_contiguous() and weight.numel() and not activation:
         kernel = layers.gemv if len(x) == 1 else layers.skinny_gemm
         return kernel(x.contiguous(), layers.Linear(weight, bias, concurrent=True))
     if backend == "auto" and not activation:

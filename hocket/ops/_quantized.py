@@ -18,7 +18,7 @@ from hocket.ops._scaling import absmax, dequantize, quantize
 from hocket.ops._weights import Flat, QuantizedWeight, flatten
 from hocket.runtime.model.schemes import Scheme
 from hocket.runtime.planning.hardware import Hardware
-from hocket.runtime.planning.kernel_choice import KernelChoice, _for_eight_bits, for_packed_weights
+from hocket.runtime.planning.kernel_choice import KernelChoice, for_eight_bits, for_packed_weights
 
 __all__ = ["QuantizedWeight", "absmax", "dequantize", "dequantize_weight", "quantize", "quantized_linear"]
 
@@ -89,7 +89,7 @@ def _choices(
 ) -> list[KernelChoice]:
     gpu = Hardware("cuda", "", 0, capability)
     if eight_bits:
-        choices = _for_eight_bits({}, gpu, always=True)["eight_bit"]
+        choices = for_eight_bits({}, gpu, always=True)["eight_bit"]
     else:
         choices = for_packed_weights(gpu, scheme, str(dtype).removeprefix("torch."))["packed"]
     return [choice for choice in choices if backend == "auto" or not choice.kernel.startswith("cublas")]

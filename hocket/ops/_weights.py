@@ -14,7 +14,7 @@ from hocket.ops._checks import FLOATS, check, check_choice
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.quantization_methods import read_rules
-from hocket.runtime.model.quantization_rules import EMBEDDING, HEAD, PROJECTIONS, SECONDS, _Patterns
+from hocket.runtime.model.quantization_rules import EMBEDDING, HEAD, PROJECTIONS, SECONDS, Patterns
 from hocket.runtime.model.schemes import AT_LOAD, Scheme
 from hocket.workers.formats.stored import Stored
 from hocket.workers.formats.table import read
@@ -63,7 +63,7 @@ class QuantizedWeight:
         check_choice("dtype", dtype, FLOATS)
         said, kind = read_rules(ConfigFile("config", dict(config))), name if name in (HEAD, EMBEDDING) else PROJECTIONS
         rules, deadline = said.rules if said else (), time.thread_time() + SECONDS
-        scheme = next((scheme for pattern, scheme in rules if _Patterns([pattern]).match(name, kind, deadline)), None)
+        scheme = next((scheme for pattern, scheme in rules if Patterns([pattern]).match(name, kind, deadline)), None)
         if not (stored := scheme and read(_Layer(tensors, name, *shape), scheme)):
             raise ConfigError(f"{name} is not quantized.")
         return cls(_pack(stored, shape, torch.device(device), dtype))

@@ -30,8 +30,9 @@ def _gpu() -> Hardware:
 def _kernels(arguments: argparse.Namespace) -> None:
     gpu = _gpu()
     from hocket.launch.bench.kernel_cases import measure_kernels  # imports torch
+    from hocket.launch.bench.operators.table import measure_operators
 
-    _publish(arguments, gpu, measure_kernels(gpu))
+    _publish(arguments, gpu, itertools.chain(measure_kernels(gpu), measure_operators(gpu)))
 
 
 def _formats(arguments: argparse.Namespace) -> None:
@@ -76,7 +77,7 @@ _BENCHMARKS = {
     "offline": (offline.add_flags, offline.run, "time a whole engine on five workloads"),
     "serve": (serve.add_flags, serve.run, "load a running server, over gRPC or OpenAI's HTTP"),
     "embed": (embed.add_flags, embed.run, "time embeddings of mixed texts, beside transformers"),
-    "kernels": (add_output_flag, _kernels, "time attention, experts and GEMVs alone"),
+    "kernels": (add_output_flag, _kernels, "time the engine's main kernels, and every operator beside torch"),
     "formats": (add_output_flag, _formats, "time an MLP in each quantized format"),
     "cache": (add_output_flag, _cache, "time attention in each format of the cache, and the copy kernels"),
     "layers": (add_output_flag, _layers, "time latent attention and the delta net"),

@@ -26,6 +26,7 @@ class Figure(msgspec.Struct, frozen=True):
     limit: float | None = None  # the best that the card allows, in the same unit
     size: int | None = None  # where the same workload was measured at several
     size_unit: str = ""
+    torch: float | None = None  # the same figure for torch's own functions
 
     @property
     def share(self) -> float | None:
@@ -140,6 +141,7 @@ def show(reports: Sequence[Report], name: str) -> None:
             sizes = sorted({size for line in lines.values() for size in line})
             cells = [[f"{n:,}", *(number(line[n]) if n in line else "" for line in lines.values())] for n in sizes]
             print_table(f"{subject}, on {report.device}: {unit}", [size_unit, *lines], cells)
+        beside = any(f.torch for f in report.figures)
         rows = [
             [
                 f.subject,
@@ -147,11 +149,12 @@ def show(reports: Sequence[Report], name: str) -> None:
                 number(f.value),
                 f.unit,
                 *([number(f.limit), f"{f.share:.0%}"] if f.limit and f.share else ["", ""]),
+                *[number(f.torch) if f.torch else ""] * beside,
             ]
             for f in report.figures
             if f.size is None
         ]
         if rows:
-            header = ["subject", "workload", "figure", "unit", "limit", "share"]
+            header = ["subject", "workload", "figure", "unit", "limit", "share", *["torch"] * beside]
             print_table(f"{report.engine} on {report.device}", header, rows)
     plot(reports, Path(f"{name}.png"))

@@ -48,7 +48,7 @@ def everywhere(scheme: Scheme | None) -> list[Rule]:
     return [(pattern, scheme) for pattern in EVERYTHING]
 
 
-class _Patterns:
+class Patterns:
     """Each is a regex after `re:`, a glob, or whole words of a path: a short name, a layer, or all of it."""
 
     def __init__(self, patterns: Iterable[str]) -> None:
@@ -131,11 +131,11 @@ def _modules(shape: ModelShape) -> Iterator[tuple[str, str]]:
 def resolve(said: Rules, shape: ModelShape) -> Quantization:
     deadline = time.thread_time() + SECONDS
     holders: dict[Scheme | None, set[str]] = defaultdict(set)
-    skips, skipped = _Patterns(said.skipped), set()
+    skips, skipped = Patterns(said.skipped), set()
     try:
         rules = []
         for scheme, run in groupby(said.rules, lambda rule: rule[1]):
-            rules.append((_Patterns(pattern for pattern, _ in run), scheme))
+            rules.append((Patterns(pattern for pattern, _ in run), scheme))
             _left(deadline)
         for module, kind in _modules(shape):
             _left(deadline)

@@ -62,14 +62,7 @@ def choose_kernels(
     if shape.pooler:
         fixed = _ENCODING | _LAYER_NORM | _UNGATED
     fixed |= (_GATED if shape.gated_attention or (shared and shared.gated) else {}) | (_EXCHANGE if exchange else {})
-    measured = _MEASURED_SKINNY_TOKENS.get(hardware.capability) if dtype != "float32" else None
-    linear = [
-        _GEMV,
-        KernelChoice(
-            "skinny_gemm", "still bound by reading weights", measured or 32, "measured" if measured else "rule"
-        ),
-        KernelChoice("cublas_gemm", "bound by arithmetic"),
-    ]
+    linear = for_dense_weights(hardware.capability, dtype)
     choices = {role: [KernelChoice(*choice)] for role, choice in fixed.items()}
     choices |= {"dense": linear} if shape.pooler else {"dense": linear, "head": linear}
     if local_experts:
@@ -86,7 +79,7 @@ def choose_kernels(
             shape.quantization.unusual,
         )
         if any(is_eight_bit(scheme, codes) for scheme in (usual, *(scheme for scheme, _ in unusual))):
-            choices |= _for_eight_bits(choices, hardware, activations == "on")
+            choices |= for_eight_bits(choices, hardware, activations == "on")
     if hardware.kind == "cpu":
         twins = {role: _TWINS.get(each[-1].kernel, each[-1].kernel) for role, each in choices.items()}
         return {role: [KernelChoice(f"{name}_twin", _ON_A_CPU)] for role, name in twins.items()}
@@ -97,6 +90,17 @@ def choose_page_copy(hardware: Hardware) -> KernelChoice:
     if hardware.kind == "cpu":
         return KernelChoice("copy_pages_twin", _ON_A_CPU)
     return KernelChoice("copy_pages", "a few programs read and write pinned memory, beside the step")
+
+
+def for_dense_weights(capability: int, dtype: str) -> list[KernelChoice]:
+    measured = _MEASURED_SKINNY_TOKENS.get(capability) if dtype != "float32" else None
+    return [
+        _GEMV,
+        KernelChoice(
+            "skinny_gemm", "still bound by reading weights", measured or 32, "measured" if measured else "rule"
+        ),
+        KernelChoice("cublas_gemm", "bound by arithmetic"),
+    ]
 
 
 def for_packed_weights(hardware: Hardware, usual: Scheme | None, dtype: str) -> dict[str, list[KernelChoice]]:
@@ -119,7 +123,7 @@ def for_packed_weights(hardware: Hardware, usual: Scheme | None, dtype: str) -> 
     }
 
 
-def _for_eight_bits(
+def for_eight_bits(
     choices: dict[str, list[KernelChoice]], hardware: Hardware, always: bool
 ) -> dict[str, list[KernelChoice]]:
     """The GEMVs have nothing to gain from 8-bit activations."""

@@ -32,10 +32,9 @@ from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
 from hocket.runtime.planning.planner import make_plan
 from hocket.workers import results
-from hocket.workers.models.decoder import Decoder
-from hocket.workers.runner import Runner
 from hocket.workers.weights import Weights
-from support.configs import DEEPSEEK_V2_LITE, GPT_OSS_20B, QWEN3_30B, QWEN35_35B, two_layers
+from hocket.workers.worker import classes_for
+from support.configs import BERT_BASE, DEEPSEEK_V2_LITE, GPT_OSS_20B, QWEN3_30B, QWEN35_35B, T5_BASE, two_layers
 from support.layouts import layout
 
 # One layer of each kind.
@@ -58,6 +57,8 @@ FAMILIES = [
     dict(config=two_layers(DEEPSEEK_V2_LITE) | dict(num_attention_heads=128), kv_cache_dtype="int8"),
     dict(config=two_layers(GPT_OSS_20B) | dict(num_local_experts=8)),
     dict(config=two_layers(QWEN35_35B)),
+    dict(config=BERT_BASE | dict(num_hidden_layers=1)),
+    dict(config=T5_BASE | dict(num_layers=1)),
 ]
 
 
@@ -88,6 +89,10 @@ def describe(variant):
 
 
 def serve(runner):
+    if runner._model.shape.pooler:  # It pads every step to a size that it has rehearsed.
+        return
+    for lengths in ([1], [2, 1], [41], [7] * 16, [300, 17, 5], [7001]) if runner._model.shape.encoder else ():
+        runner._encode(list(range(len(lengths))), lengths)
     for decodes, chunk in itertools.product((0, 1, 3, 17, 33, 100, 255), (0, 2, 41, 300, 2047, 7001)):
         if counts := [1] * decodes + [chunk] * bool(chunk):
             step = StepPlan(list(range(len(counts))), [300 * n % 30000 for n in range(len(counts))], counts, [0])
@@ -111,7 +116,8 @@ def make_runner(capability, options, stored, config):
     links.parts.mailbox = open_mailbox(memory, [0] * grid.parts, 0, *sizes, 1) if plan.peer_tokens else None
     source, codes = SimpleNamespace(has_matrix=bool, fill=lambda *_: None), eight_bit_codes(hardware, "auto")
     weights = Weights(source, torch.device("meta"), dtype, eight_bit=codes)
-    return Runner(Decoder(weights, shape, shard_model(shape, grid)[0], plan.max_model_len), plan, options, links)
+    model, runner = classes_for(shape)
+    return runner(model(weights, shape, shard_model(shape, grid)[0], plan.max_model_len), plan, options, links)
 
 
 def rehearsed(capability, stored=None, config=CONFIG, **options):

@@ -70,6 +70,15 @@ QWEN3_NEXT = QWEN35_35B | dict(
 )  # fmt: skip
 
 
+BERT_BASE = dict(
+    architectures=["BertModel"], vocab_size=30522, hidden_size=768, intermediate_size=3072, num_attention_heads=12,
+    num_hidden_layers=12, max_position_embeddings=512,
+)  # fmt: skip
+T5_BASE = dict(
+    architectures=["T5ForConditionalGeneration"], vocab_size=32128, d_model=768, d_ff=3072, num_heads=12, num_layers=12,
+)  # fmt: skip
+
+
 def two_layers(config):
     """One of each kind that the model has, and a small head of its own: a tied one is sure of every token."""
     kinds = dict(first_k_dense_replace=1, full_attention_interval=2, sliding_window_pattern=2)
