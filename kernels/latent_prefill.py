@@ -74,7 +74,8 @@ def _fold_expanded(
     scores = tl.dot(q, tl.trans(k), tl.dot(turned, tl.trans(r), input_precision="ieee"), input_precision="ieee")
     if masked:
         scores = tl.where(start + tl.arange(0, k.shape[0])[None, :] <= places, scores, float("-inf"))
-    return fold(state, scores, v, scale)
+    total, top, mass = fold(state, scores, v, scale)
+    return total, top, mass
 
 
 @triton.jit(do_not_specialize=["tile_count"])

@@ -83,7 +83,7 @@ def _pages(inputs: Inputs, batch: int, length: int, page_size: int) -> tuple[Ten
 
 def _paged(inputs: Inputs, batch: int, length: int, page_size: int) -> Case:
     q, (table, lengths) = inputs.random(batch, HEADS, SIZE), _pages(inputs, batch, length, page_size)
-    keys, values = inputs.random(2, table.numel(), page_size, KV_HEADS, SIZE)
+    keys, values = inputs.random(2, table.numel(), page_size, KV_HEADS, SIZE).unbind()
 
     def torchs() -> Tensor:
         k, v = (x[table].flatten(1, 2).transpose(1, 2) for x in (keys, values))
@@ -105,7 +105,7 @@ def _latent(inputs: Inputs, batch: int, length: int, heads: int) -> Case:
 
     def torchs() -> Tensor:
         seen = cache[table].flatten(1, 2)
-        return (q @ seen.mT * scale).softmax(2) @ seen[:, :, :RANK]
+        return torch.softmax(q @ seen.mT * scale, 2) @ seen[:, :, :RANK]
 
     return Case(
         "paged_latent_attention",
@@ -128,7 +128,7 @@ def _merge(inputs: Inputs, tokens: int) -> Case:
 
 def _write(inputs: Inputs, tokens: int) -> Case:
     (k, v), slots = inputs.random(2, tokens, KV_HEADS, SIZE), _shuffled(inputs, tokens)
-    mine, theirs = inputs.random(2, 2, tokens // 16, 16, KV_HEADS, SIZE)
+    mine, theirs = inputs.random(2, 2, tokens // 16, 16, KV_HEADS, SIZE).unbind()
 
     def ours() -> Tensor:
         ops.write_cache(k, v, mine[0], mine[1], slots)
@@ -143,7 +143,7 @@ def _write(inputs: Inputs, tokens: int) -> Case:
 
 def _write_latents(inputs: Inputs, tokens: int) -> Case:
     latent, rope, slots = inputs.random(tokens, RANK), inputs.random(tokens, ROPE), _shuffled(inputs, tokens)
-    mine, theirs = inputs.random(2, tokens // 64, 64, RANK + ROPE)
+    mine, theirs = inputs.random(2, tokens // 64, 64, RANK + ROPE).unbind()
 
     def ours() -> Tensor:
         ops.write_latent_cache(latent, rope, mine[..., :RANK], mine[..., RANK:], slots)
