@@ -7,8 +7,6 @@ from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._rows import as_rows, check_rows
 
-__all__ = ["add", "bias_activation", "gelu_and_mul", "silu_and_mul"]
-
 
 def silu_and_mul(x: Tensor) -> Tensor:
     """`silu(gate) * up`, where the last dimension holds all gates and then all ups."""

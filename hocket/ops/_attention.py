@@ -11,14 +11,6 @@ from hocket.ops._caches import cache_views, check_latent_caches
 from hocket.ops._checks import FLOATS, INDICES, check
 from hocket.ops._operator import choose, operator
 
-__all__ = [
-    "merge_attention",
-    "paged_attention",
-    "paged_latent_attention",
-    "scaled_dot_product_attention",
-    "varlen_attention",
-]
-
 
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,

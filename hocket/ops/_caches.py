@@ -7,8 +7,6 @@ from hocket.kernels.turning import turn, turn_twin
 from hocket.ops._checks import INDICES, check
 from hocket.ops._operator import choose, operator
 
-__all__ = ["apply_rope", "write_cache", "write_latent_cache"]
-
 
 def apply_rope(q: Tensor, k: Tensor | None, cos_sin: Tensor, positions: Tensor, *, interleaved: bool = False) -> None:
     """Turns `q` and `k`, each [tokens, heads, size], in place. `cos_sin` is [positions, n]: cosines, then sines.

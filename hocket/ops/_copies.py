@@ -1,6 +1,7 @@
 """Copies. Each writes into `out` and returns it.
 
-Their checks ask where and how memory is held, which no tracer knows, so they run inside the operators.
+Their checks ask where and how memory is held, which no tracer knows, so they run inside the operators. On the CPU they
+are plain torch, which passes gradients on.
 """
 
 from collections.abc import Callable
@@ -11,8 +12,6 @@ from torch.types import Number
 
 from hocket.kernels import copying
 from hocket.ops._operator import choose, operator
-
-__all__ = ["copy", "copy_pages", "fill", "gather_pages", "scatter_pages"]
 
 _CONVERTIBLE = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -51,13 +50,13 @@ def scatter_pages(out: Tensor, source: Tensor, pages: Tensor, *, dim: int = 0) -
     return copy_pages(out, source, pages, None, dim=dim)
 
 
-@operator(lambda *_: None, writes=["out"])
+@operator(lambda *_: None, writes=["out"], refuses_backward=False)
 def _fill(out: Tensor, value: Number) -> None:
     _check(out, out)
     _run(copying.fill, copying.fill_twin, out, value)
 
 
-@operator(lambda *_: None, writes=["out"])
+@operator(lambda *_: None, writes=["out"], refuses_backward=False)
 def _copy(out: Tensor, source: Tensor, out_offset: Tensor | None, source_offset: Tensor | None) -> None:
     _check(out, source, out_offset=out_offset, source_offset=source_offset)
     if any(offset is not None and offset.numel() != 1 for offset in (out_offset, source_offset)):
@@ -69,7 +68,7 @@ def _copy(out: Tensor, source: Tensor, out_offset: Tensor | None, source_offset:
     _run(copying.copy, copying.copy_twin, out, source.expand(out.shape), out_offset, source_offset)
 
 
-@operator(lambda *_: None, writes=["out"])
+@operator(lambda *_: None, writes=["out"], refuses_backward=False)
 def _copy_pages(out: Tensor, source: Tensor, out_pages: Tensor | None, source_pages: Tensor | None, dim: int) -> None:
     _check(out, source, out_pages=out_pages, source_pages=source_pages)
     to, at = out.movedim(dim, 0), source.movedim(dim, 0)

@@ -13,8 +13,6 @@ from hocket.ops._checks import INDICES, check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._weights import Flat, QuantizedWeight, flatten
 
-__all__ = ["fused_moe", "grouped_gemm", "moe_combine", "moe_permute", "moe_route"]
-
 _GATES = "silu", "gelu", "gelu_tanh"
 
 

@@ -12,8 +12,6 @@ from hocket.ops._checks import FLOATS, INDICES, check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._rows import as_rows, check_rows
 
-__all__ = ["cross_entropy", "linear_cross_entropy", "sample", "softmax"]
-
 _MOST_DRAWS = 65535  # in one launch, as they are its grid's second axis
 
 

@@ -11,8 +11,6 @@ from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._rows import as_rows, check_rows
 
-__all__ = ["group_norm", "layer_norm", "layer_norm_quantized", "rms_norm", "rms_norm_quantized"]
-
 _CODES = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 
 

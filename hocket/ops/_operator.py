@@ -22,7 +22,9 @@ def choose(x: Tensor, kernel: F, twin: F) -> F:
     return kernel if runs_triton(x) else twin
 
 
-def operator(results: Callable[..., Any], writes: Sequence[str] = ()) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def operator(
+    results: Callable[..., Any], writes: Sequence[str] = (), refuses_backward: bool = True
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`results` takes the same arguments, and makes empty tensors like those that are returned. `writes` names the
     arguments that change.
 
@@ -42,7 +44,9 @@ def operator(results: Callable[..., Any], writes: Sequence[str] = ()) -> Callabl
 
         def call(*arguments: P.args, **options: P.kwargs) -> R:
             seen = torch.compiler.is_compiling() or (
-                torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
+                refuses_backward
+                and torch.is_grad_enabled()
+                and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
             )
             result: R = (traced if seen else launch)(*arguments, **options)
             return result

@@ -17,8 +17,6 @@ from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.runtime.planning.kernel_choice import for_dense_weights
 
-__all__ = ["bmm", "conv2d", "gemv", "int8_matmul", "linear", "matmul"]
-
 Backend = Literal["auto", "triton"]
 BACKENDS = "auto", "triton"
 

@@ -14,13 +14,10 @@ from hocket.kernels.packed import Packed, dense_weight, depth_of, takes_eight_bi
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._products import BACKENDS, Backend, as_rows
-from hocket.ops._scaling import absmax, dequantize, quantize
 from hocket.ops._weights import Flat, QuantizedWeight, flatten
 from hocket.runtime.model.schemes import Scheme
 from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.planning.kernel_choice import KernelChoice, for_eight_bits, for_packed_weights
-
-__all__ = ["QuantizedWeight", "absmax", "dequantize", "dequantize_weight", "quantize", "quantized_linear"]
 
 
 def quantized_linear(

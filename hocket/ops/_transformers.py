@@ -7,8 +7,6 @@ from torch import Tensor
 
 from hocket.ops._attention import scaled_dot_product_attention
 
-__all__ = ["register_with_transformers"]
-
 _REFUSED = "indices", "block_indices", "sinks", "cache"
 
 

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[2]
     ("capability", "shared_kib", "dtype"),
     [(80, 163, "bfloat16"), (89, 99, "float16"), (90, 227, "bfloat16"), (100, 227, "bfloat16")],
 )
-def test_the_engine_launches_every_kernel_and_each_compiles_within_the_chips_limits(capability, shared_kib, dtype):
+def test_every_kernel_is_launched_and_compiles_within_the_chips_limits(capability, shared_kib, dtype):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "support.compile_for", str(capability), str(shared_kib * 1024), dtype]
     output = subprocess.check_output(
@@ -29,4 +29,5 @@ def test_the_engine_launches_every_kernel_and_each_compiles_within_the_chips_lim
     assert {variant["name"] for variant in variants} == written - (set() if capability == 90 else {"streamed_product"})
     for variant in variants:
         assert variant["shared"] <= shared_kib * 1024, variant
-        assert variant["waits"] == (capability >= 90 and variant["name"] not in ("_embed", "_copy")), variant
+        dependent = not variant["operator"] and variant["name"] not in ("_embed", "_copy")
+        assert variant["waits"] == (capability >= 90 and dependent), variant

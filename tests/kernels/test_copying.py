@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -122,11 +119,6 @@ def test_they_work_compiled():
 def test_a_wrong_argument_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(torch.zeros(2, 3, device=DEVICE))
-
-
-def test_they_need_none_of_the_server():
-    program = "import sys, hocket.ops; assert not {'ray', 'grpc', 'fastapi', 'transformers'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.gpu

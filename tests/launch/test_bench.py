@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from hocket import ops
 from hocket.launch.bench.report import Figure
 from support.layouts import DEVICES
 from support.processes import ROOT, hocket
@@ -35,16 +36,23 @@ def test_offline_writes_a_table_json_and_a_plot_of_the_workloads_that_fit(tiny, 
     ("benchmark", "count"),
     [
         ("host", 3),
-        *(
-            pytest.param(*case, marks=pytest.mark.gpu)
-            for case in [("kernels", 13), ("formats", 52), ("cache", 29), ("layers", 17)]
-        ),
+        *(pytest.param(*case, marks=pytest.mark.gpu) for case in [("formats", 52), ("cache", 29), ("layers", 17)]),
     ],
 )
 def test_the_other_benchmarks_report_every_case(tmp_path, benchmark, count):
     done = hocket("bench", benchmark, "--output", tmp_path / "run")
     assert done.returncode == 0, done.stderr
     assert len(results(tmp_path / "run")["figures"]) == count
+
+
+@pytest.mark.gpu
+def test_kernels_times_every_operator_beside_torch(tmp_path):
+    done = hocket("bench", "kernels", "--output", tmp_path / "run")
+    assert done.returncode == 0, done.stderr
+    figures = results(tmp_path / "run")["figures"]
+    beside = {figure["subject"] for figure in figures if figure["torch"]}
+    assert beside == set(ops.__all__) - {"QuantizedWeight", "register_with_transformers"}
+    assert sum(not figure["torch"] for figure in figures) == 13
 
 
 @pytest.mark.slow

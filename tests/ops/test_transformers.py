@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AttentionInterface, AutoConfig, AutoModel, AutoModelForCausalLM
 
-from hocket.ops._transformers import register_with_transformers
+from hocket.ops import register_with_transformers
 from support.tensors import DEVICE
 
 SMALL = dict(vocab_size=64, hidden_size=32, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.3)

@@ -1,4 +1,4 @@
-"""python compile_for.py CAPABILITY SHARED_BYTES DTYPE: compiles what the engine would launch on that chip.
+"""python compile_for.py CAPABILITY SHARED_BYTES DTYPE: compiles what the engine and the operators launch there.
 
 Prints a line of JSON for each variant. It is a program of its own because the tests' process interprets Triton.
 """
@@ -12,6 +12,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -23,6 +24,8 @@ from hocket.kernels.all_reduce import mailbox_bytes, open_mailbox
 from hocket.kernels.copying import copy_pages
 from hocket.kernels.cross_entropy import Logits, cross_entropy
 from hocket.kernels.precompile import missing_variants
+from hocket.launch.bench.operators import table
+from hocket.launch.bench.operators.case import Inputs
 from hocket.runtime.engine.worker_messages import NewRow, Sampling, StepPlan
 from hocket.runtime.model.checkpoint import quantize_at_load
 from hocket.runtime.model.config_file import ConfigFile
@@ -127,6 +130,13 @@ def rehearsed(capability, stored=None, config=CONFIG, **options):
     return variants
 
 
+def run_operators(dtype):
+    with mock.patch("hocket.ops._operator.runs_triton", lambda x: True):
+        for family in table.FAMILIES:
+            for case in family.cases(Inputs(torch.device("meta"), dtype)):
+                case.ours()
+
+
 def kind(variant):
     """Beyond one rank in 16 bits, one variant is compiled for each kernel, code, and least and greatest tile,
     and for the widest heads."""
@@ -157,14 +167,15 @@ def main(capability, shared_bytes, dtype):
     scoring = missing_variants(lambda: cross_entropy(logits, logits, targets))
     cache, pages = torch.empty(9, 2, 4096, device="meta"), targets[:9]
     variants = [*alone, *scoring, *missing_variants(lambda: copy_pages(cache, cache, pages, pages))]
+    operators = missing_variants(partial(run_operators, getattr(torch, dtype)))
     seen = set(map(kind, variants))
-    for variant in itertools.chain(sharded, *quantized):
+    for variant in itertools.chain(sharded, *quantized, operators):
         if kind(variant) not in seen:
             seen.add(kind(variant))
             variants.append(variant)
     with ThreadPoolExecutor(2) as pool:
-        for line in pool.map(describe, variants):
-            print(json.dumps(line), flush=True)
+        for variant, line in zip(variants, pool.map(describe, variants), strict=True):
+            print(json.dumps(line | dict(operator=variant in operators)), flush=True)
 
 
 if __name__ == "__main__":
