@@ -29,7 +29,9 @@ _BYTE_LEVEL = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
 
 class Text:
     def __init__(self, folder: Path) -> None:
-        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        if not any(
+            (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+        ):
             raise ConfigError(f"{folder} has no tokenizer. To work in token ids, pass --skip-tokenizer-init.")
         from transformers import AutoTokenizer  # takes seconds, while the workers start
 

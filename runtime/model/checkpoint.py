@@ -24,7 +24,7 @@ from hocket.runtime.sampling_params import SamplingParams
 INDEX, WEIGHTS = "model.safetensors.index.json", "model.safetensors"
 _QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 _CONFIG_FILES = ["config.json", "generation_config.json", INDEX, *_QUANTIZATION_FILES, *POOLING_FILES]
-_TOKENIZER_FILES = ["*token*.json", "vocab.json", "merges.txt", "tokenizer.model", "chat_template.*"]
+_TOKENIZER_FILES = ["*token*.json", "vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "chat_template.*"]
 _DECODERS_OPTIONS = "quantization", "kv_cache_dtype", "key_cache_dtype", "value_cache_dtype", "host_cache_gib"
 _DEFAULTS = {"temperature": float, "top_k": int, "top_p": float, "min_p": float, "repetition_penalty": float}
 

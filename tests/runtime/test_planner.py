@@ -37,7 +37,8 @@ def test_plans_name_every_kernel_and_a_gpus_names_no_twin():
         models = shape(), shape(quantization_config=dict(quant_method="fp8"))
         plans = [make_plan(model, [device] * options.grid.ranks, options) for model in models for options in each]
         plans.append(make_plan(shape(quantization_config=awq), [device], EngineOptions("m")))
-        others = (read_shape(ConfigFile("config.json", each)) for each in (configs.DEEPSEEK_V2_LITE, configs.QWEN35_4B))
+        families = configs.DEEPSEEK_V2_LITE, configs.QWEN35_4B, configs.BERT_BASE, configs.T5_BASE
+        others = (read_shape(ConfigFile("config.json", each)) for each in families)
         plans += [make_plan(model, [device], EngineOptions("m")) for model in others]
         return {choice.kernel for plan in plans for choices in plan.kernels.values() for choice in choices}
 

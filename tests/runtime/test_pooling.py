@@ -82,6 +82,14 @@ def test_the_older_files_are_read_too_and_a_longer_limit_may_be_asked_for(encode
     torch.testing.assert_close(whole, torch.tensor(model.encode(TEXTS)), atol=1e-5, rtol=0)
 
 
+def test_a_tokenizer_may_be_only_a_list_of_words(encoder, embedder, expected, tmp_path):
+    vocabulary = embedder.get_tokenizer().get_vocab()
+    (edited(encoder("bert"), tmp_path) / "tokenizer.json").unlink()
+    (tmp_path / "vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)))
+    with threaded_llm(tmp_path) as llm:
+        assert np.allclose(vectors(llm.embed(TEXTS)), expected, atol=1e-5)
+
+
 def test_a_module_or_a_mode_that_would_change_the_vector_is_refused(encoder, tmp_path):
     SentenceTransformer(modules=[Transformer(str(encoder("bert"))), Pooling(72), Dense(72, 8)]).save(
         str(tmp_path / "a")
