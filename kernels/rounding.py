@@ -14,6 +14,8 @@ from hocket.kernels.codes import e4m3_codes, padded, whole_bits
 from hocket.kernels.packed import CHUNK, Packed
 
 _LARGEST = {"fp8": 448.0, "int8": 127.0}
+CODE_NAMES = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
+LARGEST_CODES = {dtype: _LARGEST[name] for dtype, name in CODE_NAMES.items()}
 
 
 class Rounded(NamedTuple):

@@ -10,9 +10,8 @@ from hocket.kernels.chip import await_inputs, chip_of, dependent_launch
 from hocket.kernels.codes import e4m3_codes, e4m3_values, whole_bits
 from hocket.kernels.packed import CHUNK
 from hocket.kernels.preparing import quantize_into
-from hocket.kernels.rounding import Rounded
+from hocket.kernels.rounding import CODE_NAMES, LARGEST_CODES, Rounded
 
-LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 _LEAST = 1e-20  # so that zeros have a scale to be divided by
 
 
@@ -97,9 +96,9 @@ def rescale(x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def rescale_twin(x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    if dtype not in LARGEST:
+    if dtype not in LARGEST_CODES:
         return (x.float() * scales).to(dtype)
-    values = (x.float() / scales).clamp(-LARGEST[dtype], LARGEST[dtype])
+    values = (x.float() / scales).clamp(-LARGEST_CODES[dtype], LARGEST_CODES[dtype])
     return (values.round() if dtype == torch.int8 else values).to(dtype)
 
 
@@ -107,14 +106,14 @@ def scale_to_fit(x: Tensor, dim: int | None, dtype: torch.dtype) -> tuple[Tensor
     """Codes and their scales. Rows that a program can hold are read only once."""
     rows, columns = x.shape
     if dim != 1 or columns % CHUNK or columns > 32768:
-        scales = absmax(x, dim, _LEAST, LARGEST[dtype])
+        scales = absmax(x, dim, _LEAST, LARGEST_CODES[dtype])
         return rescale(x, scales, dtype), scales
     codes, scales = x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, 1, dtype=torch.float32)
-    code = "int8" if dtype == torch.int8 else "fp8"
-    quantize_into(Rounded(codes.view(torch.int8), scales, code, triton.next_power_of_2(columns)), x, columns)
+    out = Rounded(codes.view(torch.int8), scales, CODE_NAMES[dtype], triton.next_power_of_2(columns))
+    quantize_into(out, x, columns)
     return codes, scales
 
 
 def scale_to_fit_twin(x: Tensor, dim: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    scales = absmax_twin(x, dim, _LEAST, LARGEST[dtype])
+    scales = absmax_twin(x, dim, _LEAST, LARGEST_CODES[dtype])
     return rescale_twin(x, scales, dtype), scales

@@ -6,12 +6,10 @@ from torch import Tensor
 from hocket.kernels import group_norm as groups
 from hocket.kernels.activation import ACTIVATIONS
 from hocket.kernels.norm import WIDEST, FusedNorm, norm_rows, norm_rows_twin
-from hocket.kernels.rounding import Rounded
+from hocket.kernels.rounding import CODE_NAMES, Rounded
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._rows import as_rows, check_rows
-
-_CODES = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 
 
 def rms_norm(
@@ -35,7 +33,7 @@ def rms_norm_quantized(
     eps: float = 1e-6, residual: Tensor | None = None, update_residual: bool = False, activation: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`rms_norm` as codes of `dtype` times a float32 scale for each row."""
-    check_choice("dtype", dtype, tuple(_CODES))
+    check_choice("dtype", dtype, tuple(CODE_NAMES))
     return _norm(x, FusedNorm(weight, None, eps, activation), False, residual, update_residual, dtype)
 
 
@@ -44,7 +42,7 @@ def layer_norm_quantized(
     eps: float = 1e-5, residual: Tensor | None = None, update_residual: bool = False, activation: str | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`layer_norm` as codes of `dtype` times a float32 scale for each row."""
-    check_choice("dtype", dtype, tuple(_CODES))
+    check_choice("dtype", dtype, tuple(CODE_NAMES))
     return _norm(x, FusedNorm(weight, bias, eps, activation), True, residual, update_residual, dtype)
 
 
@@ -101,7 +99,7 @@ def _row_norm(
         choose(x, norm_rows, norm_rows_twin)(
             as_rows(first), FusedNorm(weight, bias, eps, activation), center,
             None if second is None else as_rows(second), updated is not None,
-            Rounded(as_rows(out).view(torch.int8), as_rows(scales), _CODES[dtype], 0) if dtype else as_rows(out),
+            Rounded(as_rows(out).view(torch.int8), as_rows(scales), CODE_NAMES[dtype], 0) if dtype else as_rows(out),
         )  # fmt: skip
     return out, scales
 

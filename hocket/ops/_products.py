@@ -15,14 +15,11 @@ from hocket.kernels.chip import chip_of
 from hocket.kernels.convolution import convolve, convolve_twin, convolved_shape
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
+from hocket.ops._rows import as_rows
 from hocket.runtime.planning.kernel_choice import for_dense_weights
 
 Backend = Literal["auto", "triton"]
 BACKENDS = "auto", "triton"
-
-
-def as_rows(x: Tensor) -> Tensor:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def linear(

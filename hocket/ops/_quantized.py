@@ -13,7 +13,8 @@ from hocket.kernels.chip import chip_of
 from hocket.kernels.packed import Packed, dense_weight, depth_of, takes_eight_bits
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
-from hocket.ops._products import BACKENDS, Backend, as_rows
+from hocket.ops._products import BACKENDS, Backend
+from hocket.ops._rows import as_rows
 from hocket.ops._weights import Flat, QuantizedWeight, flatten
 from hocket.runtime.model.schemes import Scheme
 from hocket.runtime.planning.hardware import Hardware

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from hocket.kernels import scaling
+from hocket.kernels.rounding import CODE_NAMES
 from hocket.ops._checks import FLOATS, check, check_choice
 from hocket.ops._operator import choose, operator
-from hocket.ops._products import as_rows
+from hocket.ops._rows import as_rows
 
-_CODES = tuple(scaling.LARGEST)
+_CODES = tuple(CODE_NAMES)
 
 
 def absmax(x: Tensor, dim: int | None = -1) -> Tensor:

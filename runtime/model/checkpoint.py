@@ -41,8 +41,7 @@ class Checkpoint:
 def open_checkpoint(options: EngineOptions) -> Checkpoint:
     """Reads the config first, so that no weights are downloaded for a model that cannot run."""
     folder = _fetch(options.model, _CONFIG_FILES + ([] if options.skip_tokenizer_init else _TOKENIZER_FILES))
-    config, path = ConfigFile.read(folder / "config.json"), folder / "generation_config.json"
-    generation = ConfigFile.read(path) if path.exists() else ConfigFile(str(path), {})
+    config, generation = ConfigFile.read(folder / "config.json"), ConfigFile.optional(folder / "generation_config.json")
     shape = read_shape(_with_quantization_file(config, folder))
     for name in _DECODERS_OPTIONS if shape.has_encoder else ():
         if getattr(options, name) not in (getattr(EngineOptions, name), "auto"):
@@ -61,7 +60,7 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
     try:
         SamplingParams(**defaults)
     except RequestError as error:
-        raise ConfigError(f"{path}: {error}") from None
+        raise ConfigError(f"{generation.name}: {error}") from None
     files = [] if options.load_format == "dummy" else fetch_weights(options.model, folder)
     return Checkpoint(folder, shape, frozenset(eos), defaults, other_parts(_tensor_names(files), shape))
 

@@ -26,6 +26,10 @@ class ConfigFile:
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise ConfigError(f"{path} is not a valid JSON object: {error}.") from None
 
+    @classmethod
+    def optional(cls, path: Path) -> "ConfigFile":
+        return cls.read(path) if path.exists() else cls(str(path), {})
+
     def get(self, keys: str, kind: Any, default: Any = ...) -> Any:
         """The first of the `|`-separated keys that is present and not null. Without a default, one must be."""
         for key in keys.split("|"):

@@ -29,7 +29,8 @@ class _Module(msgspec.Struct):
 
 def read_pooling(pooler: PoolerShape, config: ConfigFile, folder: Path) -> PoolerShape:
     """Without those files, an embedding is the mean of the states, and a score passes a sigmoid."""
-    inputs, model, tokenizer = (_optional(folder / name) for name in (*POOLING_FILES[1:3], "tokenizer_config.json"))
+    names = *POOLING_FILES[1:3], "tokenizer_config.json"
+    inputs, model, tokenizer = (ConfigFile.optional(folder / name) for name in names)
     usual = inputs.get("max_seq_length", Size, None) or tokenizer.get("model_max_length", float, pooler.usual_length)
     prompt = model.get("prompts", dict[str, str | None], {}).get(model.get("default_prompt_name", str, None)) or ""
     pooler = replace(
@@ -47,10 +48,6 @@ def read_pooling(pooler: PoolerShape, config: ConfigFile, folder: Path) -> Poole
         elif kind != "Transformer" or module.path:
             raise ConfigError(f"modules.json in {folder} has a {kind} in {module.path!r}, which is not supported.")
     return replace(pooler, sigmoid=_has_sigmoid(config, model)) if pooler.head else pooler
-
-
-def _optional(path: Path) -> ConfigFile:
-    return ConfigFile.read(path) if path.exists() else ConfigFile(str(path), {})
 
 
 def _modules(path: Path) -> list[_Module]:

@@ -10,15 +10,11 @@ from transformers import ResNetConfig, ResNetForImageClassification
 from hocket import ops
 from hocket.kernels.tiles import Tile
 from support.ops import both_ways, triton_kernels
+from support.rows import TORCH_ACTIVATIONS
 from support.tensors import DEVICE, GPU, assert_close, every_dtype, on_gpu, randn
 
 few = settings(max_examples=3 if GPU else 10)  # On a GPU each is a compile.
 BACKENDS = "auto", "triton"
-ACTIVATIONS = {
-    None: lambda x: x,
-    **dict(relu=F.relu, silu=F.silu, gelu=F.gelu, tanh=torch.tanh, sigmoid=torch.sigmoid),
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-}
 
 
 def wide(*tensors):
@@ -65,10 +61,10 @@ def test_gemv_matches_torch(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16 if GPU else torch.float32], ids=str)
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", TORCH_ACTIVATIONS)
 def test_an_epilogue_matches_torch(activation, dtype):
     x, weight, bias = randn(9, 32, dtype=dtype), randn(48, 32, dtype=dtype, scale=0.5), randn(48, dtype=dtype)
-    expected = ACTIVATIONS[activation](F.linear(*wide(x, weight, bias)))
+    expected = TORCH_ACTIVATIONS[activation](F.linear(*wide(x, weight, bias)))
     for operator, b in (ops.linear, weight), (ops.matmul, weight.T):
         for got in both_ways(operator, x, b, bias, activation=activation):
             assert_matches(got, expected, dtype)

@@ -82,7 +82,8 @@ class Encoder:
     def pool(self, states: Tensor, bounds: Tensor) -> Tensor:
         """A row in float32 for each text: its vector, or its one score."""
         if not self.pooler.head:
-            vectors = torch.cat([_POOLS[mode](states.float(), bounds) for mode in self.pooler.modes], 1)
+            states = states.float()
+            vectors = torch.cat([_POOLS[mode](states, bounds) for mode in self.pooler.modes], 1)
             return F.normalize(vectors) if self.pooler.normalize else vectors
         dense, out = ([x.float() for x in layer] for layer in self.head)
         scores = F.linear(F.linear(states[bounds[:-1]].float(), *dense).tanh(), *out)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hocket import ops
 from hocket.launch.bench.operators.case import Case, Inputs
+from hocket.launch.bench.operators.quantized import torch_quantize
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
@@ -16,11 +17,6 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         yield from _layer_norms(inputs, width)
     yield _group_norm(inputs, (8, 320, 128, 128), torch.contiguous_format)
     yield _group_norm(inputs, (1, 128, 1024, 1024), torch.channels_last)
-
-
-def _quantized(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    scales = x.abs().amax(-1, keepdim=True).float() / (127 if dtype == torch.int8 else 448)
-    return ((x / scales).round() if dtype == torch.int8 else x / scales).to(dtype), scales
 
 
 def _rms_norms(inputs: Inputs) -> Iterator[Case]:
@@ -37,7 +33,7 @@ def _rms_norms(inputs: Inputs) -> Iterator[Case]:
     )  # fmt: skip
     yield Case(
         "rms_norm_quantized", f"{size}, FP8", lambda: ops.rms_norm_quantized(x, weight, dtype=fp8),
-        lambda: _quantized(norm(x), fp8), x.nbytes + x.numel(), tolerance=0.05,
+        lambda: torch_quantize(norm(x), fp8), x.nbytes + x.numel(), tolerance=0.05,
     )  # fmt: skip
 
 
@@ -53,7 +49,7 @@ def _layer_norms(inputs: Inputs, width: int) -> Iterator[Case]:
         yield Case(
             "layer_norm_quantized", f"{size}, int8",
             lambda: ops.layer_norm_quantized(x, weight, bias, residual=other, dtype=torch.int8),
-            lambda: _quantized(torchs(), torch.int8), 2 * x.nbytes + x.numel(), tolerance=0.05,
+            lambda: torch_quantize(torchs(), torch.int8), 2 * x.nbytes + x.numel(), tolerance=0.05,
         )  # fmt: skip
 
 

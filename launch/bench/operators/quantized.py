@@ -25,7 +25,7 @@ def cases(inputs: Inputs) -> Iterator[Case]:
         yield from _layer(inputs, "fp8", True, "cuBLAS" if capability == 90 else None)
 
 
-def _quantize(x: Tensor, dtype: torch.dtype, dim: int) -> tuple[Tensor, Tensor]:
+def torch_quantize(x: Tensor, dtype: torch.dtype, dim: int = -1) -> tuple[Tensor, Tensor]:
     scales = x.abs().amax(dim, keepdim=True).float() / (127 if dtype == torch.int8 else 448)
     return ((x / scales).round() if dtype == torch.int8 else x / scales).to(dtype), scales
 
@@ -39,9 +39,9 @@ def _scaling(inputs: Inputs) -> Iterator[Case]:
     for name, dim in ("int8 rows", 1), ("FP8 rows", 1), ("int8 columns", 0):
         dtype = torch.int8 if "int8" in name else torch.float8_e4m3fn
         moved = x.nbytes * (2 - dim) + x.numel()  # A column's scale is known only after a whole pass.
-        ours, torchs = partial(ops.quantize, x, dtype, dim=dim), partial(_quantize, x, dtype, dim)
+        ours, torchs = partial(ops.quantize, x, dtype, dim=dim), partial(torch_quantize, x, dtype, dim)
         yield Case("quantize", f"{size}, {name}", ours, torchs, moved)
-    codes, scales = _quantize(x, torch.int8, 1)
+    codes, scales = torch_quantize(x, torch.int8, 1)
     restore, moved = partial(ops.dequantize, codes, scales, inputs.dtype), x.nbytes + codes.nbytes
     yield Case("dequantize", f"{size}, int8 rows", restore, lambda: (codes * scales).to(inputs.dtype), moved)
 

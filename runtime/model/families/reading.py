@@ -25,14 +25,18 @@ def with_defaults(config: ConfigFile, **usual: object) -> ConfigFile:
 
 
 def gate_of(config: ConfigFile, key: str = "hidden_act", usual: str = "silu") -> str:
-    if (activation := config.get(key, str, usual)) not in _GATES:
+    return _gate(config, key, config.get(key, str, usual))
+
+
+def _gate(config: ConfigFile, key: str, activation: str) -> str:
+    if activation not in _GATES:
         raise ConfigError(f"{key} {activation!r} in {config.name} is not supported. These are: {', '.join(_GATES)}.")
     return _GATES[activation]
 
 
 def activation_of(config: ConfigFile, name: str) -> str:
     """Of an MLP that may have no gate."""
-    return name if name == "relu" else gate_of(ConfigFile(config.name, {}), "The activation", name)
+    return name if name == "relu" else _gate(config, "The activation", name)
 
 
 def decoder(
