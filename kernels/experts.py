@@ -10,11 +10,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from hocket.kernels.activation import gated
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.codes import row_words
 from hocket.kernels.linear import Linear, eight_bit_gemm_twin, gemv, linear_twin, skinny_gemm
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
-from hocket.kernels.packed import Packed, Weight, depth_of, is_ordered, takes_eight_bits, weight_arguments
+from hocket.kernels.packed import Packed, Weight, dense_weight, depth_of, is_ordered, takes_eight_bits, weight_arguments
 from hocket.kernels.packed_products import packed_tile_product, packed_vector_product
 from hocket.kernels.packed_tiles import packed_expert_gemv_tile, packed_grouped_tile
 from hocket.kernels.preparing import quantize, reorder
@@ -39,15 +40,21 @@ class Experts(NamedTuple):
     choice: Choice = PLAIN
     gate_up_bias: Tensor | None = None  # [held, 2 * inner]
     down_bias: Tensor | None = None  # [held, hidden]
+    up: Bank | None = None  # Where gates and ups cannot be joined, `gate_up` has only the gates, and no bias.
 
     @property
     def held(self) -> int:
         return sum(map(len, self.down))
 
     @property
+    def uniform(self) -> bool:
+        """Whether all of it lies in two weights."""
+        return len(self.gate_up) == len(self.down) == 1 and not self.up
+
+    @property
     def eight_bit_weight(self) -> Packed | None:
         """The weight that reads the layer's input, if the whole layer can take 8-bit activations."""
-        able = all(len(bank) == 1 and takes_eight_bits(bank[0]) for bank in (self.gate_up, self.down))
+        able = self.uniform and takes_eight_bits(self.gate_up[0]) and takes_eight_bits(self.down[0])
         return weight if able and isinstance(weight := self.gate_up[0], Packed) else None
 
     def routes(self, logits: Tensor, rows: Tensor, kernel: Callable[..., Routes] = route) -> Routes:
@@ -136,8 +143,8 @@ def experts_gemv(
 def follow_each_route(
     x: Tensor, layer: Experts, routes: Routes, norm: Norm | None = None, add_to: Tensor | None = None
 ) -> Tensor:
-    (gate_up, *more), (down, *others) = layer.gate_up, layer.down
-    if more or others or is_ordered(gate_up) or is_ordered(down):
+    gate_up, down = layer.gate_up[0], layer.down[0]
+    if not layer.uniform or is_ordered(gate_up) or is_ordered(down):
         return follow_grouped_routes(rms_norm(x, norm) if norm else x, layer, routes, add_to)
     tokens, (_, hidden, inner), top_k = len(x), down.shape, layer.top_k
     middle, out = x.new_empty(tokens * top_k, inner), torch.empty_like(x) if add_to is None else add_to
@@ -314,8 +321,7 @@ def follow_grouped_routes(
     x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None, eight_bits: bool = False,
     rounded: Rounded | None = None,
 ) -> Tensor:  # fmt: skip
-    one_tile = len(x) <= 16 and len(layer.gate_up) == len(layer.down) == 1
-    groups = None if one_tile else group(routes.experts, layer.held)
+    groups = None if len(x) <= 16 and layer.uniform else group(routes.experts, layer.held)
     multiply = functools.partial(_multiply_bank, layer=layer, routes=routes, groups=groups)
     if eight_bits and (weight := layer.eight_bit_weight):  # The gate runs in the pass that rounds its result.
         middle = multiply(x, layer.gate_up, layer.gate_up_bias, gate=None, rounded=quantize(x, weight, rounded))
@@ -323,7 +329,11 @@ def follow_grouped_routes(
         assert isinstance(down, Packed)
         results = multiply(middle, layer.down, layer.down_bias, gate=None, rounded=quantize(middle, down, layer.gate))
     else:
-        middle = multiply(x, layer.gate_up, layer.gate_up_bias, gate=layer.gate)
+        if layer.up:
+            halves = [multiply(x, bank, None, gate=None) for bank in (layer.gate_up, layer.up)]
+            middle = gated(torch.cat(halves, 1), layer.gate)
+        else:
+            middle = multiply(x, layer.gate_up, layer.gate_up_bias, gate=layer.gate)
         results = multiply(middle, layer.down, layer.down_bias, gate=None)
     return sum_pairs(results, routes, layer.scale, add_to)
 
@@ -346,12 +356,12 @@ def follow_grouped_routes_twin(
     for expert, count in enumerate(groups.counts.tolist()):
         if count:
             pairs = groups.pairs[expert, :count].long()
-            middle = multiply(
-                x[pairs // layer.top_k], Linear(*_expert(layer.gate_up, layer.gate_up_bias, expert), layer.gate)
-            )
-            result = multiply(
-                middle, Linear(*_expert(layer.down, layer.down_bias, expert), scale=layer.scale, float32=True)
-            )
+            first = Linear(*_expert(layer.gate_up, layer.gate_up_bias, expert), layer.gate)
+            if layer.up:
+                halves = first.weight, _expert(layer.up, None, expert)[0]
+                first = first._replace(weight=torch.cat([dense_weight(half, x.dtype) for half in halves]))
+            last = Linear(*_expert(layer.down, layer.down_bias, expert), scale=layer.scale, float32=True)
+            result = multiply(multiply(x[pairs // layer.top_k], first), last)
             total.index_add_(0, pairs // layer.top_k, result * routes.weights.flatten()[pairs, None])
     return total.to(x.dtype) if add_to is None else add_to.add_(total)
 

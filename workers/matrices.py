@@ -43,14 +43,17 @@ class Matrices:
         """For a matrix too small to be worth keeping packed."""
         return self._weights.keep(dense_weight(self._piece(part), self._weights.dtype))
 
-    def bank(self, experts: Sequence[Sequence[Part]]) -> Bank:
-        """Each expert is a stack. If its parts differ among themselves, it is unpacked."""
+    def banks(self, experts: Sequence[Sequence[Part]]) -> list[Bank]:
+        """Each expert is a stack. They make one bank; or, if any stack's parts are held differently, one for each."""
         if not self._quantization:
             rows, inputs = sum(len(part.ranges[-2]) for part in experts[0]), len(experts[0][0].ranges[-1])
-            return [self._weights.tensor((len(experts), rows, inputs), *itertools.chain(*experts))]
-        stacks, dtype = map(self._stack, experts), self._weights.dtype
-        each = [s[0] if len(s) == 1 else torch.cat([dense_weight(piece, dtype) for piece in s]) for s in stacks]
-        return [self._weights.keep(_joined(list(run), True)) for _, run in itertools.groupby(each, layout_of)]
+            return [[self._weights.tensor((len(experts), rows, inputs), *itertools.chain(*experts))]]
+        each: list[Weight] = []
+        for parts in experts:
+            if len(pieces := self._stack(parts)) > 1:
+                return [self.banks([[part] for part in same])[0] for same in zip(*experts, strict=True)]
+            each += pieces
+        return [[self._weights.keep(_joined(list(run), True)) for _, run in itertools.groupby(each, layout_of)]]
 
     def channels(self, down: Part, *sources: Part) -> Cut:
         """An MLP's channels for this rank. Taken in act-order, they spare `down` a shuffle and keep groups whole."""

@@ -52,7 +52,7 @@ def pack(stored: Stored, rows: Cut, columns: Cut, device: torch.device, dtype: t
 def _arrange(stored: Stored, columns: Cut) -> tuple[Tensor | None, Cut, int]:
     """An order for the columns in which equal runs of them share a scale; each run's stored group; and their length.
 
-    A cut inside a group shortens the runs. Act-order scatters groups, so a rank has some of each, padded to chunks.
+    A cut inside a group shortens the runs. Act-order scatters groups, so a rank has some of each, padded to runs.
     """
     size = stored.scheme.group
     if not size:
@@ -65,7 +65,8 @@ def _arrange(stored: Stored, columns: Cut) -> tuple[Tensor | None, Cut, int]:
     numbers = _numbers(columns)
     groups, order = (numbers // size if stored.groups is None else stored.groups[numbers].long()).sort(stable=True)
     present, counts = groups.unique_consecutive(return_counts=True)
-    run = size if bool((counts[:-1] == size).all()) and counts[-1] <= size else min(size, CHUNK)
+    whole = bool((counts[:-1] == size).all()) and counts[-1] <= size
+    run = size if whole else stored.scheme.scattered_run(len(columns), len(stored.scales[0]))
     runs = -(-counts // run)
     places = torch.arange(len(order)) + (F.pad(runs * run - counts, (1, -1)).cumsum(0)).repeat_interleave(counts)
     if torch.equal(places, order):

@@ -56,8 +56,7 @@ def _layer_schemes(shape: ModelShape, layer: int) -> LayerSchemes:
     modules = [prefix + name.removesuffix(".weight") for name in (names.gate, names.up or names.gate, names.down)]
     for expert in range(shape.experts.count):
         gate, up, down = (_scheme(shape, module.format(expert)) for module in modules)
-        # An expert's gate and up are one matrix, which is unpacked if they differ.
-        alike[MlpSchemes(gate, up, down) if gate == up else MlpSchemes(None, None, down)].append(expert)
+        alike[MlpSchemes(gate, up, down)].append(expert)
     shared = _mlp_schemes(shape, f"{prefix}mlp.{shape.experts.shared.name}") if shape.experts.shared else None
     return LayerSchemes(True, recurrent, mixing, tuple((mlp, frozenset(each)) for mlp, each in alike.items()), shared)
 

@@ -28,6 +28,10 @@ class Scheme(Struct, frozen=True):
         row_scale = 32 / inputs if not self.group or self.scale in ("e4m3", "fixed") else 0
         return CODE_BITS[self.code] + scales + row_scale + _ZERO_BITS[self.zero] / (self.group or inputs)
 
+    def scattered_run(self, inputs: int, groups: int) -> int:
+        """The run to which each group is padded, for a rank whose `inputs` hold a part of each of `groups`."""
+        return min(self.group, 16 if inputs < 32 * groups else 32)
+
 
 # --quantization
 AT_LOAD = {

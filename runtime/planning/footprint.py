@@ -9,7 +9,7 @@ from hocket.runtime.model.layer_schemes import LayerSchemes, MlpSchemes, model_s
 from hocket.runtime.model.mixers import whole_mixer
 from hocket.runtime.model.schemes import Scheme
 from hocket.runtime.model.shape import EncoderShape, ExpertsShape, ModelShape, PoolerShape
-from hocket.runtime.model.sharding import LEAST_GROUP, Shard
+from hocket.runtime.model.sharding import Shard
 
 Role = Literal["dense", "experts", "embedding", "head", "plain"]  # plain: norms, biases and routers
 
@@ -38,7 +38,8 @@ def _padded(held: Held, all_inputs: int) -> Held:
     """With act-order, a rank's heads have some of every group. Each piece is padded, by half a run on average."""
     if not (held.scheme and held.scheme.shuffled) or held.inputs == all_inputs:
         return held
-    groups, run = -(-all_inputs // held.scheme.group), min(held.scheme.group, LEAST_GROUP)
+    groups = -(-all_inputs // held.scheme.group)
+    run = held.scheme.scattered_run(held.inputs, groups)
     inputs = max(groups * run, held.inputs + groups * run // 2)
     return held._replace(scheme=replace(held.scheme, group=run), inputs=inputs)
 

@@ -22,9 +22,10 @@ from hocket.kernels.packed_tiles import Teams
 from hocket.kernels.paging import Tokens
 from hocket.kernels.routing import route_twin
 from hocket.runtime.model.schemes import CODE_BITS
-from hocket.workers.packing import join
+from hocket.workers.packing import join, pack
+from hocket.workers.quantizers import quantize
 from support.packed import EIGHT_BITS, SCHEMES, random_packed
-from support.tensors import GPU, assert_close, every_dtype, exact, ints, on_gpu, randn
+from support.tensors import DEVICE, GPU, assert_close, every_dtype, exact, ints, on_gpu, randn
 
 HALF = torch.bfloat16 if GPU else torch.float32
 # A code that lies between two neighbours may be rounded either way, so 8-bit activations agree as bfloat16 does.
@@ -139,10 +140,10 @@ def test_a_packed_embedding_matches_the_twin(name):
     assert_close(embed(*arguments), expected, HALF)
 
 
-def check_experts(kernel, names, tokens, top_k, hidden, inner, eight_bits=False):
+def check_experts(kernel, names, tokens, top_k, hidden, inner, eight_bits=False, ups=None):
     """`names` has a scheme, or None, and a number of experts for each run. Two more experts are another rank's."""
 
-    def bank(rows, inputs):
+    def bank(rows, inputs, names=names):
         runs = [join([random_packed(name or "int8", rows, inputs, HALF) for _ in range(n)], True) for name, n in names]
         dense = [torch.stack([dense_weight(run[e], HALF) for e in range(len(run))]) for run in runs if len(runs) > 1]
         return [run if name else dense[i] for i, (run, (name, _)) in enumerate(zip(runs, names, strict=True))]
@@ -150,6 +151,8 @@ def check_experts(kernel, names, tokens, top_k, hidden, inner, eight_bits=False)
     held = range(1, 1 + sum(count for _, count in names))
     router = Linear(randn(len(held) + 2, hidden, dtype=HALF))
     layer = Experts(router, bank(2 * inner, hidden), bank(hidden, inner), held, top_k, True, "silu", 0.5)
+    if ups:
+        layer = layer._replace(gate_up=bank(inner, hidden), up=bank(inner, hidden, ups))
     routes = route_twin(randn(tokens, len(held) + 2, dtype=torch.float32), ints(range(tokens)), top_k, True, held)
     x, options = randn(tokens, hidden, dtype=HALF), dict(eight_bits=True) if eight_bits else {}
     expected = follow_grouped_routes_twin(exact(x), exact(layer), routes, **options)
@@ -177,6 +180,21 @@ def test_experts_with_eight_bit_activations_match_the_twin(name, tokens):
 
 def test_a_bank_of_mixed_formats_matches_the_twin():
     check_experts(follow_each_route, [("fp8", 1), (None, 2), ("act-order", 2)], 4, 3, 136, 40)
+
+
+def test_gates_and_ups_that_are_held_differently_match_the_twin():
+    check_experts(follow_each_route, [("act-order", 3)], 2, 3, 136, 40, ups=[("fp8", 1), ("act-order", 2)])
+
+
+@pytest.mark.parametrize(("kernel", "tokens"), [(gemv, 1), (skinny_gemm, 3), (cublas_gemm, 5)])
+def test_a_narrow_share_of_act_order_is_padded_to_runs_of_16(kernel, tokens):
+    stored = quantize(randn(24, 640, dtype=torch.float32), SCHEMES["act-order"], HALF)
+    stored = stored._replace(groups=torch.arange(640) % 10)
+    share, whole = (pack(stored, range(24), cut, DEVICE, HALF) for cut in (range(80, 165), range(640)))
+    assert len(share.order) == 10 * 16
+    x = randn(tokens, 85, dtype=HALF)
+    expected = exact(x) @ dense_weight(whole, torch.float32)[:, 80:165].T
+    assert_close(kernel(x, Linear(share)), expected, HALF, integer_error(kernel, "act-order"))
 
 
 @pytest.mark.parametrize("name", ["w4a16", "int4", "nvfp4", "nf4", "fp8", "fp8-blocks", "int8", "fp8-residual"])

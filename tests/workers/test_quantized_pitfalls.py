@@ -106,6 +106,12 @@ def test_act_order_with_a_shuffled_g_idx_matches_the_dequantized_model(check, fa
     check(family, act_order, ranks)
 
 
+def test_experts_whose_gates_and_ups_differ_in_order_stay_packed(check, tmp_path):
+    (worker,) = check("qwen3_moe", act_order).workers
+    stored = load_file(tmp_path / "model/model.safetensors").values()
+    assert worker.weight_bytes <= 1.05 * sum(x.nbytes * (1 + (x.dtype == torch.bfloat16)) for x in stored)  # float32
+
+
 def test_act_order_matches_where_the_mlps_channels_cannot_be_sorted_for_a_plain_gate(check):
     check("qwen3", act_order, 2, plain="gate_proj", dynamic={"-:.*gate_proj": {}})
 

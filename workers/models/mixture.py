@@ -61,10 +61,12 @@ def _load_experts(weights: Weights, shape: ModelShape, experts: ExpertsShape, sh
     router_bias, gate_up_bias, down_bias = (
         _load_biases(weights, shape, experts, shard, prefix) if experts.bias else (None, None, None)
     )
+    first, *ups = matrices.banks([gate_up(*each) for each in channels.items()])
     return Experts(
         router=Linear(router, router_bias, float32=True),
-        gate_up=matrices.bank([gate_up(*each) for each in channels.items()]),
-        down=matrices.bank([[down(*each)] for each in channels.items()]),
+        gate_up=first,
+        up=ups[0] if ups else None,
+        down=matrices.banks([[down(*each)] for each in channels.items()])[0],
         routed=shard.routed,
         top_k=experts.top_k,
         normalize=experts.normalize,
