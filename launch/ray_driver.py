@@ -2,33 +2,24 @@
 
 import _thread
 import contextlib
-import logging
 import os
-import secrets
 import signal
-import socket
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from hocket.launch.child import read_orders
 from hocket.launch.jobs import run_controller, run_worker
-from hocket.launch.local import LOOPBACK
 from hocket.launch.placement import place
+from hocket.launch.ray_cluster import embedded_ray, joined_ray, network_settings
 from hocket.launch.ray_launcher import DriverOrders, Placed
 from hocket.runtime.engine import network
 from hocket.runtime.engine.channel import Address
 from hocket.runtime.engine.worker_messages import Deployment, Failure
-from hocket.runtime.errors import ConfigError, HocketError
+from hocket.runtime.errors import HocketError
 from hocket.runtime.options import EngineOptions
-
-
-def _network_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "GLOO_"))}
 
 
 class HocketController:
@@ -54,7 +45,7 @@ class HocketWorker:
         self, deployment: bytes, rank: int, controller: Address, environment: dict[str, str], gpu: int | None
     ) -> Failure | None:
         """Of `environment`, what the node has set for NCCL or gloo itself is left as it is."""
-        os.environ.update(environment | _network_settings())
+        os.environ.update(environment | network_settings())
         import ray
 
         node = ray.util.get_node_ip_address()
@@ -80,65 +71,6 @@ def gpu_views(places: list[tuple[str, str | None]]) -> list[tuple[dict[str, str]
 def _workers_pick_gpus(options: EngineOptions) -> bool:
     """Each replica's embedded Ray would hand out the same GPUs."""
     return options.replicas > 1 and not options.ray_address
-
-
-@contextlib.contextmanager
-def embedded_ray(ranks: int) -> Iterator[dict[str, str]]:
-    """A private Ray that contacts nothing. Gives the environment variables that workers must put back."""
-    restore = {"HOME": str(Path.home())}
-    with tempfile.TemporaryDirectory(prefix="hocket-") as home:
-        # Even with reports off, Ray asks cloud metadata services where it runs, unless it finds this file.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        os.environ.update(
-            HOME=home,
-            RAY_USAGE_STATS_ENABLED="0",
-            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this is what keeps Ray on loopback
-            RAY_AUTH_MODE="token",
-            RAY_AUTH_TOKEN=secrets.token_hex(32),
-            RAY_worker_niceness="0",
-            RAY_memory_monitor_refresh_ms="0",  # it would take mapped weights for a leak
-        )
-        import ray
-
-        try:
-            ray.init(
-                "local",
-                num_cpus=ranks,  # Ranks are what the user asked for, however few the cores.
-                object_store_memory=80 * 2**20,  # the least that Ray accepts; nothing is stored
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                _node_ip_address=LOOPBACK,
-            )
-            yield restore
-        finally:
-            _leave()
-
-
-@contextlib.contextmanager
-def joined_ray(address: str) -> Iterator[dict[str, str]]:
-    if "://" in address:
-        raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of the cluster. Ray Client cannot be used.")
-    host, _, port = address.rpartition(":")
-    try:
-        if address != "auto":  # Ray itself would retry for minutes.
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        import ray
-
-        ray.init(address, logging_level=logging.ERROR)
-    except (OSError, ValueError, OverflowError) as error:
-        raise ConfigError(f"No Ray cluster answers at {address!r} (HOST:PORT or auto): {error}") from None
-    try:
-        yield _network_settings()
-    finally:
-        _leave()
-
-
-def _leave() -> None:
-    """Ends the job, and with it the actors and the placement group."""
-    import ray
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    ray.shutdown(wait_for_processes=True)
 
 
 def _drive(deployment: Deployment, environment: dict[str, str], reply: Callable[[Placed | Failure], None]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hocket.launch.bench.generator import Generator
-from hocket.launch.ray_driver import embedded_ray, joined_ray
+from hocket.launch.ray_cluster import embedded_ray, joined_ray
 from hocket.runtime.errors import EngineError
 
 
