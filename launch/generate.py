@@ -56,12 +56,10 @@ def run(arguments: argparse.Namespace) -> None:
         for inbox in inboxes:
             if arguments.json:
                 answer = join_deltas("", None, list(_deltas(inbox))).outputs[0]
-                print(
-                    json.dumps({key: getattr(answer, key) for key in ("text", "token_ids", "finish_reason")}),
-                    flush=True,
-                )
-                continue
-            print_answer(_deltas(inbox))
+                fields = {key: getattr(answer, key) for key in ("text", "token_ids", "finish_reason")}
+                print(json.dumps(fields), flush=True)
+            else:
+                print_answer(_deltas(inbox))
 
 
 def print_answer(deltas: Iterable[Delta]) -> str:

@@ -163,13 +163,13 @@ def _describe(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> di
             for shard, memory in zip(shard_model(shape, grid), plan.memory, strict=True)
         ],
         "kernels": msgspec.to_builtins(plan.kernels),
-        "decode_limits": _limits(shape, options, hardware, plan)
-        if hardware.bandwidth and not shape.has_encoder
-        else [],
+        "decode_limits": _limits(shape, options, hardware, plan),
     }
 
 
 def _limits(shape: ModelShape, options: EngineOptions, hardware: Hardware, plan: Plan) -> list[dict[str, float]]:
+    if not hardware.bandwidth or shape.has_encoder:
+        return []
     limits = Limits(shape, options.grid, hardware, plan.dtype, options.quantize_activations, plan.cache)
     context = min(1024, plan.max_model_len)
     most = options.grid.lanes * min(plan.rows, max(1, int(plan.cache_tokens / plan.cache.held_tokens(context))))

@@ -2,7 +2,6 @@
 
 import contextlib
 import selectors
-from collections.abc import Iterator
 from typing import Any, Protocol, TypeVar
 
 from tqdm import tqdm
@@ -32,15 +31,6 @@ class Launcher(Protocol):
 
 def launch(deployment: Deployment) -> Launcher:
     return (RayLauncher if deployment.options.uses_ray else LocalLauncher)(deployment)
-
-
-@contextlib.contextmanager
-def start_launcher(deployment: Deployment) -> Iterator[Launcher]:
-    launcher = launch(deployment)
-    try:
-        yield launcher
-    finally:
-        launcher.stop()
 
 
 def attach(launcher: Launcher, key: bytes, kind: type[_Awaited], quiet: bool = False) -> tuple[Channel, _Awaited]:

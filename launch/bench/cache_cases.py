@@ -26,9 +26,8 @@ def _copies() -> Iterator[Figure]:
     source, out, wide = *random_tensor(2, 2**14, 2**14), torch.empty(2**14, 2**14, device=DEVICE)
     for workload, to, at in ("contiguous", out, source), ("transposed", out, source.T), ("to float32", wide, source):
         for subject, copy in ("ops.copy", ops.copy), ("torch's copy_", torch.Tensor.copy_):
-            yield Figure(
-                subject, workload, (to.nbytes + at.nbytes) / seconds_of(functools.partial(copy, to, at)) / 1e12, "TB/s"
-            )
+            seconds = seconds_of(functools.partial(copy, to, at))
+            yield Figure(subject, workload, (to.nbytes + at.nbytes) / seconds / 1e12, "TB/s")
     yield Figure("ops.fill", "contiguous", out.nbytes / seconds_of(lambda: ops.fill(out, 1)) / 1e12, "TB/s")
     host, pages = torch.empty(2**12, 2**14, dtype=out.dtype, pin_memory=True), torch.randperm(2**12, device=DEVICE)
     for workload, run in {

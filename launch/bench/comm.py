@@ -8,7 +8,7 @@ import secrets
 import hocket
 from hocket.launch.bench.report import Figure, add_output_flag, output_name, publish
 from hocket.launch.flags import add_option_flags
-from hocket.launch.replica import attach, start_launcher
+from hocket.launch.replica import attach, launch
 from hocket.runtime.engine.crew import FRONTEND, Crew
 from hocket.runtime.engine.worker_messages import Deployment, Measured
 from hocket.runtime.errors import ConfigError, EngineError
@@ -55,9 +55,12 @@ def run(arguments: argparse.Namespace) -> None:
     options = dataclasses.replace(options, data_parallel_size=ranks, max_num_batched_tokens=tokens, load_format="dummy")
     output, shape = output_name(arguments), _shape(hidden, ranks, tokens)
     deployment = Deployment(options, shape, "", secrets.token_bytes(32), "bench comm")
-    with start_launcher(deployment) as launcher:
+    launcher = launch(deployment)
+    try:
         channel, measured = attach(launcher, deployment.key, Measured)
         channel.close()
+    finally:
+        launcher.stop()
     for note in measured.notes:
         log.warning("%s", note)
     settings = dict(gpus=ranks, hidden_size=hidden, max_tokens=tokens, notes=measured.notes)

@@ -10,6 +10,7 @@ from hocket.kernels.delta_net import DeltaNet, State, delta_net
 from hocket.kernels.norm import Norm
 from hocket.kernels.paging import Tokens
 from hocket.launch.bench.graph_timing import DEVICE, random_tensor, seconds_of
+from hocket.launch.bench.kernel_cases import Case, figure_of
 from hocket.launch.bench.report import Figure
 from hocket.runtime.engine.worker_messages import StepPlan
 from hocket.runtime.planning.hardware import Hardware
@@ -27,8 +28,7 @@ STEPS = {  # each request's new tokens
 }
 
 
-def _layers(counts: list[int]) -> tuple[list[Callable[[], object]], int]:
-    """Calls that differ in their states, and the fewest bytes that each must move."""
+def _delta(counts: list[int]) -> Case:
     requests, channels = len(counts), (2 * KEY_HEADS + HEADS) * SIZE
     batcher = Batcher(256, 8192, split_target(KV_HEADS, chip_of(DEVICE)), (TILE, TILE), DEVICE)
     batch = batcher.views(batcher.load(StepPlan(list(range(requests)), [64] * requests, counts, []), for_graph=True))
@@ -42,16 +42,11 @@ def _layers(counts: list[int]) -> tuple[list[Callable[[], object]], int]:
         return lambda: delta_net(x, layer, state, tokens, batch.work)
 
     moved = 8 * requests * HEADS * SIZE**2 + 2 * sum(counts) * (x.shape[1] + HEADS * SIZE)
-    return [call() for _ in range(max(2, 2**28 // moved))], moved
-
-
-def _figure(hardware: Hardware, workload: str, counts: list[int]) -> Figure:
-    calls, moved = _layers(counts)
-    seconds = seconds_of(lambda: [call() for call in calls]) / len(calls)
-    return Figure("delta net", workload, seconds * 1e6, "µs", moved / (hardware.bandwidth or torch.inf) * 1e6 or None)
+    layers = [call() for _ in range(max(2, 2**28 // moved))]  # which differ in their states
+    return seconds_of(lambda: [run() for run in layers]) / len(layers), moved, 0
 
 
 def measure_delta(hardware: Hardware) -> Iterator[Figure]:
     torch.manual_seed(0)
     for workload, counts in STEPS.items():
-        yield _figure(hardware, workload, counts)
+        yield figure_of(hardware, "delta net", workload, _delta(counts))

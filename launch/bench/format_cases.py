@@ -7,13 +7,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from hocket.kernels.linear import (
-    Linear,
-    cublas_eight_bit_gemm,
-    eight_bit_gemm,
-    gemv,
-    skinny_gemm,
-)
+from hocket.kernels.linear import Linear, cublas_eight_bit_gemm, eight_bit_gemm, gemv, skinny_gemm
 from hocket.kernels.norm import Norm
 from hocket.kernels.packed import Weight, takes_eight_bits
 from hocket.kernels.precompile import compile_variants, missing_variants

@@ -26,16 +26,11 @@ def _step_seconds(context: int, waiting: int, device: torch.device) -> float:
     """The median round; each is long enough for every request to cross into new pages."""
     page, length = EngineOptions.page_size, context + 2 * ROUNDS * STEPS
     lanes = Lanes([Scheduler(RUNNING * length // page, page, RUNNING, RUNNING * length, True)], 1, 2)
-    rows, batcher = (
-        Rows(RUNNING, length, page, 16, device),
-        Batcher(RUNNING, RUNNING, split_target(8, chip_of(device)), (64, 128), device),
-    )
+    rows = Rows(RUNNING, length, page, 16, device)
+    batcher = Batcher(RUNNING, RUNNING, split_target(8, chip_of(device)), (64, 128), device)
     for number in range(RUNNING + waiting):
-        lanes.add(
-            NewRequest(
-                number, [number] * (context + number if number < RUNNING else 128), (ROUNDS + 1) * STEPS, Sampling()
-            )
-        )
+        prompt = [number] * (context + number if number < RUNNING else 128)
+        lanes.add(NewRequest(number, prompt, (ROUNDS + 1) * STEPS, Sampling()))
     lanes.schedule()
     result = msgspec.msgpack.encode(StepResult([1] * RUNNING))
     rounds = []

@@ -56,10 +56,8 @@ def _attention(requests: int, new: int, context: int, held: CacheFormat) -> Case
     plan = StepPlan(list(range(requests)), [context - new] * requests, [new] * requests, [])
     batch = batcher.views(batcher.load(plan, for_graph=new == 1))
     tokens = Tokens(batch.rows, batch.positions, torch.randperm(pages, device=DEVICE).int().view(requests, -1))
-    (q, out), kernel = (
-        random_tensor(2, requests * new, HEADS, SIZE),
-        decode_attention if new == 1 else prefill_attention,
-    )
+    q, out = random_tensor(2, requests * new, HEADS, SIZE)
+    kernel = decode_attention if new == 1 else prefill_attention
 
     def run() -> None:
         for cache in caches:
@@ -73,36 +71,21 @@ def _experts(tokens: int) -> Case:
     count, top_k, hidden, inner = 128, 8, 2048, 768
     router, held = Linear(random_tensor(count, hidden)), range(count)
     shapes = (count, 2 * inner, hidden), (count, hidden, inner)
-    layers = [
-        Experts(
-            router,
-            [random_tensor(*shapes[0], scale=0.02)],
-            [random_tensor(*shapes[1], scale=0.02)],
-            held,
-            top_k,
-            True,
-            "silu",
-        )
-        for _ in range(4)
-    ]
+    matrices = ([random_tensor(*shape, scale=0.02) for shape in shapes] for _ in range(4))
+    layers = [Experts(router, [up], [down], held, top_k, True, "silu") for up, down in matrices]
     x, rows = random_tensor(tokens, hidden), torch.zeros(tokens, dtype=torch.int32, device=DEVICE)
     routes = route(torch.rand(tokens, count, device=DEVICE), rows, top_k, True, held)
     follow = follow_each_route if tokens == 1 else follow_grouped_routes
-    seconds, weights = (
-        seconds_of(lambda: [follow(x, layer, routes) for layer in layers]) / len(layers),
-        3 * hidden * inner,
-    )
+    seconds = seconds_of(lambda: [follow(x, layer, routes) for layer in layers]) / len(layers)
+    weights = 3 * hidden * inner
     return seconds, 2 * weights * len(routes.experts.unique()), 2 * weights * tokens * top_k
 
 
 def _gemvs(shapes: list[tuple[int, int]]) -> Case:
     layers = [Linear(random_tensor(*shape, scale=shape[1] ** -0.5)) for shape in shapes]
     x, weights = random_tensor(1, max(map(max, shapes))), sum(rows * depth for rows, depth in shapes)
-    return (
-        seconds_of(lambda: [gemv(x[:, : layer.weight.shape[1]], layer) for layer in layers]),
-        2 * weights,
-        2 * weights,
-    )
+    seconds = seconds_of(lambda: [gemv(x[:, : layer.weight.shape[1]], layer) for layer in layers])
+    return seconds, 2 * weights, 2 * weights
 
 
 def figure_of(hardware: Hardware, subject: str, workload: str, case: Case) -> Figure:

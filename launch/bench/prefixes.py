@@ -67,18 +67,13 @@ def run(arguments: argparse.Namespace) -> None:
     own = -(-(OWN_TOKENS + ANSWER + 1) // size) * size
     tokens, longest = max(shared + REQUESTS * own, evicted + size), max(shared + own, evicted + size)
     options = dataclasses.replace(options, skip_tokenizer_init=True, kv_cache_tokens=tokens, max_model_len=longest)
-    vocabulary, subject, figures = (
-        open_decoder(options, "bench prefixes").shape.vocabulary,
-        Path(options.model).resolve().name,
-        [],
-    )
+    vocabulary = open_decoder(options, "bench prefixes").shape.vocabulary
+    subject, figures = Path(options.model).resolve().name, []
     for sharing in True, False:
         changes = {} if sharing else dict(enable_shared_attention=False, host_cache_gib=0)
         with hocket.LLM(options.model, **given_options(options) | changes) as llm:
-            clock, workload = (
-                _Clock(llm, vocabulary),
-                f"{REQUESTS} share {shared}, read {'once' if sharing else 'by each'}",
-            )
+            clock = _Clock(llm, vocabulary)
+            workload = f"{REQUESTS} share {shared}, read {'once' if sharing else 'by each'}"
             figures.append(Figure(subject, workload, clock.decoding(shared), "tokens/s"))
             for case, seconds in clock.returning(evicted, tokens, size) if sharing else ():
                 figures.append(Figure(subject, f"prefix of {evicted}, {case}", seconds * 1e3, "ms"))

@@ -127,17 +127,7 @@ class Costs:
 
 def _kind(shape: ModelShape, shard: Shard) -> tuple[object, ...]:
     """Equal for shards with equal work."""
-    sizes = map(
-        len,
-        (
-            shard.heads,
-            shard.kv_heads,
-            shard.inner,
-            shard.experts,
-            shard.expert_inner,
-            shard.shared_inner,
-            shard.key_heads,
-        ),
-    )
+    mixers = shard.heads, shard.kv_heads, shard.key_heads
+    mlps = shard.inner, shard.experts, shard.expert_inner, shard.shared_inner
     layers = tuple(len(numbers.intersection(shard.layers)) for numbers in model_schemes(shape).layers.values())
-    return shape.windows[shard.layers.start : shard.layers.stop], layers, shard.last, *sizes
+    return shape.windows[shard.layers.start : shard.layers.stop], layers, shard.last, *map(len, mixers + mlps)

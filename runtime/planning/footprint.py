@@ -73,9 +73,8 @@ def _numbers_of_pooler(shape: ModelShape, pooler: PoolerShape, shard: Shard) -> 
 def _held_with_encoder(shape: ModelShape, encoder: EncoderShape, shard: Shard) -> Iterator[Held]:
     """Each block has a norm."""
     attention, mlp = 4 * len(shard.heads) * shape.head_size + 1, (2 + encoder.gated) * len(shard.inner) + 1
-    rows = (
-        shard.first * (encoder.layers * (attention + mlp) + 1) + len(shard.layers) * (2 * attention + mlp) + shard.last
-    )
+    encoding, decoding = encoder.layers * (attention + mlp) + 1, len(shard.layers) * (2 * attention + mlp)
+    rows = shard.first * encoding + decoding + shard.last
     tables = shard.first or shard.last if shape.tied_head else shard.first + shard.last
     yield Held("dense", None, rows + tables * shard.vocabulary_slots, shape.hidden)
     yield Held("plain", None, len(shard.heads), 2 * encoder.reach + 1, 1 + shard.first, 4)

@@ -62,7 +62,7 @@ class RankWork:
 
     def decode(self, contexts: Sequence[float], copies: float = 1) -> Work:
         """One token for each of `contexts`, each `copies` times."""
-        seen = sum(layers * min(n, window or n) for window, layers in self._windows.items() for n in contexts) * copies
+        seen = sum(map(self._seen, contexts)) * copies
         weights, products = self._multiply(len(contexts) * copies)
         return Work(weights, products, seen * self._cached, 0, len(contexts) * copies * self._state_bytes)
 
@@ -76,10 +76,7 @@ class RankWork:
 
     def step(self, load: Load) -> Work:
         """All lanes are padded to the widest, and padding goes to no expert."""
-        seen, attended = (
-            sum(layers * min(n, window or n) for window, layers in self._windows.items())
-            for n in (load.context, load.position)
-        )
+        seen, attended = self._seen(load.context), self._seen(load.position)
         weights, products = self._multiply(load.tokens, load.fill)
         cache, states = load.decoding * seen * self._cached, load.decoding * self._state_bytes
         attention = load.reading * attended * self._attending + load.decoding * seen * self._absorbed
@@ -89,12 +86,15 @@ class RankWork:
         """Numbers that pass between a step's kernels, each written once and read once."""
         shape, shard = self._shape, self._shard
         attention = 4 * shape.hidden + (3 * len(shard.heads) + 4 * len(shard.kv_heads)) * shape.head_size
-        mlps = (self.layers - self.sparse_layers) * 3 * len(shard.inner) + self.sparse_layers * 3 * len(
-            shard.shared_inner
-        )
+        dense_layers = self.layers - self.sparse_layers
+        mlps = 3 * (dense_layers * len(shard.inner) + self.sparse_layers * len(shard.shared_inner))
         routes = self.sparse_layers * len(shard.experts) * self._chosen * self._lanes * load.fill
         each = self.layers * attention + mlps + routes * (2 * shape.hidden + len(shard.expert_inner))
         return 2 * (load.tokens * each + self.last * load.decoding * shape.vocabulary)
+
+    def _seen(self, context: float) -> float:
+        """The keys that one token attends to, in all layers together."""
+        return sum(layers * min(context, window or context) for window, layers in self._windows.items())
 
     def _multiply(self, tokens: float, fill: float = 1) -> tuple[float, float]:
         read = 1 - (1 - self._chosen) ** (tokens * self._lanes * fill)
