@@ -32,20 +32,20 @@ def run(arguments: argparse.Namespace) -> None:
                 print(json.dumps({"version": VERSION} | status))
             else:
                 print("\x1b[H\x1b[2J" * (arguments.watch and sys.stdout.isatty()), end="")
-                _print(status)
+                print_status(status)
             sys.stdout.flush()
             if not arguments.watch:
                 return
             time.sleep(1)
 
 
-def _print(status: dict[str, Any]) -> None:
+def print_status(status: dict[str, Any]) -> None:
     held = f", {status['held']} requests wait for a replica" if status["held"] else ""
     print(harmless(f"{status['model']}: {'serving' if status['healthy'] else 'not serving'}{held}"))
     rows = [
         [
             *(str(r[name]) for name in ("replica", "state", "running", "waiting")),
-            f"{r['used_pages'] / r['pages']:.0%}",
+            f"{r['used_pages'] / (r['pages'] or 1):.0%}",
             f"{r['cached_tokens'] / (r['prompt_tokens'] or 1):.0%}",
             *(f"{r[name]:,}" for name in ("generated_tokens", "preemptions", "restarts")),
         ]

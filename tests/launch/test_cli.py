@@ -4,6 +4,9 @@ import socket
 import pytest
 from transformers import AutoTokenizer
 
+from hocket.launch.status import print_status
+from hocket.runtime.rpc import inference_pb2 as pb
+from hocket.runtime.rpc.wire import decode_status
 from support.checkpoints import edited
 from support.oracle import greedy
 from support.processes import hocket
@@ -24,6 +27,13 @@ def test_generate_streams_a_chat_and_nothing_else_to_stdout(tiny):
     tokenizer = AutoTokenizer.from_pretrained(tiny())
     ids = tokenizer.apply_chat_template([{"role": "user", "content": "abc"}], add_generation_prompt=True)["input_ids"]
     assert (done.returncode, done.stdout) == (0, tokenizer.decode(greedy(tiny(), ids, 6)) + "\n"), done.stderr
+
+
+@pytest.mark.parametrize(("used", "pages", "share"), [(3, 12, "25%"), (0, 0, "0%")], ids=["decoder", "encoder"])
+def test_status_gives_the_share_of_the_cache_in_use_also_where_there_is_none(capsys, used, pages, share):
+    replica = dict(state="serving", used_pages=used, pages=pages, prompt_tokens=10, cached_tokens=4)
+    print_status(decode_status(pb.Status(model="m", healthy=True, replicas=[replica])))
+    assert capsys.readouterr().out.splitlines()[4].split() == ["0", "serving", "0", "0", share, "40%", "0", "0", "0"]
 
 
 def assert_one_line(done, message):
