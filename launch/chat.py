@@ -1,6 +1,7 @@
 """`hocket chat`: a conversation with a running server, a line for each turn."""
 
 import argparse
+import io
 import logging
 import sys
 
@@ -18,6 +19,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     given, terminal = given_sampling(arguments), sys.stdin.isatty()
     messages = [{"role": "system", "content": arguments.system_prompt}] if arguments.system_prompt else []
+    if isinstance(sys.stdin, io.TextIOWrapper):  # The client then refuses the one line that is in another encoding.
+        sys.stdin.reconfigure(errors="surrogateescape")
     with connect(arguments) as client:
         if terminal:
             import readline  # noqa: F401  (gives `input` editing and history)

@@ -115,6 +115,11 @@ def test_chat_remembers_the_conversation(server, tiny):
     assert (done.returncode, done.stdout) == (0, "".join(turn["content"] + "\n" for turn in messages[2::2]))
 
 
+def test_chat_refuses_a_line_in_another_encoding_in_one_line(server):
+    done = hocket("chat", *server.flags, on=["env", "PYTHONIOENCODING=ascii:strict"], stdin="café\n")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and "cannot be sent" in done.stderr
+
+
 @pytest.mark.parametrize("ending", ["finished", slow("timeout"), slow("second signal")])
 def test_sigterm_refuses_new_requests_and_lets_open_ones_end(tiny, tmp_path, ending):
     model, length = tiny(max_position_embeddings=100_000), 300 if ending == "finished" else 99_000
