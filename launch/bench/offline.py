@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace) -> None:
     llm = engine.LLM(options.model, **given_options(options))
     hardware = detect(options.device)  # only now: an engine that forks needs CUDA untouched
     dtype, cache = choose_dtype(shape, hardware, options), cache_layout(shape, options)
-    limits = Limits(shape, options.grid, hardware, dtype, options.quantize_activations, cache)
+    limits = Limits(shape, options.grid, hardware, dtype, options.quantize_activations, cache, options.replicas)
 
     def seconds(requests: Requests) -> float:
         prompts = [{"prompt_token_ids": rng.choices(range(shape.vocabulary), k=n)} for n, _ in requests]  # never cached

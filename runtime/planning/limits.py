@@ -22,32 +22,38 @@ class Limits:
         dtype: str,
         activations: str = "auto",
         cache: CacheLayout | None = None,
+        replicas: int = 1,
     ) -> None:
-        self._shape, self._grid, self._itemsize = shape, grid, ITEMSIZES[dtype]
+        self._shape, self._grid, self._replicas, self._itemsize = shape, grid, replicas, ITEMSIZES[dtype]
         self._bandwidth, self._flops = hardware.bandwidth or float("inf"), hardware.flops or float("inf")
         self._stages, self._eight_bit = busiest_lane(shape, grid), eight_bit_codes(hardware, activations)
         self._cache_itemsize = cache.number_bytes(shape.cached_sizes, self._itemsize) if cache else self._itemsize
         self._ranks = functools.cache(self._ranks_for)
 
     def decode_seconds(self, contexts: Sequence[int]) -> float:
-        """A token for each request of these lengths. They spread over the lanes, and take turns in a pipeline."""
-        lanes = min(self._grid.lanes, len(contexts))
-        turns = min(self._grid.stages, len(contexts) // lanes)
+        """A token for each request of these lengths. In a pipeline they take turns."""
+        replicas, lanes = self._busy(len(contexts))
+        turns = min(self._grid.stages, len(contexts) // (replicas * lanes))
         stages = [
-            max(self._seconds(rank.decode(contexts, 1 / (lanes * turns))) for rank in stage)
+            max(self._seconds(rank.decode(contexts, 1 / (replicas * lanes * turns))) for rank in stage)
             for stage in self._ranks(lanes)
         ]
         return max(sum(stages), turns * max(stages))
 
     def prefill_seconds(self, lengths: Sequence[int]) -> float:
-        lanes = min(self._grid.lanes, len(lengths))
-        each = (rank.prefill(lengths, 1 / lanes) for stage in self._ranks(lanes) for rank in stage)
+        replicas, lanes = self._busy(len(lengths))
+        each = (rank.prefill(lengths, 1 / (replicas * lanes)) for stage in self._ranks(lanes) for rank in stage)
         return max(work.products + work.attention for work in each) / self._flops
 
     def answer_seconds(self, requests: Sequence[tuple[int, int]]) -> float:
         """All the decode steps of requests of (prompt, answer) tokens that start together."""
         steps = range(1, max(answer for _, answer in requests))
         return sum(self.decode_seconds([prompt + i for prompt, answer in requests if i < answer]) for i in steps)
+
+    def _busy(self, requests: int) -> tuple[int, int]:
+        """The replicas that so many requests spread over, and the lanes in each."""
+        replicas = min(self._replicas, requests)
+        return replicas, min(self._grid.lanes, requests // replicas)
 
     def _ranks_for(self, busy_lanes: int) -> list[list[RankWork]]:
         return [

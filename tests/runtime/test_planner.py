@@ -152,3 +152,11 @@ def test_limits_on_the_30b_are_those_worked_out_by_hand(workload, by_hand):
     assert sum(answers) / seconds == pytest.approx(by_hand, rel=0.03)
     assert 8192 / limits.prefill_seconds([8192]) == pytest.approx(91900, rel=0.01)
     assert 511 / limits.answer_seconds(WORKLOADS["long"]) == pytest.approx(340, rel=0.01)
+
+
+@pytest.mark.parametrize("grid", [Grid(), Grid(lanes=2, stages=2)], ids=["one rank", "dp2 pp2"])
+@pytest.mark.parametrize(("requests", "each"), [(16, 4), (3, 1), (1, 1)])
+def test_the_limit_of_four_replicas_is_that_of_one_on_its_share_of_the_requests(grid, requests, each):
+    one, four = (Limits(shape(), grid, H100, "bfloat16", replicas=replicas) for replicas in (1, 4))
+    assert four.decode_seconds([1024] * requests) == pytest.approx(one.decode_seconds([1024] * each))
+    assert four.prefill_seconds([1024] * requests) == pytest.approx(one.prefill_seconds([1024] * each))
