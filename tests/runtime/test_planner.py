@@ -23,9 +23,13 @@ from support.configs import QWEN3_30B
 CPU, H100 = Hardware("cpu", "the CPU", 500 * GIB), PROFILES["h100"]
 
 
+def shape_of(config):
+    return read_shape(ConfigFile("config.json", config))
+
+
 def shape(**changes):
     """Qwen3-30B-A3B."""
-    return read_shape(ConfigFile("config.json", QWEN3_30B | changes))
+    return shape_of(QWEN3_30B | changes)
 
 
 def test_plans_name_every_kernel_and_a_gpus_names_no_twin():
@@ -38,7 +42,7 @@ def test_plans_name_every_kernel_and_a_gpus_names_no_twin():
         plans = [make_plan(model, [device] * options.grid.ranks, options) for model in models for options in each]
         plans.append(make_plan(shape(quantization_config=awq), [device], EngineOptions("m")))
         families = configs.DEEPSEEK_V2_LITE, configs.QWEN35_4B, configs.BERT_BASE, configs.T5_BASE
-        others = (read_shape(ConfigFile("config.json", each)) for each in families)
+        others = (shape_of(each) for each in families)
         plans += [make_plan(model, [device], EngineOptions("m")) for model in others]
         return {choice.kernel for plan in plans for choices in plan.kernels.values() for choice in choices}
 
@@ -65,21 +69,20 @@ def test_where_gpus_cannot_map_each_other_or_have_only_pcie_the_library_sums(gpu
     ],
 )
 def test_a_shape_has_as_many_weights_as_its_published_text_model(name, stored):
-    model = read_shape(ConfigFile("config.json", getattr(configs, name)))
+    model = shape_of(getattr(configs, name))
     assert weight_count(model, shard_model(model, Grid())[0]) == stored
 
 
 @pytest.mark.parametrize(("cache", "size"), [("auto", 1152), ("fp8", 640), ("int8", 656)])
 def test_a_latent_cache_holds_one_vector_a_layer_on_every_rank(cache, size):
     options = EngineOptions("m", tensor_parallel_size=2, kv_cache_dtype=cache)
-    plan = make_plan(read_shape(ConfigFile("config.json", configs.DEEPSEEK_V2_LITE)), [H100] * 2, options)
+    plan = make_plan(shape_of(configs.DEEPSEEK_V2_LITE), [H100] * 2, options)
     assert [rank.token for rank in plan.memory] == [27 * size] * 2
 
 
 def test_states_take_at_most_as_much_as_the_cache_by_running_fewer_requests():
     small, large = (
-        make_plan(read_shape(ConfigFile("config.json", config)), [H100], EngineOptions("m"))
-        for config in (configs.QWEN35_4B, configs.QWEN35_35B)
+        make_plan(shape_of(config), [H100], EngineOptions("m")) for config in (configs.QWEN35_4B, configs.QWEN35_35B)
     )
     assert small.rows == 256 and small.memory[0].states == (256 + 64) * 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
     assert small.memory[0].token == 8 * 4 * 2 * 256 * 2
