@@ -69,9 +69,8 @@ class Lanes:
             plans = [scheduler.schedule(turn) for scheduler in self._schedulers]
             if any(plans):
                 self._scheduled = number
-                return self._in_step(
-                    [plan or lane.idle() for plan, lane in zip(plans, self._schedulers, strict=True)], ripe
-                )
+                filled = [plan or lane.idle() for plan, lane in zip(plans, self._schedulers, strict=True)]
+                return self._in_step(filled, ripe)
         return None
 
     def retire(self, lane: int, result: StepResult) -> Outputs:

@@ -68,16 +68,14 @@ class PageTables:
         if self._snapshots is not None and length == len(pages.token_ids):
             for place in pages.fork, (length - 1) // self._size:
                 if start < place * self._size <= stop:
-                    self._snapshots.want(
-                        extend_hashes(pages.hashes, pages.token_ids, self._size, place)[place - 1], row
-                    )
+                    extend_hashes(pages.hashes, pages.token_ids, self._size, place)
+                    self._snapshots.want(pages.hashes[place - 1], row)
                     return place * self._size
         return stop
 
     def fits(self, pages: Pages, found: int, length: int) -> bool:
-        return self._pool.fits(
-            self._names(pages, found), sum(self._ends(found * self._size, length)) - found * len(self._windows)
-        )
+        ends = self._ends(found * self._size, length)
+        return self._pool.fits(self._names(pages, found), sum(ends) - found * len(ends))
 
     def bring_back(self, pages: Pages, found: int) -> bool:
         """Moves a step's worth of the prefix from the host, if any of it is there."""

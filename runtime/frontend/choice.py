@@ -57,13 +57,9 @@ class Choice:
         self.id, self.prompt_scores = request_id, []
         if self.index == 0 and not answered:
             self.stream.prompt_states.clear()
-        token_ids, mask = (
-            [*request.token_ids, *request.opening, *self.answer],
-            self.grammar.mask if self.grammar else None,
-        )
-        return NewRequest(
-            self.id, token_ids, request.max_tokens - answered, request.choices[self.index], answered, mask
-        )
+        token_ids, left = [*request.token_ids, *request.opening, *self.answer], request.max_tokens - answered
+        mask = self.grammar.mask if self.grammar else None
+        return NewRequest(self.id, token_ids, left, request.choices[self.index], answered, mask)
 
     def advance(self, tokens: list[int], reason: str | None) -> Delta:
         """`reason` is why the controller ended it after these tokens, if it did."""

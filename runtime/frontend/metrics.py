@@ -80,16 +80,13 @@ class Metrics:
         """They read one series a server, under vLLM's names."""
         frontend, stats = self._frontend, self._frontend.stats
         pages = sum(replica.pages for replica in frontend.serving)
-        usage, cache = (
-            stats.used_pages / pages if pages else float(not frontend.healthy),
-            "Share of the pages that requests hold",
-        )
+        usage = stats.used_pages / pages if pages else float(not frontend.healthy)
         sizes = {"block_size": str(frontend.options.page_size), "num_gpu_blocks": str(pages)}
         for name, meaning, value, labels in (
             ("num_requests_running", "Requests that have a row", stats.running, {}),
             ("num_requests_waiting", "Requests that have none yet", stats.waiting + frontend.held, {}),
-            ("kv_cache_usage_perc", cache, usage, {}),
-            ("gpu_cache_usage_perc", cache, usage, {}),
+            ("kv_cache_usage_perc", "Share of the pages that requests hold", usage, {}),
+            ("gpu_cache_usage_perc", "Share of the pages that requests hold", usage, {}),
             ("cache_config_info", "The cache's size", 1, sizes),
         ):
             family = GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name", *labels])

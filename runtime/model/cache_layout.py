@@ -65,9 +65,8 @@ class CacheLayout(Struct, frozen=True):
 
     def held_tokens(self, length: float) -> float:
         """What a request of that length takes of the cache while it decodes."""
-        return sum(min(length, window + self.page_size if window else length) for window in self.windows) / len(
-            self.windows
-        )
+        held = [min(length, window + self.page_size) if window else length for window in self.windows]
+        return sum(held) / len(held)
 
     def longest(self, cache_tokens: int, limit: int) -> int:
         """The longest request, up to `limit`, that fits with a step's worth of tokens beyond each window."""

@@ -73,6 +73,5 @@ def _delta_net(hidden: int, delta: DeltaShape, key_heads: int) -> Mixer:
 
 def state_bytes(delta: DeltaShape, key_heads: int, itemsize: int) -> int:
     """Of one request in one layer."""
-    return key_heads * (
-        4 * delta.group * delta.key_size * delta.value_size + (delta.taps - 1) * delta.channels * itemsize
-    )
+    state = 4 * delta.group * delta.key_size * delta.value_size
+    return key_heads * (state + (delta.taps - 1) * delta.channels * itemsize)

@@ -99,10 +99,8 @@ def _compile(expressions: list[str]) -> "regex.Pattern[str]":
         states += len(text) * math.prod(max(int(count), 1) for count in counts)
         if states > _MOST_STATES:
             raise ConfigError(f"The quantization config's patterns are too large, from {text[:80]!r} on.")
-    try:
-        return regex.compile(
-            "(?|" + "|".join(f"(?:{text})" for text in expressions) + ")"
-        )  # Each counts its own groups.
+    try:  # After "(?|", each counts its own groups.
+        return regex.compile("(?|" + "|".join(f"(?:{text})" for text in expressions) + ")")
     except (regex.error, RecursionError, OverflowError, ValueError) as error:
         raise ConfigError(f"The quantization config holds an invalid regular expression: {error}.") from None
 

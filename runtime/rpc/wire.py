@@ -97,9 +97,8 @@ def _encode_sampling(params: Any) -> dict[str, Any]:
     else:
         raise RequestError("sampling_params must be SamplingParams, or a mapping with some of its fields.")
     if constraint := given.get("structured_outputs"):
-        given["structured_outputs"] = vars(constraint) | {
-            "json": None if constraint.json is None else constraint.schema
-        }
+        schema = None if constraint.json is None else constraint.schema
+        given["structured_outputs"] = vars(constraint) | {"json": schema}
     return given
 
 
@@ -150,17 +149,15 @@ def encode_delta(delta: Delta) -> pb.GenerateResponse:
 
 
 def decode_delta(response: pb.GenerateResponse) -> Delta:
-    usage, stopped_by = response.usage, response.WhichOneof("stop_reason")
+    usage, ended, stopped_by = response.usage, response.finish_reason, response.WhichOneof("stop_reason")
     return Delta(
         index=response.index,
         text=response.text,
         token_ids=list(response.token_ids),
         logprobs=[_decode_logprobs(entry) for entry in response.logprobs] or None,
-        finish_reason=response.finish_reason or None,
+        finish_reason=ended or None,
         stop_reason=getattr(response, stopped_by) if stopped_by else None,
-        usage=Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens)
-        if response.finish_reason
-        else None,
+        usage=Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if ended else None,
         prompt_token_ids=list(response.prompt_token_ids) or None,
         prompt_logprobs=[_decode_logprobs(entry) or None for entry in response.prompt_logprobs] or None,
     )

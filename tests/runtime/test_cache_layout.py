@@ -46,8 +46,6 @@ def test_every_layer_has_a_table_of_its_window_and_a_buffer_within_it(windows):
     layout = cache_layout(replace(SHAPE, windows=tuple(windows)), options)
     assert [layout.windows[table] for table in layout.tables.values()] == windows and len(layout.windows) <= MOST_TABLES
     assert (layout.windows[0] is None) == (None in windows)
-    users, buffers = (
-        collections.Counter(zip(layout.tables.values(), layout.formats.values(), strict=True)),
-        layout.buffers(range(len(windows))),
-    )
+    users = collections.Counter(zip(layout.tables.values(), layout.formats.values(), strict=True))
+    buffers = layout.buffers(range(len(windows)))
     assert all(count <= buffers[held] for (_, held), count in users.items())

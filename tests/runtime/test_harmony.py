@@ -159,10 +159,8 @@ def test_marks_reach_the_parser_and_a_call_ends_the_answer(server):
 def test_a_demanded_call_follows_a_header_and_fits_its_schema(server, choice, opening, names):
     prompt, choice = answer(server, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)
     [(name, arguments)] = functions_of(choice.message)
-    assert prompt == f"#=1#=1{ASKING}{opening}" and (choice.finish_reason, choice.message.content) == (
-        "tool_calls",
-        None,
-    )
+    assert prompt == f"#=1#=1{ASKING}{opening}"
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
     assert name in names and json.loads(arguments) in ({"a": 1}, {"a": 2})
 
 

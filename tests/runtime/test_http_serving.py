@@ -153,16 +153,8 @@ def test_a_body_beyond_the_limit_gets_413_before_it_is_sent_if_its_length_is_dec
 
 
 def test_the_key_guards_all_but_health_and_metrics_and_is_checked_before_the_body(server):
-    for path in (
-        TEXT,
-        CHAT,
-        "/tokenize",
-        "/detokenize",
-        "/v1/models",
-        "/v1/models/a",
-        "/nowhere",
-        "/health/../tokenize",
-    ):
+    routes = TEXT, CHAT, "/tokenize", "/detokenize", "/v1/models", "/v1/models/a"
+    for path in (*routes, "/nowhere", "/health/../tokenize"):
         for key in ("", KEY, f"Bearer {KEY}x", "Bearer é"):
             assert call(server, path, authorization=key, **{"content-length": 9})[0] == 401
     assert [call(server, path, method="GET", authorization="")[0] for path in ("/health", "/metrics")] == [200, 200]
@@ -186,9 +178,8 @@ def test_a_full_queue_or_a_lost_engine_is_a_status_even_for_a_stream(server, err
     for stream in (False, True):
         with mock.patch.object(*place, side_effect=error("No.")), pytest.raises(openai.APIStatusError) as caught:
             server.client.chat.completions.create(model=MODEL, **BODIES[CHAT], stream=stream)
-        assert caught.value.status_code == status and ("retry-after" in caught.value.response.headers) == (
-            status == 429
-        )
+        assert caught.value.status_code == status
+        assert ("retry-after" in caught.value.response.headers) == (status == 429)
 
 
 def test_past_the_queues_limit_a_request_gets_429_until_one_leaves(llm):

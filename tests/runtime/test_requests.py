@@ -77,19 +77,14 @@ def test_each_choice_runs_to_its_own_end(llm):
     settings = dict(n=3, temperature=1, seed=5, max_tokens=12)
     first, *others = generate(llm, [PROMPT], **settings)[0].outputs
     stopped, *rest = generate(llm, [PROMPT], stop_token_ids=first.token_ids[1:2], **settings)[0].outputs
-    assert (stopped.token_ids, stopped.finish_reason, stopped.stop_reason) == (
-        first.token_ids[:2],
-        "stop",
-        first.token_ids[1],
-    )
+    assert stopped.token_ids == first.token_ids[:2]
+    assert (stopped.finish_reason, stopped.stop_reason) == ("stop", first.token_ids[1])
     assert rest == others
 
 
 def test_repetition_penalty_and_bias_match_transformers(llm, model):
-    assert answer(llm, repetition_penalty=5, max_tokens=60).token_ids == greedy(
-        model, PROMPT, 60, repetition_penalty=5.0
-    )
-    assert greedy(model, PROMPT, 60, repetition_penalty=5.0) != greedy(model, PROMPT, 60)
+    penalized = greedy(model, PROMPT, 60, repetition_penalty=5.0)
+    assert answer(llm, repetition_penalty=5, max_tokens=60).token_ids == penalized != greedy(model, PROMPT, 60)
     banned = greedy(model, PROMPT, 1)[0]
     expected = greedy(model, PROMPT, 16, sequence_bias=None, suppress_tokens=(banned,))
     assert answer(llm, logit_bias={banned: -100}).token_ids == expected

@@ -202,10 +202,8 @@ def test_the_pool_takes_blank_pages_first_and_then_evicts_a_prefix_from_its_end(
 
 class Bench:
     def __init__(self, pages, budget, windows=(None,), host=0):
-        self.lanes, self.worker = (
-            Lanes([Scheduler(pages, PAGE, 4, budget, True, windows, host)], 1, 1),
-            PaperWorker(windows),
-        )
+        self.lanes = Lanes([Scheduler(pages, PAGE, 4, budget, True, windows, host)], 1, 1)
+        self.worker = PaperWorker(windows)
         self.cached, self.plans, self.used, self.numbers = {}, [], [], itertools.count()
 
     def add(self, prompt, tokens=1):

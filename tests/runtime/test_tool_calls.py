@@ -270,9 +270,8 @@ def both_ways(server, text, reason="stop", **asked):
     with saying(server, text, reason):
         for chunk in server.client.chat.completions.create(**ASKED | asked, stream=True):
             state.handle_chunk(chunk)
-        return server.client.chat.completions.create(**ASKED | asked).choices[
-            0
-        ], state.current_completion_snapshot.choices[0]
+        whole = server.client.chat.completions.create(**ASKED | asked)
+    return whole.choices[0], state.current_completion_snapshot.choices[0]
 
 
 def test_the_client_gets_the_same_calls_and_reasoning_streamed_or_not(server):

@@ -16,11 +16,9 @@ from hocket.runtime.model.shape import ModelShape
 
 
 def _with_qwen_windows(shape: ModelShape, config: ConfigFile, first: int) -> ModelShape:
-    return (
-        with_windows(shape, config, range(max(0, first), shape.layers))
-        if config.get("use_sliding_window", bool, False)
-        else shape
-    )
+    if not config.get("use_sliding_window", bool, False):
+        return shape
+    return with_windows(shape, config, range(max(0, first), shape.layers))
 
 
 def qwen2(config: ConfigFile) -> ModelShape:
