@@ -24,6 +24,10 @@ S = TypeVar("S", bound=Sized)
 T = TypeVar("T")
 
 
+class UnknownModel(RequestError):
+    """The request names a model that is not the served one."""
+
+
 async def decoded(decode: Callable[[S], T], content: S) -> T:
     """Work on a large request would hold up the streams, so it goes to a thread."""
     return decode(content) if len(content) < SMALL_REQUEST_BYTES else await asyncio.to_thread(decode, content)
@@ -72,6 +76,11 @@ class Service:
         return not self._api_key or (
             scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._api_key.encode())
         )
+
+    def check_model(self, model: str | None) -> None:
+        """A request need not name it."""
+        if model and model != self.model_name:
+            raise UnknownModel(f"This server's only model is {self.model_name}.")
 
     async def accept(self, prompts: Sequence[Prompt], given: Mapping[str, Any]) -> Answers:
         """`given` has arguments of SamplingParams. Enter the result before the next `await`."""

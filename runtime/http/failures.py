@@ -7,6 +7,7 @@ from fastapi import Response
 from starlette.exceptions import HTTPException
 
 from hocket.runtime.errors import EngineError, OverloadedError, RequestError
+from hocket.runtime.frontend.service import UnknownModel
 from hocket.runtime.http.bodies import FIELDS
 
 # status: type, code, headers
@@ -20,10 +21,6 @@ _KINDS: dict[int, tuple[str, str | None, dict[str, str]]] = {
 }
 # A message names the field at fault before any other.
 _FIELD_OF = {name: name for name in FIELDS} | {"prompt_token_ids": "prompt", "message": "messages"}
-
-
-class UnknownModel(RequestError):
-    """The request names a model that is not the served one."""
 
 
 def failure(error: Exception) -> Response:

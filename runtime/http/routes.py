@@ -17,7 +17,7 @@ from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, Service, decoded
 from hocket.runtime.http import bodies, pooling, tokens
 from hocket.runtime.http.chat import Chat
 from hocket.runtime.http.completions import complete
-from hocket.runtime.http.failures import UnknownModel, failure
+from hocket.runtime.http.failures import failure
 from hocket.runtime.http.message_parser import Markup
 from hocket.runtime.http.reply import json_response
 
@@ -26,18 +26,14 @@ B = TypeVar("B", bound=bodies.Body)
 
 
 def application(service: Service, dialect: Markup) -> ASGIApp:
-    app, name = FastAPI(openapi_url=None, redirect_slashes=False), service.model_name
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "hocket"}
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    card = {"id": service.model_name, "object": "model", "created": int(time.time()), "owned_by": "hocket"}
     card["max_model_len"] = service.max_model_len
-
-    def check(model: str | None) -> None:
-        if model and model != name:
-            raise UnknownModel(f"This server's only model is {name}.")
 
     def post(path: str, kind: type[B], answer: Callable[[Service, B], Response]) -> None:
         def prepare(content: bytearray) -> Response:
             body = bodies.decode(content, kind)
-            check(body.model)
+            service.check_model(body.model)
             return answer(service, body)
 
         @app.post(path)
@@ -57,7 +53,7 @@ def application(service: Service, dialect: Markup) -> ASGIApp:
 
     @app.get("/v1/models/{model:path}")
     async def model(model: str) -> Response:
-        check(model)
+        service.check_model(model)
         return json_response(card)
 
     @app.api_route("/health", methods=["GET", "HEAD"])

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 from hocket.runtime.errors import ConfigError, HocketError, OverloadedError, RequestError
 from hocket.runtime.frontend.bundles import pooled, ranked
 from hocket.runtime.frontend.choice import Stream
-from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, MAX_TEXTS, Service, decoded
+from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, MAX_TEXTS, Service, UnknownModel, decoded
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.rpc import wire
 
@@ -26,6 +26,12 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests", 2**16),
     ("grpc.server.max_pending_requests_hard_limit", 2**16),
 ]
+_CODES = {  # The first that fits counts.
+    UnknownModel: grpc.StatusCode.NOT_FOUND,
+    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    RequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    HocketError: grpc.StatusCode.UNAVAILABLE,
+}
 
 
 class _Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
@@ -122,13 +128,9 @@ class GrpcServer:
                 )  # fmt: skip
         return status
 
-    async def _check_model(self, model: str, context: Any) -> None:
-        if model not in ("", name := self._service.model_name):
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"This server's only model is {name}.")
-
     async def _embed(self, data: bytes, context: Any) -> pb.EmbedResponse:
         request = await decoded(functools.partial(wire.parsed, pb.EmbedRequest), data)
-        await self._check_model(request.model, context)
+        self._service.check_model(request.model)
         if request.texts and request.token_ids:
             raise RequestError("Give either texts or token_ids, and not both.")
         prompts: Any = request.texts or [{"prompt_token_ids": one.ids} for one in request.token_ids[: MAX_TEXTS + 1]]
@@ -138,7 +140,7 @@ class GrpcServer:
 
     async def _rerank(self, data: bytes, context: Any) -> pb.RerankResponse:
         request = await decoded(functools.partial(wire.parsed, pb.RerankRequest), data)
-        await self._check_model(request.model, context)
+        self._service.check_model(request.model)
         streams = await self._service.score(request.query, request.documents, _truncation(request))
         results = (pb.RerankResult(**vars(result)) for result in ranked(streams, request.top_n))
         return pb.RerankResponse(results=results, usage=_usage(streams))
@@ -147,7 +149,7 @@ class GrpcServer:
         """gRPC cancels this when the call ends, and a write waits for the client's flow control."""
         try:
             model, prompt, given = await decoded(wire.decode_request, request)
-            await self._check_model(model, context)
+            self._service.check_model(model)
             with await self._service.accept([prompt], given) as answers:
                 async for news in answers:
                     for _, delta in news:
@@ -171,8 +173,7 @@ def _guarded(handler: Callable[[bytes, Any], Awaitable[Any]]) -> Callable[[bytes
         try:
             return await handler(request, context)
         except HocketError as error:
-            code = grpc.StatusCode.INVALID_ARGUMENT if isinstance(error, RequestError) else grpc.StatusCode.UNAVAILABLE
-            code = grpc.StatusCode.RESOURCE_EXHAUSTED if isinstance(error, OverloadedError) else code
+            code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
             await context.abort(code, str(error)[:1000])  # It travels in a header.
 
     return handle
