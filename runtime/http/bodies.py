@@ -199,6 +199,11 @@ def decode(data: bytes | bytearray, kind: type[T]) -> T:
     return typed({name: value for name, value in fields.items() if value is not None or name == "max_tokens"}, kind)
 
 
+def listed_prompts(given: str | list[Any]) -> list[Any]:
+    """OpenAI takes a text or a list of ids, or a list of either."""
+    return [given] if isinstance(given, str) or type(given[0]) is int else given
+
+
 def typed(value: Any, kind: type[T], name: str = "") -> T:
     try:
         return msgspec.convert(value, kind, str_keys=True)

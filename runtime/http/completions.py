@@ -5,9 +5,9 @@ from typing import Any
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.intake import MAX_PROMPT_LOGPROBS, Prompt
 from hocket.runtime.frontend.service import Service
-from hocket.runtime.http.bodies import CompletionBody
+from hocket.runtime.http.bodies import CompletionBody, listed_prompts
 from hocket.runtime.http.logprobs import LogprobWriter
-from hocket.runtime.http.reply import News, Part, Reply, listed_prompts
+from hocket.runtime.http.reply import News, Part, Reply
 from hocket.runtime.outputs import Delta
 from hocket.runtime.sampling_params import MAX_CHOICES
 

@@ -16,8 +16,8 @@ from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.bundles import pooled, ranked
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.service import Service
-from hocket.runtime.http.bodies import EmbeddingBody, RerankBody
-from hocket.runtime.http.reply import Attended, json_response, listed_prompts
+from hocket.runtime.http.bodies import EmbeddingBody, RerankBody, listed_prompts
+from hocket.runtime.http.responses import Attended, json_response
 
 
 class Pooled(Attended):

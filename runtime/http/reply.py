@@ -1,4 +1,4 @@
-"""Runs one call's requests for as long as its client is there, and sends the answers whole or as a stream."""
+"""Runs one call's requests to generate, and sends the answers whole or as a stream."""
 
 import abc
 import asyncio
@@ -7,7 +7,6 @@ import time
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from fastapi import Response
 from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
@@ -17,6 +16,7 @@ from hocket.runtime.frontend.intake import Accepted, Prompt
 from hocket.runtime.frontend.service import Service
 from hocket.runtime.http.bodies import Generation
 from hocket.runtime.http.failures import failure
+from hocket.runtime.http.responses import Attended, json_response
 from hocket.runtime.outputs import CompletionOutput, Delta, TokenLogprobs, join_deltas
 
 News = list[tuple[int, Delta]]
@@ -26,33 +26,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
 ]
-
-
-def json_response(value: Any) -> Response:
-    return Response(encode(value), media_type="application/json")
-
-
-def listed_prompts(given: str | list[Any]) -> list[Any]:
-    """OpenAI takes a text or a list of ids, or a list of either."""
-    return [given] if isinstance(given, str) or type(given[0]) is int else given
-
-
-class Attended(Response, abc.ABC):
-    """Its work stops when its client leaves."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so all that is left to receive is the disconnect.
-        work, gone = asyncio.ensure_future(self._run(scope, receive, send)), asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait((work, gone), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            gone.cancel()
-            work.cancel()
-        if work.done():
-            work.result()
-
-    @abc.abstractmethod
-    async def _run(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
 
 class Reply(Attended):

@@ -19,7 +19,7 @@ from hocket.runtime.http.chat import Chat
 from hocket.runtime.http.completions import complete
 from hocket.runtime.http.failures import failure
 from hocket.runtime.http.message_parser import Markup
-from hocket.runtime.http.reply import json_response
+from hocket.runtime.http.responses import json_response
 
 OPEN_PATHS = ("/health", "/metrics")
 B = TypeVar("B", bound=bodies.Body)

@@ -7,7 +7,7 @@ from hocket.runtime.frontend.intake import prompt_form
 from hocket.runtime.frontend.service import Service
 from hocket.runtime.frontend.text import Text
 from hocket.runtime.http.bodies import DetokenizeBody, TokenizeBody
-from hocket.runtime.http.reply import json_response
+from hocket.runtime.http.responses import json_response
 
 
 def tokenize(service: Service, body: TokenizeBody) -> Response:
