@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hocket.runtime.errors import RequestError
+from hocket.runtime.frontend.intake import Prompt
 from hocket.runtime.sampling_params import MAX_LOGPROBS, SamplingParams
 from hocket.runtime.structured_outputs import StructuredOutputsParams
 
@@ -199,9 +200,10 @@ def decode(data: bytes | bytearray, kind: type[T]) -> T:
     return typed({name: value for name, value in fields.items() if value is not None or name == "max_tokens"}, kind)
 
 
-def listed_prompts(given: str | list[Any]) -> list[Any]:
-    """OpenAI takes a text or a list of ids, or a list of either."""
-    return [given] if isinstance(given, str) or type(given[0]) is int else given
+def listed_prompts(given: str | list[Any], most: int) -> list[Prompt]:
+    """OpenAI takes a text or a list of ids, or a list of either. One more than `most` is enough to refuse them."""
+    batch = [given] if isinstance(given, str) or type(given[0]) is int else given[: most + 1]
+    return [one if isinstance(one, str) else {"prompt_token_ids": one} for one in batch]
 
 
 def typed(value: Any, kind: type[T], name: str = "") -> T:

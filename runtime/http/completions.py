@@ -13,12 +13,13 @@ from hocket.runtime.sampling_params import MAX_CHOICES
 
 
 def complete(service: Service, body: CompletionBody) -> Reply:
-    batch = listed_prompts(body.prompt)
-    if len(batch) > 1 and len(batch) * max(body.n, 1) > MAX_CHOICES:
+    prompts = listed_prompts(body.prompt, MAX_CHOICES)
+    if len(prompts) > 1 and len(prompts) * max(body.n, 1) > MAX_CHOICES:
         raise RequestError(f"The entries of prompt times n may be at most {MAX_CHOICES}. Send several requests.")
     if not body.add_special_tokens and (text := service.frontend.text):
-        batch = [text.encode(one, service.max_model_len, False) if isinstance(one, str) else one for one in batch]
-    return Completion(service, body, [one if isinstance(one, str) else {"prompt_token_ids": one} for one in batch])
+        limit = service.max_model_len
+        prompts = [{"prompt_token_ids": text.encode(p, limit, False)} if isinstance(p, str) else p for p in prompts]
+    return Completion(service, body, prompts)
 
 
 class Completion(Reply):

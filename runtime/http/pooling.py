@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.bundles import pooled, ranked
 from hocket.runtime.frontend.choice import Stream
-from hocket.runtime.frontend.service import Service
+from hocket.runtime.frontend.service import MAX_TEXTS, Service
 from hocket.runtime.http.bodies import EmbeddingBody, RerankBody, listed_prompts
 from hocket.runtime.http.responses import Attended, json_response
 
@@ -46,7 +46,7 @@ def embed(service: Service, body: EmbeddingBody) -> Response:
         data = [{"object": "embedding", "index": index, "embedding": x} for index, x in enumerate(vectors)]
         return {"object": "list", "data": data}
 
-    prompts = [one if isinstance(one, str) else {"prompt_token_ids": one} for one in listed_prompts(body.input)]
+    prompts = listed_prompts(body.input, MAX_TEXTS)
     return Pooled(service.model_name, functools.partial(service.embed, prompts, body.truncate_prompt_tokens), write)
 
 

@@ -21,7 +21,7 @@ from hocket import ConfigError, Delta, EngineError
 from hocket.runtime.errors import OverloadedError
 from hocket.runtime.frontend.answers import Answers
 from hocket.runtime.frontend.grammar import Grammars
-from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, Service
+from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, MAX_TEXTS, Service
 from support.http import KEY, LEGACY_COMPLETIONS, MODEL, dictating, http_server, posted
 from support.oracle import random_prompts
 from support.processes import wait_for
@@ -145,6 +145,13 @@ def test_a_batch_of_prompts_compiles_its_constraint_once(server):
     with mock.patch.object(Grammars, "compile", autospec=True, side_effect=Grammars.compile) as compiling:
         _, content = call(server, TEXT, body)
     assert [choice["text"] for choice in json.loads(content)["choices"]] == ["abc"] * 3 and compiling.call_count == 1
+
+
+def test_too_many_inputs_to_embed_are_refused_before_a_prompt_is_made_of_each(server):
+    with mock.patch.object(Service, "embed", autospec=True, side_effect=Service.embed) as embed:
+        status, error = call(server, "/v1/embeddings", {"input": ["a", *[5] * 3 * MAX_TEXTS]})
+    assert (status, error["param"]) == (400, "input") and "1 to 8192" in error["message"]
+    assert len(embed.call_args.args[1]) == MAX_TEXTS + 1
 
 
 def test_a_body_beyond_the_limit_gets_413_before_it_is_sent_if_its_length_is_declared(server):
