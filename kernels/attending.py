@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from hocket.kernels.cache_reading import in_planes, interleaved, load_planes, operand_type, planes_of
-from hocket.kernels.products import load_within
+from hocket.kernels.loading import load_within
 
 # Finite, so that a query that has seen no key yet subtracts it from itself without a NaN.
 NO_SCORE = constexpr(-1e30)

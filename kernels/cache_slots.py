@@ -6,7 +6,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import await_inputs, dependent_launch
-from hocket.kernels.latent_layer import block_of, load_rows
+from hocket.kernels.loading import block_of, load_rows
 from hocket.kernels.paging import Cache, Tokens, channels_of, run_of
 
 

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from hocket.kernels.loading import load_within
 from hocket.kernels.packed import CHUNK, TABLES
-from hocket.kernels.products import load_within
 
 
 @triton.constexpr_function

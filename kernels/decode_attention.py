@@ -11,8 +11,8 @@ from hocket.kernels.attention import attend_rows_twin, cache_blocks, copy_engine
 from hocket.kernels.attention_work import AttentionWork, share_target, split_target, tile_sizes
 from hocket.kernels.cache_reading import planes_of
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.loading import prefetch
 from hocket.kernels.paging import Cache, Tokens
-from hocket.kernels.products import prefetch
 from hocket.kernels.tiles import Tile
 
 

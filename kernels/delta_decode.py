@@ -9,8 +9,8 @@ from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.chip import await_inputs, chip_of, dependent_launch
 from hocket.kernels.delta_inputs import gates, inverse_length
 from hocket.kernels.delta_layer import DeltaNet, State, sizes_of
+from hocket.kernels.loading import prefetch
 from hocket.kernels.paging import Tokens
-from hocket.kernels.products import prefetch
 
 
 @triton.jit

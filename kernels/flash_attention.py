@@ -16,7 +16,7 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.attending import LOG2_E, NO_SCORE, fold, no_state, with_sink
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
-from hocket.kernels.latent_layer import block_of, load_rows
+from hocket.kernels.loading import block_of, load_rows
 from hocket.kernels.merging import Result, empty_result, log_sum_exp, merge_results, split_results
 from hocket.kernels.paging import channels_of, run_of
 from hocket.kernels.tiles import Tile

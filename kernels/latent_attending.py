@@ -9,9 +9,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from hocket.kernels.attending import NO_SCORE
 from hocket.kernels.cache_reading import load_planes, operand_type, planes_of
 from hocket.kernels.chip import chip_of
-from hocket.kernels.latent_layer import block_of, load_rows
+from hocket.kernels.loading import block_of, load_rows, prefetch
 from hocket.kernels.paging import Cache
-from hocket.kernels.products import prefetch
 from hocket.kernels.tiles import Tile
 
 

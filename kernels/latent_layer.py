@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from hocket.kernels.loading import block_of, load_rows
 from hocket.kernels.norm import Norm
 
 
@@ -27,18 +28,6 @@ class Latent(NamedTuple):
         """Heads, rank, nope size, rope size and value size."""
         heads, both, rank = self.up.shape
         return heads, rank, both - self.value_size, self.angles.shape[1], self.value_size
-
-
-@triton.constexpr_function
-def block_of(size: int) -> int:
-    return max(16, 1 << (size - 1).bit_length())
-
-
-@triton.jit
-def load_rows(rows: tensor, live: tensor, SIZE: constexpr) -> tensor:
-    """`rows` and `live` are columns. Zeros fill the block."""
-    d = tl.arange(0, block_of(SIZE))[None, :]
-    return tl.load(rows + d, live & (d < SIZE), 0)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from hocket.kernels.chip import await_inputs, chip_of, dependent_launch
 from hocket.kernels.flash_attention import Scoring, Sequences, flash_attention_twin
 from hocket.kernels.latent_attending import attend_latents, latent_arguments
 from hocket.kernels.latent_decode import latent_tile
-from hocket.kernels.latent_layer import block_of, load_rows
+from hocket.kernels.loading import block_of, load_rows
 from hocket.kernels.merging import Result, merge_results, split_results
 from hocket.kernels.paging import Cache
 

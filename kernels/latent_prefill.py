@@ -14,7 +14,8 @@ from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.latent_attending import attend_latents, copy_engine_fits, latent_arguments
 from hocket.kernels.latent_decode import latent_tile
-from hocket.kernels.latent_layer import Latent, block_of, load_rows, load_turned
+from hocket.kernels.latent_layer import Latent, load_turned
+from hocket.kernels.loading import block_of, load_rows
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.tiles import Tile
 

@@ -11,7 +11,8 @@ from triton.language import constexpr, tensor
 from hocket.kernels.attention_work import AttentionWork
 from hocket.kernels.cache_writing import store_heads
 from hocket.kernels.chip import await_inputs, chip_of, dependent_launch
-from hocket.kernels.latent_layer import Latent, block_of, load_rows, load_turned
+from hocket.kernels.latent_layer import Latent, load_turned
+from hocket.kernels.loading import block_of, load_rows
 from hocket.kernels.paging import Cache, Tokens
 
 

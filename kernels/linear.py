@@ -18,12 +18,13 @@ from triton.language import constexpr, tensor
 from hocket.kernels.activation import gated, gated_twin
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
 from hocket.kernels.codes import row_words
+from hocket.kernels.loading import prefetch
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
 from hocket.kernels.packed import Packed, Weight, dense_weight, depth_of, is_ordered, weight_arguments
 from hocket.kernels.packed_products import packed_tile_product, packed_vector_product
 from hocket.kernels.packed_tiles import eight_bit_tile, packed_gemv_tile, packed_tile, streamed_teams
 from hocket.kernels.preparing import Prologue, dequantize, quantize, quantize_twin, reorder
-from hocket.kernels.products import prefetch, store_product, tile_product, vector_product, weight_rows
+from hocket.kernels.products import store_product, tile_product, vector_product, weight_rows
 from hocket.kernels.rounding import Rounded, rounded_values
 from hocket.kernels.streamed import streamed_product
 from hocket.kernels.tiles import Tile, measured_tile

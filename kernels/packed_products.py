@@ -6,8 +6,8 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import await_inputs
 from hocket.kernels.codes import byte_values, has_nibbles, load_bytes, load_residuals, padded, row_words, widened
+from hocket.kernels.loading import load_within
 from hocket.kernels.nibble_products import nibble_products
-from hocket.kernels.products import load_within
 from hocket.kernels.scales import decode_scales, load_scales
 from hocket.kernels.unpacking import unpack_tile
 

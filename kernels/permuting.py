@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import await_inputs, dependent_launch
-from hocket.kernels.experts import multiply_groups, sum_pairs
+from hocket.kernels.expert_groups import multiply_groups, sum_pairs
 from hocket.kernels.linear import Linear, linear_twin
 from hocket.kernels.routing import Routes, group
 

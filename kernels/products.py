@@ -10,6 +10,7 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.activation import apply_gate
 from hocket.kernels.chip import await_inputs
+from hocket.kernels.loading import load_within
 
 
 @triton.jit
@@ -21,29 +22,6 @@ def weight_rows(block: tensor, N: constexpr, BN: constexpr, GATE: constexpr) -> 
     if constexpr(N * HALVES) % BN != 0:
         rows = tl.minimum(rows, N - 1)
     return rows + n % HALVES * N
-
-
-@triton.jit
-def load_within(pointers: tensor, k: tensor, K: constexpr, BK: constexpr, ONCE: constexpr = False) -> tensor:
-    """Loads a slice of depth BK, with zeros where `k` passes K. What is read ONCE leaves the caches first."""
-    EVICT: constexpr = "evict_first" if ONCE else ""
-    if constexpr(K) % BK == 0:
-        values = tl.load(pointers, eviction_policy=EVICT)
-    else:
-        values = tl.load(pointers, k < K, 0.0, eviction_policy=EVICT)
-    return values
-
-
-@triton.jit
-def prefetch(rows: tensor, COUNT: constexpr) -> None:
-    """Starts moving COUNT numbers from each of `rows` into L2. Both must be multiples of 16 bytes."""
-    size = tl.full(rows.shape, COUNT * rows.dtype.element_ty.primitive_bitwidth // 8, tl.int32)
-    # Triton gives an element to every thread, so with fewer rows than threads all but the first copy must sit out.
-    tl.inline_asm_elementwise(
-        "{ .reg .pred first; mov.u32 $0, %tid.x; setp.lt.u32 first, $0, $3;"
-        " @first cp.async.bulk.prefetch.L2.global [$1], $2; }",
-        "=&r,l,r,r", [rows, size, tl.full(rows.shape, rows.shape[0], tl.int32)], tl.int32, False, 1,
-    )  # fmt: skip
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from hocket.kernels.codes import e4m3_values, fields
-from hocket.kernels.products import load_within
+from hocket.kernels.loading import load_within
 
 
 @triton.constexpr_function

@@ -13,6 +13,8 @@ from hocket.kernels import (
     delta_net,
     dispatch,
     embedding,
+    expert_gemvs,
+    expert_groups,
     experts,
     flash_attention,
     latent,
@@ -40,18 +42,18 @@ KERNELS: dict[str, Callable[..., Any]] = {
         *(matmul.activated_linear, matmul.activated_linear_twin),
         *(latent.latent_attention, latent.latent_attention_twin),
         *(delta_net.delta_net, delta_net.delta_net_twin),
-        *(experts.experts_gemv, experts.experts_grouped, experts.experts_twin),
+        *(expert_gemvs.experts_gemv, expert_groups.experts_grouped, experts.experts_twin),
         *(dispatch.dispatch, dispatch.dispatch_twin, dispatch.combine, dispatch.combine_twin),
-        *(experts.follow_grouped_routes, experts.follow_grouped_routes_twin),
+        *(expert_groups.follow_grouped_routes, experts.follow_grouped_routes_twin),
         *(copying.copy_pages, copying.copy_pages_twin),
         *(sampling.sample, sampling.sample_twin),
     )
 }
 EIGHT_BIT_EXPERTS = {
-    "eight_bit_experts": partial(experts.experts_grouped, eight_bits=True),
+    "eight_bit_experts": partial(expert_groups.experts_grouped, eight_bits=True),
     "eight_bit_experts_twin": partial(experts.experts_twin, eight_bits=True),
 }
 KERNELS |= EIGHT_BIT_EXPERTS | {
-    "eight_bit_routes": partial(experts.follow_grouped_routes, eight_bits=True),
+    "eight_bit_routes": partial(expert_groups.follow_grouped_routes, eight_bits=True),
     "eight_bit_routes_twin": partial(experts.follow_grouped_routes_twin, eight_bits=True),
 }

@@ -7,7 +7,8 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.chip import await_inputs, dependent_launch
-from hocket.kernels.latent_layer import block_of, load_turned, turned_twin
+from hocket.kernels.latent_layer import load_turned, turned_twin
+from hocket.kernels.loading import block_of
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from hocket.kernels.codes import byte_values, has_nibbles, load_bytes, load_residuals, look_up, row_words
-from hocket.kernels.products import load_within
+from hocket.kernels.loading import load_within
 from hocket.kernels.scales import decode_scales, tile_scales
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from hocket.kernels import permuting
-from hocket.kernels.experts import Experts, follow_grouped_routes, follow_grouped_routes_twin
+from hocket.kernels.expert_groups import follow_grouped_routes
+from hocket.kernels.experts import Experts, follow_grouped_routes_twin
 from hocket.kernels.linear import Linear
 from hocket.kernels.routing import Choice, Routes, route, route_twin
 from hocket.ops._checks import INDICES, check, check_choice

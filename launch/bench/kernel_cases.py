@@ -9,7 +9,9 @@ from hocket.kernels.attention_work import split_target, tile_sizes
 from hocket.kernels.cache_writing import store_heads_twin
 from hocket.kernels.chip import chip_of
 from hocket.kernels.decode_attention import decode_attention
-from hocket.kernels.experts import Experts, follow_each_route, follow_grouped_routes
+from hocket.kernels.expert_gemvs import follow_each_route
+from hocket.kernels.expert_groups import follow_grouped_routes
+from hocket.kernels.experts import Experts
 from hocket.kernels.linear import Linear, gemv
 from hocket.kernels.paging import Cache, Tokens
 from hocket.kernels.routing import route

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from hocket.kernels.dispatch import combine, combine_twin, dispatch, dispatch_twin, unpack
-from hocket.kernels.experts import Experts, experts_twin, follow_grouped_routes
+from hocket.kernels.expert_groups import follow_grouped_routes
+from hocket.kernels.experts import Experts, experts_twin
 from hocket.kernels.linear import Linear
 from hocket.runtime.model.sharding import split
 from support.tensors import DEVICE, assert_close, every_dtype, exact, ints, on_gpu, randn

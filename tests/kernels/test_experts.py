@@ -1,7 +1,9 @@
 import pytest
 import torch
 
-from hocket.kernels.experts import Experts, experts_gemv, experts_grouped, experts_twin
+from hocket.kernels.expert_gemvs import experts_gemv
+from hocket.kernels.expert_groups import experts_grouped
+from hocket.kernels.experts import Experts, experts_twin
 from hocket.kernels.linear import Linear
 from hocket.kernels.norm import Norm
 from hocket.kernels.routing import Choice, group, group_twin, route, route_twin

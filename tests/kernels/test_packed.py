@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from hocket.kernels.embedding import embed, embed_twin
-from hocket.kernels.experts import Experts, follow_each_route, follow_grouped_routes, follow_grouped_routes_twin
+from hocket.kernels.expert_gemvs import follow_each_route
+from hocket.kernels.expert_groups import follow_grouped_routes
+from hocket.kernels.experts import Experts, follow_grouped_routes_twin
 from hocket.kernels.linear import (
     Linear,
     cublas_eight_bit_gemm,
