@@ -69,11 +69,8 @@ def agrees_with_the_library(group: Group) -> bool:
     compile_variants(variants, like.device, lambda done, total: None)
     agreed = True
     for way in (*ways, *reversed(ways), *ways):
-        part, expected, got = (
-            torch.empty_like(like).random_(-3, 4, generator=generator),
-            scratch.clone(),
-            scratch.clone(),
-        )
+        part = torch.empty_like(like).random_(-3, 4, generator=generator)
+        expected, got = scratch.clone(), scratch.clone()
         wanted = all_reduce(part.clone(), group, rms_norm)(expected, norm, None)  # also lines the ranks up
         normalized = way(part, group, rms_norm)(got, norm, None)
         agreed &= torch.equal(got, expected) and torch.allclose(normalized, wanted, rtol=0.01)

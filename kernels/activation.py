@@ -24,18 +24,27 @@ _TORCH_GATES = ACTIVATIONS | {"clamped": lambda x: x.clamp(max=7) * torch.sigmoi
 
 
 @triton.jit
+def _gelu(x: tensor) -> tensor:
+    """Within 1e-6, in a third of erf's instructions. The polynomial is fitted to log2 of the normal tail."""
+    size = tl.abs(x)
+    power = ((2.97952542e-5 * size - 7.22799473e-4) * size + 7.86705344e-3) * size - 0.052993871
+    power = ((power * size - 0.459127853) * size - 1.15108546) * size - 1.00000229
+    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - tl.where(size < 6, size * tl.exp2(power), 0.0)
+
+
+@triton.jit
 def apply_gate(gate: tensor, up: tensor, GATE: constexpr) -> tensor:
     if GATE == "silu":
-        share = tl.sigmoid(gate)
+        gate *= tl.sigmoid(gate)
     elif GATE == "clamped":
         gate, up = tl.minimum(gate, 7.0), tl.clamp(up, -7.0, 7.0) + 1
-        share = tl.sigmoid(1.702 * gate)
+        gate *= tl.sigmoid(1.702 * gate)
     elif GATE == "gelu":
-        share = 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+        gate = _gelu(gate)
     else:
         tl.static_assert(GATE == "gelu_tanh")
-        share = tl.sigmoid(1.5957691216057308 * gate * (1 + 0.044715 * gate * gate))
-    return gate * share * up
+        gate *= tl.sigmoid(1.5957691216057308 * gate * (1 + 0.044715 * gate * gate))
+    return gate * up
 
 
 @triton.jit
@@ -48,11 +57,6 @@ def activate(x: tensor, ACTIVATION: constexpr) -> tensor:
     elif ACTIVATION == "tanh":  # Near zero the difference would lose its digits.
         series = x * (1 + x * x * (x * x * (2 / 15) - 1 / 3))
         x = tl.where(tl.abs(x) < 0.125, series, 2 * tl.sigmoid(2 * x) - 1)
-    elif ACTIVATION == "gelu":  # Abramowitz and Stegun 7.1.26, good to 1e-7. With erf, memory would have to wait.
-        t = 1 / (1 + 0.2316419 * tl.abs(x))
-        tail = t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))
-        tail *= tl.exp2(x * x * -0.7213475204444817)
-        x *= tl.where(x < 0, tail, 1 - tail)
     elif ACTIVATION is not None:
         x = apply_gate(x, 1.0, ACTIVATION)
     return x

@@ -47,10 +47,8 @@ _FP8_PROGRAM = constexpr(
 
 @triton.jit
 def _integer_plane(words: tensor, pairs: tensor, J: constexpr, BITS: constexpr, DTYPE: constexpr) -> tensor:
-    scale, low = (
-        pairs.to(tl.int16).to(tl.float16, bitcast=True),
-        (pairs >> 16).to(tl.int16).to(tl.float16, bitcast=True),
-    )
+    scale = pairs.to(tl.int16).to(tl.float16, bitcast=True)
+    low = (pairs >> 16).to(tl.int16).to(tl.float16, bitcast=True)
     return ((words.to(tl.int32) >> J * BITS & 2**BITS - 1) * scale.to(tl.float32) + low.to(tl.float32)).to(DTYPE)
 
 

@@ -143,10 +143,8 @@ def prefill_delta(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work
     if not len(work.tiles):
         return
     sizes, chip, launch = sizes_of(layer, state), chip_of(x.device), dependent_launch(x.device)
-    tile, mixed = (
-        scan_tile(work.tile_tokens, sizes.key, sizes.value, x.itemsize, chip),
-        convolve_chunks(x, layer, state, tokens, work),
-    )
+    tile = scan_tile(work.tile_tokens, sizes.key, sizes.value, x.itemsize, chip)
+    mixed = convolve_chunks(x, layer, state, tokens, work)
     # A token's row of its block's two matrices: from errors to writes, and from writes to results.
     squares = x.new_empty(sizes.heads, len(x), 2, tile.m)
     # What is kept of a memory from the block's start through the token, and from there to the block's end.

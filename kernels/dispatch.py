@@ -122,15 +122,9 @@ def dispatch_twin(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: b
 
 @triton.jit
 def _sum_returns(
-    returned: tensor,
-    places: tensor,
-    own: tensor,
-    out: tensor,
-    N: constexpr,
-    LANES: constexpr,
-    BN: constexpr,
-    PDL: constexpr,
-) -> None:
+    returned: tensor, places: tensor, own: tensor, out: tensor,
+    N: constexpr, LANES: constexpr, BN: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
     """One program: BN channels of one token, summed over the lanes that it went to."""
     token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
     await_inputs(PDL)

@@ -75,6 +75,9 @@ def latent_paged_twin(
     q: Tensor, turned: Tensor, latents: Tensor, ropes: Tensor, table: Tensor, rows: Tensor | None, stops: Tensor,
     scale: float, out: Result,
 ) -> None:  # fmt: skip
+    if table.numel() < len(latents):  # Only the pages in use are copied.
+        used, places = table.clamp(0, len(latents) - 1).unique(return_inverse=True)
+        latents, ropes, table = latents[used], ropes[used], places.where(used[places] == table, -1)
     queries, keys = torch.cat([q, turned], 2)[:, None], torch.cat([latents, ropes], 2)[:, :, None]
     where, result = Sequences(page_table=table, rows=rows, stops=stops), (out[0][:, None], out[1][:, None])
     flash_attention_twin(queries, keys, latents[:, :, None], where, Scoring(scale), result)

@@ -13,15 +13,6 @@ from hocket.kernels.tiles import Tile
 BAND = constexpr(8)  # tiles of rows that stay in L2 while all the columns pass
 
 
-@triton.jit
-def _gelu(x: tensor) -> tensor:
-    """Within 1e-6, in a third of erf's instructions. The polynomial is fitted to log2 of the normal tail."""
-    size = tl.minimum(tl.abs(x), 6.0)
-    power = ((2.97952542e-5 * size - 7.22799473e-4) * size + 7.86705344e-3) * size - 0.052993871
-    power = ((power * size - 0.459127853) * size - 1.15108546) * size - 1.00000229
-    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - size * tl.exp2(power)
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
     a: tensor, b: tensor, bias: tensor, out: tensor, rows: tensor, columns: tensor, depth: tensor,
@@ -53,7 +44,7 @@ def _matmul(
         right += BK * tl.cast(b_depth, tl.int64)
     if bias is not None:
         total += tl.load(bias + n, n < columns, 0).to(SUM)[None, :]
-    total = _gelu(total) if ACTIVATION == "gelu" else activate(total, ACTIVATION)
+    total = activate(total, ACTIVATION)
     at = out + (batch * rows + m)[:, None] * columns + n[None, :]
     tl.store(at, total.to(out.dtype.element_ty), (m < rows)[:, None] & (n < columns)[None, :])
 

@@ -15,9 +15,9 @@ from hocket.kernels.paging import Cache, Tokens
 
 
 class Rope(NamedTuple):
-    angles: (
-        Tensor  # [positions, size] float32: cosines, then sines. Of a head's first `size`, i turns with i + size / 2
-    )
+    """Of a head's first `size` channels, i turns with i + size / 2."""
+
+    angles: Tensor  # [positions, size] float32: cosines, then sines
     norm: Norm | None = None  # weight [2, head size]: for queries, and for keys
 
 
@@ -44,10 +44,8 @@ def _rope_and_store(
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     first, second = d, d + HALF
     if PAIRS < HALF:
-        first, second = (
-            d + tl.where(is_value | (d < PAIRS), 0, PAIRS),
-            d + tl.where(is_value | (d >= PAIRS), HALF, PAIRS),
-        )
+        first = d + tl.where(is_value | (d < PAIRS), 0, PAIRS)
+        second = d + tl.where(is_value | (d >= PAIRS), HALF, PAIRS)
     is_key, kv_head = ~is_query & ~is_value, (head - HEADS) % KV_HEADS
     if frame is not None:
         means = frame + kv_head * D + d

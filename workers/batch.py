@@ -118,10 +118,8 @@ class Batcher:
             token_rows, positions, tiles = rows, starts, np.zeros((0, 4), np.int32)
             decoding = self._decoding(firsts, rows, starts)
         else:
-            token_rows, positions = (
-                rows.repeat(counts),
-                np.arange(total, dtype=np.int32) + (starts - firsts).repeat(counts),
-            )
+            token_rows = rows.repeat(counts)
+            positions = np.arange(total, dtype=np.int32) + (starts - firsts).repeat(counts)
             one, more = counts == 1, counts > 1
             decoding = self._decoding(firsts[one], rows[one], starts[one])
             size = self._tile_size(total, positions.mean() > LONG_CONTEXT)

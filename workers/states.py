@@ -12,10 +12,8 @@ class States:
         self.tensors: list[torch.Tensor] = []  # each [layers, slots, ...]
         if delta := model.shape.delta:
             layers, heads = sorted(delta.layers.intersection(model.shard.layers)), len(model.shard.key_heads)
-            recent, memory = (
-                (delta.taps - 1, heads * delta.channels),
-                (heads * delta.group, delta.key_size, delta.value_size),
-            )
+            recent = delta.taps - 1, heads * delta.channels
+            memory = heads * delta.group, delta.key_size, delta.value_size
             for size, dtype in (recent, model.dtype), (memory, torch.float32):
                 self.tensors.append(torch.empty(len(layers), slots, *size, dtype=dtype, device=model.device))
             self.layers = {layer: State(*(x[i] for x in self.tensors)) for i, layer in enumerate(layers)}

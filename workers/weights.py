@@ -63,9 +63,7 @@ class SafetensorsSource:
         return name in self._files
 
     def has_matrix(self, name: str) -> bool:
-        return any(self.has(name + suffix) for suffix in ("", "_packed")) or self.has(
-            name.replace(".weight", ".qweight")
-        )
+        return any(map(self.has, (name, name + "_packed", name.replace(".weight", ".qweight"))))
 
     def slice(self, name: str) -> Any:
         if name not in self._files:

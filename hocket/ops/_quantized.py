@@ -37,9 +37,8 @@ def quantized_linear(
     check_choice("backend", backend, BACKENDS)
     if quantize_activations and not takes_eight_bits(weight._packed):
         raise ValueError("quantize_activations needs a weight in FP8, or in int8 without groups and zeros.")
-    return _quantized_linear(as_rows(x), bias, quantize_activations, backend, *flat).view(
-        *x.shape[:-1], weight.shape[0]
-    )
+    out = _quantized_linear(as_rows(x), bias, quantize_activations, backend, *flat)
+    return out.view(*x.shape[:-1], weight.shape[0])
 
 
 def dequantize_weight(weight: QuantizedWeight) -> Tensor:

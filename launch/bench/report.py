@@ -57,7 +57,9 @@ def add_output_flag(parser: argparse.ArgumentParser) -> None:
 
 def output_name(arguments: argparse.Namespace) -> str:
     """Checked before the benchmark runs, so that its results are not lost."""
-    name = arguments.output or f"bench-{arguments.benchmark}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    name = str(arguments.output or "")
+    if not os.path.basename(name):  # nothing, or a folder
+        name += f"bench-{arguments.benchmark}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
     if not os.access(folder := Path(name + ".json").parent, os.W_OK) or not folder.is_dir():
         raise ConfigError(f"Cannot write into {folder}. Choose another --output.")
     return name.removesuffix(".json").removesuffix(".png")

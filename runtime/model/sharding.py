@@ -121,7 +121,7 @@ def shard_model(shape: ModelShape, grid: Grid) -> list[Shard]:
     """One for each rank."""
     _check(shape, grid)
     count, inner = (shape.experts.count, shape.experts.inner) if shape.experts else (0, 0)
-    parts, by_expert = grid.parts, grid.by_expert or grid.lanes > 1
+    parts, by_expert, words = grid.parts, grid.by_expert or grid.lanes > 1, range(shape.vocabulary)
     slots = -(-shape.vocabulary // (16 * parts)) * 16 if parts > 1 else shape.vocabulary
     layers, heads = split(shape.layers, grid.stages), _split_heads(shape, parts)
     inners, shared_inners = _split_inner(shape, parts, _MLP), _split_inner(shape, parts, _SHARED)
@@ -135,9 +135,7 @@ def shard_model(shape: ModelShape, grid: Grid) -> list[Shard]:
             heads=heads[part][0],
             kv_heads=heads[part][1],
             inner=inners[part],
-            vocabulary=range(shape.vocabulary)[
-                slice(None) if shape.pooler else slice(part * slots, (part + 1) * slots)
-            ],
+            vocabulary=words if shape.pooler else words[part * slots : (part + 1) * slots],
             vocabulary_slots=slots,
             routed=routed[part],
             experts=routed[part][held[part][lane].start : held[part][lane].stop],

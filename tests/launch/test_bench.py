@@ -1,12 +1,13 @@
 """That the benchmarks run and report; never how fast."""
 
+import argparse
 import json
 
 import pytest
 import torch
 
 from hocket import ops
-from hocket.launch.bench.report import Figure
+from hocket.launch.bench.report import Figure, output_name
 from support.layouts import DEVICES
 from support.processes import ROOT, hocket
 
@@ -118,6 +119,11 @@ def test_results_of_format_1_open_also_after_an_editor_and_with_odd_names(tmp_pa
     done = hocket("bench", "show", tmp_path / "a.json", *published, "--output", tmp_path / "all")
     assert r"$\nope$ [model]" in done.stdout and "75%" in done.stdout, done.stderr
     assert (tmp_path / "all.png").read_bytes().startswith(PNG)
+
+
+def test_results_that_are_sent_to_a_folder_get_the_usual_name(tmp_path):
+    name = output_name(argparse.Namespace(output=f"{tmp_path}/", benchmark="host"))
+    assert name.startswith(f"{tmp_path}/bench-host-2")
 
 
 @pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "format version 2"), ("{", "not a readable")])

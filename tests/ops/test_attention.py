@@ -5,16 +5,16 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb as turn_interleaved
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb as turn_halves
 
 from hocket import ops
 from support.ops import both_ways, triton_kernels
+from support.rows import few
 from support.tensors import DEVICE, GPU, assert_close, every_dtype, ints, on_gpu, randn
 
-few = settings(max_examples=1 if GPU else 3)
 MOST = 300 if GPU else 40
 HALF = torch.bfloat16 if GPU else torch.float32
 
@@ -54,7 +54,7 @@ def assert_like_torch(dtype, q, k, v, mask=None, **options):
 
 @every_dtype
 @pytest.mark.parametrize("mask", [None, "causal", "bool", "added"])
-@few
+@few(3, on_gpu=1)
 @given(queries=st.integers(1, MOST), keys=st.integers(1, MOST), tokens_first=st.booleans())
 @example(queries=MOST, keys=MOST - 3, tokens_first=True)
 @example(queries=2, keys=150, tokens_first=False)
@@ -105,7 +105,7 @@ def scoring(kind, heads):
 
 @every_dtype
 @pytest.mark.parametrize("kind", ["plain", "causal", "both_ways", "all"])
-@few
+@few(3, on_gpu=1)
 @given(st.lists(st.tuples(st.integers(0, MOST), st.integers(0, MOST)), max_size=2))
 @example([(MOST, 2 * MOST), (0, 3), (3, 0), (9, 4)])
 def test_packed_sequences_attend_apart(dtype, kind, lengths):
@@ -157,7 +157,7 @@ def filled(layout, k, v, lengths):
 
 @every_dtype
 @pytest.mark.parametrize("layout", LAYOUTS)
-@few
+@few(3, on_gpu=1)
 @given(st.lists(st.integers(0, MOST), min_size=1, max_size=2))
 @example([4 * MOST + 1])
 def test_decoding_reads_other_engines_caches(dtype, layout, lengths):
@@ -175,7 +175,7 @@ def test_decoding_reads_other_engines_caches(dtype, layout, lengths):
 @pytest.mark.parametrize(
     ("layout", "kind"), [("vllm flash", "all"), ("vllm older, tgi paged", "causal"), ("lightllm", "both_ways")]
 )
-@few
+@few(3, on_gpu=1)
 @given(st.lists(st.tuples(st.integers(0, MOST // 2), st.integers(0, MOST)), max_size=1))
 @example([(MOST, MOST), (1, 0)])
 def test_several_queries_of_a_sequence_follow_what_it_had_cached(layout, kind, sizes):
@@ -215,7 +215,7 @@ def test_the_cache_write_changes_only_its_slots(dtype, layout):
 
 @every_dtype
 @pytest.mark.parametrize(("page_size", "heads"), [(1, 3), (64, 20)])
-@few
+@few(3, on_gpu=1)
 @given(st.lists(st.integers(0, MOST), min_size=1, max_size=2))
 @example([3 * MOST + 11, 0])
 def test_absorbed_queries_attend_to_the_latents_that_were_written(dtype, page_size, heads, lengths):
@@ -238,7 +238,7 @@ def test_absorbed_queries_attend_to_the_latents_that_were_written(dtype, page_si
 
 
 @every_dtype
-@few
+@few(3, on_gpu=1)
 @given(queries=st.integers(1, 30), cut=st.integers(0, 9), keys=st.just(9))
 @example(queries=17, cut=9, keys=9)
 @example(queries=2, cut=0, keys=0)
@@ -254,7 +254,7 @@ def test_merged_parts_are_attention_over_all_their_keys(dtype, queries, cut, key
 
 @every_dtype
 @pytest.mark.parametrize(("interleaved", "turned"), [(False, 128), (False, 20), (True, 64)])
-@few
+@few(3, on_gpu=1)
 @given(tokens=st.integers(2, 20))
 def test_rope_turns_as_llama_and_gptj_do(dtype, interleaved, turned, tokens):
     qkv, positions = randn(tokens, 6, 128, dtype=dtype), torch.randint(50, (tokens,), device=DEVICE)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import DeepseekV3Config, Qwen3MoeConfig
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3MoE
@@ -9,9 +9,9 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBl
 
 from hocket import ops
 from support.ops import both_ways, triton_kernels
+from support.rows import few
 from support.tensors import DEVICE, GPU, assert_close, every_dtype, ints, on_gpu, randn
 
-few = settings(max_examples=2 if GPU else 6)  # On a GPU each is a compile.
 HALF = torch.bfloat16 if GPU else torch.float32
 
 
@@ -22,7 +22,7 @@ def in_steps(x, gate_up, down, weights, experts):
 
 
 @every_dtype
-@few
+@few(6, on_gpu=2)
 @given(st.integers(1, 5), st.integers(4, 70), st.integers(1, 4), st.booleans(), st.sampled_from(["softmax", "sigmoid"]))
 def test_routes_match_torch(dtype, tokens, count, top_k, normalize, scoring):
     logits = (torch.rand(count, tokens, device=DEVICE).argsort(0).T / 16 - 2).to(dtype)  # without ties
@@ -33,7 +33,7 @@ def test_routes_match_torch(dtype, tokens, count, top_k, normalize, scoring):
 
 
 @every_dtype
-@few
+@few(6, on_gpu=2)
 @given(st.integers(1, 9), st.integers(8, 1100), st.integers(1, 6), st.integers(1, 3))
 @example(5, 1040, 6, 3)
 def test_permuting_sorts_by_expert_and_combining_undoes_it(dtype, tokens, hidden, count, top_k):
@@ -51,7 +51,7 @@ def test_permuting_sorts_by_expert_and_combining_undoes_it(dtype, tokens, hidden
 
 
 @every_dtype
-@few
+@few(6, on_gpu=2)
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=4), st.integers(16, 70), st.integers(8, 70), st.booleans())
 @example([70, 0, 3], 16, 48, True)
 def test_a_grouped_gemm_matches_a_linear_for_each_run(dtype, counts, outputs, inputs, gated):

@@ -3,17 +3,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import ResNetConfig, ResNetForImageClassification
 
 from hocket import ops
 from hocket.kernels.tiles import Tile
 from support.ops import both_ways, triton_kernels
-from support.rows import TORCH_ACTIVATIONS
+from support.rows import TORCH_ACTIVATIONS, few
 from support.tensors import DEVICE, GPU, assert_close, every_dtype, on_gpu, randn
 
-few = settings(max_examples=3 if GPU else 10)  # On a GPU each is a compile.
 BACKENDS = "auto", "triton"
 
 
@@ -39,7 +38,7 @@ layouts = st.sampled_from(["rows", "transposed", "gaps"])
 
 
 @every_dtype
-@few
+@few(10, on_gpu=3)
 @given(
     st.sampled_from([(), (1,), (5,), (2, 3), (70,)]), st.integers(8, 80), st.integers(1, 150), layouts, layouts,
     st.booleans(), st.sampled_from(BACKENDS),
@@ -79,7 +78,7 @@ def test_the_epilogues_gelu_is_within_a_millionth_everywhere_and_keeps_nan():
 
 
 @every_dtype
-@few
+@few(10, on_gpu=3)
 @given(
     st.sampled_from([((), ()), ((2,), ()), ((), (2,)), ((3,), (3,)), ((2, 1), (2,))]),
     st.integers(1, 70), st.integers(1, 70), st.integers(8, 70), layouts, layouts, st.booleans(),
@@ -114,7 +113,7 @@ def integers(layout, rows, columns):
     return x.contiguous() if layout == "rows" else x
 
 
-@few
+@few(10, on_gpu=3)
 @given(st.integers(1, 70), st.integers(1, 300), st.integers(1, 70), layouts, layouts)
 def test_int8_products_match_torch(rows, depth, columns, a_layout, b_layout):
     a, b = integers(a_layout, rows, depth), integers(b_layout, depth, columns)
@@ -138,7 +137,7 @@ def pairs(least, most):
 
 
 @every_dtype
-@few
+@few(10, on_gpu=3)
 @given(
     pairs(7, 10), pairs(1, 3), pairs(1, 3), pairs(0, 2), pairs(1, 2), st.integers(1, 3), pairs(1, 18), st.booleans(),
     st.booleans(),

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
@@ -13,9 +13,9 @@ from hocket.kernels import linear
 from hocket.ops import QuantizedWeight
 from support.ops import both_ways, triton_kernels
 from support.quantized import FIXTURES, projections, rounded
+from support.rows import few
 from support.tensors import DEVICE, GPU, assert_close, every_dtype, on_gpu, randn
 
-few = settings(max_examples=1 if GPU else 6)  # On a GPU each is a compile.
 FP8, HALF = torch.float8_e4m3fn, torch.bfloat16 if GPU else torch.float32
 LARGEST = {torch.int8: 127, FP8: 448}
 # The error of rounding normal numbers, relative to their norm
@@ -31,7 +31,7 @@ def assert_codes(codes, values):
 
 
 @every_dtype
-@few
+@few(6, on_gpu=1)
 @given(
     st.integers(1, 40), st.integers(1, 300), st.sampled_from([-1, 0, None]), st.sampled_from([*LARGEST]), st.booleans()
 )
@@ -91,7 +91,7 @@ def test_each_scheme_rounds_as_it_should_and_multiplies(scheme):
 
 
 @every_dtype
-@settings(max_examples=2 if GPU else 6)
+@few(6, on_gpu=2)
 @given(st.sampled_from([1, 3, 20]), st.integers(16, 70), st.integers(1, 300), st.sampled_from(["int4", "int8", "nf4"]))
 def test_ragged_layers_in_groups_match_torch(dtype, tokens, outputs, inputs, scheme):
     weight = QuantizedWeight.from_dense(randn(outputs, inputs, dtype=dtype), scheme, group_size=32)

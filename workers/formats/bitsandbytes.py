@@ -7,21 +7,13 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from hocket.kernels.packed import TABLES
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.schemes import Scheme
 from hocket.workers.formats.parts import FLOATS
 from hocket.workers.formats.stored import Fields, Module, Stored
 
 STATES = {code: f"weight.quant_state.bitsandbytes__{code}" for code in ("nf4", "fp4")}
-# fmt: off
-_TABLES = {
-    "nf4": (
-        -1, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0,
-        0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.5626170, 0.7229568, 1,
-    ),
-    "fp4": tuple(sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 0.0625, 8, 12, 4, 6, 2, 3)),
-}
-# fmt: on
 
 
 class _State(msgspec.Struct):
@@ -47,7 +39,7 @@ def _eight_bits(module: Module, scheme: Scheme) -> Stored:
 def _four_bits(module: Module, scheme: Scheme) -> Stored:
     state, count = _state(module, scheme), module.outputs * module.inputs
     table = module.get("weight.quant_map", FLOATS, (16,))
-    if not torch.allclose(table.float(), torch.tensor(_TABLES[scheme.code]), rtol=0, atol=2e-3):
+    if not torch.allclose(table.float(), torch.tensor(TABLES[scheme.code]), rtol=0, atol=2e-3):
         raise ConfigError(f"{module.name}.weight.quant_map is not the table of {scheme.code}, which is not supported.")
     storage = (torch.uint8, *FLOATS)  # For training, the bytes may pose as floats.
     width = module.get("weight", storage).element_size()
