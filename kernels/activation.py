@@ -35,7 +35,8 @@ def _gelu(x: tensor) -> tensor:
 @triton.jit
 def apply_gate(gate: tensor, up: tensor, GATE: constexpr) -> tensor:
     if GATE == "silu":
-        gate *= tl.sigmoid(gate)
+        root = tl.rsqrt(1 + tl.exp2(gate * -1.4426950408889634))  # in a third of `tl.sigmoid`'s instructions
+        gate *= root * root
     elif GATE == "clamped":
         gate, up = tl.minimum(gate, 7.0), tl.clamp(up, -7.0, 7.0) + 1
         gate *= tl.sigmoid(1.702 * gate)

@@ -60,12 +60,14 @@ def latent_paged(
     cache, key_count = Cache(latents[:, None], ropes[:, None]), table.shape[1] * page_size
     tile = latent_tile(heads, cache, chip)
     programs = count * triton.cdiv(heads, tile.m)
-    splits, parts = split_results(out, programs, key_count)
+    # Where programs fill the multiprocessors, each reads faster with two blocks of its own than beside another.
+    alone = tile.n == 64 and tile.m == 16 and chip.multiprocessors % programs < chip.multiprocessors / 10
+    splits, parts = split_results(out, programs * (1 + alone), key_count)
     _latent_paged[programs, splits](
         q, turned, *latent_arguments(cache, tile), table, rows, stops, *parts, *q.stride()[:2], *turned.stride()[:2],
         len(table), table.stride(0), key_count, count * heads, scale * math.log2(math.e), heads, rank, rope,
         slot_stride(latents) - rank, slot_stride(ropes) - rope, page_size, tile.m, tile.n, chip.capability,
-        num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(q.device),
+        num_warps=tile.warps, num_stages=tile.stages + alone, **dependent_launch(q.device),
     )  # fmt: skip
     if splits > 1:
         merge_results(out, parts)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hocket.kernels.activation import activate, activate_twin
 from hocket.kernels.chip import Chip, await_inputs, chip_of, dependent_launch
@@ -49,6 +50,37 @@ def _matmul(
     tl.store(at, total.to(out.dtype.element_ty), (m < rows)[:, None] & (n < columns)[None, :])
 
 
+@triton.jit(do_not_specialize=["rows"])
+def _copied_matmul(
+    a: tensor, b: tensor, bias: tensor, out: tensor, rows: tensor, columns: tensor, depth: tensor,
+    BM: constexpr, BN: constexpr, BK: constexpr, TRANSPOSED: constexpr, ACTIVATION: constexpr, PDL: constexpr,
+) -> None:  # fmt: skip
+    """One program: a tile after another, moved by the copy engine. Results leave in halves, to save shared memory."""
+    blocks = tl.cdiv(columns, BN)
+    await_inputs(PDL)
+    for job in tl.range(tl.program_id(0), tl.cdiv(rows, BM) * blocks, tl.num_programs(0), flatten=True):
+        m, n = job // blocks * BM, job % blocks * BN
+        total = tl.zeros((BM, BN), tl.float32)
+        for k in range(0, depth, BK):
+            total = tl.dot(a.load([m, k]), b.load([n, k]).T if TRANSPOSED else b.load([k, n]), total)
+        if bias is not None:
+            total += tl.load(bias + n + tl.arange(0, BN), n + tl.arange(0, BN) < columns, 0).to(tl.float32)[None, :]
+        halves = tl.reshape(activate(total, ACTIVATION).to(out.dtype), (BM, 2, BN // 2))
+        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
+        out.store([m, n], left)
+        out.store([m, n + BN // 2], right)
+
+
+def _blocks(a: Tensor, b: Tensor, out: Tensor, tile: Tile) -> list[TensorDescriptor] | None:
+    """For the copy engine, if it can address the matrices, and `b` stays in L2."""
+    right = (b, [tile.k, tile.n]) if b.stride(1) == 1 else (b.T, [tile.n, tile.k])
+    sides = (a, [tile.m, tile.k]), right, (out, [tile.m, tile.n // 2])
+    for x, _ in sides:
+        if x.stride(1) != 1 or x.stride(0) < x.shape[1] or x.stride(0) * x.itemsize % 16 or x.data_ptr() % 16:
+            return None
+    return [TensorDescriptor.from_tensor(*side) for side in sides] if 0 < b.nbytes <= 2**24 else None
+
+
 def matmul_tile(batch: int, rows: int, columns: int, depth: int, itemsize: int, chip: Chip) -> Tile:
     """The largest that leaves few multiprocessors idle. It changes with the rows only at powers of two."""
     rows, k = max(16, triton.next_power_of_2(rows)), 128 // itemsize
@@ -70,9 +102,16 @@ def matmul_tile(batch: int, rows: int, columns: int, depth: int, itemsize: int, 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     """[batch, rows, depth] by [batch, depth, columns]."""
-    (batch, rows, depth), columns = a.shape, b.shape[2]
+    (batch, rows, depth), columns, chip = a.shape, b.shape[2], chip_of(a.device)
     out = a.new_empty(batch, rows, columns, dtype=a.dtype if a.is_floating_point() else torch.int32)
-    tile = matmul_tile(batch, rows, columns, depth, a.itemsize, chip_of(a.device))
+    tile = matmul_tile(batch, rows, columns, depth, a.itemsize, chip)
+    paired = chip.capability == 90 and batch == 1 and tile[:3] == (128, 128, 64)
+    if paired and (blocks := _blocks(a[0], b[0], out[0], tile)):
+        _copied_matmul[(2 * chip.multiprocessors,)](
+            *blocks[:2], bias, blocks[2], rows, columns, depth, *tile[:3], b.stride(2) != 1, activation,
+            num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(a.device),
+        )  # fmt: skip
+        return out
     a_batch, b_batch = (a.stride(0), b.stride(0)) if batch > 1 else (0, 0)
     _matmul[(batch * triton.cdiv(rows, tile.m) * tile.blocks(columns),)](
         a, b, bias, out, rows, columns, depth, a_batch, *a.stride()[1:], b_batch, *b.stride()[1:],

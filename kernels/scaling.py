@@ -43,7 +43,7 @@ def absmax(x: Tensor, dim: int | None, least: float = 0.0, divisor: float = 1.0)
     """In float32, with both dimensions kept."""
     if dim is None:
         return absmax(absmax(x, 1).view(1, -1), 1, least, divisor)
-    (rows, columns), (m, n), steps = x.shape, (8, 256) if dim else (16, 256), 8
+    (rows, columns), (m, n, steps) = x.shape, (8, 256, 8) if dim else (32, 64, 32)
     out = x.new_zeros((rows, 1) if dim else (1, columns), dtype=torch.int32)
     programs = triton.cdiv(rows, m if dim else m * steps) * triton.cdiv(columns, n * steps if dim else n)
     _absmax[(programs,)](

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from hocket.kernels.attending import LOG2_E
 from hocket.kernels.chip import await_inputs, dependent_launch
 
 LONGEST_HELD = 32768  # A longer row does not fit in a program's registers, and is read twice.
@@ -40,7 +41,8 @@ def _peak_and_total(row: tensor, width: tensor, BLOCK: constexpr) -> tuple[tenso
     for start in range(0, width, BLOCK):
         value = tl.load(row + start + n, start + n < width, _LOW).to(tl.float32)
         higher = tl.maximum(peaks, tl.max(value, 0, keep_dims=True))
-        peaks, totals = higher, totals * tl.exp(peaks - higher) + tl.sum(tl.exp(value - higher), 0, keep_dims=True)
+        terms = tl.exp2((value - higher) * LOG2_E)  # `tl.exp` would spend more on denormals than on the power.
+        peaks, totals = higher, totals * tl.exp2((peaks - higher) * LOG2_E) + tl.sum(terms, 0, keep_dims=True)
     peak = tl.max(peaks)
     return peak, tl.sum(totals * tl.exp(peaks - peak))
 

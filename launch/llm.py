@@ -6,17 +6,21 @@ import itertools
 import os
 import queue
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from tqdm import tqdm
 
 from hocket.launch.config import ENGINE_OPTIONS, read_config
 from hocket.launch.engine import start_engine
 from hocket.runtime.errors import HocketError, RequestError
-from hocket.runtime.frontend.bundles import Task, pooled
+from hocket.runtime.frontend.bundles import Task, pooled, vectors_of
 from hocket.runtime.frontend.choice import Stream
-from hocket.runtime.frontend.intake import Prompt
+from hocket.runtime.frontend.intake import Accepted, Prompt
 from hocket.runtime.frontend.text import Messages
 from hocket.runtime.options import parse_options
 from hocket.runtime.outputs import (
@@ -29,6 +33,8 @@ from hocket.runtime.outputs import (
     join_deltas,
 )
 from hocket.runtime.sampling_params import SamplingParams
+
+_SUBMITTED_AT_ONCE = 32  # bundles. The thread that sends them waits for the GIL after each message.
 
 
 class LLM:
@@ -102,8 +108,16 @@ class LLM:
     ) -> list[EmbeddingRequestOutput]:
         """One result for each prompt, in order. `truncate_prompt_tokens` of -1 cuts them to what the model takes."""
         prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        results = self._pool("embed", prompts, truncate_prompt_tokens, use_tqdm)
+        results = _named(self._pool("embed", prompts, truncate_prompt_tokens, use_tqdm))
         return [EmbeddingRequestOutput(name, EmbeddingOutput(vector), ids) for name, ids, vector in results]
+
+    def embed_array(
+        self, prompts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
+    ) -> NDArray[np.float32]:
+        """The same vectors as rows of one array, which takes an eighth of the memory of lists, and less time."""
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        parts = list(map(vectors_of, self._pool("embed", prompts, truncate_prompt_tokens, use_tqdm)))
+        return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
 
     def score(
         self,
@@ -118,26 +132,40 @@ class LLM:
         queries, documents = ([each] if isinstance(each, str) else list(each) for each in (queries, documents))
         if len(queries) not in (1, len(documents)):
             raise RequestError(f"There are {len(queries)} queries and {len(documents)} documents.")
-        results = self._pool("rerank", list(zip(itertools.cycle(queries), documents)), truncate_prompt_tokens, use_tqdm)
+        pairs = list(zip(itertools.cycle(queries), documents))
+        results = _named(self._pool("rerank", pairs, truncate_prompt_tokens, use_tqdm))
         return [ScoringRequestOutput(name, ScoringOutput(vector[0]), ids) for name, ids, vector in results]
 
-    def _pool(
-        self, task: Task, inputs: Sequence[Any], truncate: int | None, use_tqdm: bool
-    ) -> Iterator[tuple[str, list[int], list[float]]]:
-        """The engine runs while later inputs are tokenized, and while earlier results are unpacked."""
-        running: dict[Stream, queue.SimpleQueue[Delta | HocketError]] = {}
+    def _pool(self, task: Task, inputs: Sequence[Any], truncate: int | None, use_tqdm: bool) -> Iterator[Stream]:
+        """The finished bundles, in order. While the caller unpacks them, later ones run or are being tokenized."""
+        bundles = self._frontend.bundles(task, inputs, truncate)
+        running: deque[tuple[Stream, queue.SimpleQueue[Delta | HocketError]]] = deque()
+
+        def take() -> list[Accepted]:
+            return list(itertools.islice(bundles, _SUBMITTED_AT_ONCE))
+
+        def finish() -> Stream:
+            if isinstance(error := running[0][1].get(), HocketError):
+                raise error
+            stream, _ = running.popleft()
+            bar.update(len(stream.request.choices[0].texts))
+            return stream
+
+        bar = tqdm(None, "Encoding", len(inputs), leave=False, disable=None if use_tqdm else True)
         try:
-            for bundle in self._frontend.bundles(task, inputs, truncate):
-                end = queue.SimpleQueue[Delta | HocketError]()
-                running[stream := Stream(bundle, end.put)] = end
-                self._frontend.submit([stream])
-            for stream, end in tqdm(running.items(), "Encoding", leave=False, disable=None if use_tqdm else True):
-                if isinstance(error := end.get(), HocketError):
-                    raise error
-                for at, (ids, vector) in enumerate(pooled([stream])):
-                    yield f"{stream.number}-{at}", ids, vector.tolist()
+            with bar, ThreadPoolExecutor(1, "hocket-bundles") as thread:
+                coming = thread.submit(take)
+                while some := coming.result():
+                    coming, ends = thread.submit(take), [queue.SimpleQueue[Delta | HocketError]() for _ in some]
+                    streams = [Stream(bundle, end.put) for bundle, end in zip(some, ends, strict=True)]
+                    running += zip(streams, ends, strict=True)
+                    self._frontend.submit(streams)
+                    while not coming.done() and running and not running[0][1].empty():
+                        yield finish()
+                while running:
+                    yield finish()
         finally:
-            self._frontend.cancel(running)
+            self._frontend.cancel(stream for stream, _ in running)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer; None with `skip_tokenizer_init`."""
@@ -159,6 +187,12 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _named(streams: Iterator[Stream]) -> Iterator[tuple[str, list[int], list[float]]]:
+    for stream in streams:
+        for at, (ids, vector) in enumerate(pooled([stream])):
+            yield f"{stream.number}-{at}", ids, vector.tolist()
 
 
 def _close_unless_forked(running: contextlib.ExitStack, owner: int) -> None:

@@ -170,14 +170,26 @@ def _laid_out_as(q: Tensor, v: Tensor) -> Result:
     return out.transpose(1, 2), lse.transpose(1, 2)
 
 
-def _cudnn_is_faster(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
-    """It plans anew for each length, which only long sequences repay. The tensors are as torch takes them."""
+def _cudnn_is_faster(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> bool:
+    """It plans anew for each shape, which only large ones repay. The tensors are as torch takes them.
+
+    It gets no float mask, since it would take the least finite number for minus infinity.
+    """
     if not q.is_cuda or chip_of(q.device).capability < 90 or q.itemsize != 2:
         return False
     aligned = all(x.data_ptr() % 16 == 0 and all(n and n % 8 == 0 for n in x.stride()[:3]) for x in (q, k, v))
-    usual = aligned and q.shape[2:] == k.shape[2:] == v.shape[2:] and q.shape[2] >= 1024 and q.shape[3] in (64, 128)
-    cuda = torch.backends.cuda
-    return usual and cuda.can_use_cudnn_attention(cuda.SDPAParams(q, k, v, None, 0.0, causal, True))
+    (batch, heads, length, size), cuda = q.shape, torch.backends.cuda
+    usual = aligned and q.shape[2:] == k.shape[2:] == v.shape[2:] and size in (64, 128)
+    large = length >= 1024 or (length >= 128 and batch * heads * length**2 >= 2**25)
+    maskable = mask is None or (mask.dtype == torch.bool and not causal and length % 8 == 0)
+    wanted = usual and large and maskable
+    return wanted and cuda.can_use_cudnn_attention(cuda.SDPAParams(q, k, v, None, 0.0, causal, True))
+
+
+def _as_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """What was broadcast over the batch or the heads stays so."""
+    mask = mask[: None if mask.stride(0) else 1, : None if mask.stride(1) else 1]
+    return torch.where(mask, mask.new_zeros((), dtype=dtype), -torch.inf).contiguous()
 
 
 @operator(lambda q, k, v, *_: _laid_out_as(q, v)[0])
@@ -189,9 +201,10 @@ def _batch_attention(
     if not out.numel():
         return out
     by_head = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    if bias is None and sinks is None and cap is None and scale > 0 and _cudnn_is_faster(*by_head, causal):
+    if sinks is None and cap is None and scale > 0 and _cudnn_is_faster(*by_head, bias, causal):
         cudnn = torch.ops.aten._scaled_dot_product_cudnn_attention
-        result: Tensor = cudnn(*by_head, None, False, 0.0, causal, False, scale=scale)[0].transpose(1, 2)
+        added = None if bias is None else _as_bias(bias, q.dtype)
+        result: Tensor = cudnn(*by_head, added, False, 0.0, causal, False, scale=scale)[0].transpose(1, 2)
         return result if result.stride() == out.stride() else out.copy_(result)
     scoring = Scoring(scale, ahead=0 if causal else None, cap=cap, sinks=sinks, bias=bias, top_left=True)
     choose(q, flash_attention, flash_attention_twin)(q, k, v, Sequences(), scoring, (out, lse))

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import random
 import statistics
 import time
@@ -36,7 +37,11 @@ def run(arguments: argparse.Namespace) -> None:
     subject, longest = Path(options.model).resolve().name, context_length(checkpoint.shape, options)
     with hocket.LLM(**dataclasses.asdict(options)) as llm:
         texts = _texts(tokenizer := llm.get_tokenizer(), arguments.texts, longest)
-        rates = {"hocket": _rate(lambda some: llm.embed(some, truncate_prompt_tokens=-1, use_tqdm=False), texts)}
+        ways: dict[str, Callable[..., object]] = {"hocket": llm.embed, "hocket, into an array": llm.embed_array}
+        rates = {
+            name: _rate(functools.partial(way, truncate_prompt_tokens=-1, use_tqdm=False), texts)
+            for name, way in ways.items()
+        }
     dtype = choose_dtype(checkpoint.shape, hardware, options)
     for batch, embed in _with_transformers(checkpoint.folder, tokenizer, hardware.kind, dtype, longest):
         rates[f"transformers, batches of {batch}"] = _rate(embed, texts)

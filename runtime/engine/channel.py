@@ -14,7 +14,7 @@ import msgspec
 Address = tuple[str, int]
 # A silent stranger must not hold up a listener, whose own process may still be starting when a peer connects.
 _STRANGER_SECONDS, _LISTENER_SECONDS = 10, 600
-_BATCH_BYTES = 2**16
+_BATCH_BYTES = 2**22
 
 
 class Channel:
@@ -72,10 +72,10 @@ class Channel:
 
         It takes one system call, where `receive` takes two a message and waits after each for busy threads' GIL.
         """
-        unread = bytearray()
+        unread, room = bytearray(), memoryview(bytearray(_BATCH_BYTES))
         try:
-            while data := self._link.recv(_BATCH_BYTES):
-                unread += data
+            while count := self._link.recv_into(room):
+                unread += room[:count]
                 messages = []
                 while len(unread) >= (end := 4 + int.from_bytes(unread[:4])):  # Connection's framing
                     messages.append(self._decoder.decode(unread[4:end]))

@@ -13,6 +13,8 @@ from hocket.runtime.engine.scheduler import Scheduler
 from hocket.runtime.engine.worker_messages import Allocate, Allocated, AskLoad, ExpertLoad, Load, Loaded, StepResult
 from hocket.runtime.planning.planner import fit_cache, make_plan
 
+POOLING_STEPS_AHEAD = 4  # Its vectors take longer to travel than a step does, and no step needs those of another.
+
 
 def control(crew: Crew) -> None:
     lanes, pulse, grid = _start(crew), Pulse(crew), crew.deployment.options.grid
@@ -85,4 +87,5 @@ def _start(crew: Crew) -> Lanes:
         )
         for _ in range(options.grid.lanes)
     ]
-    return Lanes(schedulers, options.grid.stages, options.most_steps_in_flight)
+    ahead = POOLING_STEPS_AHEAD if shape.pooler else 0
+    return Lanes(schedulers, options.grid.stages, options.most_steps_in_flight + ahead)

@@ -106,12 +106,16 @@ def _kept(owners: list[int | None], most: int) -> list[bool]:
     return [owner is None or next(counts[owner]) < lengths[owner] for owner in owners]
 
 
+def vectors_of(stream: Stream) -> NDArray[np.float32]:
+    """A finished bundle's, with a row for each text."""
+    return np.frombuffer(stream.prompt_states, np.float32).reshape(len(stream.request.choices[0].texts), -1)
+
+
 def pooled(streams: Iterable[Stream]) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
     """For each text of those finished bundles: its ids, and its vector or its one score."""
     for stream in streams:
         token_ids, lengths = stream.request.token_ids, [length for length, _ in stream.request.choices[0].texts]
-        vectors = np.frombuffer(stream.prompt_states, np.float32).reshape(len(lengths), -1)
-        for length, end, vector in zip(lengths, itertools.accumulate(lengths), vectors, strict=True):
+        for length, end, vector in zip(lengths, itertools.accumulate(lengths), vectors_of(stream), strict=True):
             yield token_ids[end - length : end], vector
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+HOPPER_ONLY = {"streamed_product", "_copied_matmul"}
 
 
 @pytest.mark.slow
@@ -26,7 +27,7 @@ def test_every_kernel_is_launched_and_compiles_within_the_chips_limits(capabilit
     nodes = [node for path in (ROOT / "kernels").glob("*.py") for node in ast.parse(path.read_text()).body]
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
     written = {node.name for node in functions if (ast.get_docstring(node) or "").startswith("One program")}
-    assert {variant["name"] for variant in variants} == written - (set() if capability == 90 else {"streamed_product"})
+    assert {variant["name"] for variant in variants} == written - (set() if capability == 90 else HOPPER_ONLY)
     for variant in variants:
         assert variant["shared"] <= shared_kib * 1024, variant
         dependent = not variant["operator"] and variant["name"] not in ("_embed", "_copy")

@@ -1,6 +1,7 @@
 """On a GPU each kind of argument is a compile, so those are listed, and only lengths and strides are drawn."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -86,6 +87,19 @@ def test_the_drop_in_is_torchs(dtype, mask, queries, keys, tokens_first):
 )
 def test_the_drop_in_takes_torchs_shapes(q, k, v, mask, options):
     assert_like_torch(HALF, *(shape and randn(*shape, dtype=HALF) for shape in (q, k, v, mask)), **options)
+
+
+@pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() < (9, 0), reason="needs Hopper")
+@pytest.mark.parametrize(
+    "shape", [on_gpu(None), on_gpu((8, 1, 520, 520)), on_gpu((8, 1, 1, 520)), on_gpu((16, 520, 520)), on_gpu((520, 1))]
+)
+def test_cudnn_takes_large_batches_and_gives_zeros_where_no_key_is_seen(shape):
+    q, k, v = (randn(8, 520, heads, 64, dtype=HALF).transpose(1, 2) for heads in (16, 4, 4))
+    mask = shape and torch.rand(shape, device=DEVICE) < 0.7
+    if shape:
+        mask[..., 5:6, :] = False
+    with mock.patch("hocket.ops._attention.flash_attention", side_effect=AssertionError):
+        assert_like_torch(HALF, q, k, v, mask, enable_gqa=True)
 
 
 def test_keys_that_all_have_the_least_bias_weigh_the_same():

@@ -99,13 +99,15 @@ def test_matmul_matches_torch(dtype, batches, rows, depth, columns, a_layout, b_
 
 @pytest.mark.parametrize("dtype", [on_gpu(torch.bfloat16), on_gpu(torch.float16)])
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(100, 768, 3072), (250, 768, 3072), (8191, 768, 3072), (2100, 2064, 4112)]
+    ("rows", "depth", "columns"),
+    [(100, 768, 3072), (250, 768, 3072), (8191, 768, 3072), (1030, 200, 2056), (1030, 201, 2056), (2100, 2064, 4112)],
 )
 def test_each_large_tile_matches_torch(rows, depth, columns, dtype):
     x, weight = randn(rows, depth, dtype=dtype), randn(columns, depth, dtype=dtype, scale=depth**-0.5)
     bias = randn(columns, dtype=dtype)
     expected = F.gelu(F.linear(x.float(), weight.float(), bias.float()))
     assert_close(ops.linear(x, weight, bias, activation="gelu"), expected, dtype)
+    assert_close(ops.matmul(x, weight.T.contiguous(), bias, activation="gelu"), expected, dtype)
 
 
 def integers(layout, rows, columns):

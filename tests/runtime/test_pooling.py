@@ -82,6 +82,16 @@ def test_the_older_files_are_read_too_and_a_longer_limit_may_be_asked_for(encode
     torch.testing.assert_close(whole, torch.tensor(model.encode(TEXTS)), atol=1e-5, rtol=0)
 
 
+def test_an_array_holds_the_same_vectors_in_order_across_many_bundles(encoder, expected):
+    with threaded_llm(encoder("bert"), max_num_seqs=4) as llm:
+        got = llm.embed_array(TEXTS * 20)
+        with pytest.raises(RequestError, match="input 600 is empty"):
+            llm.embed_array([{"prompt_token_ids": [5]}] * 600 + [{"prompt_token_ids": []}])
+        assert llm._frontend.load == 0
+        assert llm.embed_array([]).shape == (0, 0) and np.allclose(llm.embed_array(TEXTS[0]), expected[:1], atol=1e-5)
+    assert got.dtype == np.float32 and np.allclose(got, np.tile(expected, (20, 1)), atol=1e-5)
+
+
 def test_a_tokenizer_may_be_only_a_list_of_words(encoder, embedder, expected, tmp_path):
     vocabulary = embedder.get_tokenizer().get_vocab()
     (edited(encoder("bert"), tmp_path) / "tokenizer.json").unlink()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hocket import ops
+from hocket.kernels.chip import chip_of
 from hocket.launch.bench.operators.case import Case, Inputs
 
 HEADS, KV_HEADS, SIZE = 32, 8, 128
@@ -47,7 +48,7 @@ def _batch(inputs: Inputs, batch: int, length: int, masked: bool) -> Case:
         lambda: F.scaled_dot_product_attention(q, keys, values, mask, is_causal=not masked, enable_gqa=not masked),
         2 * (q.nbytes + k.nbytes),
         (4 if masked else 2) * q.numel() * length,
-        "cuDNN" if length >= 1024 and not masked else None,
+        "cuDNN" if chip_of(inputs.device).capability >= 90 else None,
     )
 
 

@@ -13,13 +13,14 @@ from hocket.kernels.packed import dense_weight
 from hocket.launch.bench.operators.case import Case, Inputs
 from hocket.ops._products import Backend
 
-HIDDEN, OUTPUTS, TOKENS = 8192, 16384, 2048
+HIDDEN, OUTPUTS, WIDE, TOKENS = 8192, 16384, 57344, 2048
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
     yield from _scaling(inputs)
     capability = chip_of(inputs.device).capability
     yield from _layer(inputs, "int4", False, None if capability == 90 else "cuBLAS")
+    yield _wide_gemv(inputs)
     yield from _layer(inputs, "int8", True, None)
     if capability >= 89:
         yield from _layer(inputs, "fp8", True, "cuBLAS" if capability == 90 else None)
@@ -44,6 +45,15 @@ def _scaling(inputs: Inputs) -> Iterator[Case]:
     codes, scales = torch_quantize(x, torch.int8, 1)
     restore, moved = partial(ops.dequantize, codes, scales, inputs.dtype), x.nbytes + codes.nbytes
     yield Case("dequantize", f"{size}, int8 rows", restore, lambda: (codes * scales).to(inputs.dtype), moved)
+
+
+def _wide_gemv(inputs: Inputs) -> Case:
+    """Llama 3 70B's gate and up. In 4 bits the other layer is so small that its launch shows."""
+    x = inputs.random(1, HIDDEN)
+    weight = ops.QuantizedWeight.from_dense(inputs.random(WIDE, HIDDEN, scale=0.02), "int4")
+    ours = partial(ops.quantized_linear, x, weight)
+    torchs = partial(F.linear, x, dense_weight(weight._packed, inputs.dtype))
+    return Case("quantized_linear", f"1 x {HIDDEN} x {WIDE}, int4, auto", ours, torchs, weight.nbytes)
 
 
 def _layer(inputs: Inputs, scheme: str, eight_bits: bool, library: str | None) -> Iterator[Case]:
