@@ -1,7 +1,8 @@
 """GroupNorm of [images, channels, pixels], where either pixels or channels lie side by side.
 
 A group may be far larger than a program can hold. So one pass finds the moments of each channel's pixels, in splits;
-a small kernel joins them into a scale and a shift for each channel; and a second pass applies those.
+a small kernel joins them into a scale and a shift for each channel; and a second pass applies those. Where a group
+lies in one piece that L2 holds, `trailing_norm.py` does with one pass.
 """
 
 import torch
@@ -14,6 +15,7 @@ from triton.language import constexpr, tensor
 from hocket.kernels.activation import activate
 from hocket.kernels.chip import await_inputs, dependent_launch
 from hocket.kernels.norm import FusedNorm
+from hocket.kernels.trailing_norm import trailing_block, trailing_norm
 
 MOST_SPLITS = 1024
 
@@ -104,6 +106,8 @@ def _scale_channels(
 
 def group_norm(x: Tensor, groups: int, norm: FusedNorm, add: Tensor | None, out: Tensor) -> None:
     """Of `x + add`. All three are laid out alike."""
+    if block := trailing_block(x, groups):
+        return trailing_norm(x, groups, norm, add, out, block)
     (images, channels, pixels), last, launch = x.shape, not x.is_contiguous(), dependent_launch(x.device)
     bc = 64 if last else 4 if pixels >= 1024 else 32
     bp, rows = 4096 // bc, images * triton.cdiv(channels, bc)

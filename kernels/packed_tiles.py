@@ -27,7 +27,7 @@ def _vector_tile(n: int, k: int, weight: Packed) -> Tile:
 
 def packed_gemv_tile(weight: Packed, chip: Chip) -> Tile:
     if not _has_nibbles(weight):
-        return _vector_tile(4, 2048, weight) if depth_of(weight) % 8192 else Tile(1, 2, 4096, 4)
+        return _vector_tile(4, 2048, weight)
     few = len(weight) <= 32 * chip.multiprocessors  # so that four warps for every 8 rows all run at once
     tile = _vector_tile(8, 4096 if few else 2048, weight)
     return tile._replace(registers=128) if depth_of(weight) > tile.k else tile

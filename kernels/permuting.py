@@ -17,26 +17,26 @@ def _permute(
     x: tensor, experts: tensor, ranks: tensor, counts: tensor, out: tensor, places: tensor,
     N: constexpr, E: constexpr, TOP_K: constexpr, BN: constexpr, BE: constexpr, BT: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: copies one token to the row of each of its pairs."""
+    """One program: copies BN channels of one token to the row of each of its pairs."""
     token, slot, e = tl.program_id(0).to(tl.int64), tl.arange(0, BT), tl.arange(0, BE)[None, :]
-    pair = token * TOP_K + slot
+    pair, n = token * TOP_K + slot, tl.program_id(1) * BN + tl.arange(0, BN)
     await_inputs(PDL)
+    value = tl.load(x + token * N + n, n < N)
     expert, rank = tl.load(experts + pair, slot < TOP_K, -1), tl.load(ranks + pair, slot < TOP_K, -1)
     place = rank + tl.sum(tl.where(e < expert[:, None], tl.load(counts + e, e < E, 0), 0), 1)
     tl.store(places + pair, tl.where(rank >= 0, place, -1), slot < TOP_K)
     tl.debug_barrier()  # Without the way through memory, every thread would sum all the counts for itself.
     place = tl.load(places + pair, slot < TOP_K, -1)[:, None]
-    for start in range(0, N, BN):
-        n = start + tl.arange(0, BN)[None, :]
-        tl.store(out + place.to(tl.int64) * N + n, tl.load(x + token * N + n, n < N), (place >= 0) & (n < N))
+    tl.store(out + place.to(tl.int64) * N + n[None, :], value[None, :], (place >= 0) & (n < N)[None, :])
 
 
 def permute(x: Tensor, experts: Tensor, held: int) -> tuple[Tensor, Tensor, Tensor]:
     """The rows, how many each expert has, and each pair's row or -1."""
     (ranks, counts), top_k = group(experts, held, inverse=True), experts.shape[1]
     out, places = x.new_empty(experts.numel(), x.shape[1]), torch.empty_like(ranks)
-    _permute[(len(x),)](
-        x, experts, ranks, counts, out, places, x.shape[1], held, top_k, 1024,
+    block = min(4096 if top_k <= 8 else 1024, triton.next_power_of_2(max(1, x.shape[1])))
+    _permute[len(x), max(1, triton.cdiv(x.shape[1], block))](
+        x, experts, ranks, counts, out, places, x.shape[1], held, top_k, block,
         *map(triton.next_power_of_2, (held, top_k)), **dependent_launch(x.device),
     )  # fmt: skip
     return out, counts, places

@@ -17,7 +17,6 @@ from hocket.workers.graphs import Graphs
 from hocket.workers.models.encoder import Encoder, Texts
 from hocket.workers.pipeline import Pipeline
 from hocket.workers.results import PendingResult, download
-from hocket.workers.staging import staged
 from hocket.workers.step import kernels_for
 
 
@@ -71,7 +70,9 @@ class PoolingRunner:
         return self._model.forward(texts, self._incoming[:size], kernels_for(self._plan, size), self._links.parts)
 
     def _upload(self, plan: StepPlan, tokens: int) -> None:
-        pooler, packed = self._model.pooler, np.zeros(self._buffer.shape, np.int32)
+        """numpy fills the pinned memory. torch would copy with all cores, and wait for those that are tokenizing."""
+        staging = torch.empty(self._buffer.shape, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
+        pooler, packed = self._model.pooler, staging.numpy()
         lengths, firsts = np.array([text for new in plan.new_rows for text in new.sampling.texts]).T
         ids = np.fromiter(itertools.chain.from_iterable(new.token_ids for new in plan.new_rows), np.int32, tokens)
         starts = lengths.cumsum() - lengths
@@ -81,5 +82,6 @@ class PoolingRunner:
             real = ids != pooler.padding
             counted = real.cumsum()
             places = (counted - (counted - real)[starts].repeat(lengths)) * real + pooler.padding
-        packed[:3, :tokens], packed[3], packed[3, : len(starts)] = (ids, places, types), tokens, starts
-        self._buffer.copy_(staged(packed, np.int32, self._buffer.device), non_blocking=True)
+        packed[:3, :tokens], packed[:3, tokens:] = (ids, places, types), 0
+        packed[3, : len(starts)], packed[3, len(starts) :] = starts, tokens
+        self._buffer.copy_(staging, non_blocking=True)

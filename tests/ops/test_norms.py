@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from hocket import ops
 from support.ops import both_ways, triton_kernels
 from support.rows import TORCH_ACTIVATIONS, assert_compiles, assert_rows_close, few, leading, wide
-from support.tensors import DEVICE, every_dtype, on_gpu, randn
+from support.tensors import DEVICE, assert_close, every_dtype, on_gpu, randn
 
 widths = st.sampled_from([384, 21, 4100])
 residuals = st.sampled_from(["updated", "read", None])
@@ -93,6 +95,28 @@ def test_large_groups_far_from_zero_keep_their_variance(shape, groups, layout):
     with triton_kernels():
         got = ops.group_norm(x, groups)
     assert (got - F.group_norm(x - 1000, groups)).abs().max() < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "lag", "dtype"),
+    [
+        ((2, 4, 2100), 2, 2**14, torch.float32),
+        on_gpu((8, 320, 128, 128), 32, 2**23, torch.bfloat16),
+        on_gpu((2, 256, 300, 301), 32, 2**23, torch.float16),
+        on_gpu((2, 512, 256, 256), 16, 2**13, torch.bfloat16),
+    ],
+)
+def test_groups_that_lie_in_one_piece_are_read_once(shape, groups, lag, dtype):
+    (x, residual), (weight, bias) = randn(2, *shape, dtype=dtype), randn(2, shape[1], dtype=dtype)
+    x += torch.linspace(-9, 9, x.numel(), device=DEVICE).view_as(x)  # so that tiles and groups differ
+    expected = F.silu(F.group_norm(x.float() + residual, groups, weight.float(), bias.float()))
+    with (
+        triton_kernels(),
+        mock.patch("hocket.kernels.trailing_norm.LAG_BYTES", lag),
+        mock.patch("hocket.kernels.group_norm._channel_moments", None),
+    ):
+        got = ops.group_norm(x, groups, weight, bias, residual=residual, activation="silu")
+    assert_close(got.view(shape[0] * groups, -1), expected.view(shape[0] * groups, -1), dtype)
 
 
 def test_they_work_compiled():

@@ -55,8 +55,10 @@ def _layer_norms(inputs: Inputs, width: int) -> Iterator[Case]:
 
 def _group_norm(inputs: Inputs, shape: tuple[int, ...], layout: torch.memory_format) -> Case:
     x, weight, bias = inputs.random(*shape).contiguous(memory_format=layout), *inputs.random(2, shape[1])
-    size = " x ".join(map(str, shape)) + ("" if x.is_contiguous() else ", channels-last")
+    # With channels last, every group spans the whole image, which is too large for L2.
+    way, passes = ("SiLU", 2) if x.is_contiguous() else ("channels-last, SiLU, limit of two reads", 3)
+    size = " x ".join(map(str, shape))
     return Case(
-        "group_norm", f"{size}, SiLU, read twice", lambda: ops.group_norm(x, 32, weight, bias, activation="silu"),
-        lambda: F.silu(F.group_norm(x, 32, weight, bias)), 2 * x.nbytes,
+        "group_norm", f"{size}, {way}", lambda: ops.group_norm(x, 32, weight, bias, activation="silu"),
+        lambda: F.silu(F.group_norm(x, 32, weight, bias)), passes * x.nbytes,
     )  # fmt: skip
