@@ -27,7 +27,8 @@ def _permute(
     tl.store(places + pair, tl.where(rank >= 0, place, -1), slot < TOP_K)
     tl.debug_barrier()  # Without the way through memory, every thread would sum all the counts for itself.
     place = tl.load(places + pair, slot < TOP_K, -1)[:, None]
-    tl.store(out + place.to(tl.int64) * N + n[None, :], value[None, :], (place >= 0) & (n < N)[None, :])
+    rows = out + place.to(tl.int64) * N
+    tl.store(rows + n[None, :], value[None, :], (place >= 0) & (n < N)[None, :], cache_modifier=".cs")
 
 
 def permute(x: Tensor, experts: Tensor, held: int) -> tuple[Tensor, Tensor, Tensor]:

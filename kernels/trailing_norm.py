@@ -73,12 +73,13 @@ def _trailing_norm(
 def trailing_block(x: Tensor, groups: int) -> int | None:
     """The pixels in a tile, if this way pays: for large inputs whose groups have few tiles."""
     _, channels, pixels = x.shape
-    fitting = (n for n in (2048, 4096, 8192) if n <= pixels and channels // groups * triton.cdiv(pixels, n) <= n // 16)
+    sizes = (n for n in (1024, 2048, 4096, 8192) if n <= pixels)
+    fitting = (n for n in sizes if channels // groups * triton.cdiv(pixels, n) <= 256)
     return next(fitting, None) if x.is_contiguous() and x.nbytes > 2 * LAG_BYTES else None
 
 
 def trailing_norm(x: Tensor, groups: int, norm: FusedNorm, add: Tensor | None, out: Tensor, block: int) -> None:
-    (images, channels, pixels), warps = x.shape, max(1, block // 1024)
+    (images, channels, pixels), warps = x.shape, block // 1024
     group, splits = channels // groups, triton.cdiv(pixels, block)
     tiles, lag = images * channels * splits, group * splits + LAG_BYTES // (block * x.itemsize)
     _trailing_norm[(tiles + lag,)](

@@ -34,7 +34,7 @@ from hocket.runtime.outputs import (
 )
 from hocket.runtime.sampling_params import SamplingParams
 
-_SUBMITTED_AT_ONCE = 32  # bundles. The thread that sends them waits for the GIL after each message.
+_SUBMITTED_AT_ONCE = 16  # bundles. The thread that sends them waits for the GIL after each message.
 
 
 class LLM:
@@ -108,8 +108,14 @@ class LLM:
     ) -> list[EmbeddingRequestOutput]:
         """One result for each prompt, in order. `truncate_prompt_tokens` of -1 cuts them to what the model takes."""
         prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-        results = _named(self._pool("embed", prompts, truncate_prompt_tokens, use_tqdm))
-        return [EmbeddingRequestOutput(name, EmbeddingOutput(vector), ids) for name, ids, vector in results]
+        # Made empty and then filled, because the garbage collector walks through every list while that is new.
+        results = [EmbeddingRequestOutput("", EmbeddingOutput([]), []) for _ in prompts]
+        finished = _named(self._pool("embed", prompts, truncate_prompt_tokens, use_tqdm))
+        for result, (name, ids, vector) in zip(results, finished, strict=True):
+            result.request_id = name
+            result.prompt_token_ids += ids
+            result.outputs.embedding += vector
+        return results
 
     def embed_array(
         self, prompts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True

@@ -18,7 +18,7 @@ def _let_go_of_memory() -> None:
     """A capture would too. Kernels that run soon after a large release are up to a quarter slower."""
     held = torch.cuda.memory_reserved()
     torch.cuda.empty_cache()
-    time.sleep((held - torch.cuda.memory_reserved()) / 25e9)
+    time.sleep((held - torch.cuda.memory_reserved()) / 50e9)
 
 
 def seconds_of(run: Callable[[], object]) -> float:
