@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from triton import JITFunction, knobs
+from triton.runtime import driver
 
 Variant = tuple[Any, str]  # a kernel, and Triton's description of its arguments
 
@@ -32,15 +33,25 @@ def missing_variants(run: Callable[[], object]) -> list[Variant]:
 
 
 def compile_variants(variants: list[Variant], device: torch.device, progress: Callable[[int, int], None]) -> None:
-    def build(variant: Variant) -> object:
+    """The threads only fill Triton's caches. All its launchers are modules of one name, so two that load at once may
+    be mixed up, and each kernel takes its own afterwards."""
+
+    def build(variant: Variant) -> Any:
         kernel, arguments = variant
         with torch.cuda.device(device):
             torch.cuda.synchronize()  # gives this thread the device's context
-            return kernel.preload(arguments).run  # Asking for its launcher builds that too.
+            compiled = kernel.preload(arguments)
+            driver.active.launcher_cls(compiled.src, compiled.metadata)
+            return compiled
 
+    built = []
     with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
-        for done, _ in enumerate(pool.map(build, variants), 1):
-            progress(done, len(variants))
+        for compiled in pool.map(build, variants):
+            built.append(compiled)
+            progress(len(built), len(variants))
+    with torch.cuda.device(device):
+        for compiled in built:
+            compiled.run  # noqa: B018 (Asking for it loads the kernel and its launcher.)
 
 
 def warm_up(

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Ranks and other tests share the cores, and spinning starves them.
@@ -18,6 +19,13 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+def pytest_runtest_logfinish():
+    """The next test may start engines in other processes."""
+    if torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

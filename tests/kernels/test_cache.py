@@ -28,7 +28,8 @@ every_format = pytest.mark.parametrize(
 
 @every_format
 def test_the_twins_read_back_what_the_format_describes(codes, size, group):
-    x, places = randn(16, 2, size, dtype=torch.float32, scale=3) + 1, torch.arange(16, device=DEVICE)
+    """On the same numbers everywhere: one draw in a hundred has a tie that moves a whole group by its zero."""
+    x, places = (3 * torch.randn(16, 2, size) + 1).to(DEVICE), torch.arange(16, device=DEVICE)
     cache = poisoned_cache(2, 2, 16, size, torch.float32, codes, group)
     for code, side in zip(codes.split(), cache.sides, strict=True):
         store_heads_twin(x, *side, ints([1] * 16), places)

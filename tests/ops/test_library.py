@@ -25,7 +25,8 @@ def test_the_references_examples_hold(example):
 
 @pytest.mark.slow
 def test_every_operator_is_in_the_reference_and_in_the_benchmark(monkeypatch):
-    monkeypatch.setattr("hocket.launch.bench.operators.quantized.chip_of", lambda _: Chip(90, 132, 227 * 1024))
+    for family in "quantized", "attention":
+        monkeypatch.setattr(f"hocket.launch.bench.operators.{family}.chip_of", lambda _: Chip(90, 132, 227 * 1024))
     timed = {case.operator for family in FAMILIES for case in family.cases(Inputs(torch.device("meta")))}
     assert timed == set(ops.__all__) - {"QuantizedWeight", "register_with_transformers"}
     assert not [name for name in ops.__all__ if not re.search(rf"`{name}[(.]", REFERENCE)]

@@ -2,15 +2,18 @@
 
 import collections
 import os
+import time
 from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 from triton import knobs
+from triton.runtime import build
 
 from hocket import LLM, Client, SamplingParams, ops
-from hocket.kernels.precompile import missing_variants
+from hocket.kernels.precompile import compile_variants, missing_variants
 from hocket.runtime.planning.hardware import detect_gpu
 from hocket.workers.graphs import Graphs
 from hocket.workers.runner import Runner
@@ -124,6 +127,25 @@ def test_smollm2_answers_on_one_rank_and_on_two_ray_actors(tmp_path):
 def test_looking_for_kernels_to_compile_launches_none_that_is_compiled():
     x = ops.fill(torch.empty(64, device="cuda"), 1)
     assert missing_variants(lambda: ops.fill(x, 2)) == [] and x.tolist() == [1] * 64
+
+
+def test_kernels_that_are_compiled_at_once_each_get_their_own_launcher():
+    def run(x):
+        rows = [x[:, : 2**power].contiguous() for power in range(5, 9)]
+        return [(ops.softmax(each), ops.rms_norm(each), ops.silu_and_mul(each), each) for each in rows]
+
+    def slowly(*arguments, load=build._load_module_from_path):
+        module = load(*arguments)
+        time.sleep(0.2)  # for another thread to load its own
+        return module
+
+    x = torch.randn(19, 256, device="cuda", dtype=torch.float16)
+    with mock.patch.object(build, "_load_module_from_path", slowly):
+        compile_variants(missing_variants(lambda: run(x)), x.device, lambda *_: None)
+    for shares, normed, gated, each in run(x):
+        gates, ups = each.chunk(2, 1)
+        expected = each.softmax(1), F.rms_norm(each, each.shape[1:], eps=1e-6), F.silu(gates) * ups
+        torch.testing.assert_close((shares, normed, gated), expected, atol=2e-3, rtol=2e-3)
 
 
 def test_the_conveyor_moves_strided_tensors_that_outgrow_its_buffers():
