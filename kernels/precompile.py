@@ -49,8 +49,8 @@ def compile_variants(variants: list[Variant], device: torch.device, progress: Ca
         for compiled in pool.map(build, variants):
             built.append(compiled)
             progress(len(built), len(variants))
-    with torch.cuda.device(device):
-        for compiled in built:
+    for compiled in built:
+        with torch.cuda.device(device):
             compiled.run  # noqa: B018 (Asking for it loads the kernel and its launcher.)
 
 
