@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from hocket.kernels.attending import LOG2_E
 from hocket.kernels.chip import await_inputs, dependent_launch
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,7 +36,7 @@ def _gelu(x: tensor) -> tensor:
 @triton.jit
 def apply_gate(gate: tensor, up: tensor, GATE: constexpr) -> tensor:
     if GATE == "silu":
-        root = tl.rsqrt(1 + tl.exp2(gate * -1.4426950408889634))  # in a third of `tl.sigmoid`'s instructions
+        root = tl.rsqrt(1 + tl.exp2(gate * -LOG2_E))  # in a third of `tl.sigmoid`'s instructions
         gate *= root * root
     elif GATE == "clamped":
         gate, up = tl.minimum(gate, 7.0), tl.clamp(up, -7.0, 7.0) + 1

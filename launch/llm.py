@@ -59,7 +59,7 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is invalid, none is run."""
-        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        prompts = _listed(prompts)
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         each = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
@@ -107,7 +107,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
     ) -> list[EmbeddingRequestOutput]:
         """One result for each prompt, in order. `truncate_prompt_tokens` of -1 cuts them to what the model takes."""
-        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        prompts = _listed(prompts)
         # Made empty and then filled, because the garbage collector walks through every list while that is new.
         results = [EmbeddingRequestOutput("", EmbeddingOutput([]), []) for _ in prompts]
         finished = _named(self._pool("embed", prompts, truncate_prompt_tokens, use_tqdm))
@@ -121,7 +121,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
     ) -> NDArray[np.float32]:
         """The same vectors as rows of one array, which takes an eighth of the memory of lists, and less time."""
-        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        prompts = _listed(prompts)
         parts = list(map(vectors_of, self._pool("embed", prompts, truncate_prompt_tokens, use_tqdm)))
         return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
 
@@ -193,6 +193,10 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+    return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
 
 
 def _named(streams: Iterator[Stream]) -> Iterator[tuple[str, list[int], list[float]]]:

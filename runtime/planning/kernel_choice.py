@@ -74,7 +74,8 @@ def choose_kernels(
     if shape.quantization:
         choices |= for_packed_weights(hardware, shape.quantization.usual, dtype)
         schemes = shape.quantization.usual, *(scheme for scheme, _ in shape.quantization.unusual)
-        if any(is_eight_bit(scheme, eight_bit_codes(hardware, activations)) for scheme in schemes):
+        codes = eight_bit_codes(hardware, activations)
+        if any(is_eight_bit(scheme, codes) for scheme in schemes):
             choices |= for_eight_bits(choices, hardware, activations == "on")
     if hardware.kind == "cpu":
         twins = {role: _TWINS.get(each[-1].kernel, each[-1].kernel) for role, each in choices.items()}

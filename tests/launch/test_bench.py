@@ -68,9 +68,8 @@ def test_prefixes_times_sharing_on_and_off_and_a_prefix_computed_and_brought_bac
 def test_embed_times_hocket_and_transformers(encoder, tmp_path):
     done = hocket("bench", "embed", encoder("bert"), "--texts=5", "--output", tmp_path / "run")
     assert done.returncode == 0, done.stderr
-    assert [figure["workload"][:6] for figure in results(tmp_path / "run")["figures"]] == ["hocket"] * 2 + [
-        "transf"
-    ] * 2
+    engines = [figure["workload"][:6] for figure in results(tmp_path / "run")["figures"]]
+    assert engines == ["hocket"] * 2 + ["transf"] * 2
 
 
 def test_frontend_streams_to_more_readers_than_are_woken_at_once_on_every_route(tiny, tmp_path):

@@ -48,7 +48,7 @@ def _scaling(inputs: Inputs) -> Iterator[Case]:
 
 
 def _wide_gemv(inputs: Inputs) -> Case:
-    """Llama 3 70B's gate and up. In 4 bits the other layer is so small that its launch shows."""
+    """Llama 3 70B's gate and up. Unlike the other layer in 4 bits, it is several times what L2 holds."""
     x = inputs.random(1, HIDDEN)
     weight = ops.QuantizedWeight.from_dense(inputs.random(WIDE, HIDDEN, scale=0.02), "int4")
     ours = partial(ops.quantized_linear, x, weight)
