@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from hocket.launch.supervisor import Supervisor
-from hocket.runtime.engine.worker_messages import Deployment, Job
+from hocket.runtime.engine.deployment import Deployment, Job
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.text import Text
 from hocket.runtime.model.checkpoint import Checkpoint, open_checkpoint

@@ -4,7 +4,7 @@ import pkgutil
 import socket
 
 from hocket.runtime.engine.channel import Address
-from hocket.runtime.engine.worker_messages import Deployment
+from hocket.runtime.engine.deployment import Deployment
 
 _JOBS = {  # the controller's, and each worker's
     "serve": ("hocket.runtime.engine.controller:control", "hocket.workers.worker:work"),

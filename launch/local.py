@@ -8,8 +8,8 @@ from msgspec import Struct
 from hocket.launch.child import Child, read_orders
 from hocket.launch.jobs import run_controller, run_worker
 from hocket.runtime.engine.channel import Address
+from hocket.runtime.engine.deployment import Deployment
 from hocket.runtime.engine.network import listen
-from hocket.runtime.engine.worker_messages import Deployment
 from hocket.runtime.errors import EngineError
 
 LOOPBACK = "127.0.0.1"

@@ -17,7 +17,8 @@ from hocket.launch.ray_cluster import embedded_ray, joined_ray, network_settings
 from hocket.launch.ray_launcher import DriverOrders, Placed
 from hocket.runtime.engine import network
 from hocket.runtime.engine.channel import Address
-from hocket.runtime.engine.worker_messages import Deployment, Failure
+from hocket.runtime.engine.deployment import Deployment
+from hocket.runtime.engine.worker_messages import Failure
 from hocket.runtime.errors import HocketError
 from hocket.runtime.options import EngineOptions
 

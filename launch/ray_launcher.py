@@ -12,7 +12,8 @@ import msgspec
 
 from hocket.launch.child import Child
 from hocket.runtime.engine.channel import Address
-from hocket.runtime.engine.worker_messages import Deployment, Failure, Message
+from hocket.runtime.engine.deployment import Deployment
+from hocket.runtime.engine.worker_messages import Failure, Message
 from hocket.runtime.errors import EngineError
 
 

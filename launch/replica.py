@@ -9,8 +9,9 @@ from tqdm import tqdm
 from hocket.launch.local import LocalLauncher
 from hocket.launch.ray_launcher import RayLauncher
 from hocket.runtime.engine.channel import Address, Channel
+from hocket.runtime.engine.deployment import Deployment
 from hocket.runtime.engine.frontend_messages import Attach, Moved, ToFrontend
-from hocket.runtime.engine.worker_messages import Deployment, Failure, Progress
+from hocket.runtime.engine.worker_messages import Failure, Progress
 from hocket.runtime.errors import EngineError
 
 _Awaited = TypeVar("_Awaited")

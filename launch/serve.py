@@ -65,7 +65,8 @@ async def serve(frontend: Frontend, options: EngineOptions, server: ServerOption
     from hocket.runtime.http.server import HttpServer
     from hocket.runtime.rpc.server import GrpcServer
 
-    service = Service(frontend, options.served_model_name or options.model, options.api_key, server.max_queued_requests)
+    api_keys = [options.api_key] if options.api_key else []
+    service = Service(frontend, options.served_model_name or options.model, api_keys, server.max_queued_requests)
     endings = asyncio.Queue[None]()
     service.watch(lambda: endings.put_nowait(None) if frontend.failure else None)
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -9,8 +9,9 @@ import threading
 from msgspec.structs import replace
 
 from hocket.launch.replica import attach, launch
+from hocket.runtime.engine.deployment import Deployment
 from hocket.runtime.engine.frontend_messages import Ready
-from hocket.runtime.engine.worker_messages import Deployment, Failure
+from hocket.runtime.engine.worker_messages import Failure
 from hocket.runtime.errors import HocketError
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.replica import Replica

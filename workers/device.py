@@ -6,7 +6,7 @@ import socket
 import psutil
 import torch
 
-from hocket.runtime.engine.worker_messages import Deployment
+from hocket.runtime.engine.deployment import Deployment
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.planning.hardware import Hardware, detect_cpu, detect_gpu, free_host_bytes
 

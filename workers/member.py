@@ -12,8 +12,9 @@ import torch
 from hocket.comm.links import Links, World, join_world, try_links
 from hocket.comm.peers import map_peers
 from hocket.runtime.engine.channel import Address, Channel
+from hocket.runtime.engine.deployment import Deployment
 from hocket.runtime.engine.network import Endpoint, choose_interface, listen, name_nodes, probe_nodes
-from hocket.runtime.engine.worker_messages import Deployment, Failure, Hello, Join, Joined, Progress, ToWorker
+from hocket.runtime.engine.worker_messages import Failure, Hello, Join, Joined, Progress, ToWorker
 from hocket.runtime.errors import ConfigError, EngineError, HocketError
 from hocket.workers.device import count_neighbours, describe, open_device
 

@@ -10,7 +10,8 @@ from hocket.launch.bench.report import Figure, add_output_flag, output_name, pub
 from hocket.launch.flags import add_option_flags
 from hocket.launch.replica import attach, launch
 from hocket.runtime.engine.crew import FRONTEND, Crew
-from hocket.runtime.engine.worker_messages import Deployment, Measured
+from hocket.runtime.engine.deployment import Deployment
+from hocket.runtime.engine.worker_messages import Measured
 from hocket.runtime.errors import ConfigError, EngineError
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.qwen import qwen3_moe

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from hocket.runtime.engine.channel import Channel
+from hocket.runtime.engine.deployment import Deployment
 from hocket.runtime.engine.frontend_messages import Attach, FromFrontend, Moved
 from hocket.runtime.engine.network import name_nodes
-from hocket.runtime.engine.worker_messages import Deployment, Failure, FromWorker, Hello, Join, Joined, Progress
+from hocket.runtime.engine.worker_messages import Failure, FromWorker, Hello, Join, Joined, Progress
 from hocket.runtime.errors import ConfigError, EngineError, HocketError
 
 FRONTEND = -1

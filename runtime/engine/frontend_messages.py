@@ -54,6 +54,7 @@ class NewRequest(Struct, array_like=True, gc=False):
     sampling: Sampling
     answered: int = 0  # how many of `token_ids` were drawn before it was paused, or lost its replica
     mask: bytes | None = None  # for its next token
+    salt: bytes = b""  # Only requests with the same salt share pages.
 
 
 class Submit(Message):

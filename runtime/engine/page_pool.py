@@ -13,10 +13,15 @@ def page_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
     return hashlib.blake2b(parent + array("i", token_ids).tobytes(), digest_size=32).digest()
 
 
-def extend_hashes(hashes: list[bytes], token_ids: Sequence[int], page_size: int, pages: int) -> list[bytes]:
-    """Adds to `hashes` until it names that many of the first pages, and returns it."""
+def extend_hashes(
+    hashes: list[bytes], token_ids: Sequence[int], page_size: int, pages: int, salt: bytes = b""
+) -> list[bytes]:
+    """Adds to `hashes` until it names that many of the first pages, and returns it.
+
+    The salt stands in for the first page's parent, so requests with different salts share no page.
+    """
     for start in range(len(hashes) * page_size, pages * page_size, page_size):
-        hashes.append(page_hash(hashes[-1] if hashes else b"", token_ids[start : start + page_size]))
+        hashes.append(page_hash(hashes[-1] if hashes else salt, token_ids[start : start + page_size]))
     return hashes
 
 

@@ -16,6 +16,7 @@ class Pages:
     """One request's."""
 
     token_ids: list[int]
+    salt: bytes = b""
     hashes: list[bytes] = field(default_factory=list)
     tables: list[list[int]] = field(default_factory=list)
     firsts: list[int] = field(default_factory=list)  # in each table, the first place whose page is still held
@@ -68,7 +69,7 @@ class PageTables:
         if self._snapshots is not None and length == len(pages.token_ids):
             for place in pages.fork, (length - 1) // self._size:
                 if start < place * self._size <= stop:
-                    extend_hashes(pages.hashes, pages.token_ids, self._size, place)
+                    extend_hashes(pages.hashes, pages.token_ids, self._size, place, pages.salt)
                     self._snapshots.want(pages.hashes[place - 1], row)
                     return place * self._size
         return stop
@@ -151,5 +152,5 @@ class PageTables:
 
     def _name(self, pages: Pages, table: int, place: int) -> bytes:
         if place >= len(pages.hashes):
-            extend_hashes(pages.hashes, pages.token_ids, self._size, place + 1)
+            extend_hashes(pages.hashes, pages.token_ids, self._size, place + 1, pages.salt)
         return pages.hashes[place] + bytes([table])

@@ -42,7 +42,7 @@ class Request:
         length, prompt = len(new.token_ids), len(new.token_ids) - new.answered
         wanted = prompt if new.sampling.prompt_states else 0 if new.sampling.prompt_logprobs is None else prompt - 1
         final, to_score = length + new.max_tokens, 0 if new.answered else wanted
-        pages = Pages(new.token_ids)
+        pages = Pages(new.token_ids, new.salt)
         return cls(new.id, new.token_ids, pages, new.sampling, prompt, final, length, to_score=to_score, mask=new.mask)
 
 

@@ -1,33 +1,17 @@
 """What the controller and its workers say to each other, in the order in which they say it."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from hocket.runtime.engine.network import Endpoint
 from hocket.runtime.errors import ConfigError, EngineError, HocketError
-from hocket.runtime.model.shape import ModelShape
-from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.planning.planner import Plan
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
     pass
-
-
-Job = Literal["serve", "bench comm", "bench frontend"]
-
-
-class Deployment(Struct, frozen=True):
-    """What every process of a replica is started with."""
-
-    options: EngineOptions
-    shape: ModelShape
-    folder: str
-    key: bytes
-    job: Job = "serve"
-    replica: int = 0
 
 
 class Failure(Message):

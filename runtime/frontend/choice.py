@@ -59,7 +59,7 @@ class Choice:
             self.stream.prompt_states.clear()
         token_ids, left = [*request.token_ids, *request.opening, *self.answer], request.max_tokens - answered
         mask = self.grammar.mask if self.grammar else None
-        return NewRequest(self.id, token_ids, left, request.choices[self.index], answered, mask)
+        return NewRequest(self.id, token_ids, left, request.choices[self.index], answered, mask, request.salt)
 
     def advance(self, tokens: list[int], reason: str | None) -> Delta:
         """`reason` is why the controller ended it after these tokens, if it did."""

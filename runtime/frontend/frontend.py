@@ -206,7 +206,8 @@ class Frontend:
                 self._held[stream] = None
                 continue
             self._held.pop(stream, None)
-            stream.replica = self._router.route(stream.request.token_ids, loads) if self._router else 0
+            request = stream.request
+            stream.replica = self._router.route(request.token_ids, loads, request.salt) if self._router else 0
             replica = self.replicas[stream.replica]
             replica.suspect = stream if suspect else replica.suspect
             for choice in stream.choices.values():

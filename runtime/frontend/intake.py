@@ -10,12 +10,14 @@ from typing import Any
 
 from hocket.runtime.engine.worker_messages import Sampling
 from hocket.runtime.errors import RequestError
+from hocket.runtime.frontend.callers import ANYONE, Caller, page_salt
 from hocket.runtime.frontend.grammar import Grammar, Grammars
 from hocket.runtime.frontend.text import Text
 from hocket.runtime.model.checkpoint import Checkpoint
 from hocket.runtime.sampling_params import SamplingParams
 
 # Text, or a mapping with one of "prompt", "prompt_token_ids" and "messages" (then also "chat_template_kwargs").
+# A mapping may also have a "cache_salt".
 Prompt = str | Mapping[str, Any]
 GREEDY_BELOW = 1e-3
 # Products of sizes that are each fine alone, and together would stall every other request.
@@ -33,6 +35,7 @@ class Accepted:
     grammar: Grammar | None
     copied_ids: int
     opening: tuple[int, ...] = ()  # what a decoder starts from, after its encoder has read the prompt
+    salt: bytes = b""  # Only requests with the same salt share pages.
 
 
 def prompt_form(prompt: Any) -> tuple[str, Any]:
@@ -66,7 +69,12 @@ class Intake:
         self._grammars = Grammars(text, self._vocabulary, self._eos)
 
     def accept(
-        self, prompt: Prompt, params: SamplingParams, prompt_states: bool = False, grammar: Grammar | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        prompt_states: bool = False,
+        grammar: Grammar | None = None,
+        caller: Caller = ANYONE,
     ) -> Accepted:
         """`prompt_states` is for a request without prompt logprobs. `grammar` is that of `params`, if it is known."""
         if self._task != "generate":
@@ -123,7 +131,8 @@ class Intake:
             for choice in range(params.n)
         ]
         max_tokens = min(params.max_tokens or room, room)
-        return Accepted(text, token_ids, params, max_tokens, choices, grammar, copied, self._opening)
+        salt = page_salt(caller, None if isinstance(prompt, str) else prompt.get("cache_salt"))
+        return Accepted(text, token_ids, params, max_tokens, choices, grammar, copied, self._opening, salt)
 
     def _room(self, prompt_tokens: int, min_tokens: int = 0) -> int:
         if (room := self._max_model_len - prompt_tokens - len(self._opening)) < max(1, min_tokens):

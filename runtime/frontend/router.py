@@ -22,9 +22,9 @@ class Router:
         """It has started, with an empty cache of that size."""
         self._pages[replica], self._room[replica] = OrderedDict(), pages
 
-    def route(self, token_ids: Sequence[int], loads: Mapping[int, int]) -> int:
+    def route(self, token_ids: Sequence[int], loads: Mapping[int, int], salt: bytes = b"") -> int:
         """`loads` counts the requests of each replica that may be chosen."""
-        names = extend_hashes([], token_ids, self._page_size, (len(token_ids) - 1) // self._page_size)
+        names = extend_hashes([], token_ids, self._page_size, (len(token_ids) - 1) // self._page_size, salt)
         most = LOAD_RATIO * min(loads.values()) + LOAD_SLACK
 
         def merit(replica: int) -> tuple[int, int, int]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import time
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from prometheus_client import generate_latest
 from hocket.runtime.errors import EngineError, OverloadedError, RequestError
 from hocket.runtime.frontend.answers import Answers, Bell
 from hocket.runtime.frontend.bundles import Task
+from hocket.runtime.frontend.callers import Caller, authenticate
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.intake import MAX_COPIED_IDS, Accepted, Prompt
@@ -40,12 +40,12 @@ class Service:
         self,
         frontend: Frontend,
         model_name: str,
-        api_key: str | None = None,
+        api_keys: Sequence[str] = (),
         max_queued: int = ServerOptions.max_queued_requests,
     ) -> None:
         self.frontend, self.model_name, self.max_model_len = frontend, model_name, frontend.max_model_len
         self._draining, self._watchers, loop = False, list[Callable[[], object]](), asyncio.get_running_loop()
-        self._api_key, self._bell, self._metrics = api_key, Bell(frontend), Metrics(frontend, model_name)
+        self._api_keys, self._bell, self._metrics = api_keys, Bell(frontend), Metrics(frontend, model_name)
         self._most = sum(replica.rows for replica in frontend.replicas) + max_queued
         self._arriving = 0  # prompts that are being checked
 
@@ -70,21 +70,18 @@ class Service:
         while self.frontend.load or self._arriving:
             await asyncio.sleep(0.05)
 
-    def authorized(self, header: str | None) -> bool:
-        """`header` is the call's `authorization`."""
-        scheme, _, key = (header or "").partition(" ")
-        return not self._api_key or (
-            scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._api_key.encode())
-        )
+    def authenticate(self, authorization: str | None) -> Caller | None:
+        """None if the call's `authorization` header holds none of the server's keys."""
+        return authenticate(self._api_keys, authorization)
 
     def check_model(self, model: str | None) -> None:
         """A request need not name it."""
         if model and model != self.model_name:
             raise UnknownModel(f"This server's only model is {self.model_name}.")
 
-    async def accept(self, prompts: Sequence[Prompt], given: Mapping[str, Any]) -> Answers:
+    async def accept(self, prompts: Sequence[Prompt], given: Mapping[str, Any], caller: Caller) -> Answers:
         """`given` has arguments of SamplingParams. Enter the result before the next `await`."""
-        return await self._admit(len(prompts), lambda: self._check(prompts, given))
+        return await self._admit(len(prompts), lambda: self._check(prompts, given, caller))
 
     async def embed(self, prompts: Sequence[Prompt], truncate: int | None) -> list[Stream]:
         """The finished bundles."""
@@ -117,10 +114,11 @@ class Service:
         for watcher in self._watchers:
             watcher()
 
-    def _check(self, prompts: Sequence[Prompt], given: Mapping[str, Any]) -> list[Accepted]:
+    def _check(self, prompts: Sequence[Prompt], given: Mapping[str, Any], caller: Caller) -> list[Accepted]:
         params, requests, copied = self.frontend.sampling_params(**given), list[Accepted](), 0
         for prompt in prompts:
-            requests.append(self.frontend.accept(prompt, params, grammar=requests[0].grammar if requests else None))
+            grammar = requests[0].grammar if requests else None
+            requests.append(self.frontend.accept(prompt, params, grammar=grammar, caller=caller))
             if (copied := copied + requests[-1].copied_ids) > MAX_COPIED_IDS:
                 raise RequestError(f"n times the ids in all the prompts may be at most {MAX_COPIED_IDS}. Send fewer.")
         return requests

@@ -13,11 +13,11 @@ from hocket.runtime.structured_outputs import StructuredOutputsParams
 MAX_TOOLS = 1024
 # Decoding holds the interpreter, for seconds if a body is all empty lists or all keys.
 MAX_BRACKETS, MAX_COLONS = 2**19, 2**20
-# To ignore one of these would change the answer, or who can tell that a prompt is cached.
+# To ignore one of these would change the answer.
 _UNSUPPORTED = (
     *("suffix", "functions", "function_call", "audio", "web_search_options", "chat_template", "prompt_embeds"),
     *("use_beam_search", "bad_words", "allowed_token_ids", "logits_processors", "include_stop_str_in_output"),
-    *("truncate_prompt_tokens", "thinking_token_budget", "guided_grammar", "structural_tag", "cache_salt"),
+    *("truncate_prompt_tokens", "thinking_token_budget", "guided_grammar", "structural_tag"),
 )
 
 
@@ -63,6 +63,7 @@ class Generation(Body, kw_only=True):
     skip_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
     echo: bool = False
+    cache_salt: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat | None = None

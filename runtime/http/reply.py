@@ -37,7 +37,8 @@ class Reply(Attended):
 
     def __init__(self, service: Service, body: Generation, prompts: Sequence[Prompt], given: dict[str, Any]) -> None:
         super().__init__()
-        self._service, self._prompts, self._given = service, prompts, given
+        self._service, self._given = service, given
+        self._prompts = [_with_salt(prompt, body.cache_salt) for prompt in prompts]
         self._stream, self._n, self._text = body.stream, body.n, service.frontend.text
         self._with_usage = body.stream_options.include_usage
         self._running_usage = self._with_usage and body.stream_options.continuous_usage_stats
@@ -76,7 +77,7 @@ class Reply(Attended):
         return choice
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answers = await self._service.accept(self._prompts, self._given)
+        answers = await self._service.accept(self._prompts, self._given, scope["user"])
         self._requests, self._prompt_tokens = answers.requests, sum(len(r.token_ids) for r in answers.requests)
         self._check()
         with answers:
@@ -135,3 +136,8 @@ class Reply(Attended):
 
     def _usage_tail(self) -> bytes:
         return b'],"usage":%b}\n\n' % encode(self._usage())
+
+
+def _with_salt(prompt: Prompt, cache_salt: str | None) -> Prompt:
+    fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+    return {**fields, "cache_salt": cache_salt}

@@ -73,7 +73,8 @@ def application(service: Service, dialect: Markup) -> ASGIApp:
         app.add_exception_handler(kind, refuse)
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in OPEN_PATHS or service.authorized(Headers(scope=scope).get("authorization")):
+        scope["user"] = service.authenticate(Headers(scope=scope).get("authorization"))
+        if scope["path"] in OPEN_PATHS or scope["user"] is not None:
             return await app(scope, receive, send)
         await failure(HTTPException(401, "Send the API key, as `Authorization: Bearer KEY`."))(scope, receive, send)
 

@@ -42,7 +42,7 @@ class _Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
 
     async def intercept_service(self, proceed: Callable[[Any], Awaitable[Any]], call: Any) -> Any:
         header = dict(call.invocation_metadata).get("authorization")
-        if call.method.startswith("/grpc.") or self._service.authorized(header):
+        if call.method.startswith("/grpc.") or self._service.authenticate(header) is not None:
             return await proceed(call)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
@@ -150,7 +150,9 @@ class GrpcServer:
         try:
             model, prompt, given = await decoded(wire.decode_request, request)
             self._service.check_model(model)
-            with await self._service.accept([prompt], given) as answers:
+            caller = self._service.authenticate(dict(context.invocation_metadata()).get("authorization"))
+            assert caller is not None  # The guard has refused any other.
+            with await self._service.accept([prompt], given, caller) as answers:
                 async for news in answers:
                     for _, delta in news:
                         await context.write(wire.encode_delta(delta))

@@ -9,8 +9,9 @@ import pytest
 
 from hocket.runtime.engine import crew, network
 from hocket.runtime.engine.channel import Channel
+from hocket.runtime.engine.deployment import Deployment
 from hocket.runtime.engine.frontend_messages import Attach, ToFrontend
-from hocket.runtime.engine.worker_messages import Deployment, Hello, Joined, ToWorker
+from hocket.runtime.engine.worker_messages import Hello, Joined, ToWorker
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import PROFILES
 

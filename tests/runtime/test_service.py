@@ -106,7 +106,7 @@ def test_an_ended_call_runs_for_at_most_the_steps_in_flight(llm, ending):
 
 
 def test_the_key_guards_every_call_but_health(llm):
-    with grpc_server(llm, api_key="sesame") as server, grpc.insecure_channel(server.address) as channel:
+    with grpc_server(llm, api_keys=["sesame"]) as server, grpc.insecure_channel(server.address) as channel:
         for method in pb.DESCRIPTOR.services_by_name["Inference"].methods:
             for header in ("", "Bearer sesam", "Bearer sesame2", "Basic sesame", "sesame"):
                 call = channel.unary_stream(f"/hocket.v1.Inference/{method.name}")

@@ -1,0 +1,21 @@
+"""What a launcher hands to each process of a replica."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.options import EngineOptions
+
+Job = Literal["serve", "bench comm", "bench frontend"]
+
+
+class Deployment(Struct, frozen=True):
+    """What every process of a replica is started with."""
+
+    options: EngineOptions
+    shape: ModelShape
+    folder: str
+    key: bytes
+    job: Job = "serve"
+    replica: int = 0
