@@ -5,7 +5,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hocket.launch.flags import add_option_flags
+from hocket.launch.api_keys import client_key
+from hocket.launch.flags import add_config_flag
 from hocket.runtime.engine.network import host_port
 from hocket.runtime.errors import ConfigError, EngineError
 from hocket.runtime.options import ServerOptions
@@ -21,9 +22,9 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("address", metavar="ADDRESS", nargs="?", help=f"the server's gRPC HOST:PORT (default: {local})")
     parser.add_argument("--tls", action="store_true", help="connect over TLS")
     parser.add_argument("--ca-file", metavar="FILE", help="connect over TLS, and trust the certificates in this file")
-    parser.add_argument("--config", metavar="FILE", help="take the address and the key from the server's YAML file")
-    add_option_flags(parser, ["api_key"])
-    parser.set_defaults(configured=parser, host=ServerOptions.host, grpc_port=ServerOptions.grpc_port)
+    add_config_flag(parser, "take the address and the key from the server's YAML file")
+    parser.add_argument("--api-key", metavar="KEY", help="by default $HOCKET_API_KEY or $VLLM_API_KEY")
+    parser.set_defaults(host=ServerOptions.host, grpc_port=ServerOptions.grpc_port)
 
 
 @contextlib.contextmanager
@@ -32,7 +33,7 @@ def connect(arguments: argparse.Namespace) -> Iterator["Client"]:
 
     host = {"0.0.0.0": ServerOptions.host, "::": "::1"}.get(bound := arguments.host.strip("[]"), bound)
     address = arguments.address or host_port(host, arguments.grpc_port)
-    with Client(address, api_key=arguments.api_key, tls=arguments.ca_file or arguments.tls) as client:
+    with Client(address, api_key=client_key(arguments.api_key), tls=arguments.ca_file or arguments.tls) as client:
         try:
             client.get_status(timeout=PATIENCE_SECONDS)
         except (EngineError, TimeoutError) as error:

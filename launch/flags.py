@@ -11,17 +11,38 @@ from hocket.launch.config import ENGINE_OPTIONS, read_config
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.options import EngineOptions, parse_options
 
+MODEL_HELP = "a name on the Hugging Face hub, or a folder"
+
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, model_may_be_stored: bool = False) -> None:
-    meaning = "a name on the Hugging Face hub, or a folder"
-    parser.add_argument("model", metavar="MODEL", nargs="?" if model_may_be_stored else None, help=meaning)
-    parser.add_argument("--config", metavar="FILE", help="read options from this YAML file; flags win over it")
-    parser.set_defaults(configured=parser)
+class StoreOnce(argparse.Action):
+    """Refuses a second use of its flag, which would drop the first one's keys or origins in silence."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        given: frozenset[str] = getattr(namespace, "given_once", frozenset())
+        if self.dest in given:
+            advice = ". Put all its values after one flag" if self.nargs else ""
+            parser.error(f"{flag} is given twice{advice}")
+        namespace.given_once = given | {self.dest}
+        setattr(namespace, self.dest, values)
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    add_config_flag(parser)
     add_option_flags(parser, ENGINE_OPTIONS)
+
+
+def add_config_flag(
+    parser: argparse.ArgumentParser, meaning: str = "read options from this YAML file; flags win over it"
+) -> None:
+    parser.add_argument("--config", action=StoreOnce, metavar="FILE", help=meaning)
+    parser.set_defaults(configured=parser)
 
 
 def add_option_flags(parser: argparse.ArgumentParser, wanted: Collection[str]) -> None:
@@ -40,8 +61,10 @@ def add_flags_of(parser: argparse.ArgumentParser, title: str, options: Sequence[
         elif typing.get_origin(kind) is Literal:
             choices = typing.get_args(kind)
             how = {"type": type(choices[0]), "choices": choices}
+        elif typing.get_origin(kind) is tuple:
+            how = {"action": StoreOnce, "nargs": "+", "metavar": "TEXT"}
         names = filter(None, [flag_of(option.name), option.metadata["alias"]])
-        usual = "" if option.default in (None, False) else f" (default: {option.default})"
+        usual = "" if option.default in (None, False, ()) else f" (default: {option.default})"
         group.add_argument(*names, default=option.default, help=option.metadata["help"] + usual, **how)
 
 

@@ -4,17 +4,24 @@ import argparse
 import asyncio
 import dataclasses
 import gc
+import ipaddress
 import logging
+import os
+import re
 import resource
 import signal
 import socket
 import ssl
 
+from hocket.launch.api_keys import server_keys
+from hocket.launch.config import ENGINE_OPTIONS
 from hocket.launch.engine import start_engine
-from hocket.launch.flags import add_engine_flags, add_flags_of, engine_options
+from hocket.launch.flags import MODEL_HELP, StoreOnce, add_config_flag, add_flags_of, add_option_flags, engine_options
+from hocket.launch.grace import drain_seconds
 from hocket.runtime.engine.network import host_port, listen
 from hocket.runtime.errors import ConfigError, EngineError
 from hocket.runtime.frontend.frontend import Frontend
+from hocket.runtime.http.origins import is_origin, parse_origins
 from hocket.runtime.options import EngineOptions, ServerOptions
 
 log = logging.getLogger("hocket")
@@ -22,20 +29,51 @@ LAST_WORDS_SECONDS = 5  # for errors to reach the callers whose requests were cu
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_engine_flags(parser, model_may_be_stored=True)
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
+    add_config_flag(parser)
+    meaning = "the keys that clients may give; by default $HOCKET_API_KEY or $VLLM_API_KEY"
+    parser.add_argument("--api-key", action=StoreOnce, nargs="+", metavar="KEY", help=meaning)
+    add_option_flags(parser, set(ENGINE_OPTIONS) - {"api_key"})
     add_flags_of(parser, "server options", dataclasses.fields(ServerOptions))
     parser.add_argument("--enable-auto-tool-choice", action="store_true", help="always on; vLLM needs this flag")
+
+
+def read_options(arguments: argparse.Namespace) -> tuple[EngineOptions, ServerOptions]:
+    _recover_model(arguments)
+    arguments.api_key = server_keys(arguments.api_key)
+    arguments.host = arguments.host.strip("[]")
+    arguments.allowed_origins = parse_origins(arguments.allowed_origins)
+    server = ServerOptions(**{name: getattr(arguments, name) for name in ServerOptions.__dataclass_fields__})
+    return engine_options(arguments), server
+
+
+def _recover_model(arguments: argparse.Namespace) -> None:
+    """In `--api-key KEY MODEL`, argparse gives MODEL to the flag, which takes several words. This takes it back."""
+    stored_model = arguments.configured.get_default("model")
+    if arguments.model is not stored_model:
+        return
+    lists = [getattr(arguments, name) for name in sorted(getattr(arguments, "given_once", ())) if name != "config"]
+    candidates = [words for words in lists if len(words) > 1 and not is_origin(words[-1])]
+    for words in candidates:
+        if stored_model is None or words[-1] == stored_model or _looks_like_model(words[-1]):
+            arguments.model = words.pop()
+            return
+
+
+def _looks_like_model(word: str) -> bool:
+    """Whether it is a folder, a path, or a hub name of the form ORG/NAME."""
+    return os.path.isdir(word) or bool(re.fullmatch(r"[\w.~-]*(/[\w.-]*)+", word))
 
 
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
-    options, arguments.host = engine_options(arguments), arguments.host.strip("[]")
-    server = ServerOptions(**{name: getattr(arguments, name) for name in ServerOptions.__dataclass_fields__})
+    options, server = read_options(arguments)
     # Mistakes should not wait for the model to load.
-    with _listen(server.host, server.port, "--port"), _listen(server.host, server.grpc_port, "--grpc-port"):
+    with _listen(server.host, server.port, "--port") as listener, _listen(server.host, server.grpc_port, "--grpc-port"):
         _check_certificate(server)
+        _announce_access(options, server, listener.getsockname()[0])
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each HTTP stream takes one.
     with start_engine(options) as frontend:
@@ -60,22 +98,38 @@ def _check_certificate(server: ServerOptions) -> None:
         ) from None
 
 
+def _announce_access(options: EngineOptions, server: ServerOptions, address: str) -> None:
+    advice = "Set HOCKET_API_KEY, or give --api-key."
+    if len(options.api_keys) > 1:
+        log.info("Clients may give any of %d API keys.", len(options.api_keys))
+    if options.api_keys:
+        return
+    if not ipaddress.ip_address(address).is_loopback:
+        log.warning("The server has no API key, so anyone who can reach %s can use it. %s", address, advice)
+    if {"*", "null"} & set(server.allowed_origins):
+        log.warning("The server has no API key, and --allowed-origins lets any web page use it. %s", advice)
+
+
 async def serve(frontend: Frontend, options: EngineOptions, server: ServerOptions) -> None:
     from hocket.runtime.frontend.service import Service  # the other commands start without these
     from hocket.runtime.http.server import HttpServer
     from hocket.runtime.rpc.server import GrpcServer
 
-    api_keys = [options.api_key] if options.api_key else []
-    service = Service(frontend, options.served_model_name or options.model, api_keys, server.max_queued_requests)
+    model_name = options.served_model_name or options.model
+    service = Service(frontend, model_name, options.api_keys, server.max_queued_requests)
     endings = asyncio.Queue[None]()
     service.watch(lambda: endings.put_nowait(None) if frontend.failure else None)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, endings.put_nowait, None)
     rpc = GrpcServer(service, server.ssl_certfile, server.ssl_keyfile)
     http = HttpServer(
-        service, tool_call_parser=server.tool_call_parser, reasoning_parser=server.reasoning_parser,
-        certfile=server.ssl_certfile, keyfile=server.ssl_keyfile,
-    )  # fmt: skip
+        service,
+        tool_call_parser=server.tool_call_parser,
+        reasoning_parser=server.reasoning_parser,
+        certfile=server.ssl_certfile,
+        keyfile=server.ssl_keyfile,
+        allowed_origins=server.allowed_origins,
+    )
     gc.freeze()  # A full collection would walk all that was imported, and stall every stream meanwhile.
     gc.set_threshold(50_000)  # By default, each step's deltas would start a collection.
     await http.start(listener := _listen(server.host, server.port, "--port"))
@@ -87,7 +141,16 @@ async def serve(frontend: Frontend, options: EngineOptions, server: ServerOption
         await asyncio.gather(rpc.stop(grace), http.stop(grace))
 
     await endings.get()
-    failure, patience = frontend.failure, 0 if frontend.failure else server.shutdown_timeout
+    failure = frontend.failure
+    patience = 0 if failure else drain_seconds(server.shutdown_timeout, os.environ)
+
+    def end_if_no_replica() -> None:
+        # The signal may have reached the cluster's Ray too. Then no replica comes back before the SIGKILL.
+        if not frontend.healthy:
+            endings.put_nowait(None)
+
+    service.watch(end_if_no_replica)
+    end_if_no_replica()
     finishing = asyncio.create_task(finish(patience + LAST_WORDS_SECONDS))
     await asyncio.sleep(0)
     if frontend.load:

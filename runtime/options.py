@@ -13,6 +13,8 @@ from hocket.runtime.model.grid import Grid
 
 MOST_RANKS = 1024
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+# Variables as shells, Kubernetes, template engines and Windows write them.
+_PLACEHOLDER = re.compile(r"\$\{\w.*\}|\$\(\w+\)|\{\{.+\}\}|^\$[A-Za-z_]\w*$|^%\w+%$")
 
 
 def _option(
@@ -75,12 +77,16 @@ class EngineOptions:
     load_format: Literal["auto", "dummy"] = _option("auto", "dummy makes random weights from config.json alone")
     skip_tokenizer_init: bool = _option(False, "load no tokenizer: prompts and answers are token ids")
     served_model_name: str | None = _option(None, "the name that clients know the model by; by default, MODEL")
-    api_key: str | None = dataclasses.field(
+    api_key: str | tuple[str, ...] | None = dataclasses.field(
         default=None, repr=False, metadata={"help": "the key that a server's clients must give", "alias": None}
     )
 
     def __post_init__(self) -> None:
-        check_api_key(self.api_key)
+        if self.api_key == ():
+            raise ConfigError("api_key is an empty list. Give at least one key.")
+        for key in self.api_keys:
+            check_api_key(key)
+            _refuse_placeholder(key)
         _check_numbers(self)
         if self.grid.ranks > MOST_RANKS:
             raise ConfigError(f"--tp, --pp and --dp make {self.grid.ranks} ranks, and the most is {MOST_RANKS}.")
@@ -96,6 +102,10 @@ class EngineOptions:
             raise ConfigError("--host-cache-gib holds prefixes, so it needs prefix caching.")
         if not re.fullmatch(r"( *-?[0-9]{1,9} *(,|$))*", self.kv_cache_8bit_layers or ""):
             raise ConfigError("--kv-cache-8bit-layers takes numbers with commas between them, such as 0,-1.")
+
+    @property
+    def api_keys(self) -> tuple[str, ...]:
+        return (self.api_key,) if isinstance(self.api_key, str) else self.api_key or ()
 
     @property
     def eight_bit_layers(self) -> list[int]:
@@ -129,8 +139,11 @@ class ServerOptions:
     grpc_port: int = _option(50051, "for gRPC; 0 picks one", most=65535, zero=True)
     ssl_certfile: str | None = _option(None, "serve both over TLS, with this PEM certificate chain")
     ssl_keyfile: str | None = _option(None, "its private key, unless that is in the same file")
+    allowed_origins: tuple[str, ...] = _option((), "the web pages that may call, such as https://example.com, or *")
     max_queued_requests: int = _option(4096, "most requests that wait, beyond those that can run", zero=True)
-    shutdown_timeout: float = _option(30.0, "seconds that open requests get after SIGTERM", most=86400, zero=True)
+    shutdown_timeout: float | None = _option(
+        None, "seconds that open requests get after SIGTERM; 30, or 25 on Kubernetes and Slurm", most=86400, zero=True
+    )
     tool_call_parser: (
         Literal[
             "hermes", "llama3_json", "openai", "qwen3_coder", "glm45", "deepseek_v3", "deepseek_v31", "kimi_k2", "none"
@@ -151,6 +164,12 @@ def check_api_key(key: str | None) -> None:
     """An empty one, as from a shell variable that is not set, must not leave a server open."""
     if key is not None and not (isinstance(key, str) and re.fullmatch(r"[!-~]{1,1024}", key)):
         raise ConfigError("api_key must be 1 to 1024 ASCII letters, digits and signs, with no spaces.")
+
+
+def _refuse_placeholder(key: str) -> None:
+    """A variable that nothing has filled in would be a key that anyone can guess."""
+    if _PLACEHOLDER.search(key):
+        raise ConfigError("api_key looks like a variable that was not filled in. Put the key in HOCKET_API_KEY.")
 
 
 def plain_option(name: str, value: Any) -> Any:

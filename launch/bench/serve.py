@@ -9,6 +9,7 @@ import ssl
 from typing import Any
 from urllib.parse import urlsplit
 
+from hocket.launch.api_keys import client_key
 from hocket.launch.bench import datasets
 from hocket.launch.bench.exchange import Target
 from hocket.launch.bench.generator import Generator
@@ -28,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--base-url", default=LOCAL_SERVER, metavar="URL", help=f"grpc, grpcs, http or https (default: {LOCAL_SERVER})")
     add("--endpoint", choices=[_COMPLETIONS, _CHAT], default=_COMPLETIONS, help="chat sends prompts as messages")
     add("--model", metavar="NAME", help="by default the first that the server lists")
-    add("--api-key", metavar="KEY", help="by default $OPENAI_API_KEY")
+    add("--api-key", metavar="KEY", help="by default $OPENAI_API_KEY, $HOCKET_API_KEY or $VLLM_API_KEY")
     add("--ssl-ca-certs", metavar="FILE", help="trust these authorities, not the system's")
 
     add = parser.add_argument_group("load; several values make a sweep").add_argument
@@ -69,7 +70,8 @@ def _target(arguments: argparse.Namespace, sampling: dict[str, Any]) -> Target:
         raise ConfigError("--base-url is saved with the results, so it takes no password or query. Use --api-key.")
     if url.path.endswith("/completions"):
         raise ConfigError(f"--base-url ends before {_COMPLETIONS} or {_CHAT}. Give that part as --endpoint.")
-    check_api_key(key := arguments.api_key or os.environ.get("OPENAI_API_KEY", "").strip() or None)
+    key = client_key(arguments.api_key or os.environ.get("OPENAI_API_KEY", "").strip() or None)
+    check_api_key(key)
     if ca_file := arguments.ssl_ca_certs and os.path.abspath(arguments.ssl_ca_certs):
         if not url.scheme.endswith("s"):
             raise ConfigError("--ssl-ca-certs needs a --base-url with grpcs or https.")

@@ -1,26 +1,21 @@
 """The HTTP server: uvicorn, on a loop and a socket that belong to the caller."""
 
 import asyncio
+import functools
 import socket
+from collections.abc import Sequence
+from typing import Any
 
 import uvicorn
 from uvicorn.lifespan.off import LifespanOff
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.frontend.service import Service
+from hocket.runtime.http.connection import IDLE_SECONDS, Connection, WaitingConnections
 from hocket.runtime.http.dialects import reasoning_parser_of, tool_call_parser_of
+from hocket.runtime.http.guard import guarded
 from hocket.runtime.http.message_parser import Markup
 from hocket.runtime.http.routes import application
-
-# Longer than clients and load balancers keep a connection, or they would send on one that is just being closed.
-KEEP_ALIVE_SECONDS = 120
-
-
-class _Protocol(HttpToolsProtocol):
-    def data_received(self, data: bytes) -> None:
-        # Java's client offers HTTP/2 with every request, and httptools then drops the body. No JSON holds this line.
-        super().data_received(data.replace(b"\r\nUpgrade: h2c\r\n", b"\r\nIgnored: h2c\r\n"))
 
 
 class HttpServer:
@@ -34,20 +29,23 @@ class HttpServer:
         reasoning_parser: str | None = None,
         certfile: str | None = None,
         keyfile: str | None = None,
+        allowed_origins: Sequence[str] = (),
     ) -> None:
         template = service.frontend.text.templates if service.frontend.text else ""
         reasoning_parser = reasoning_parser or reasoning_parser_of(template)
         tool_call_parser = tool_call_parser or tool_call_parser_of(template)
+        routes = application(service, Markup(reasoning_parser, tool_call_parser))
+        protocol: Any = functools.partial(Connection, WaitingConnections())
         config = uvicorn.Config(
-            application(service, Markup(reasoning_parser, tool_call_parser)),
-            http=_Protocol,
+            guarded(routes, service, allowed_origins),
+            http=protocol,
             ws="none",
             lifespan="off",
             log_config=None,
             log_level="error",
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=IDLE_SECONDS,
             ssl_certfile=certfile,
             ssl_keyfile=keyfile,
         )

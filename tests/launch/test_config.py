@@ -63,10 +63,27 @@ def test_llm_reads_the_engines_options_from_the_same_file(tiny, tmp_path):
         (b'api-key: "sesame', "not YAML"),
         (b"# B\xfcro\ntp: 2", "utf-8|invalid start byte"),
         (b"[" * 5000, "not YAML"),
+        (b"", "is empty"),
+        (b"# api-key: sesame\n---\n", "is empty"),
+        (b"{}", "is empty"),
+        (b"api-key: sesame\napi-key: null", "api-key on line 2 repeats api-key"),
+        (b"api_key: null\nport: 1\napi-key: sesame", "api-key on line 3 repeats api_key"),
+        (b"tp: 2\ntensor-parallel-size: 2", "repeats tp"),
+        (b"api-key: []", "empty list"),
+        (b"api-key: [sesame, null]", "null in its list"),
+        (b"api-key: [sesame, '']", "has no value"),
+        (b"api-key: [[sesame]]", "single value"),
+        (b"api-key: {sesame: 1}", "single value"),
+        (b"api-key: ${UNSET_KEY}", "variable UNSET_KEY, which is unset or empty"),
+        (b"api-key: $UNSET_KEY", "variable UNSET_KEY"),
+        (b"api-key: sesame-${EMPTY_KEY}", "variable EMPTY_KEY"),
+        (b"api-key: ${UNSET_KEY:-sesame}", "not of the form"),
+        (b"api-key: !env UNSET_KEY", "YAML tag"),
     ],
-    ids=range(10),
+    ids=range(26),
 )
-def test_a_mistake_in_the_file_is_named_in_one_line(tmp_path, content, message):
+def test_a_mistake_in_the_file_is_named_in_one_line(tmp_path, monkeypatch, content, message):
+    monkeypatch.setenv("EMPTY_KEY", "")
     (path := tmp_path / "hocket.yaml").write_bytes(content)
     with pytest.raises(ConfigError, match=message) as caught:
         read_config(path)
