@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hocket.kernels.attention_work import LONG_CONTEXT, AttentionWork, Ints, split_contexts, tile_chunks
-from hocket.runtime.engine.worker_messages import StepPlan
+from hocket.runtime.engine.worker_messages import JointStep, StepPlan
 from hocket.runtime.planning.memory import GRAPH_TOKENS
 from hocket.workers.page_mirror import PageMirror
 
@@ -28,6 +28,7 @@ class Layout(NamedTuple):
     tiles: int
     tile_tokens: int
     shares: int = 0
+    in_graph: bool = False
 
 
 class Batch(NamedTuple):
@@ -77,10 +78,9 @@ class Batcher:
         mixed = _sizes_up_to(
             min(step_tokens, graph_tokens), 16, 32, 64, *range(128, 1024, 128), *range(1024, 2048, 256)
         )
-        self._decode_layouts = [self.layout(tokens, 0) for tokens in self.row_counts]
-        self._mixed_layouts = [self.layout(tokens, min(tokens // 2, GRAPH_CHUNKS)) for tokens in mixed if tokens > 1]
+        self._decode_layouts = [self._graph_layout(tokens, 0) for tokens in self.row_counts]
+        self._mixed_layouts = [self._graph_layout(tokens, GRAPH_CHUNKS) for tokens in mixed if tokens > 1]
         self.graph_layouts = self._decode_layouts + self._mixed_layouts
-        self.sharing_layouts = set(map(self._with_shares, self.graph_layouts)) if sharing else set()
         largest = _sections(rows, self._with_shares(self.layout(step_tokens, max(rows, GRAPH_CHUNKS))))
         self._buffer = torch.zeros(largest["tiles"].stop, dtype=torch.int32, device=device)
         # For each request that draws a token: its last token's index in the step, its row, and that token's position.
@@ -105,31 +105,30 @@ class Batcher:
         return Layout(tokens, splits, min(decodes, target), tokens // size + chunks if chunks else 0, size)
 
     def load(self, plan: StepPlan, for_graph: bool) -> Layout:
-        """Uploads a step, padded to the widest lane's tokens, and if `for_graph` to the next of `graph_layouts`.
-
-        So all lanes get the same number of tokens, even one whose step fits no graph.
-        """
+        """Uploads a step, padded to the widest lane's tokens, and if `for_graph` to the next of `graph_layouts`."""
         rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
         ends = counts.cumsum(dtype=np.int32)
         firsts, total, size = ends - counts, int(ends[-1]) if len(ends) else 0, self._tile_sizes[0]
         if self._sharing:
             self._sharing.apply(plan)
+        joint = plan.joint
+        may_share = joint is None or joint.shares_pages
         if total == len(rows):
             token_rows, positions, tiles = rows, starts, np.zeros((0, 4), np.int32)
-            decoding = self._decoding(firsts, rows, starts)
+            decoding = self._decoding(firsts, rows, starts, may_share)
         else:
             token_rows = rows.repeat(counts)
             positions = np.arange(total, dtype=np.int32) + (starts - firsts).repeat(counts)
             one, more = counts == 1, counts > 1
-            decoding = self._decoding(firsts[one], rows[one], starts[one])
+            decoding = self._decoding(firsts[one], rows[one], starts[one], may_share)
             size = self._tile_size(total, positions.mean() > LONG_CONTEXT)
             tiles = tile_chunks(firsts[more], rows[more], starts[more], counts[more], size)
-        layout = Layout(max(total, plan.widest), len(decoding["splits"]), len(decoding["merges"]), len(tiles), size)
-        ladder = self._mixed_layouts if len(tiles) or plan.any_chunks else self._decode_layouts
-        if for_graph and (place := bisect.bisect_left(ladder, (layout.tokens,))) < len(ladder):
-            room = ladder[place]
-            layout = room if len(tiles) <= room.tiles else layout._replace(tokens=room.tokens)
-        layout = self._with_shares(layout) if "shares" in decoding else layout
+        tokens = joint.tokens if joint else total
+        layout = Layout(tokens, len(decoding["splits"]), len(decoding["merges"]), len(tiles), size)
+        if for_graph:
+            layout = self._fit_to_graph(layout, joint)
+        if "shares" in decoding or (layout.in_graph and joint and joint.shares_pages):
+            layout = self._with_shares(layout)
         samples = slice(None) if len(plan.samples) == len(rows) else np.array(plan.samples, np.intp)
         last = ends[samples] - 1
         self._upload(
@@ -154,8 +153,23 @@ class Batcher:
             part["rows"], part["positions"], AttentionWork(**lists, results=results, tile_tokens=layout.tile_tokens)
         )
 
-    def _decoding(self, tokens: Ints, rows: Ints, positions: Ints) -> dict[str, Ints]:
-        if not (found := self._sharing and self._sharing.find(rows, positions)):
+    def _graph_layout(self, tokens: int, chunks: int) -> Layout:
+        return self.layout(tokens, min(tokens // 2, chunks))._replace(in_graph=True)
+
+    def _fit_to_graph(self, exact: Layout, joint: JointStep | None) -> Layout:
+        """The smallest graph that has room for the step, if any has. It must have room for every lane's step."""
+        tiles = joint.tiles if joint else exact.tiles
+        ladder = self._mixed_layouts if tiles else self._decode_layouts
+        index = bisect.bisect_left(ladder, (exact.tokens,))
+        if index == len(ladder):
+            return exact
+        graph = ladder[index]
+        # Without a graph the step is padded all the same, so that cuBLAS meets few sizes.
+        return graph if tiles <= graph.tiles else exact._replace(tokens=graph.tokens)
+
+    def _decoding(self, tokens: Ints, rows: Ints, positions: Ints, may_share: bool) -> dict[str, Ints]:
+        found = self._sharing.find(rows, positions) if self._sharing and may_share else None
+        if not found:
             splits, merges = split_contexts(tokens, rows, positions + 1, self._split_target)
             return dict(splits=splits, merges=merges)
         splits, merges = split_contexts(tokens, rows, positions + 1, self._split_target, found.skipped, found.counts)

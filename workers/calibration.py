@@ -28,7 +28,7 @@ def calibration_step(vocabulary: int, plan: Plan) -> StepPlan:
     count, draw = min(TOKENS, plan.step_tokens, plan.max_model_len), random.Random(0).random
     ids, places = [int(vocabulary ** draw()) - 1 for _ in range(count)], -(-count // plan.cache.page_size)
     tables = [list(range(i * places, (i + 1) * places)) for i in range(len(plan.cache.windows))]
-    return StepPlan([0], [0], [count], [], [NewRow(0, ids, count, Sampling(), tables)], widest=count, any_chunks=True)
+    return StepPlan([0], [0], [count], [], [NewRow(0, ids, count, Sampling(), tables)])
 
 
 def measuring(model: Decoder, rope_and_store: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -21,6 +21,8 @@ from hocket.workers.step import kernels_for
 
 
 class PoolingRunner:
+    tile_tokens = 1  # Its graphs depend on the tokens alone.
+
     def __init__(self, model: Encoder, plan: Plan, options: EngineOptions, links: Links) -> None:
         self._model, self._plan, self._links = model, plan, links
         self._pipeline = Pipeline(links, options.most_steps_in_flight)

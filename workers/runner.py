@@ -49,6 +49,7 @@ class Runner:
         if shape.latent:
             target = latent_split_target(len(self._shard.heads), chip_of(self._device))
             tile = latent_tile_sizes(model.dtype.itemsize)
+        self.tile_tokens = tile[0]
         sharing = mirror_for(model, plan) if plan.shares_pages else None
         self._batcher = Batcher(plan.rows, plan.step_tokens, target, tile, self._device, plan.graph_tokens, sharing)
         self._pipeline = Pipeline(links, options.most_steps_in_flight)
@@ -85,12 +86,13 @@ class Runner:
             self._host.begin_step(plan.copies)
         self._pipeline.take_tokens(plan, self._rows.sampling.ids)
         self._start_rows(plan)
-        layout, graphs = self._batcher.load(plan, self._graphs is not None), self._graphs
-        if graphs and layout in self._batcher.sharing_layouts and layout not in graphs:  # Many loads never need these.
+        layout = self._batcher.load(plan, for_graph=self._graphs is not None)
+        graphs = self._graphs if layout.in_graph else None
+        if graphs and layout not in graphs:  # Graphs for shared pages come late, since many loads never need them.
             graphs.capture(layout, functools.partial(self._forward, layout))
         self._pipeline.receive_states(self._incoming[: layout.tokens])
         self.states.copy(plan.restores)
-        hidden = graphs.replay(layout) if graphs and layout in graphs else self._forward(layout)
+        hidden = graphs.replay(layout) if graphs else self._forward(layout)
         self.states.copy(plan.saves)
         if self._shard.last:
             return self._draw(plan, hidden)

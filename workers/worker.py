@@ -107,7 +107,7 @@ def _start(member: Member) -> tuple[Decoder | Encoder, Runner | PoolingRunner]:
             f"{options.model} does not fit in the free memory of {hardware.name}. Try a larger --tp, or a lower "
             "--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization."
         ) from None
-    member.channel.send(Allocated(graphs))
+    member.channel.send(Allocated(graphs, runner.tile_tokens))
     return model, runner
 
 

@@ -140,7 +140,7 @@ class Cases:
                 runner.capture_graphs(lambda done, total: None)
             runner.run(StepPlan([0], [0], [1], [], [prompt]))
             for tokens in self._sizes(f"{kind} parallelism with overlap {overlap}", least=16):
-                step = StepPlan([0], [0], [tokens], [], widest=tokens, any_chunks=True)
+                step = StepPlan([0], [0], [tokens], [])
                 layer = self._seconds(functools.partial(runner.run, step)) / shape.layers
                 subject = f"{kind}-parallel layer, {self._scope}"
                 yield Timing(subject, f"overlap {overlap}", layer * 1e6, "µs", tokens, "tokens")

@@ -64,12 +64,13 @@ def _start(crew: Crew) -> Lanes:
     loads = crew.gather(Loaded)
     plan = fit_cache(plan, options, min(reply.room for reply in loads.values()))
     crew.broadcast(Allocate(plan.pages))
+    allocations = crew.gather(Allocated)
     workers = [
         WorkerInfo(
             rank, hello.endpoint.node, hello.pid, hello.hardware.kind, hello.hardware.name, sharers[rank],
             reply.graphs, loads[rank].weight_bytes, hello.hardware.memory_bytes,
         )
-        for hello, (rank, reply) in zip(crew.hellos, crew.gather(Allocated).items(), strict=True)
+        for hello, (rank, reply) in zip(crew.hellos, allocations.items(), strict=True)
     ]  # fmt: skip
     crew.send(FRONTEND, Ready(plan, workers, options.grid, unmapped, os.getpid()))
     schedulers = [
@@ -88,4 +89,5 @@ def _start(crew: Crew) -> Lanes:
         for _ in range(options.grid.lanes)
     ]
     ahead = POOLING_STEPS_AHEAD if shape.pooler else 0
-    return Lanes(schedulers, options.grid.stages, options.most_steps_in_flight + ahead)
+    tile_tokens = allocations[0].tile_tokens if options.grid.ranks > options.grid.stages else None
+    return Lanes(schedulers, options.grid.stages, options.most_steps_in_flight + ahead, tile_tokens)

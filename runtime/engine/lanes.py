@@ -9,13 +9,18 @@ from collections import deque
 from collections.abc import Sequence
 
 from hocket.runtime.engine.frontend_messages import NewRequest, Outputs, Stats
+from hocket.runtime.engine.joint_step import joint_step
 from hocket.runtime.engine.packer import Packer
 from hocket.runtime.engine.scheduler import Request, Scheduler, Turn
 from hocket.runtime.engine.worker_messages import StepMasks, StepPlan, StepResult
 
 
 class Lanes:
-    def __init__(self, schedulers: Sequence[Scheduler | Packer], stages: int, most_in_flight: int) -> None:
+    def __init__(
+        self, schedulers: Sequence[Scheduler | Packer], stages: int, most_in_flight: int, tile_tokens: int | None = None
+    ) -> None:
+        """With `tile_tokens`, each step says which graph it takes. Ranks that share collectives need that."""
+        self._tile_tokens = tile_tokens
         self._schedulers, self._stages, self._most_in_flight = schedulers, stages, most_in_flight
         self._scheduled, self._retired = 0, [0] * len(schedulers)
         self._unmasked: deque[list[list[Request]]] = deque()  # for steps that await masks: whose, in each lane
@@ -80,10 +85,14 @@ class Lanes:
         return outputs
 
     def _in_step(self, plans: list[StepPlan], ripe: int) -> list[StepPlan]:
-        tokens = [sum(plan.counts) for plan in plans]
-        widest, chunks = max(tokens), any(count > len(plan.rows) for count, plan in zip(tokens, plans, strict=True))
+        joint = None
+        if self._tile_tokens:
+            shared_tokens = max(scheduler.shared_tokens for scheduler in self._schedulers)
+            joint = joint_step(plans, self._tile_tokens, shared_tokens)
         for plan in plans:
-            plan.number, plan.ripe, plan.widest, plan.any_chunks = self._scheduled, ripe, widest, chunks
+            plan.number = self._scheduled
+            plan.ripe = ripe
+            plan.joint = joint
         if any(plan.masked for plan in plans):
             self._unmasked.append([lane.masked(plan) for lane, plan in zip(self._schedulers, plans, strict=True)])
         return plans

@@ -10,6 +10,8 @@ from hocket.runtime.engine.worker_messages import NewRow, StepPlan, StepResult
 class Packer:
     """Takes a Scheduler's place. A request is a bundle of texts, and lasts one step."""
 
+    shared_tokens = 0
+
     def __init__(self, rows: int, step_tokens: int) -> None:
         self._rows, self._step_tokens = rows, step_tokens
         self._waiting: OrderedDict[int, Request] = OrderedDict()

@@ -29,6 +29,7 @@ class PagePool:
     def __init__(self, size: int, host_size: int = 0) -> None:
         self.size, self.host = size, HostPages(host_size)
         self._users = [0] * size
+        self.extra_users = 0  # of all pages, beyond each one's first
         self._blank = list(range(size - 1, -1, -1))
         # Cached and unused, the next to be evicted first. Those in `_saved` are older, and were copied to the host.
         self._saved: OrderedDict[int, None] = OrderedDict()
@@ -56,6 +57,7 @@ class PagePool:
     def hold(self, name: bytes) -> int | None:
         """Its page, unless that was evicted."""
         if (page := self._page_of.get(name)) is not None:
+            self.extra_users += self._users[page] > 0
             self._users[page] += 1
             self._idle.pop(page, None)
             self._saved.pop(page, None)
@@ -83,11 +85,12 @@ class PagePool:
     def release(self, pages: Iterable[int]) -> None:
         for page in reversed(list(pages)):  # A prefix is evicted from its end, which keeps the rest findable.
             self._users[page] -= 1
-            if self._users[page] == 0:
-                if page in self._hash_of:
-                    self._idle[page] = None
-                else:
-                    self._blank.append(page)
+            if self._users[page]:
+                self.extra_users -= 1
+            elif page in self._hash_of:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)
 
     def _gather(self, names: Sequence[bytes]) -> list[int]:
         away = [name for name in names if self.hold(name) is None]

@@ -83,6 +83,11 @@ class Scheduler:
         return len(self._running) + len(self._waiting)
 
     @property
+    def shared_tokens(self) -> int:
+        """The tokens in pages that several running requests use, counted for each user but the first."""
+        return self._pool.extra_users * self._page_size
+
+    @property
     def stats(self) -> Stats:
         return Stats(len(self._running), len(self._waiting), self._tables.used, self._preemptions)
 

@@ -70,6 +70,7 @@ class Allocate(Message):
 
 class Allocated(Message):
     graphs: int
+    tile_tokens: int = 1  # in a tile of prefill attention, in a graph
 
 
 class Sampling(Struct, array_like=True, gc=False):
@@ -119,6 +120,14 @@ class Copies(Struct, array_like=True, gc=False):
     awaited: bool  # whether their own step must wait too
 
 
+class JointStep(Struct, array_like=True, gc=False):
+    """The maxima over all lanes. For ranks that share collectives, these alone decide a step's graph."""
+
+    tokens: int
+    tiles: int  # of prefill attention
+    shares_pages: bool
+
+
 class StepPlan(Message):
     """Row `rows[i]` computes `counts[i]` tokens from position `starts[i]`."""
 
@@ -132,8 +141,7 @@ class StepPlan(Message):
     prompt_spans: list[PromptSpan] = []
     number: int = 0
     ripe: int = 0  # the last step whose tokens this one may need
-    widest: int = 0  # the most tokens that any lane has in this step
-    any_chunks: bool = False  # whether any lane has a request with several
+    joint: JointStep | None = None  # None where a stage has one rank
     masked: list[int] = []  # rows that draw only once the step's masks have come
     copies: Copies | None = None
     restores: list[tuple[int, int]] = []  # slots of recurrent state, to and from, that are copied before the step

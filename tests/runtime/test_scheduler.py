@@ -120,7 +120,7 @@ def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
                 reasons.setdefault(number, "cancelled")
         while plans := scheduler.schedule():
             for lane, plan in enumerate(plans):
-                assert sum(plan.counts) <= plan.widest <= budget and all(plan.counts)
+                assert sum(plan.counts) <= budget and all(plan.counts)
                 assert len(set(plan.rows)) == len(plan.rows) and set(plan.rows) <= set(range(rows))
                 in_flight.append((lane, workers[lane].run(plan)))
         if in_flight:

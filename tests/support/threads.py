@@ -75,9 +75,10 @@ def wait_until_idle(llm):
     wait_for(lambda: (stats := llm._frontend.stats).running == stats.waiting == stats.used_pages == 0)
 
 
-def threaded_llm(model, **options):
+def threaded_llm(model, join_world=None, **options):
+    join_world = join_world or functools.partial(ThreadWorld, dist.HashStore())
     with (
         mock.patch("hocket.launch.replica.LocalLauncher", ThreadLauncher),
-        mock.patch("hocket.workers.member.join_world", functools.partial(ThreadWorld, dist.HashStore())),
+        mock.patch("hocket.workers.member.join_world", join_world),
     ):
         return LLM(model, **{"device": "cpu", "launcher": "local", "page_size": 16, "recovery_timeout": 0} | options)
