@@ -18,6 +18,7 @@ from tqdm import tqdm
 from hocket.launch.config import ENGINE_OPTIONS, read_config
 from hocket.launch.engine import start_engine
 from hocket.runtime.errors import HocketError, RequestError
+from hocket.runtime.frontend.batches import checking_order, naming_prompt
 from hocket.runtime.frontend.bundles import Task, pooled, vectors_of
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.intake import Accepted, Prompt
@@ -74,10 +75,11 @@ class LLM:
                 ends.put(None)
 
         collected: list[list[Delta]] = [[] for _ in prompts]
-        streams = [
-            Stream(self._frontend.accept(prompt, settings), functools.partial(collect, deltas))
-            for prompt, settings, deltas in zip(prompts, each, collected, strict=True)
-        ]
+        requests: dict[int, Accepted] = {}
+        for index in checking_order(prompts, self._frontend.max_model_len):
+            with naming_prompt(index, len(prompts)):
+                requests[index] = self._frontend.accept(prompts[index], each[index])
+        streams = [Stream(requests[index], functools.partial(collect, collected[index])) for index in sorted(requests)]
         try:
             self._frontend.submit(streams)
             for _ in tqdm(range(sum(p.n for p in each)), "Generating", leave=False, disable=None if use_tqdm else True):
@@ -157,6 +159,7 @@ class LLM:
             bar.update(len(stream.request.choices[0].texts))
             return stream
 
+        group = None
         bar = tqdm(None, "Encoding", len(inputs), leave=False, disable=None if use_tqdm else True)
         try:
             with bar, ThreadPoolExecutor(1, "hocket-bundles") as thread:
@@ -165,7 +168,7 @@ class LLM:
                     coming, ends = thread.submit(take), [queue.SimpleQueue[Delta | HocketError]() for _ in some]
                     streams = [Stream(bundle, end.put) for bundle, end in zip(some, ends, strict=True)]
                     running += zip(streams, ends, strict=True)
-                    self._frontend.submit(streams)
+                    group = self._frontend.submit(streams, group)
                     while not coming.done() and running and not running[0][1].empty():
                         yield finish()
                 while running:

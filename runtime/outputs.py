@@ -1,5 +1,6 @@
 """What a request gives back: deltas while it runs, and their sum in vLLM's shape."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 
@@ -30,12 +31,12 @@ class Delta:
     index: int
     text: str
     token_ids: list[int]
-    logprobs: list[TokenLogprobs] | None = None
+    logprobs: Sequence[TokenLogprobs] | None = None
     finish_reason: str | None = None  # "stop" or "length"
     stop_reason: str | int | None = None  # which of `stop` or `stop_token_ids` ended it
     usage: Usage | None = None
     prompt_token_ids: list[int] | None = None
-    prompt_logprobs: list[TokenLogprobs | None] | None = None
+    prompt_logprobs: Sequence[TokenLogprobs | None] | None = None
 
 
 @dataclass
@@ -105,7 +106,8 @@ def join_deltas(request_id: str, prompt: str | None, deltas: list[Delta]) -> Req
             output.logprobs = [entry for part in parts for entry in part.logprobs or ()]
             output.cumulative_logprob = sum(entry[t].logprob for entry, t in zip(output.logprobs, ids, strict=True))
         if index == 0:
-            result.prompt_token_ids, result.prompt_logprobs = first.prompt_token_ids or [], first.prompt_logprobs
+            result.prompt_token_ids = first.prompt_token_ids or []
+            result.prompt_logprobs = None if first.prompt_logprobs is None else list(first.prompt_logprobs)
             result.num_cached_tokens = last.usage.cached_tokens if last.usage else 0
         result.outputs.append(output)
     return result

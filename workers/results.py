@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hocket.runtime.engine.worker_messages import Scores, StepResult
@@ -26,8 +28,10 @@ class PendingScores(NamedTuple):
         ranks = (logits > picked[:, :1]).sum(1, dtype=torch.int32) + 1
         return cls(download(token_ids), download(picked - logits.logsumexp(1, keepdim=True)), download(ranks))
 
-    def read(self) -> list[Scores]:
-        return list(map(Scores, self.token_ids.tolist(), self.logprobs.tolist(), self.ranks.tolist()))
+    def read(self) -> NDArray[np.int32]:
+        """The rows of a Scores."""
+        logprob_bits = self.logprobs.float().numpy().view(np.int32)
+        return np.concatenate([self.ranks.numpy()[:, None], self.token_ids.numpy(), logprob_bits], 1, dtype=np.int32)
 
 
 @dataclass
@@ -49,12 +53,24 @@ class PendingResult:
         if self.done is not None:
             self.done.synchronize()
         result = StepResult([] if self.token_ids is None else self.token_ids.tolist())
-        for (index, top), scores in zip(self.wanted.items(), _read(self.logprobs), strict=True):
-            result.logprobs[index] = Scores(scores.token_ids[: top + 1], scores.logprobs[: top + 1], scores.rank)
-        result.prompt_logprobs = [_read(parts) for parts in self.prompt_logprobs]
+        rows = (row for part in self.logprobs for row in part.read())
+        for (index, top), row in zip(self.wanted.items(), rows, strict=True):
+            result.logprobs[index] = _narrowed(row, 1 + top)
+        result.prompt_logprobs = [_joined(parts) for parts in self.prompt_logprobs]
         result.prompt_states = {i: x.view(torch.uint8).numpy().tobytes() for i, x in self.prompt_states.items()}
         return result
 
 
-def _read(parts: list[PendingScores]) -> list[Scores]:
-    return [scores for part in parts for scores in part.read()]
+def _narrowed(row: NDArray[np.int32], width: int) -> Scores:
+    """A step's rows are all as wide as its most demanding request wants them."""
+    full_width = len(row) // 2
+    width = min(width, full_width)
+    rank_and_ids = row[: 1 + width]
+    logprobs = row[1 + full_width : 1 + full_width + width]
+    return Scores(width=width, rows=rank_and_ids.tobytes() + logprobs.tobytes())
+
+
+def _joined(parts: list[PendingScores]) -> Scores:
+    """A span that wants states has no parts."""
+    width = parts[0].token_ids.shape[1] if parts else 0
+    return Scores(width=width, rows=b"".join(part.read().tobytes() for part in parts))

@@ -55,6 +55,7 @@ class NewRequest(Struct, array_like=True, gc=False):
     answered: int = 0  # how many of `token_ids` were drawn before it was paused, or lost its replica
     mask: bytes | None = None  # for its next token
     salt: bytes = b""  # Only requests with the same salt share pages.
+    group: int = 0  # The requests of one call have the same, and groups take turns.
 
 
 class Submit(Message):
@@ -95,7 +96,7 @@ class Outputs(Message):
     token_ids: list[int] = []
     finished: dict[int, str] = {}
     logprobs: dict[int, Scores] = {}
-    prompt_logprobs: dict[int, list[Scores]] = {}
+    prompt_logprobs: dict[int, Scores] = {}
     cached_tokens: dict[int, int] = {}
     stats: Stats = Stats()
     prompt_states: dict[int, bytes] = {}

@@ -1,7 +1,8 @@
-"""Decides each step of a model that only encodes: whole requests, oldest first, for as long as they fit."""
+"""Decides each step of a model that only encodes: whole requests, in turns, for as long as they fit."""
 
-from collections import OrderedDict, deque
+from collections import deque
 
+from hocket.runtime.engine.fair_queue import FairQueue
 from hocket.runtime.engine.frontend_messages import Outputs, Stats
 from hocket.runtime.engine.scheduler import Request, Turn
 from hocket.runtime.engine.worker_messages import NewRow, StepPlan, StepResult
@@ -14,7 +15,8 @@ class Packer:
 
     def __init__(self, rows: int, step_tokens: int) -> None:
         self._rows, self._step_tokens = rows, step_tokens
-        self._waiting: OrderedDict[int, Request] = OrderedDict()
+        self._queue = FairQueue[Request]()
+        self._waiting = self._queue.waiting
         self._in_flight: deque[list[Request]] = deque()
 
     @property
@@ -26,7 +28,7 @@ class Packer:
         return Stats(sum(map(len, self._in_flight)), len(self._waiting))
 
     def add(self, request: Request) -> None:
-        self._waiting[request.id] = request
+        self._queue.add(request)
 
     def cached_pages(self, request: Request) -> int:
         return 0
@@ -38,15 +40,20 @@ class Packer:
         return []
 
     def cancel(self, request_id: int) -> None:
-        self._waiting.pop(request_id, None)
+        if request := self.get(request_id):
+            self._queue.remove(request)
 
     def schedule(self, turn: Turn | None = None) -> StepPlan | None:
         taken, rows, tokens = list[Request](), self._rows, self._step_tokens
-        for request in self._waiting.values():
+        while self._waiting:
+            request = self._queue.first()
             rows, tokens = rows - len(request.sampling.texts), tokens - request.length
             if min(rows, tokens) < 0:
                 break
+            self._queue.start(request)
             taken.append(request)
+        for request in taken:
+            self._queue.remove(request)
         return self._step(taken) if taken else None
 
     def idle(self) -> StepPlan:
@@ -61,6 +68,6 @@ class Packer:
         )
 
     def _step(self, requests: list[Request]) -> StepPlan:
-        self._in_flight.append([self._waiting.pop(request.id) for request in requests])
+        self._in_flight.append(requests)
         new = [NewRow(row, request.token_ids, request.length, request.sampling) for row, request in enumerate(requests)]
         return StepPlan(list(range(len(new))), [0] * len(new), [request.length for request in requests], [], new)

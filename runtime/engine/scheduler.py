@@ -5,16 +5,21 @@ Workers run steps strictly in order. So a page counts as written once its step i
 to another request while a step that uses it is still in flight.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hocket.runtime.engine.fair_queue import FairQueue
 from hocket.runtime.engine.frontend_messages import NewRequest, Outputs, Stats
 from hocket.runtime.engine.page_pool import PagePool
 from hocket.runtime.engine.page_tables import Pages, PageTables
 from hocket.runtime.engine.snapshots import Snapshots
 from hocket.runtime.engine.worker_messages import NewRow, PromptSpan, Sampling, StepPlan, StepResult
+
+# A prompt position's logprobs take a pass through the head and a search of the vocabulary, which can cost more than all
+# the layers. While other calls wait for the steps, each step computes at most this many.
+MAX_SCORED_BESIDE_OTHERS = 512
 
 
 @dataclass(slots=True, eq=False)
@@ -26,6 +31,7 @@ class Request:
     prompt_length: int
     final_length: int
     length: int  # counts the tokens that steps in flight will draw, too
+    group: int = 0
     uncomputed: int = 0  # tokens at its end that are not in the cache
     to_score: int = 0  # prompt positions that want logprobs or states
     scored: int = 0  # those of them that are scheduled
@@ -43,7 +49,18 @@ class Request:
         wanted = prompt if new.sampling.prompt_states else 0 if new.sampling.prompt_logprobs is None else prompt - 1
         final, to_score = length + new.max_tokens, 0 if new.answered else wanted
         pages = Pages(new.token_ids, new.salt)
-        return cls(new.id, new.token_ids, pages, new.sampling, prompt, final, length, to_score=to_score, mask=new.mask)
+        return cls(
+            id=new.id,
+            token_ids=new.token_ids,
+            pages=pages,
+            sampling=new.sampling,
+            prompt_length=prompt,
+            final_length=final,
+            length=length,
+            group=new.group,
+            to_score=to_score,
+            mask=new.mask,
+        )
 
 
 class Turn(NamedTuple):
@@ -72,10 +89,13 @@ class Scheduler:
         self._snapshots = Snapshots(range(rows, rows + snapshots)) if snapshots else None
         self._tables = PageTables(self._pool, page_size, step_tokens, windows, prefix_caching, self._snapshots)
         self._free_rows = list(range(rows - 1, -1, -1))
-        self._waiting: OrderedDict[int, Request] = OrderedDict()
-        self._running: dict[int, Request] = {}  # oldest first
+        self._queue = FairQueue[Request]()
+        self._waiting = self._queue.waiting
+        self._running = self._queue.running
         self._in_flight: deque[tuple[list[Request], list[Request]]] = deque()  # who samples, and who is scored
-        self._out_of_pages = False  # spares looking up the first waiting request again until something is freed
+        # The waiting request that last found too few pages. It is not looked up again until something is freed.
+        self._short_of_pages: Request | None = None
+        self._scoring_budget = 0  # how many more prompt positions the step that is being planned may score
         self._preemptions = 0
 
     @property
@@ -92,7 +112,7 @@ class Scheduler:
         return Stats(len(self._running), len(self._waiting), self._tables.used, self._preemptions)
 
     def add(self, request: Request) -> None:
-        self._waiting[request.id] = request
+        self._queue.add(request)
 
     def cached_pages(self, request: Request) -> int:
         """Logits are not cached: the last token is always computed, and so is any that is still to be scored."""
@@ -112,20 +132,25 @@ class Scheduler:
             self._finish(request)
 
     def schedule(self, turn: Turn | None = None) -> StepPlan | None:
+        if self._waiting:
+            self._make_room_for_first()
+        self._scoring_budget = MAX_SCORED_BESIDE_OTHERS if self._queue.num_groups > 1 else self._step_tokens
         plan, running = StepPlan([], [], [], []), self._taking(turn) if turn else self._running.values()
         owners: tuple[list[Request], list[Request]] = ([], [])
         steady = [request for request in running if request.length < request.steady_until]
         budget = self._step_tokens - len(steady)
+        num_running = len(self._running)
         for request in [request for request in running if request.length >= request.steady_until]:
-            if not budget or request.row < 0:  # Preemption takes the newest, so all that follow are gone too.
+            if not budget:
                 break
-            if request.length == request.final_length:
+            if request.row < 0 or request.length == request.final_length:
                 continue
-            if not self._grow(request, plan):
-                break
-            budget -= self._advance(request, budget, plan, owners)
-        while steady and steady[-1].row < 0:
-            steady.pop()
+            if request.scored < request.to_score and not self._scoring_budget:
+                continue
+            if self._grow(request, plan):
+                budget -= self._advance(request, budget, plan, owners)
+        if len(self._running) < num_running:
+            steady = [request for request in steady if request.row >= 0]
         self._advance_steady(steady, plan, owners[0])
         while budget and (admitted := self._admit(plan)):
             budget -= self._advance(admitted, budget, plan, owners)
@@ -203,6 +228,8 @@ class Scheduler:
         self, request: Request, budget: int, plan: StepPlan, owners: tuple[list[Request], list[Request]]
     ) -> int:
         start = request.length - request.uncomputed
+        if request.scored < request.to_score:
+            budget = min(budget, request.scored + self._scoring_budget - start)
         stop, index = min(request.length, start + budget), len(plan.rows)
         stop = self._tables.stop_for_snapshot(request.pages, request.row, start, stop, request.length)
         plan.rows.append(request.row)
@@ -214,6 +241,7 @@ class Scheduler:
             if request.scored < (scored := min(stop, request.to_score)):
                 plan.prompt_spans.append(PromptSpan(index, request.scored, scored, request.sampling.prompt_logprobs))
                 owners[1].append(request)
+                self._scoring_budget -= scored - request.scored
                 request.scored = scored
         if stop == request.length:
             if request.sampling.constrained:
@@ -227,26 +255,49 @@ class Scheduler:
             request.length, request.uncomputed = stop + 1, 1
         return stop - start
 
+    def _make_room_for_first(self) -> None:
+        """Preempts requests of much larger groups, until the first waiting request finds a row and pages.
+
+        This comes before anything is planned for the step, since a planned request cannot be taken out again.
+        """
+        first = self._queue.first()
+        # A group that has only one request more would then have one less, and would take the row back.
+        fair_share = self._queue.num_running_in_group(first) + 1
+        while victim := self._queue.newest_of_largest_group():
+            if self._queue.num_running_in_group(victim) <= fair_share:
+                return
+            if self._free_rows and self._tables.fits(first.pages, self.cached_pages(first), first.length):
+                return
+            self._preempt(victim)
+
     def _admit(self, plan: StepPlan) -> Request | None:
         """Starts the first waiting request. While others run, its prefix returns from the host beside their steps."""
-        if not self._waiting or not self._free_rows or self._out_of_pages:
+        if not self._waiting or not self._free_rows:
             return None
-        request = next(iter(self._waiting.values()))
+        request = self._queue.first()
+        if request is self._short_of_pages:
+            return None
+        if request.scored < request.to_score and not self._scoring_budget:
+            self._queue.pass_turn(request)  # Those behind it may need no scoring.
+            return None
         if request.length > len(request.token_ids):  # preempted, with its last token still in flight
             return None
         encoded = request.sampling.encoded  # The encoder has a step's budget of its own.
         if encoded and encoded + sum(new.sampling.encoded for new in plan.new_rows) > self._step_tokens:
             return None
         pages, found = request.pages, self.cached_pages(request)
-        self._out_of_pages = not self._tables.fits(pages, found, request.length)
-        if self._out_of_pages or (plan.rows and self._tables.bring_back(pages, found)):
+        if not self._tables.fits(pages, found, request.length):
+            self._short_of_pages = request
+            return None
+        self._short_of_pages = None
+        if plan.rows and self._tables.bring_back(pages, found):
             return None
         self._tables.open(pages, found, request.length)
         request.row, request.uncomputed = self._free_rows.pop(), request.length - found * self._page_size - encoded
         self._tables.restore_state(pages, found, request.row, plan)
         if request.length == request.prompt_length:
             request.cached_tokens = found * self._page_size
-        self._running[request.id] = self._waiting.pop(request.id)
+        self._queue.start(request)
         tables = [table.copy() for table in pages.tables]
         plan.new_rows.append(
             NewRow(request.row, request.token_ids.copy(), request.prompt_length, request.sampling, tables)
@@ -254,31 +305,35 @@ class Scheduler:
         return request
 
     def _grow(self, request: Request, plan: StepPlan) -> bool:
-        """Finds pages for its next step, preempting the newest requests for them; false if that came to be this one."""
+        """Finds pages for its next step, preempting requests for them; false if that came to be this one."""
         free, start = self._pool.free, request.length - request.uncomputed
         while (entries := self._tables.advance(request.pages, start, request.length)) is None:
-            victim = next(reversed(self._running.values()))
-            self._evict(victim)
-            if victim.length < victim.final_length:  # Otherwise it only awaits its last token.
-                self._preemptions += 1
-            self._waiting[victim.id] = victim
-            self._waiting.move_to_end(victim.id, last=False)
+            victim = self._queue.newest_of_largest_group()
+            if victim is None or victim.row in plan.rows:
+                victim = next(reversed(self._running.values()))  # Requests are planned oldest first.
+            self._preempt(victim)
             if victim is request:
                 return False
         plan.new_pages += [(request.row, *entry) for entry in entries]
-        self._out_of_pages &= self._pool.free <= free
+        if self._pool.free > free:
+            self._short_of_pages = None
         return True
 
+    def _preempt(self, request: Request) -> None:
+        self._evict(request)
+        self._queue.preempt(request)
+        if request.length < request.final_length:  # Otherwise it only awaits its last token.
+            self._preemptions += 1
+
     def _evict(self, request: Request) -> None:
-        del self._running[request.id]
         self._tables.close(request.pages)
         self._free_rows.append(request.row)
-        request.row, request.steady_until, self._out_of_pages = -1, 0, False
+        request.row = -1
+        request.steady_until = 0
+        self._short_of_pages = None
 
     def _finish(self, request: Request) -> None:
         request.finished = True
+        self._queue.remove(request)
         if request.row >= 0:
             self._evict(request)
-        else:
-            del self._waiting[request.id]
-            self._out_of_pages = False

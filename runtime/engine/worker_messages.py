@@ -156,17 +156,20 @@ class StepMasks(Message):
 
 
 class Scores(Struct, array_like=True, gc=False):
-    """Logprobs at one position: of the token that stands there, and then of the likeliest ones in order."""
+    """Logprobs at consecutive positions, packed, so that passing them on takes no work for each.
 
-    token_ids: list[int]
-    logprobs: list[float]
-    rank: int
+    A position has `width` tokens: the one that stands there, and then the likeliest ones in order. Its row is the first
+    token's rank (int32), the tokens' ids (int32), and their logprobs (float32).
+    """
+
+    width: int
+    rows: bytes
 
 
 class StepResult(Message):
     token_ids: list[int]  # one for each of the plan's samples
     logprobs: dict[int, Scores] = {}
-    prompt_logprobs: list[list[Scores]] = []  # one list for each of the plan's spans
+    prompt_logprobs: list[Scores] = []  # for each of the plan's spans
     prompt_states: dict[int, bytes] = {}  # by span: [positions, hidden] in the model's dtype; by bundle: float32
 
 

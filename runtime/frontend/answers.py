@@ -8,7 +8,8 @@ import time
 from collections.abc import Sequence
 from typing import Self
 
-from hocket.runtime.errors import HocketError
+from hocket.runtime.errors import HocketError, RequestError
+from hocket.runtime.frontend.answer_size import AnswerSize
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.intake import Accepted
@@ -65,6 +66,7 @@ class Answers:
         self._most_unread, self._paused = MOST_UNREAD + 16 * self._unfinished, False
         self._inbox: collections.deque[tuple[int, Delta | HocketError]] = collections.deque()
         self._waiter: asyncio.Future[None] | None = None
+        self._size = AnswerSize(requests)
         self._woken = False  # since the last turn
         self._outcome = "abort"  # of those that never finish
 
@@ -92,6 +94,7 @@ class Answers:
             await self._waiter
         self._woken = False
         joined: dict[tuple[int, int], Delta] = {}
+        tokens = 0
         for _ in range(len(self._inbox)):
             prompt, news = self._inbox[0]
             if not isinstance(news, Delta):
@@ -101,13 +104,19 @@ class Answers:
                 self._outcome = "error"
                 raise news
             self._inbox.popleft()
+            tokens += len(news.token_ids)
             if news.finish_reason:
                 self._unfinished -= 1
                 self._metrics.ended.labels(news.finish_reason).inc()
                 self._metrics.duration.observe(self._latest[prompt, news.index] - self._arrival)
             # Each moves to the end, so that the last delta still has the request's whole usage.
             earlier = joined.pop((prompt, news.index), None)
-            joined[prompt, news.index] = _extended(earlier, news) if earlier else news
+            joined[prompt, news.index] = extended(earlier, news) if earlier else news
+        try:
+            self._size.add(tokens)
+        except RequestError:
+            self._outcome = "error"
+            raise
         return [(prompt, delta) for (prompt, _), delta in joined.items()]
 
     async def finished(self) -> list[Stream]:
@@ -137,10 +146,11 @@ class Answers:
         self._bell.ring(self)
 
 
-def _extended(delta: Delta, later: Delta) -> Delta:
+def extended(delta: Delta, later: Delta) -> Delta:
+    """Adds to `delta` what its choice gained next, and returns it."""
     delta.text += later.text
     delta.token_ids += later.token_ids
     if delta.logprobs and later.logprobs:
-        delta.logprobs += later.logprobs
+        delta.logprobs += later.logprobs  # type: ignore[operator]
     delta.finish_reason, delta.stop_reason, delta.usage = later.finish_reason, later.stop_reason, later.usage
     return delta

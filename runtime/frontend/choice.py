@@ -8,9 +8,10 @@ from hocket.runtime.engine.worker_messages import Scores
 from hocket.runtime.errors import HocketError
 from hocket.runtime.frontend.detokenizer import Detokenizer, StopStrings
 from hocket.runtime.frontend.intake import Accepted
+from hocket.runtime.frontend.packed_logprobs import PackedLogprobs, PackedPromptLogprobs
 from hocket.runtime.frontend.suspicion import Suspicion
 from hocket.runtime.frontend.text import Text
-from hocket.runtime.outputs import Delta, Logprob, TokenLogprobs, Usage
+from hocket.runtime.outputs import Delta, Usage
 
 # Called on the front end's threads, under its lock, so it must not block.
 Sink = Callable[[Delta | HocketError], None]
@@ -23,6 +24,7 @@ class Stream:
     request: Accepted
     sink: Sink
     number: int = 0
+    group: int = 0  # The streams of one call have the same.
     choices: dict[int, "Choice"] = field(default_factory=dict)  # the unfinished, by index
     replica: int | None = None  # where they are now
     suspicion: Suspicion = field(default_factory=Suspicion)
@@ -59,7 +61,16 @@ class Choice:
             self.stream.prompt_states.clear()
         token_ids, left = [*request.token_ids, *request.opening, *self.answer], request.max_tokens - answered
         mask = self.grammar.mask if self.grammar else None
-        return NewRequest(self.id, token_ids, left, request.choices[self.index], answered, mask, request.salt)
+        return NewRequest(
+            id=self.id,
+            token_ids=token_ids,
+            max_tokens=left,
+            sampling=request.choices[self.index],
+            answered=answered,
+            mask=mask,
+            salt=request.salt,
+            group=self.stream.group,
+        )
 
     def advance(self, tokens: list[int], reason: str | None) -> Delta:
         """`reason` is why the controller ended it after these tokens, if it did."""
@@ -70,11 +81,13 @@ class Choice:
         if self._detokenizer:
             self._write(delta, self._detokenizer)
         if self.scores:
-            delta.logprobs, self.scores = [*map(self._logprobs, self.scores[: len(tokens)])], []
+            delta.logprobs = PackedLogprobs(self.scores[: len(tokens)], self._text)
+            self.scores = []
         if not answer and self.index == 0:
             delta.prompt_token_ids = stream.request.token_ids
             if params.prompt_logprobs is not None:
-                delta.prompt_logprobs = [None, *map(self._logprobs, self.prompt_scores)]
+                delta.prompt_logprobs = PackedPromptLogprobs(self.prompt_scores, self._text)
+                self.prompt_scores = []
         answer += tokens
         stream.completion_tokens += len(tokens)
         if delta.finish_reason:
@@ -96,9 +109,3 @@ class Choice:
             if stop is not None:
                 delta.finish_reason, delta.stop_reason, tokens[count:] = "stop", stop, []
         delta.text += self._stops.held if delta.finish_reason else ""
-
-    def _logprobs(self, scores: Scores) -> TokenLogprobs:
-        return {
-            token: Logprob(logprob, rank or scores.rank, self._text.token_text(token) if self._text else None)
-            for rank, (token, logprob) in enumerate(zip(scores.token_ids, scores.logprobs, strict=True))
-        }

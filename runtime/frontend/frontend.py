@@ -15,7 +15,7 @@ from typing import Any
 from hocket.runtime.engine.channel import Channel
 from hocket.runtime.engine.frontend_messages import Beat, Cancel, Masks, NewRequest, Outputs, Ready, Stats, Submit
 from hocket.runtime.engine.worker_messages import AskLoad, ExpertLoad, Failure
-from hocket.runtime.errors import EngineError, HocketError, RequestError
+from hocket.runtime.errors import EngineError, HocketError
 from hocket.runtime.frontend.bundles import Bundler
 from hocket.runtime.frontend.choice import Choice, Stream
 from hocket.runtime.frontend.grammar import advance_grammars
@@ -41,12 +41,14 @@ class Frontend:
         self.replicas = [Replica(index, ready) for index, ready in enumerate(readies)]
         self.failure: str | None = None  # why it has ended for good
         self.load = 0  # choices that are unfinished and not paused
+        self._group_loads: dict[int, int] = {}  # the same, by group
         self._held: dict[Stream, None] = {}  # those of them that no replica can take yet, oldest first
         self._router = Router(options.page_size) if len(readies) > 1 else None
         self._paused: set[Stream] = set()
         self._load_replies: dict[int, queue.SimpleQueue[ExpertLoad | str]] = {}
         self._watchers: list[Callable[[], None]] = []
         self._outage: threading.Timer | None = None
+        self._groups = itertools.count()
         self._ids, self.lock = itertools.count(), threading.RLock()
 
     @property
@@ -76,15 +78,26 @@ class Frontend:
         """What is not given comes from the checkpoint's generation_config.json."""
         return SamplingParams(**self.checkpoint.sampling_defaults | given)
 
-    def submit(self, streams: Sequence[Stream]) -> None:
+    def load_up_to(self, choices: int) -> int:
+        """`load`, with each group counted as at most that many choices."""
+        with self.lock:
+            if choices == 1:
+                return len(self._group_loads)
+            return sum(min(load, choices) for load in self._group_loads.values())
+
+    def submit(self, streams: Sequence[Stream], group: int | None = None) -> int:
+        """The streams form a new group, unless they join one. Groups take turns in the engine. Returns the group."""
+        group = next(self._groups) if group is None else group
         made = [{index: Choice(s, index, self.text) for index in range(s.request.params.n)} for s in streams]
         with self.lock:
             if self.failure:
                 raise EngineError(self.failure)
             for stream, choices in zip(streams, made, strict=True):
                 stream.number, stream.choices = next(self._ids), choices
-                self.load += len(choices)
+                stream.group = group
+                self._add_load(stream, len(choices))
             self._place(streams)
+        return group
 
     def cancel(self, streams: Iterable[Stream]) -> None:
         """Frees whatever of these still runs or waits."""
@@ -102,7 +115,7 @@ class Frontend:
                 if stream.choices and stream not in self._paused:
                     self._paused.add(stream)
                     self._held.pop(stream, None)
-                    self.load -= len(stream.choices)
+                    self._add_load(stream, -len(stream.choices))
                     if stream.replica is not None:
                         leaving[stream.replica] += [choice.id for choice in stream.choices.values()]
                         stream.replica = None
@@ -114,7 +127,8 @@ class Frontend:
     def resume(self, streams: Iterable[Stream]) -> None:
         with self.lock:
             self._paused.difference_update(streams := [stream for stream in streams if stream in self._paused])
-            self.load += sum(len(stream.choices) for stream in streams)
+            for stream in streams:
+                self._add_load(stream, len(stream.choices))
             self._place(streams)
 
     def expert_load(self) -> dict[int, list[int]]:
@@ -188,14 +202,20 @@ class Frontend:
                 return self.close(reason)
             self._disconnect(replica, reason)
             streams = [choice.stream for choice in replica.choices.values()]
+            running = replica.likely_running()
             replica.choices, replica.suspect = {}, None
             for stream in streams:
                 stream.replica = None
-            # Requests start in order, so the rest were only waiting.
-            guilty = [s for s in set(streams[: replica.rows]) if s.suspicion.strike(s.progress)]
-            self._fail(guilty, RequestError(f"Replicas failed again and again while running this request: {reason}"))
+            guilty = [stream for stream in running if stream.suspicion.strike(stream.progress)]
+            # The request may well be valid, and only have been unlucky. So its client is told to try again.
+            self._fail(guilty, EngineError(f"Replicas failed again and again while running this request: {reason}"))
             self._place([stream for stream in dict.fromkeys([*streams, *self._held]) if stream.choices])
             self._changed()
+
+    def _add_load(self, stream: Stream, choices: int) -> None:
+        self.load += choices
+        if group_load := self._group_loads.pop(stream.group, 0) + choices:
+            self._group_loads[stream.group] = group_load
 
     def _place(self, streams: Iterable[Stream]) -> None:
         serving = self.serving
@@ -224,7 +244,7 @@ class Frontend:
                 delta = choice.advance(tokens, finished.get(request_id))
                 if delta.finish_reason:
                     del replica.choices[request_id], choice.stream.choices[choice.index]
-                    self.load -= 1
+                    self._add_load(choice.stream, -1)
                     stopped += [] if request_id in finished else [request_id]
                 elif choice.grammar:  # It has gained one token: the next needs a mask.
                     constrained.append((choice, choice.grammar))

@@ -63,6 +63,16 @@ class Replica:
         """With the memory in use on each one's device. None while it is down."""
         return list(zip(self.ready.workers, self.used_bytes, strict=False)) if self.outbox else []
 
+    def likely_running(self) -> set[Stream]:
+        """The streams that have a row, if groups have taken turns as the scheduler makes them. The rest only wait."""
+        earlier = collections.Counter[int]()  # by group
+        turns = []
+        for choice in self.choices.values():
+            turns.append((earlier[choice.stream.group], choice.stream))
+            earlier[choice.stream.group] += 1
+        turns.sort(key=lambda turn: turn[0])
+        return {stream for _, stream in turns[: self.rows]}
+
     def send(self, message: Message) -> None:
         if self.outbox:
             self.outbox.put(message)
@@ -86,7 +96,7 @@ class Replica:
             for request_id in outputs.logprobs.keys() & self.choices.keys():
                 self.choices[request_id].scores.append(outputs.logprobs[request_id])
             for request_id in outputs.prompt_logprobs.keys() & self.choices.keys():
-                self.choices[request_id].prompt_scores += outputs.prompt_logprobs[request_id]
+                self.choices[request_id].prompt_scores.append(outputs.prompt_logprobs[request_id])
             for request_id in outputs.prompt_states.keys() & self.choices.keys():
                 self.choices[request_id].stream.prompt_states += outputs.prompt_states[request_id]
         return gained, finished

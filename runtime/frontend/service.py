@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, TypeVar
@@ -10,15 +11,17 @@ from prometheus_client import generate_latest
 
 from hocket.runtime.errors import EngineError, OverloadedError, RequestError
 from hocket.runtime.frontend.answers import Answers, Bell
+from hocket.runtime.frontend.batches import checking_order, naming_prompt
 from hocket.runtime.frontend.bundles import Task
 from hocket.runtime.frontend.callers import Caller, authenticate
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.intake import MAX_COPIED_IDS, Accepted, Prompt
 from hocket.runtime.frontend.metrics import Metrics
+from hocket.runtime.frontend.pools import Job, in_pool, in_pool_if_large
 from hocket.runtime.options import ServerOptions
 
-MAX_REQUEST_BYTES, SMALL_REQUEST_BYTES = 32 * 2**20, 2**14
+MAX_REQUEST_BYTES = 32 * 2**20
 MAX_TEXTS = 8192  # to embed or to rerank, in one call
 S = TypeVar("S", bound=Sized)
 T = TypeVar("T")
@@ -30,7 +33,7 @@ class UnknownModel(RequestError):
 
 async def decoded(decode: Callable[[S], T], content: S) -> T:
     """Work on a large request would hold up the streams, so it goes to a thread."""
-    return decode(content) if len(content) < SMALL_REQUEST_BYTES else await asyncio.to_thread(decode, content)
+    return await in_pool_if_large(Job.PARSE, len(content), functools.partial(decode, content))
 
 
 class Service:
@@ -47,7 +50,7 @@ class Service:
         self._draining, self._watchers, loop = False, list[Callable[[], object]](), asyncio.get_running_loop()
         self._api_keys, self._bell, self._metrics = api_keys, Bell(frontend), Metrics(frontend, model_name)
         self._most = sum(replica.rows for replica in frontend.replicas) + max_queued
-        self._arriving = 0  # prompts that are being checked
+        self._arriving = 0  # calls that are being checked
 
         def changed() -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -79,30 +82,41 @@ class Service:
         if model and model != self.model_name:
             raise UnknownModel(f"This server's only model is {self.model_name}.")
 
-    async def accept(self, prompts: Sequence[Prompt], given: Mapping[str, Any], caller: Caller) -> Answers:
-        """`given` has arguments of SamplingParams. Enter the result before the next `await`."""
-        return await self._admit(len(prompts), lambda: self._check(prompts, given, caller))
+    async def accept(self, prompts: Sequence[Prompt], given: Mapping[str, Any], caller: Caller, size: int) -> Answers:
+        """`given` has arguments of SamplingParams, and `size` is the request's, in bytes.
 
-    async def embed(self, prompts: Sequence[Prompt], truncate: int | None) -> list[Stream]:
+        Enter the result before the next `await`.
+        """
+        job = Job.COMPILE if given.get("structured_outputs") else Job.CHECK
+        return await self._admit(job, size, lambda: self._check(prompts, given, caller))
+
+    async def embed(self, prompts: Sequence[Prompt], truncate: int | None, size: int) -> list[Stream]:
         """The finished bundles."""
-        return await (await self._admit(1, lambda: self._bundle("embed", prompts, truncate))).finished()
+        answers = await self._admit(Job.CHECK, size, lambda: self._bundle("embed", prompts, truncate))
+        return await answers.finished()
 
-    async def score(self, query: str, documents: Sequence[str], truncate: int | None) -> list[Stream]:
-        if len(query) * len(documents) > MAX_REQUEST_BYTES:
+    async def score(self, query: str, documents: Sequence[str], truncate: int | None, size: int) -> list[Stream]:
+        repeated_query = len(query) * len(documents)
+        if repeated_query > MAX_REQUEST_BYTES:
             raise RequestError(f"The characters of query times the documents may be at most {MAX_REQUEST_BYTES}.")
         pairs = [(query, document) for document in documents[: MAX_TEXTS + 1]]
-        return await (await self._admit(1, lambda: self._bundle("rerank", pairs, truncate))).finished()
+        answers = await self._admit(Job.CHECK, size + repeated_query, lambda: self._bundle("rerank", pairs, truncate))
+        return await answers.finished()
 
-    async def _admit(self, count: int, check: Callable[[], list[Accepted]]) -> Answers:
+    async def expert_load(self) -> dict[int, list[int]]:
+        """The workers are asked one question at a time. A call that is cancelled before its turn asks nothing."""
+        return await in_pool(Job.ASK_WORKERS, 0, self.frontend.expert_load)
+
+    async def _admit(self, job: Job, size: int, check: Callable[[], list[Accepted]]) -> Answers:
         if self._draining:
             raise EngineError("The server is shutting down.")
         arrival = time.monotonic()
-        self._need_room(count, self._arriving)
-        self._arriving += count
+        self._need_room(1, self._arriving)
+        self._arriving += 1
         try:
-            requests = await asyncio.to_thread(check)  # A long prompt holds up no other stream.
+            requests = await in_pool(job, size, check)
         finally:
-            self._arriving -= count
+            self._arriving -= 1
         self._need_room(sum(request.params.n for request in requests))
         return Answers(self.frontend, requests, self._bell, self._metrics, arrival)
 
@@ -115,13 +129,19 @@ class Service:
             watcher()
 
     def _check(self, prompts: Sequence[Prompt], given: Mapping[str, Any], caller: Caller) -> list[Accepted]:
-        params, requests, copied = self.frontend.sampling_params(**given), list[Accepted](), 0
-        for prompt in prompts:
-            grammar = requests[0].grammar if requests else None
-            requests.append(self.frontend.accept(prompt, params, grammar=grammar, caller=caller))
-            if (copied := copied + requests[-1].copied_ids) > MAX_COPIED_IDS:
+        params = self.frontend.sampling_params(**given)
+        requests: dict[int, Accepted] = {}
+        grammar = None
+        copied = 0
+        for index in checking_order(prompts, self.max_model_len):
+            with naming_prompt(index, len(prompts)):
+                request = self.frontend.accept(prompts[index], params, grammar=grammar, caller=caller)
+            requests[index] = request
+            grammar = request.grammar
+            copied += request.copied_ids
+            if copied > MAX_COPIED_IDS:
                 raise RequestError(f"n times the ids in all the prompts may be at most {MAX_COPIED_IDS}. Send fewer.")
-        return requests
+        return [requests[index] for index in range(len(prompts))]
 
     def _bundle(self, task: Task, inputs: Sequence[Any], truncate: int | None) -> list[Accepted]:
         if not 0 < len(inputs) <= MAX_TEXTS:
@@ -129,8 +149,10 @@ class Service:
         return list(self.frontend.bundles(task, inputs, truncate))
 
     def _need_room(self, choices: int, arriving: int = 0) -> None:
+        """A call that is larger than this one counts as no larger, so a few large calls cannot keep small ones out."""
         if choices > self._most:
             raise RequestError(f"n times the number of prompts may be at most {self._most} (--max-queued-requests).")
-        if self.frontend.load + arriving + choices > self._most:
+        room = self._most - arriving - choices
+        if self.frontend.load > room and self.frontend.load_up_to(choices) > room:
             self._metrics.ended.labels("overloaded").inc(choices)
             raise OverloadedError(f"The server holds as many requests as it may, {self._most}. Try again later.")

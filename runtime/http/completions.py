@@ -3,10 +3,11 @@
 from typing import Any
 
 from hocket.runtime.errors import RequestError
+from hocket.runtime.frontend.batches import checking_order, naming_prompt
 from hocket.runtime.frontend.intake import MAX_PROMPT_LOGPROBS, Prompt
 from hocket.runtime.frontend.service import Service
 from hocket.runtime.http.bodies import CompletionBody, listed_prompts
-from hocket.runtime.http.logprobs import LogprobWriter
+from hocket.runtime.http.logprobs import LogprobWriter, ScoredTokens
 from hocket.runtime.http.reply import News, Part, Reply
 from hocket.runtime.outputs import Delta
 from hocket.runtime.sampling_params import MAX_CHOICES
@@ -17,8 +18,10 @@ def complete(service: Service, body: CompletionBody) -> Reply:
     if len(prompts) > 1 and len(prompts) * max(body.n, 1) > MAX_CHOICES:
         raise RequestError(f"The entries of prompt times n may be at most {MAX_CHOICES}. Send several requests.")
     if not body.add_special_tokens and (text := service.frontend.text):
-        limit = service.max_model_len
-        prompts = [{"prompt_token_ids": text.encode(p, limit, False)} if isinstance(p, str) else p for p in prompts]
+        for index in checking_order(prompts, service.max_model_len):
+            if isinstance(prompt := prompts[index], str):
+                with naming_prompt(index, len(prompts)):
+                    prompts[index] = {"prompt_token_ids": text.encode(prompt, service.max_model_len, False)}
     return Completion(service, body, prompts)
 
 
@@ -63,17 +66,17 @@ class Completion(Reply):
     def _choice(self, prompt: int, part: Part) -> dict[str, Any]:
         index = prompt * self._n + part.index
         choice: dict[str, Any] = {"index": index, "text": part.text, "logprobs": None}
-        if index not in self._offsets:
-            self._begin(prompt, choice)
+        runs = [] if index in self._offsets else self._begin(prompt, choice)
         if self._body.logprobs is not None:
-            table = self._logprobs.completion(part.token_ids, part.logprobs or (), self._offsets[index])
+            runs.append(ScoredTokens(part.token_ids, entries=part.logprobs or (), offset=self._offsets[index]))
+            choice["logprobs"] = self._logprobs.completion(runs)
             self._offsets[index] += self._logprobs.characters(part.token_ids)
-            echoed = choice["logprobs"]
-            choice["logprobs"] = {name: echoed[name] + column for name, column in table.items()} if echoed else table
         return self._ended(choice, part)
 
-    def _begin(self, prompt: int, choice: dict[str, Any]) -> None:
+    def _begin(self, prompt: int, choice: dict[str, Any]) -> list[ScoredTokens]:
+        """Adds what a choice says of its prompt. Returns the echoed tokens, if their logprobs are wanted."""
         request, echo = self._requests[prompt], ""
+        runs = []
         choice |= self._about_prompt(prompt, self._body.prompt_logprobs is not None)
         if self._body.echo:
             echo = request.text or (self._text.decode(request.token_ids) if self._text else "")
@@ -81,5 +84,6 @@ class Completion(Reply):
             if self._body.logprobs is not None:
                 # Counted from the end, since the tokenizer may put tokens in front of the text.
                 start = len(echo) - self._logprobs.characters(request.token_ids)
-                choice["logprobs"] = self._logprobs.completion(request.token_ids, self._prompt_logprobs[prompt], start)
+                runs.append(ScoredTokens(request.token_ids, entries=self._prompt_logprobs[prompt], offset=start))
         self._offsets[choice["index"]] = len(echo)
+        return runs

@@ -1,13 +1,24 @@
 """Logprobs in the shapes of OpenAI's two routes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from hocket.runtime.frontend.text import Text
+from hocket.runtime.http.lazy_json import LazyList
 from hocket.runtime.outputs import Logprob, TokenLogprobs
 
 LEAST = -9999.0  # JSON has no infinity.
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+@dataclass(frozen=True)
+class ScoredTokens:
+    """Consecutive tokens of a completion's text: its echoed prompt, or some of its answer."""
+
+    token_ids: Sequence[int]
+    entries: Sequence[TokenLogprobs | None]
+    offset: int  # where the first token starts in the choice's text
 
 
 class LogprobWriter:
@@ -19,29 +30,37 @@ class LogprobWriter:
         def described(token: int, score: Logprob) -> dict[str, Any]:
             return {"token": self._name(token), "logprob": _finite(score), "bytes": list(self._bytes(token))}
 
-        content = [
+        content = (
             described(token, entry[token]) | {"top_logprobs": [described(*pair) for pair in self._likeliest(entry)]}
             for token, entry in zip(token_ids, entries, strict=True)
-        ]
-        return {"content": content}
+        )
+        return {"content": LazyList(content)}
 
-    def completion(
-        self, token_ids: Sequence[int], entries: Sequence[TokenLogprobs | None], offset: int
-    ) -> dict[str, list[Any]]:
-        """`offset` is where the first token starts in the choice's text."""
-        table: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, entry in zip(token_ids, entries, strict=True):
-            top = entry and [*self._likeliest(entry), (token, entry[token])]
-            table["tokens"].append(self._name(token))
-            table["token_logprobs"].append(entry and _finite(entry[token]))
-            table["top_logprobs"].append(top and {self._name(other): _finite(score) for other, score in top})
-            table["text_offset"].append(max(offset, 0))
-            offset += self.characters([token])
-        return table
+    def completion(self, runs: Sequence[ScoredTokens]) -> dict[str, LazyList]:
+        def scored() -> Iterator[tuple[int, TokenLogprobs | None]]:
+            for run in runs:
+                yield from zip(run.token_ids, run.entries, strict=True)
+
+        return {
+            "tokens": LazyList(self._name(token) for run in runs for token in run.token_ids),
+            "token_logprobs": LazyList(entry and _finite(entry[token]) for token, entry in scored()),
+            "top_logprobs": LazyList(entry and self._top_by_name(token, entry) for token, entry in scored()),
+            "text_offset": LazyList(offset for run in runs for offset in self._offsets(run)),
+        }
 
     def characters(self, token_ids: Sequence[int]) -> int:
         """How many start in these tokens."""
         return len(b"".join(map(self._bytes, token_ids)).translate(None, _CONTINUATION_BYTES))
+
+    def _top_by_name(self, chosen: int, entry: TokenLogprobs) -> dict[str, float]:
+        top = [*self._likeliest(entry), (chosen, entry[chosen])]
+        return {self._name(token): _finite(score) for token, score in top}
+
+    def _offsets(self, run: ScoredTokens) -> Iterator[int]:
+        offset = run.offset
+        for token in run.token_ids:
+            yield max(offset, 0)
+            offset += self.characters([token])
 
     def _likeliest(self, entry: TokenLogprobs) -> list[tuple[int, Logprob]]:
         return sorted(entry.items(), key=lambda pair: pair[1].rank)[: self._count]

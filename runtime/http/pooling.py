@@ -1,6 +1,5 @@
 """/v1/embeddings and /v1/rerank."""
 
-import asyncio
 import base64
 import functools
 import secrets
@@ -8,8 +7,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import Response
-from msgspec import Raw
-from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
 from hocket.runtime.errors import RequestError
@@ -17,21 +14,27 @@ from hocket.runtime.frontend.bundles import pooled, ranked
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.service import MAX_TEXTS, Service
 from hocket.runtime.http.bodies import EmbeddingBody, RerankBody, listed_prompts
-from hocket.runtime.http.responses import Attended, json_response
+from hocket.runtime.http.lazy_json import LazyList
+from hocket.runtime.http.responses import Attended, send_json
+
+_JSON_BYTES_A_VECTOR_BYTE = 5
 
 
 class Pooled(Attended):
     def __init__(
-        self, model: str, run: Callable[[], Awaitable[list[Stream]]], write: Callable[[list[Stream]], dict[str, Any]]
+        self, model: str, run: Callable[[int], Awaitable[list[Stream]]], write: Callable[[list[Stream]], dict[str, Any]]
     ) -> None:
+        """`run` takes the size of the request."""
         super().__init__()
         self._model, self._pool, self._write = model, run, write
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streams = await self._pool()
+        streams = await self._pool(scope.get("body_size", 0))
         tokens = sum(len(stream.request.token_ids) for stream in streams)
         head = {"model": self._model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
-        await json_response(head | await asyncio.to_thread(self._write, streams))(scope, receive, send)
+        vector_bytes = sum(len(stream.prompt_states) for stream in streams)
+        size = _JSON_BYTES_A_VECTOR_BYTE * vector_bytes + scope.get("body_size", 0)  # A ranking repeats its documents.
+        await send_json(lambda: head | self._write(streams), size, send)
 
 
 def embed(service: Service, body: EmbeddingBody) -> Response:
@@ -40,11 +43,10 @@ def embed(service: Service, body: EmbeddingBody) -> Response:
         raise RequestError(f"dimensions can only be {size} for this model. Leave it out.")
 
     def write(streams: list[Stream]) -> dict[str, Any]:
-        """A vector at a time, which lets other threads run."""
         packed = body.encoding_format == "base64"
-        vectors = (base64.b64encode(x.data).decode() if packed else Raw(encode(x.tolist())) for _, x in pooled(streams))
-        data = [{"object": "embedding", "index": index, "embedding": x} for index, x in enumerate(vectors)]
-        return {"object": "list", "data": data}
+        vectors = (base64.b64encode(x.data).decode() if packed else x.tolist() for _, x in pooled(streams))
+        data = ({"object": "embedding", "index": index, "embedding": x} for index, x in enumerate(vectors))
+        return {"object": "list", "data": LazyList(data)}
 
     prompts = listed_prompts(body.input, MAX_TEXTS)
     return Pooled(service.model_name, functools.partial(service.embed, prompts, body.truncate_prompt_tokens), write)

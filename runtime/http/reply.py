@@ -1,7 +1,8 @@
 """Runs one call's requests to generate, and sends the answers whole or as a stream."""
 
 import abc
-import asyncio
+import collections
+import functools
 import secrets
 import time
 from collections.abc import Sequence
@@ -11,16 +12,19 @@ from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
 from hocket.runtime.errors import HocketError
-from hocket.runtime.frontend.answers import Answers
+from hocket.runtime.frontend.answer_size import encoded_size
+from hocket.runtime.frontend.answers import Answers, extended
 from hocket.runtime.frontend.intake import Accepted, Prompt
+from hocket.runtime.frontend.pools import Job, in_pool_if_large
 from hocket.runtime.frontend.service import Service
 from hocket.runtime.http.bodies import Generation
 from hocket.runtime.http.failures import failure
-from hocket.runtime.http.responses import Attended, json_response
-from hocket.runtime.outputs import CompletionOutput, Delta, TokenLogprobs, join_deltas
+from hocket.runtime.http.lazy_json import LazyEncoder, LazyList
+from hocket.runtime.http.responses import Attended, send_json, send_pieces
+from hocket.runtime.outputs import Delta, TokenLogprobs
 
 News = list[tuple[int, Delta]]
-Part = Delta | CompletionOutput  # of one choice: what it gained, or all of it
+Part = Delta  # of one choice: what it gained, or all of it
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -43,8 +47,10 @@ class Reply(Attended):
         self._with_usage = body.stream_options.include_usage
         self._running_usage = self._with_usage and body.stream_options.continuous_usage_stats
         self._with_ids = body.return_token_ids or not self._text
+        self._echo = body.echo
+        self._encoder = LazyEncoder()
         self._requests: Sequence[Accepted] = ()
-        self._prompt_logprobs: dict[int, list[TokenLogprobs | None]] = {}
+        self._prompt_logprobs: dict[int, Sequence[TokenLogprobs | None]] = {}
         self._cached_tokens: dict[int, int] = {}
         self._prompt_tokens = self._completion_tokens = 0
         self._head = {
@@ -65,7 +71,7 @@ class Reply(Attended):
 
     def _about_prompt(self, prompt: int, with_logprobs: bool) -> dict[str, Any]:
         fields: dict[str, Any] = {"prompt_token_ids": self._requests[prompt].token_ids} if self._with_ids else {}
-        return fields | {"prompt_logprobs": self._prompt_logprobs[prompt]} if with_logprobs else fields
+        return fields | {"prompt_logprobs": LazyList(self._prompt_logprobs[prompt])} if with_logprobs else fields
 
     def _ended(self, choice: dict[str, Any], part: Part) -> dict[str, Any]:
         """Adds the fields that both routes' choices have."""
@@ -77,25 +83,35 @@ class Reply(Attended):
         return choice
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answers = await self._service.accept(self._prompts, self._given, scope["user"])
+        answers = await self._service.accept(self._prompts, self._given, scope["user"], scope.get("body_size", 0))
         self._requests, self._prompt_tokens = answers.requests, sum(len(r.token_ids) for r in answers.requests)
         self._check()
         with answers:
             if self._stream:
                 return await self._send_events(answers, send)
-            everything = [pair async for news in answers for pair in news]
-        # Many logprobs take long to write, and the other streams go on meanwhile.
-        slow = self._given.get("logprobs") is not None or "prompt_logprobs" in self._given
-        whole = await asyncio.to_thread(self._whole, everything) if slow else self._whole(everything)
-        await json_response(whole)(scope, receive, send)
+            whole = await _whole_deltas(answers)
+        await send_json(functools.partial(self._whole, whole), self._encoded_size(whole), send)
+
+    def _encoded_size(self, news: News) -> int:
+        """About the most bytes that the response may take for these deltas."""
+        params = self._requests[0].params
+        size = encoded_size(sum(len(delta.token_ids) for _, delta in news), params.logprobs)
+        if self._echo or params.prompt_logprobs is not None:
+            size += encoded_size(self._n * self._prompt_tokens, params.prompt_logprobs)
+        return size
 
     async def _send_events(self, answers: Answers, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        scoring, last = "prompt_logprobs" in self._given, b""
+        may_be_large = self._echo or self._requests[0].params.logprobs is not None
+        last = b""
         try:
             async for news in answers:  # `send` waits while the socket is full.
-                events = await asyncio.to_thread(self._events, news) if scoring else self._events(news)
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+                if may_be_large:
+                    size = self._encoded_size(news)
+                    outline = await in_pool_if_large(Job.ENCODE, size, functools.partial(self._events, news))
+                    await send_pieces(self._encoder.pieces(outline), size, send)
+                else:
+                    await send({"type": "http.response.body", "body": self._events(news), "more_body": True})
             if self._with_usage:
                 last = self._event_head + self._usage_tail()
         except HocketError as error:
@@ -103,21 +119,20 @@ class Reply(Attended):
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
 
     def _events(self, news: News) -> bytes:
+        """With gaps for their logprobs, which `_encoder` fills."""
         events = []
         for prompt, delta in news:
             self._count(prompt, delta)
             tail = self._usage_tail() if self._running_usage else self._event_tail
-            events.append(self._event_head + encode(self._choice(prompt, delta)) + tail)
+            events.append(self._event_head + self._encoder.outline(self._choice(prompt, delta)) + tail)
         return b"".join(events)
 
     def _whole(self, news: News) -> dict[str, Any]:
-        deltas: list[list[Delta]] = [[] for _ in self._requests]
+        """`news` has one delta for each choice, in order."""
         for prompt, delta in news:
             self._count(prompt, delta)
-            deltas[prompt].append(delta)
-        results = [join_deltas("", None, own) for own in deltas]
-        choices = [self._choice(prompt, part) for prompt, result in enumerate(results) for part in result.outputs]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        choices = [self._choice(prompt, delta) for prompt, delta in news]
+        return self._head | {"choices": LazyList(choices), "usage": self._usage()}
 
     def _count(self, prompt: int, delta: Delta) -> None:
         self._completion_tokens += len(delta.token_ids)
@@ -136,6 +151,21 @@ class Reply(Attended):
 
     def _usage_tail(self) -> bytes:
         return b'],"usage":%b}\n\n' % encode(self._usage())
+
+
+async def _whole_deltas(answers: Answers) -> News:
+    """All of each choice as one delta, in order. Deltas are joined as they come, since each weighs many tokens."""
+    deltas: dict[tuple[int, int], Delta] = {}
+    texts = collections.defaultdict[tuple[int, int], bytearray](bytearray)  # Adding to a str would copy all of it.
+    async for news in answers:
+        for prompt, delta in news:
+            choice = (prompt, delta.index)
+            texts[choice] += delta.text.encode()
+            delta.text = ""
+            deltas[choice] = extended(deltas[choice], delta) if choice in deltas else delta
+    for choice, delta in deltas.items():
+        delta.text = texts.pop(choice).decode()
+    return [(prompt, deltas[prompt, index]) for prompt, index in sorted(deltas)]
 
 
 def _with_salt(prompt: Prompt, cache_salt: str | None) -> Prompt:

@@ -2,15 +2,45 @@
 
 import abc
 import asyncio
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from fastapi import Response
 from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
+from hocket.runtime.frontend.pools import Job, in_pool_if_large
+from hocket.runtime.http.lazy_json import PIECE_BYTES, LazyEncoder
+
 
 def json_response(value: Any) -> Response:
     return Response(encode(value), media_type="application/json")
+
+
+async def send_json(make: Callable[[], Any], size: int, send: Send) -> None:
+    """Sends what `make` returns, which may hold LazyLists, as a whole response of about `size` bytes."""
+    encoder = LazyEncoder()
+    outline = await in_pool_if_large(Job.ENCODE, size, lambda: encoder.outline(make()))
+    pieces = encoder.pieces(outline)
+    first = await _next_piece(pieces, size)
+    headers = [(b"content-type", b"application/json")]
+    if is_all := len(first) < PIECE_BYTES:
+        headers.append((b"content-length", b"%d" % len(first)))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": first, "more_body": not is_all})
+    if not is_all:
+        await send_pieces(pieces, size, send)
+        await send({"type": "http.response.body"})
+
+
+async def send_pieces(pieces: Iterator[bytes], size: int, send: Send) -> None:
+    """Large responses take turns piece by piece, and none is encoded faster than its client reads."""
+    while piece := await _next_piece(pieces, size):
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+
+
+async def _next_piece(pieces: Iterator[bytes], size: int) -> bytes:
+    return await in_pool_if_large(Job.ENCODE, size, lambda: next(pieces, b""))
 
 
 class Attended(Response, abc.ABC):

@@ -11,11 +11,15 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from hocket.runtime.errors import ConfigError, HocketError, OverloadedError, RequestError
+from hocket.runtime.frontend.answer_size import encoded_size
 from hocket.runtime.frontend.bundles import pooled, ranked
 from hocket.runtime.frontend.choice import Stream
+from hocket.runtime.frontend.pools import Job, in_pool_if_large
 from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, MAX_TEXTS, Service, UnknownModel, decoded
+from hocket.runtime.outputs import Delta
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.rpc import wire
+from hocket.runtime.sampling_params import SamplingParams
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
@@ -108,7 +112,7 @@ class GrpcServer:
         return pb.Model(name=service.model_name, max_model_len=service.max_model_len, vocab_size=vocabulary)
 
     async def _get_expert_load(self, request: bytes, context: Any) -> pb.ExpertLoad:
-        load = await asyncio.to_thread(self._service.frontend.expert_load)
+        load = await self._service.expert_load()
         return pb.ExpertLoad(layers=[pb.ExpertLoad.Layer(layer=layer, tokens=tokens) for layer, tokens in load.items()])
 
     async def _get_status(self, request: bytes, context: Any) -> pb.Status:
@@ -134,14 +138,15 @@ class GrpcServer:
         if request.texts and request.token_ids:
             raise RequestError("Give either texts or token_ids, and not both.")
         prompts: Any = request.texts or [{"prompt_token_ids": one.ids} for one in request.token_ids[: MAX_TEXTS + 1]]
-        streams = await self._service.embed(prompts, _truncation(request))
+        streams = await self._service.embed(prompts, _truncation(request), len(data))
         vectors = (pb.Embedding(values=x.tolist(), prompt_token_ids=ids) for ids, x in pooled(streams))
-        return await asyncio.to_thread(pb.EmbedResponse, embeddings=vectors, usage=_usage(streams))
+        encode = functools.partial(pb.EmbedResponse, embeddings=vectors, usage=_usage(streams))
+        return await in_pool_if_large(Job.ENCODE, sum(len(stream.prompt_states) for stream in streams), encode)
 
     async def _rerank(self, data: bytes, context: Any) -> pb.RerankResponse:
         request = await decoded(functools.partial(wire.parsed, pb.RerankRequest), data)
         self._service.check_model(request.model)
-        streams = await self._service.score(request.query, request.documents, _truncation(request))
+        streams = await self._service.score(request.query, request.documents, _truncation(request), len(data))
         results = (pb.RerankResult(**vars(result)) for result in ranked(streams, request.top_n))
         return pb.RerankResponse(results=results, usage=_usage(streams))
 
@@ -152,12 +157,22 @@ class GrpcServer:
             self._service.check_model(model)
             caller = self._service.authenticate(dict(context.invocation_metadata()).get("authorization"))
             assert caller is not None  # The guard has refused any other.
-            with await self._service.accept([prompt], given, caller) as answers:
+            with await self._service.accept([prompt], given, caller, len(request)) as answers:
+                params = answers.requests[0].params
                 async for news in answers:
                     for _, delta in news:
-                        await context.write(wire.encode_delta(delta))
+                        if delta.logprobs is None and delta.prompt_logprobs is None:
+                            await context.write(wire.encode_delta(delta))
+                        else:
+                            await context.write(await _encode_with_logprobs(delta, params))
         except grpc.aio.InternalError:  # The client left in mid-write, which gRPC would log with a traceback.
             raise asyncio.CancelledError from None
+
+
+async def _encode_with_logprobs(delta: Delta, params: SamplingParams) -> pb.GenerateResponse:
+    size = encoded_size(len(delta.token_ids), params.logprobs)
+    size += encoded_size(len(delta.prompt_logprobs or ()), params.prompt_logprobs)
+    return await in_pool_if_large(Job.ENCODE, size, functools.partial(wire.encode_delta, delta))
 
 
 def _truncation(request: pb.EmbedRequest | pb.RerankRequest) -> int | None:

@@ -191,8 +191,10 @@ def test_a_full_queue_or_a_lost_engine_is_a_status_even_for_a_stream(server, err
 
 def test_past_the_queues_limit_a_request_gets_429_until_one_leaves(llm):
     with http_server(llm, max_queued=2) as server:
-        with posted(server, BODIES[TEXT] | ENDLESS | {"n": 10}):
-            wait_for(lambda: llm._frontend.stats.running)
+        with contextlib.ExitStack() as connections:
+            for _ in range(10):
+                connections.enter_context(posted(server, BODIES[TEXT] | ENDLESS))
+            wait_for(lambda: llm._frontend.load == 10)
             with pytest.raises(openai.RateLimitError):
                 server.client.completions.create(model=MODEL, prompt="a", stream=True)
         wait_until_idle(llm)

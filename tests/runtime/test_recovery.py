@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from hocket import ConfigError, EngineError, RequestError, SamplingParams
+from hocket import ConfigError, EngineError, SamplingParams
 from hocket.runtime.frontend.suspicion import MOST_FAILURES, Suspicion
 from hocket.workers.runner import Runner
 from support.oracle import generate, greedy, random_prompts
@@ -88,7 +88,7 @@ def test_a_request_that_keeps_killing_replicas_fails_and_its_neighbours_do_not(t
         with ThreadPoolExecutor() as pool:
             innocent = pool.submit(generate, llm, PROMPTS[1:], max_tokens=150)
             wait_for(lambda: llm._frontend.stats.running)
-            with pytest.raises(RequestError, match=r"again and again.*The test broke a worker"):
+            with pytest.raises(EngineError, match=r"again and again.*The test broke a worker"):
                 generate(llm, [POISON], max_tokens=5)
             answers = [result.outputs[0].token_ids for result in innocent.result()]
         wait_for(lambda: restarts(llm) == 3)

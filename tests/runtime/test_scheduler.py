@@ -3,6 +3,7 @@
 import collections
 import itertools
 import zlib
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -80,12 +81,14 @@ requests = st.fixed_dictionaries(
         max_tokens=st.integers(1, 14),
         stops=st.booleans(),
         scored=st.booleans(),
+        group=st.sampled_from([0, 0, 0, 1, 1, 2, 3]),
         arrives=st.integers(0, 12),
         cancelled_after=st.none() | st.integers(0, 12),
     )
 )
 
 
+@mock.patch("hocket.runtime.engine.scheduler.MAX_SCORED_BESIDE_OTHERS", 3)
 @settings(max_examples=1000)
 @given(
     st.lists(requests, min_size=1, max_size=8),
@@ -114,7 +117,8 @@ def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
             if tick == request["arrives"]:
                 stops = frozenset([STOP] if request["stops"] else [])
                 sampling = Sampling(stop_token_ids=stops, prompt_logprobs=0 if request["scored"] else None)
-                scheduler.add(NewRequest(number, list(request["prompt"]), request["max_tokens"], sampling))
+                prompt = list(request["prompt"])
+                scheduler.add(NewRequest(number, prompt, request["max_tokens"], sampling, group=request["group"]))
             if tick - request["arrives"] == request["cancelled_after"]:
                 scheduler.cancel(number)
                 reasons.setdefault(number, "cancelled")

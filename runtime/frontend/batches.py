@@ -1,0 +1,31 @@
+"""Checks a call's prompts, so that a bad one is found soon, and its error says which it is."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from hocket.runtime.errors import RequestError
+from hocket.runtime.frontend.intake import Prompt
+
+_CHARACTERS_A_TOKEN = 4  # in ordinary text
+
+
+def checking_order(prompts: Sequence[Prompt], max_model_len: int) -> list[int]:
+    """The prompts' indices. Texts that are likely too long come first, so that their refusal waits for no other."""
+
+    def likely_fits(index: int) -> bool:
+        prompt = prompts[index]
+        text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
+        return not isinstance(text, str) or len(text) <= _CHARACTERS_A_TOKEN * max_model_len
+
+    return sorted(range(len(prompts)), key=likely_fits)
+
+
+@contextlib.contextmanager
+def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
+    """The error keeps its type and the start of its message, by which clients recognize it."""
+    try:
+        yield
+    except RequestError as error:
+        if num_prompts > 1:
+            error.args = (f"{error} This concerns the prompt at index {index}.",)
+        raise
