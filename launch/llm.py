@@ -22,7 +22,7 @@ from hocket.runtime.frontend.batches import checking_order, naming_prompt
 from hocket.runtime.frontend.bundles import Task, pooled, vectors_of
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.intake import Accepted, Prompt
-from hocket.runtime.frontend.text import Messages
+from hocket.runtime.frontend.messages import Messages
 from hocket.runtime.options import parse_options
 from hocket.runtime.outputs import (
     Delta,
@@ -98,11 +98,13 @@ class LLM:
         *,
         use_tqdm: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them, through the model's chat template."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
-        prompts = [{"messages": turns, "chat_template_kwargs": chat_template_kwargs} for turns in conversations]
+        shared = {"chat_template_kwargs": chat_template_kwargs, "cache_salt": cache_salt}
+        prompts = [{"messages": turns, **shared} for turns in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def embed(

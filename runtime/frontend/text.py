@@ -7,9 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from hocket.runtime.entries import bounded
 from hocket.runtime.errors import ConfigError, RequestError
 from hocket.runtime.frontend.harmony_prompt import (
     ASSISTANT,
@@ -18,8 +15,8 @@ from hocket.runtime.frontend.harmony_prompt import (
     harmony_settings,
     is_harmony,
 )
+from hocket.runtime.frontend.messages import Messages, parsed_arguments, plain_messages
 
-Messages = Sequence[Mapping[str, Any]]
 # Far above any real ratio. It refuses a huge prompt before time goes into tokenizing it.
 CHARACTERS_PER_TOKEN = 128
 _RESERVED = {"tokenize", "chat_template", "conversation", "messages", "return_assistant_tokens_mask", "return_dict"}
@@ -86,8 +83,9 @@ class Text:
         if "enable_thinking" in settings and "not thinking is defined" in self.templates:  # DeepSeek's name for it
             settings.setdefault("thinking", settings["enable_thinking"])
         try:
-            if self._arguments_as_text:
-                for function in (call["function"] for message in plain for call in message.get("tool_calls", ())):
+            for function in (call["function"] for message in plain for call in message.get("tool_calls", ())):
+                function["arguments"] = parsed_arguments(function["arguments"])
+                if self._arguments_as_text:
                     function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
             if self.harmony:
                 plain, settings = harmony_messages(plain), harmony_settings(settings)
@@ -103,39 +101,3 @@ def check_unicode(name: str, text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise RequestError(f"{name} is not valid Unicode, at character {error.start}.") from None
-
-
-def plain_messages(messages: Any) -> list[dict[str, Any]]:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise RequestError("messages must be a list of at least one message.")
-    return [_plain(message) for message in bounded("messages", messages)]
-
-
-def _plain(message: Any) -> dict[str, Any]:
-    """Templates expect content as a string and a call's arguments as a mapping, and no key without a value."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
-        raise RequestError("Each of messages needs a role and content.")
-    content = message.get("content")
-    if isinstance(content, list):
-        if not all(
-            isinstance(p, Mapping) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in content
-        ):
-            raise RequestError("A message's content parts must all be text.")
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str) and not (content is None and message["role"] == "assistant"):
-        raise RequestError("A message's content must be a string or a list of text parts.")
-    plain = {key: value for key, value in message.items() if value not in (None, [])}
-    plain["content"] = content or ""
-    if "reasoning" in plain:
-        plain.setdefault("reasoning_content", plain["reasoning"])
-    if "tool_calls" in plain:
-        try:
-            plain["tool_calls"] = [{**call, "function": _function(call["function"])} for call in plain["tool_calls"]]
-        except (TypeError, LookupError, ValueError, RecursionError, msgspec.DecodeError):
-            raise RequestError("In messages, each of tool_calls needs a function whose arguments are JSON.") from None
-    return plain
-
-
-def _function(function: Any) -> dict[str, Any]:
-    arguments = {"arguments": None, **function}["arguments"] or {}
-    return {**function, "arguments": msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments}

@@ -17,7 +17,7 @@ import grpc
 
 from hocket.runtime.errors import ConfigError, EngineError, OverloadedError, RequestError
 from hocket.runtime.frontend.intake import Prompt
-from hocket.runtime.frontend.text import Messages
+from hocket.runtime.frontend.messages import Messages
 from hocket.runtime.options import check_api_key
 from hocket.runtime.outputs import Delta, EmbeddingRequestOutput, RequestOutput, RerankResult, join_deltas
 from hocket.runtime.rpc import inference_pb2 as pb
@@ -78,8 +78,9 @@ class Client(_Connection):
         *,
         timeout: float | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
     ) -> RequestOutput:
-        prompt = {"messages": messages, "chat_template_kwargs": chat_template_kwargs}
+        prompt = {"messages": messages, "chat_template_kwargs": chat_template_kwargs, "cache_salt": cache_salt}
         return self.generate(prompt, sampling_params, timeout=timeout)
 
     def embed(
@@ -152,8 +153,9 @@ class AsyncClient(_Connection):
         *,
         timeout: float | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
     ) -> RequestOutput:
-        prompt = {"messages": messages, "chat_template_kwargs": chat_template_kwargs}
+        prompt = {"messages": messages, "chat_template_kwargs": chat_template_kwargs, "cache_salt": cache_salt}
         return await self.generate(prompt, sampling_params, timeout=timeout)
 
     async def embed(

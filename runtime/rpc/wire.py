@@ -5,13 +5,11 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from google.protobuf import json_format
 from google.protobuf.message import DecodeError, Message
 
 from hocket.runtime.entries import bounded
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.intake import Prompt, prompt_form
-from hocket.runtime.frontend.text import plain_messages
 from hocket.runtime.outputs import (
     Delta,
     EmbeddingOutput,
@@ -22,6 +20,7 @@ from hocket.runtime.outputs import (
     Usage,
 )
 from hocket.runtime.rpc import inference_pb2 as pb
+from hocket.runtime.rpc.chat_wire import decode_chat, encode_chat
 from hocket.runtime.sampling_params import SamplingParams
 
 SERVICE = "hocket.v1.Inference"
@@ -32,7 +31,6 @@ METHODS = {  # with one reply, by its type
     pb.ExpertLoad: "GetExpertLoad",
     pb.Status: "GetStatus",
 }
-MAX_VARIABLE_BYTES = 8 * 2**20
 # A mapping sends only its own keys, and leaves the rest to the checkpoint's generation_config.json.
 Settings = SamplingParams | Mapping[str, Any] | None
 M = TypeVar("M", bound=Message)
@@ -41,9 +39,10 @@ M = TypeVar("M", bound=Message)
 def encode_request(prompt: Prompt, params: Settings) -> pb.GenerateRequest:
     form, content = prompt_form(prompt)
     fields: dict[str, Any] = {form: content, "sampling": _encode_sampling({} if params is None else params)}
-    if form == "messages" and not isinstance(prompt, str):
-        fields["messages"] = [{"role": turn["role"], "content": turn["content"]} for turn in plain_messages(content)]
-        fields["chat_template_kwargs"] = prompt.get("chat_template_kwargs")
+    if not isinstance(prompt, str):
+        fields["cache_salt"] = prompt.get("cache_salt")
+        if form == "messages":
+            fields |= encode_chat(content, prompt.get("chat_template_kwargs"))
     return encoded(pb.GenerateRequest, **fields)
 
 
@@ -105,20 +104,14 @@ def _encode_sampling(params: Any) -> dict[str, Any]:
 def decode_request(data: bytes) -> tuple[str, Prompt, dict[str, Any]]:
     """The model's name, the prompt, and those sampling settings that are set."""
     request = parsed(pb.GenerateRequest, data)
-    if request.chat_template_kwargs.ByteSize() > MAX_VARIABLE_BYTES:
-        raise RequestError(f"chat_template_kwargs may have up to {MAX_VARIABLE_BYTES} bytes.")
-    turns = bounded("messages", request.messages)
     prompt = {
         "prompt": request.prompt or None,
         "prompt_token_ids": request.prompt_token_ids or None,
-        "messages": [{"role": turn.role, "content": turn.content} for turn in turns] or None,
+        "cache_salt": request.cache_salt if request.HasField("cache_salt") else None,
+        **decode_chat(request),
     }
-    try:
-        variables = json_format.MessageToDict(request.chat_template_kwargs)
-    except (ValueError, json_format.Error) as error:
-        raise RequestError(f"chat_template_kwargs is invalid: {error}.") from None
     given = {"max_tokens": None, **_set_fields(request.sampling)}
-    return request.model, {**prompt, "chat_template_kwargs": variables}, given
+    return request.model, prompt, given
 
 
 def _set_fields(message: Any) -> dict[str, Any]:
