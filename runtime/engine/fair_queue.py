@@ -1,13 +1,26 @@
-"""The order in which waiting requests start, so that calls take turns.
+"""The order in which waiting requests start, and which running ones make way, so that calls take turns.
 
-A group is the requests of one call: its `n` choices, for each of its prompts. Within a group, requests start in order
-of arrival. Among groups, the one with the fewest running requests goes first, and equals take turns. So a group that is
-alone gets the whole engine, and groups of one request each are served first come, first served.
+A group is the requests of one call: its `n` choices, for each of its prompts. They start in order. A turn is a few of
+them, which start together because they share their prompt's pages.
+
+- Small groups fit in one turn. They are served first come, first served.
+- Among large groups, those with the fewest turns running go first, and equals alternate.
+- Small groups go before large ones, as long as the large ones keep a quarter of the running requests.
+
+So a large group that is alone has the whole engine, and no kind of group starves.
 """
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
+
+LARGE_GROUPS_SHARE = 0.25
+_SMALL = 0  # the level of small groups
+
+
+def turn_size(rows: int) -> int:
+    """A sixteenth of an engine's rows, from 1 to 16."""
+    return min(max(rows // 16, 1), 16)
 
 
 class Grouped(Protocol):
@@ -22,18 +35,22 @@ R = TypeVar("R", bound=Grouped)
 class _Group(Generic[R]):
     waiting: OrderedDict[int, R] = field(default_factory=OrderedDict)
     running: dict[int, R] = field(default_factory=dict)  # oldest first
+    is_large: bool = False
+    num_started: int = 0
+    level: int | None = None  # of the queue that it is in, while any of its requests waits
 
 
 class FairQueue(Generic[R]):
     """No operation takes longer when more requests wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, turn_size: int) -> None:
         self.waiting: dict[int, R] = {}
         self.running: dict[int, R] = {}  # oldest first
+        self._turn_size = turn_size
         self._groups: dict[int, _Group[R]] = {}
-        # The groups that have a waiting request, by how many of their requests run.
-        self._queues: dict[int, OrderedDict[_Group[R], None]] = {}
-        self._running_several: dict[_Group[R], None] = {}
+        self._queues: dict[int, OrderedDict[_Group[R], None]] = {}  # by level; none is empty
+        self._running_large_groups: dict[_Group[R], None] = {}
+        self._num_running_in_large_groups = 0
 
     @property
     def num_groups(self) -> int:
@@ -45,74 +62,98 @@ class FairQueue(Generic[R]):
         group = self._groups[request.group]
         group.waiting[request.id] = request
         self.waiting[request.id] = request
-        self._enqueue(group)
+        if not group.is_large and len(group.waiting) + len(group.running) > self._turn_size:
+            group.is_large = True
+            self._count_running(group, len(group.running))
+        self._requeue(group)
 
     def first(self) -> R:
         """The waiting request whose turn it is. There must be one."""
-        queue = self._queues[min(self._queues)]
-        group = next(iter(queue))
+        levels = sorted(self._queues)
+        if len(levels) > 1 and levels[0] == _SMALL and self._is_below_share(self._num_running_in_large_groups):
+            del levels[0]
+        group = next(iter(self._queues[levels[0]]))
         return next(iter(group.waiting.values()))
 
     def pass_turn(self, request: R) -> None:
-        """Puts a waiting request's group behind its equals."""
+        """Puts the request's group behind its equals."""
         group = self._groups[request.group]
-        self._queues[len(group.running)].move_to_end(group)
+        if group.level is not None:
+            self._queues[group.level].move_to_end(group)
 
     def start(self, request: R) -> None:
         group = self._groups[request.group]
-        self._dequeue(group)
         group.running[request.id] = group.waiting.pop(request.id)
         self.running[request.id] = self.waiting.pop(request.id)
-        if len(group.running) > 1:
-            self._running_several[group] = None
-        self._enqueue(group)
+        self._count_running(group, 1)
+        self._requeue(group)
+        group.num_started += 1
+        if group.is_large and group.num_started % self._turn_size == 0:
+            self.pass_turn(request)
 
     def preempt(self, request: R) -> None:
-        """Puts a running request back, at the front of its group, and its group in front of its equals."""
+        """Puts a running request back at the front of its group, and its group in front of its equals."""
         group = self._groups[request.group]
         self._stop(request, group)
         self.add(request)
         group.waiting.move_to_end(request.id, last=False)
-        self._queues[len(group.running)].move_to_end(group, last=False)
+        assert group.level is not None
+        self._queues[group.level].move_to_end(group, last=False)
 
     def remove(self, request: R) -> None:
         group = self._groups[request.group]
         if request.id in self.running:
             self._stop(request, group)
-            self._enqueue(group)
         else:
-            if len(group.waiting) == 1:
-                self._dequeue(group)
             del group.waiting[request.id]
             del self.waiting[request.id]
+        self._requeue(group)
         if not group.waiting and not group.running:
             del self._groups[request.group]
 
-    def num_running_in_group(self, request: R) -> int:
-        return len(self._groups[request.group].running)
-
-    def newest_of_largest_group(self) -> R | None:
-        """Of the group with the most running requests. None if no group has several."""
-        if not self._running_several:
+    def surplus(self) -> R | None:
+        """The newest request of the group that runs most, if that is a large group and can spare it."""
+        if not self._running_large_groups or self._is_below_share(self._num_running_in_large_groups - 1):
             return None
-        largest = max(reversed(self._running_several), key=lambda group: len(group.running))
-        return next(reversed(largest.running.values()))
+        largest = max(reversed(self._running_large_groups), key=lambda group: len(group.running))
+        return next(reversed(largest.running.values())) if len(largest.running) > 1 else None
+
+    def gives_way(self, running: R, waiting: R) -> bool:
+        """Whether the waiting request would still go first, once the running one had been preempted."""
+        giver = self._groups[running.group]
+        taker = self._groups[waiting.group]
+        return self._level(taker, len(taker.running)) < self._level(giver, len(giver.running) - 1)
+
+    def _is_below_share(self, num_running: int) -> bool:
+        return num_running < LARGE_GROUPS_SHARE * len(self.running)
+
+    def _level(self, group: _Group[R], num_running: int) -> int:
+        """Lower levels go first."""
+        return 1 + num_running // self._turn_size if group.is_large else _SMALL
 
     def _stop(self, request: R, group: _Group[R]) -> None:
-        self._dequeue(group)
         del group.running[request.id]
         del self.running[request.id]
-        if len(group.running) == 1:
-            del self._running_several[group]
+        self._count_running(group, -1)
 
-    def _enqueue(self, group: _Group[R]) -> None:
-        """A group that is in its queue already keeps its place."""
-        if group.waiting:
-            self._queues.setdefault(len(group.running), OrderedDict())[group] = None
+    def _count_running(self, group: _Group[R], change: int) -> None:
+        if not group.is_large:
+            return
+        self._num_running_in_large_groups += change
+        if group.running:
+            self._running_large_groups[group] = None
+        else:
+            self._running_large_groups.pop(group, None)
 
-    def _dequeue(self, group: _Group[R]) -> None:
-        if group.waiting:
-            queue = self._queues[len(group.running)]
-            del queue[group]
-            if not queue:
-                del self._queues[len(group.running)]
+    def _requeue(self, group: _Group[R]) -> None:
+        """A group whose level has not changed keeps its place."""
+        level = self._level(group, len(group.running)) if group.waiting else None
+        if level == group.level:
+            return
+        if group.level is not None:
+            del self._queues[group.level][group]
+            if not self._queues[group.level]:
+                del self._queues[group.level]
+        if level is not None:
+            self._queues.setdefault(level, OrderedDict())[group] = None
+        group.level = level

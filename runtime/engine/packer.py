@@ -15,7 +15,7 @@ class Packer:
 
     def __init__(self, rows: int, step_tokens: int) -> None:
         self._rows, self._step_tokens = rows, step_tokens
-        self._queue = FairQueue[Request]()
+        self._queue = FairQueue[Request](turn_size=1)
         self._waiting = self._queue.waiting
         self._in_flight: deque[list[Request]] = deque()
 

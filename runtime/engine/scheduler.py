@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hocket.runtime.engine.fair_queue import FairQueue
+from hocket.runtime.engine.fair_queue import FairQueue, turn_size
 from hocket.runtime.engine.frontend_messages import NewRequest, Outputs, Stats
 from hocket.runtime.engine.page_pool import PagePool
 from hocket.runtime.engine.page_tables import Pages, PageTables
@@ -89,7 +89,7 @@ class Scheduler:
         self._snapshots = Snapshots(range(rows, rows + snapshots)) if snapshots else None
         self._tables = PageTables(self._pool, page_size, step_tokens, windows, prefix_caching, self._snapshots)
         self._free_rows = list(range(rows - 1, -1, -1))
-        self._queue = FairQueue[Request]()
+        self._queue = FairQueue[Request](turn_size(rows))
         self._waiting = self._queue.waiting
         self._running = self._queue.running
         self._in_flight: deque[tuple[list[Request], list[Request]]] = deque()  # who samples, and who is scored
@@ -256,19 +256,25 @@ class Scheduler:
         return stop - start
 
     def _make_room_for_first(self) -> None:
-        """Preempts requests of much larger groups, until the first waiting request finds a row and pages.
+        """Preempts requests of large groups, until the first waiting request has room.
 
         This comes before anything is planned for the step, since a planned request cannot be taken out again.
         """
         first = self._queue.first()
-        # A group that has only one request more would then have one less, and would take the row back.
-        fair_share = self._queue.num_running_in_group(first) + 1
-        while victim := self._queue.newest_of_largest_group():
-            if self._queue.num_running_in_group(victim) <= fair_share:
-                return
-            if self._free_rows and self._tables.fits(first.pages, self.cached_pages(first), first.length):
+        while (victim := self._queue.surplus()) and self._queue.gives_way(victim, first):
+            if self._has_room_for(first):
                 return
             self._preempt(victim)
+
+    def _has_room_for(self, request: Request) -> bool:
+        if not self._free_rows:
+            return False
+        found = self.cached_pages(request)
+        # Where decoding takes nearly all of a step's tokens, a prompt would be read a token at a time.
+        first_chunk = min(request.length - found * self._page_size, self._step_tokens // 4)
+        if len(self._running) + first_chunk > self._step_tokens:
+            return False
+        return self._tables.fits(request.pages, found, request.length)
 
     def _admit(self, plan: StepPlan) -> Request | None:
         """Starts the first waiting request. While others run, its prefix returns from the host beside their steps."""
@@ -308,7 +314,7 @@ class Scheduler:
         """Finds pages for its next step, preempting requests for them; false if that came to be this one."""
         free, start = self._pool.free, request.length - request.uncomputed
         while (entries := self._tables.advance(request.pages, start, request.length)) is None:
-            victim = self._queue.newest_of_largest_group()
+            victim = self._queue.surplus()
             if victim is None or victim.row in plan.rows:
                 victim = next(reversed(self._running.values()))  # Requests are planned oldest first.
             self._preempt(victim)

@@ -64,7 +64,7 @@ class Replica:
         return list(zip(self.ready.workers, self.used_bytes, strict=False)) if self.outbox else []
 
     def likely_running(self) -> set[Stream]:
-        """The streams that have a row, if groups have taken turns as the scheduler makes them. The rest only wait."""
+        """The streams that have a row, as far as can be told from here: groups take turns. The rest only wait."""
         earlier = collections.Counter[int]()  # by group
         turns = []
         for choice in self.choices.values():

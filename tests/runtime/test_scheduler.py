@@ -89,6 +89,7 @@ requests = st.fixed_dictionaries(
 
 
 @mock.patch("hocket.runtime.engine.scheduler.MAX_SCORED_BESIDE_OTHERS", 3)
+@mock.patch("hocket.runtime.engine.scheduler.turn_size", lambda rows: 1 + rows // 4)
 @settings(max_examples=1000)
 @given(
     st.lists(requests, min_size=1, max_size=8),
