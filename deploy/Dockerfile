@@ -1,9 +1,11 @@
 # The image for kuberay.yaml. In the checkout: docker build --file deploy/Dockerfile --tag IMAGE .
 FROM python:3.11-slim
 
-# Triton compiles C when it first launches a kernel, and older KubeRay probes a pod with wget.
+# Triton compiles C when it first launches a kernel. Without the verbs libraries, NCCL takes TCP in place of InfiniBand
+# or RoCE. KubeRay's probes, and the hook that drains a pod, use wget and procps.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
+    && apt-get install --yes --no-install-recommends \
+        gcc libc6-dev libibverbs1 ibverbs-providers librdmacm1 procps wget \
     && rm -rf /var/lib/apt/lists/*
 
 # PyTorch's wheels bring CUDA and NCCL. KubeRay submits jobs through the dashboard, which is in ray[default].

@@ -1,12 +1,13 @@
 # Serves a model on two Kubernetes nodes, each with 8 GPUs. Needs KubeRay 1.5.1 or later.
 #
+#   openssl rand -hex 32 > api-key && kubectl create secret generic hocket --from-file=api-key
 #   kubectl apply -f deploy/kuberay.yaml    # after you push the image of deploy/Dockerfile, and name it below
 #   kubectl logs -f job/hocket              # says "serving gRPC" once the model is loaded
 #   kubectl delete rayjob hocket            # keeps the downloaded weights
 #
-# Clients in the cluster call hocket:50051 or http://hocket:8000, and need no key unless you add --api-key. NCCL never
-# asks who is calling, so keep other pods out with a NetworkPolicy. It uses TCP on the pod network unless you add your
-# cluster's RDMA devices and libraries.
+# Clients in the cluster call hocket:50051 or http://hocket:8000, with that key. NCCL never asks who is calling, so keep
+# other pods out with a NetworkPolicy. It uses TCP on the pod network unless you add your cluster's RDMA devices to the
+# limits below.
 apiVersion: ray.io/v1
 kind: RayJob # KubeRay runs the entrypoint on the head, once every pod is ready.
 metadata:
@@ -27,16 +28,37 @@ spec:
           labels:
             app: hocket-server
         spec: &node
+          terminationGracePeriodSeconds: 60
           containers:
             # No gRPC readiness probe: the server would wait for the pod, and the pod for the server.
             - name: ray
               image: example.com/hocket:latest # PLACEHOLDER
               env:
+                - name: HOCKET_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: hocket, key: api-key}
                 - {name: HF_HOME, value: /huggingface}
+                - {name: TRITON_CACHE_DIR, value: /tmp/triton}
+                # By default Ray kills a job 3 s after it has asked it to stop.
+                - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "45"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 # By default Ray lowers its workers' priority, and can take their mapped weights for a leak.
                 - {name: RAY_worker_niceness, value: "0"}
                 - {name: RAY_memory_monitor_refresh_ms, value: "0"}
+              lifecycle:
+                # Kubernetes signals only Ray, which would take the server down with it. So the pod first asks a server
+                # that is not draining yet to drain, and waits for hocket's processes to end.
+                preStop:
+                  exec:
+                    command:
+                      - sh
+                      - -c
+                      - >-
+                        wget -q -T 2 -t 1 -O /dev/null http://127.0.0.1:8000/health && pkill -x hocket;
+                        while pgrep '^(hocket$|ray::Hocket)' > /dev/null; do sleep 1; done
+              securityContext:
+                capabilities:
+                  add: [IPC_LOCK] # RDMA pins more memory than a container may by default.
               resources:
                 limits:
                   nvidia.com/gpu: 8 # the whole node, as ranks in different pods cannot map each other's memory

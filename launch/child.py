@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -14,19 +14,34 @@ import msgspec
 _Orders = TypeVar("_Orders")
 
 
+@contextlib.contextmanager
+def _stop_signals_blocked() -> Iterator[None]:
+    """A process that is started meanwhile inherits the block, and so does all that it starts, Ray included.
+
+    systemd, Slurm and `ray job stop` signal every process of a service. Only the parent may act on that: it needs its
+    children to finish the open requests, and dismisses them afterwards.
+    """
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 class Child:
     def __init__(
         self, module: str, orders: msgspec.Struct, fds: Sequence[int] = (), environment: Mapping[str, str] = {}
     ) -> None:
         """The orders go through the pipe, because they hold a key and command lines are public."""
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module],
-            stdin=subprocess.PIPE,
-            stdout=2,  # the parent's stdout is for results
-            pass_fds=fds,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **environment},
-            start_new_session=True,  # Ctrl-C is the parent's to handle
-        )
+        with _stop_signals_blocked():
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module],
+                stdin=subprocess.PIPE,
+                stdout=2,  # the parent's stdout is for results
+                pass_fds=fds,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **environment},
+                start_new_session=True,  # Ctrl-C is the parent's to handle
+            )
         assert self._process.stdin
         self.pid = self._process.pid
         self._lifeline = self._process.stdin

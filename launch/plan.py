@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from hocket.launch.config import ENGINE_OPTIONS
 from hocket.launch.flags import add_engine_flags, engine_options, flag_of
 from hocket.launch.plan_tables import MEMORY, SPLITS, print_plan
 from hocket.runtime.errors import ConfigError
@@ -93,8 +94,23 @@ def _plan(arguments: argparse.Namespace, options: EngineOptions, cluster: Cluste
         "cluster": {name: getattr(cluster, name) for name in Cluster._field_defaults},
         "workload": workload._asdict(),
         "layouts": [_describe_layout(layout) for layout in layouts],
+        "shared_flags": _shared_flags(arguments),
         "no_layouts_reason": unranked,
     }
+
+
+def _shared_flags(arguments: argparse.Namespace) -> list[str]:
+    """The user's other engine options. A layout may not fit without them."""
+    flags = []
+    for name in ENGINE_OPTIONS:
+        value = getattr(arguments, name)
+        if name in (*_CHOSEN, "api_key") or value == getattr(EngineOptions, name):
+            continue
+        if isinstance(value, bool):
+            flags.append(flag_of(name if value else f"no_{name}"))
+        else:
+            flags.append(f"{flag_of(name)}={value}")
+    return flags
 
 
 def _workload(arguments: argparse.Namespace, longest: int) -> Workload:

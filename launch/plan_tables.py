@@ -1,6 +1,7 @@
 """The JSON of `hocket plan`, as text."""
 
 import collections
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -110,4 +111,15 @@ def _print_layouts(plan: dict[str, Any]) -> None:
                 f" in nodes of {cluster['gpus_per_node']}, and {cluster['network_gbps']:g} Gbit/s a GPU between them"
             )
         print(f"\nLinks, not measured: {links}.")
-        print("Give `hocket serve` those flags and --replicas. --json lists every layout.")
+        print(f"To serve the first: {_serve_command(plan)}")
+        print("--json lists every layout.")
+
+
+def _serve_command(plan: dict[str, Any]) -> str:
+    best = plan["layouts"][0]
+    words = ["hocket", "serve", plan["model"], *plan["shared_flags"], *best["flags"]]
+    words += ["--replicas", str(best["replicas"])]
+    has_address = any(flag.startswith("--ray-address=") for flag in plan["shared_flags"])
+    if best["gpus"] > plan["cluster"]["gpus_per_node"] and not has_address:
+        words += ["--ray-address", "auto"]
+    return shlex.join(words)

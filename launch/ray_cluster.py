@@ -10,23 +10,39 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from hocket.launch.child import Child
 from hocket.launch.local import LOOPBACK
+from hocket.launch.sweeper import SweeperOrders
+from hocket.runtime.disks import check_room, ray_folder
 from hocket.runtime.errors import ConfigError
 
 
-def network_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "GLOO_"))}
+@contextlib.contextmanager
+def _swept_home() -> Iterator[str]:
+    """A temporary folder. No process that is started with it as HOME outlives the block, or this process."""
+    home = tempfile.mkdtemp(prefix="hocket-")
+    sweeper = Child("hocket.launch.sweeper", SweeperOrders(home))
+    try:
+        yield home
+    finally:
+        sweeper.dismiss()
+        sweeper.reap(10)
 
 
 @contextlib.contextmanager
 def embedded_ray(ranks: int) -> Iterator[dict[str, str]]:
-    """A private Ray that contacts nothing. Gives the environment variables that workers must put back."""
+    """A private Ray that contacts nothing. Gives the environment variables that workers must put back.
+
+    Its processes are killed at the end of the block. A caller that lives on afterwards calls `leave_ray` before that.
+    """
     restore = {"HOME": str(Path.home())}
-    with tempfile.TemporaryDirectory(prefix="hocket-") as home:
+    check_room(ray_folder())  # Ray would wait a minute for services that cannot start, and then name a time-out.
+    with _swept_home() as home:
         # Even with reports off, Ray asks cloud metadata services where it runs, unless it finds this file.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.update(
             HOME=home,
+            SPT_NOENV="1",  # Ray's processes would write their titles over HOME, by which the sweeper finds them.
             RAY_USAGE_STATS_ENABLED="0",
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this is what keeps Ray on loopback
             RAY_AUTH_MODE="token",
@@ -36,22 +52,20 @@ def embedded_ray(ranks: int) -> Iterator[dict[str, str]]:
         )
         import ray
 
-        try:
-            ray.init(
-                "local",
-                num_cpus=ranks,  # Ranks are what the user asked for, however few the cores.
-                object_store_memory=80 * 2**20,  # the least that Ray accepts; nothing is stored
-                include_dashboard=False,
-                logging_level=logging.ERROR,
-                _node_ip_address=LOOPBACK,
-            )
-            yield restore
-        finally:
-            _leave()
+        ray.init(
+            "local",
+            num_cpus=ranks,  # Ranks are what the user asked for, however few the cores.
+            object_store_memory=80 * 2**20,  # the least that Ray accepts; nothing is stored
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            _node_ip_address=LOOPBACK,
+        )
+        yield restore
 
 
 @contextlib.contextmanager
 def joined_ray(address: str) -> Iterator[dict[str, str]]:
+    """Like `embedded_ray`, but there is nothing to put back."""
     if "://" in address:
         raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of the cluster. Ray Client cannot be used.")
     host, _, port = address.rpartition(":")
@@ -64,12 +78,12 @@ def joined_ray(address: str) -> Iterator[dict[str, str]]:
     except (OSError, ValueError, OverflowError) as error:
         raise ConfigError(f"No Ray cluster answers at {address!r} (HOST:PORT or auto): {error}") from None
     try:
-        yield network_settings()
+        yield {}
     finally:
-        _leave()
+        leave_ray()
 
 
-def _leave() -> None:
+def leave_ray() -> None:
     """Ends the job, and with it the actors and the placement group."""
     import ray
 

@@ -12,9 +12,11 @@ import msgspec
 
 from hocket.launch.child import read_orders
 from hocket.launch.jobs import run_controller, run_worker
+from hocket.launch.node_environment import adopt, hub_settings, network_settings
 from hocket.launch.placement import place
-from hocket.launch.ray_cluster import embedded_ray, joined_ray, network_settings
+from hocket.launch.ray_cluster import embedded_ray, joined_ray
 from hocket.launch.ray_launcher import DriverOrders, Placed
+from hocket.runtime.disks import explain_full_disk
 from hocket.runtime.engine import network
 from hocket.runtime.engine.channel import Address
 from hocket.runtime.engine.deployment import Deployment
@@ -42,11 +44,13 @@ class HocketWorker:
 
         return ray.get_runtime_context().get_node_id(), next(map(str, ray.get_gpu_ids()), None)
 
+    def adopt(self, settings: dict[str, str]) -> None:
+        adopt(settings)
+
     def run(
         self, deployment: bytes, rank: int, controller: Address, environment: dict[str, str], gpu: int | None
     ) -> Failure | None:
-        """Of `environment`, what the node has set for NCCL or gloo itself is left as it is."""
-        os.environ.update(environment | network_settings())
+        os.environ.update(environment)
         import ray
 
         node = ray.util.get_node_ip_address()
@@ -87,6 +91,9 @@ def _drive(deployment: Deployment, environment: dict[str, str], reply: Callable[
 
     controller, encoded = start(HocketController, 0, num_cpus=0), msgspec.msgpack.encode(deployment)
     workers = [start(HocketWorker, rank, num_cpus=1, num_gpus=share) for rank in range(len(bundles))]
+    if deployment.options.ray_address:
+        settings = network_settings() | hub_settings(deployment.options.model)
+        ray.get([worker.adopt.remote(settings) for worker in workers])
     views = gpu_views(ray.get([worker.locate.remote() for worker in workers]))
     if _workers_pick_gpus(deployment.options):
         views = [({}, None)] * len(workers)
@@ -101,7 +108,7 @@ def _drive(deployment: Deployment, environment: dict[str, str], reply: Callable[
             reply(failure)
     except ray.exceptions.RayError as error:
         time.sleep(1)  # The controller may know more, and needs a moment to say it.
-        reply(Failure(f"{runs[ended]} died: {getattr(error, 'cause', error)!r}"))
+        reply(Failure(explain_full_disk(error, f"{runs[ended]} died: {getattr(error, 'cause', error)!r}")))
 
 
 def main() -> None:
@@ -124,7 +131,7 @@ def main() -> None:
                 _drive(orders.deployment, environment, reply)
         except Exception as error:
             reply(Failure.of(error, "Ray"))
-    os.killpg(0, signal.SIGKILL)  # This process leads its own group: nothing that Ray started is left.
+    os.killpg(0, signal.SIGKILL)  # An orderly exit would wait for a Ray that has ended. This process leads its group.
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.grid import Grid
 
 MOST_RANKS = 1024
+MOST_REPLICAS = 256
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 # Variables as shells, Kubernetes, template engines and Windows write them.
 _PLACEHOLDER = re.compile(r"\$\{\w.*\}|\$\(\w+\)|\{\{.+\}\}|^\$[A-Za-z_]\w*$|^%\w+%$")
@@ -39,7 +40,7 @@ class EngineOptions:
     pipeline_parallel_size: int = _option(1, "how many stages share the layers", alias="--pp", most=1024)
     data_parallel_size: int = _option(1, "how many copies of attention share the experts", alias="--dp", most=1024)
     enable_expert_parallel: bool = _option(False, "give each rank whole experts, not a slice of every expert")
-    replicas: int = _option(1, "how many copies of all those ranks share the requests", most=256)
+    replicas: int = _option(1, "how many copies of all those ranks share the requests", most=MOST_REPLICAS)
     overlap: Literal["auto", "on", "off"] = _option("auto", "compute half of a step while the other half travels")
     disable_custom_all_reduce: bool = _option(False, "sum through NCCL even where GPUs can map each other's memory")
     launcher: Literal["ray", "local"] | None = _option(None, "what starts the processes; ray for more than one worker")

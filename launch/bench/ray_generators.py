@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from hocket.launch.bench.generator import Generator
-from hocket.launch.ray_cluster import embedded_ray, joined_ray
+from hocket.launch.ray_cluster import embedded_ray, joined_ray, leave_ray
 from hocket.runtime.errors import EngineError
 
 
@@ -45,4 +45,7 @@ def ray_generators(address: str | None, count: int | None) -> Iterator[list[tupl
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
             handle = actor.options(num_cpus=0, scheduling_strategy=there).remote()  # The server may hold every CPU.
             generators.append((node["NodeManagerAddress"], _Actor(handle)))
-        yield generators
+        try:
+            yield generators
+        finally:
+            leave_ray()

@@ -11,7 +11,7 @@ from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
-from hocket.runtime.options import MOST_RANKS, EngineOptions
+from hocket.runtime.options import MOST_RANKS, MOST_REPLICAS, EngineOptions
 from hocket.runtime.planning.costs import Cluster, Costs
 from hocket.runtime.planning.hardware import GIB
 from hocket.runtime.planning.memory import ITEMSIZES, weight_bytes
@@ -70,7 +70,7 @@ def rank_layouts(
         for grid, plan in _fitting(shape, options, candidates, cluster, length):
             speed = SteadyState(Costs(shape, grid, plan, cluster), grid, plan, workload)
             if requests := speed.most_requests(options.page_size, bound):
-                replicas = fixed.replicas or cluster.gpus // grid.ranks
+                replicas = fixed.replicas or min(cluster.gpus // grid.ranks, MOST_REPLICAS)
                 capped = requests if requests < plan.rows else None
                 rate = replicas * speed.tokens_per_second(requests)
                 found.append(Layout(grid, replicas, requests, capped, rate, speed.ms_per_token(requests)))

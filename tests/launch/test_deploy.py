@@ -146,7 +146,7 @@ def test_each_pod_holds_a_stage_with_shared_memory_and_the_hub_cache(manifest):
         (container,) = pod["spec"]["containers"]
         limits = container["resources"]["limits"]
         assert limits["cpu"] >= limits["nvidia.com/gpu"] == server.tensor_parallel_size
-        environment = {variable["name"]: variable["value"] for variable in container["env"]}
+        environment = {variable["name"]: variable.get("value") for variable in container["env"]}
         volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
         mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
         assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
@@ -164,6 +164,45 @@ def test_the_service_reaches_the_server_on_the_head_alone(manifest):
     assert server.host == "0.0.0.0"
 
 
+def test_pods_get_the_key_from_a_secret_and_time_to_drain(manifest):
+    pod = manifest.pods[0]["spec"]
+    (container,) = pod["containers"]
+    variables = {variable["name"]: variable for variable in container["env"]}
+    assert variables["HOCKET_API_KEY"]["valueFrom"] == {"secretKeyRef": {"name": "hocket", "key": "api-key"}}
+    assert 30 < int(variables["RAY_JOB_STOP_WAIT_TIME_S"]["value"]) < pod["terminationGracePeriodSeconds"]
+    assert container["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+
+
+@pytest.mark.parametrize("draining", [False, True])
+def test_a_pod_that_stops_signals_the_server_at_most_once_and_waits_for_it(manifest, tmp_path, draining):
+    mocks = {
+        "wget": f"exit {int(draining)}",
+        "pkill": "echo signalled",
+        "pgrep": "[ ! -e ended ]",
+        "sleep": "echo waited; : > ended",
+    }
+    for name, script in mocks.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}")
+        (tmp_path / name).chmod(0o755)
+    hook = manifest.pods[0]["spec"]["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    output = subprocess.check_output(hook, executable="/bin/sh", cwd=tmp_path, env={"PATH": str(tmp_path)}, text=True)
+    assert output.split() == (["waited"] if draining else ["signalled", "waited"])
+
+
+def test_the_image_has_the_libraries_that_nccl_loads_for_infiniband():
+    assert {"libibverbs1", "ibverbs-providers"} <= set((DEPLOY / "Dockerfile").read_text().split())
+
+
+def test_ray_up_makes_one_private_key_and_gives_it_to_the_server(cluster, tmp_path):
+    (make_key,) = (command for command in cluster["head_start_ray_commands"] if "urandom" in command)
+    assignment = cluster["head_start_ray_commands"][-1].partition(" nohup ")[0]
+    script = f"{make_key}; {assignment} printenv HOCKET_API_KEY"
+    environment = {"HOME": str(tmp_path), "PATH": os.defpath}
+    (key,) = {subprocess.check_output(["bash", "-c", script], env=environment, text=True) for _ in range(2)}
+    assert re.fullmatch("[0-9a-f]{64}\n", key)
+    assert (tmp_path / "hocket-api-key").stat().st_mode & 0o777 == 0o600
+
+
 def test_every_file_names_the_ray_that_ci_tests(manifest):
     version = manifest.job["spec"]["rayClusterSpec"]["rayVersion"]
     assert f"ray=={version}" in (ROOT / ".ci/constraints.txt").read_text().splitlines()
@@ -172,12 +211,13 @@ def test_every_file_names_the_ray_that_ci_tests(manifest):
 
 # One program under several names. Each logs its call, and `ray status` counts the nodes that have started.
 MOCK = """
-import json, os, signal, sys, time
+import json, os, resource, signal, sys, time
 from pathlib import Path
 
 folder, words = Path(sys.argv[0]).parent, [Path(sys.argv[0]).name, *sys.argv[1:]]
 with open(folder / "calls", "a") as calls:
-    calls.write(json.dumps({"words": words, "environment": dict(os.environ)}) + "\\n")
+    memlock = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    calls.write(json.dumps({"words": words, "environment": dict(os.environ), "memlock": memlock}) + "\\n")
 match words:
     case ["srun", *rest]:
         os.environ["MOCK_NODES"] = next(word for word in rest if word.startswith("--nodes=")).split("=")[1]
@@ -200,6 +240,12 @@ match words:
         print(json.loads(os.environ["MOCK_STATUS"])[nodes])
     case ["hocket", *_]:
         (folder / "served_on").write_text(str(len(list(folder.glob("*.up")))))
+        for file in folder.glob("hocket-api-key.*"):
+            (folder / "key").write_text(f"{file.stat().st_mode & 0o777:o} {file.read_text()}")
+        if os.environ["MOCK_FAULT"] == "cancelled":
+            os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(0.5)
+            (folder / "parent_after_drain").write_text(Path(f"/proc/{os.getppid()}/cmdline").read_text())
         sys.exit(int(os.environ["MOCK_FAULT"] == "hocket fails"))
     case ["sleep", _]:
         time.sleep(0.05)
@@ -228,9 +274,11 @@ def sbatch(tmp_path):
             "MOCK_STATUS": json.dumps([status_line(count * gpus) for count in range(nodes + 1)]),
             "MOCK_FAULT": fault,
             "TEST_MARKER": str(tmp_path),
+            "TMPDIR": str(tmp_path),
         }
+        command = ["bash", "-c", 'ulimit -S -l 1; exec "$@"', "bash", script, *arguments]
         try:
-            job = subprocess.run([script, *arguments], env=environment, capture_output=True, text=True, timeout=60)
+            job = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60)
         finally:
             for process in (left := marked(str(tmp_path))):
                 process.kill()
@@ -264,6 +312,27 @@ def test_slurm_shares_one_token_off_the_command_line_and_reports_no_usage(sbatch
     (token,) = {found["RAY_AUTH_TOKEN"] for found in settings}
     assert re.fullmatch("[0-9a-f]{64}", token) and token not in str([call.words for call in job.calls()])
     assert {(found["RAY_AUTH_MODE"], found["RAY_USAGE_STATS_ENABLED"]) for found in settings} == {("token", "0")}
+
+
+def test_slurm_gives_the_server_a_private_key_and_ray_locked_memory_and_a_local_cache(sbatch, tmp_path):
+    job = sbatch("model")
+    (server,) = job.calls("hocket")
+    key = server.environment["HOCKET_API_KEY"]
+    assert re.fullmatch("[0-9a-f]{64}", key) and (tmp_path / "key").read_text() == f"600 {key}"
+    assert key not in job.stdout + job.stderr + str([call.words for call in job.calls()])
+    assert not list(tmp_path.glob("hocket-api-key.*"))
+    for ray in job.calls("ray", "start"):
+        soft_limit, hard_limit = ray.memlock
+        cache = Path(ray.environment["TRITON_CACHE_DIR"])
+        assert soft_limit == hard_limit
+        assert cache.parent == tmp_path and cache.stat().st_mode & 0o777 == 0o700
+    assert "--propagate=MEMLOCK" in job.calls("srun")[-1].words
+
+
+def test_slurm_keeps_the_callers_key_and_outlasts_the_server_when_it_is_cancelled(sbatch, tmp_path):
+    (server,) = sbatch("model", fault="cancelled", VLLM_API_KEY="mine").calls("hocket")
+    assert "HOCKET_API_KEY" not in server.environment
+    assert "slurm.sh" in (tmp_path / "parent_after_drain").read_text()
 
 
 def test_slurm_lets_the_caller_divide_the_gpus_another_way(sbatch):

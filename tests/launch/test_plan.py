@@ -1,12 +1,16 @@
+import argparse
 import json
+import shlex
 import subprocess
 import sys
 
 import msgspec
 import pytest
 
+from hocket.launch import serve
+from hocket.launch.flags import engine_options
 from hocket.runtime.planning.hardware import PROFILES
-from support.configs import DEEPSEEK_V3, LLAMA_405B, QWEN3_30B, QWEN3_235B
+from support.configs import DEEPSEEK_V3, LLAMA_405B, QWEN3_8B, QWEN3_30B, QWEN3_235B
 from support.layouts import slow
 from support.processes import ROOT, hocket
 from support.threads import threaded_llm
@@ -124,6 +128,18 @@ def test_a_given_number_of_replicas_divides_the_gpus(model):
     ]
     assert planned(model, "--tp=2", "--replicas=3")["cluster"]["gpus"] == 6
     assert "is --gpus 6." in hocket("plan", model, "--gpu=l40s", "--gpus=3", "--replicas=3").stderr
+
+
+def test_serve_takes_the_recommended_command_also_for_more_gpus_than_a_server_has_replicas(tmp_path):
+    model = saved(tmp_path, QWEN3_8B)
+    flags = "--gpu=h100", "--gpus=300", "--pp=1", "--quantization=fp8", "--no-enable-prefix-caching"
+    command = hocket("plan", model, *flags).stdout.split("To serve the first: ")[1].splitlines()[0]
+    parser = argparse.ArgumentParser()
+    serve.add_flags(parser)
+    options = engine_options(parser.parse_args(shlex.split(command)[2:]))
+    assert 256 <= options.replicas * options.grid.ranks <= 300
+    assert (options.quantization, options.enable_prefix_caching, options.ray_address) == ("fp8", False, "auto")
+    assert max(layout["replicas"] for layout in planned(model, *flags)["layouts"]) == 256
 
 
 def test_stages_and_lanes_get_their_layers_and_thresholds(model):

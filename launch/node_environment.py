@@ -1,0 +1,35 @@
+"""The command's environment variables that ranks on other nodes need. Ray gives an actor only its node's own."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+_NETWORK_PREFIXES = ("NCCL_", "GLOO_")
+_HUB_PREFIXES = ("HF_ENDPOINT", "HF_HUB_", "HF_XET_", "TRANSFORMERS_OFFLINE")
+_HUB_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_XET_CACHE")
+
+
+def network_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_NETWORK_PREFIXES)}
+
+
+def hub_settings(model: str) -> dict[str, str]:
+    """What a node needs to download `model`. It holds the token, so it must not be logged."""
+    if Path(model).expanduser().is_dir():
+        return {}
+    from huggingface_hub import get_token  # slow to import
+
+    settings = {name: value for name, value in os.environ.items() if name.startswith(_HUB_PREFIXES + _HUB_FOLDERS)}
+    if token := get_token():
+        settings["HF_TOKEN"] = token
+    return settings
+
+
+def adopt(settings: Mapping[str, str]) -> None:
+    """Applies the command's settings on a node. What the node has set itself is left as it is."""
+    has_own_folders = any(os.environ.get(name) for name in _HUB_FOLDERS)
+    for name, value in settings.items():
+        if name in _HUB_FOLDERS and (has_own_folders or not Path(value).expanduser().is_dir()):
+            continue
+        if not os.environ.get(name):
+            os.environ[name] = value
