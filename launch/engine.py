@@ -30,8 +30,15 @@ def start_engine(
         with ThreadPoolExecutor(options.replicas) as pool, contextlib.ExitStack() as on_error:
             on_error.callback(_stop, supervisors)
             for index in range(options.replicas):
-                key, folder = secrets.token_bytes(32), str(checkpoint.folder)
-                supervisors.append(Supervisor(Deployment(options, checkpoint.shape, folder, key, job, index)))
+                deployment = Deployment(
+                    options=options,
+                    shape=checkpoint.shape,
+                    weights=checkpoint.weights,
+                    key=secrets.token_bytes(32),
+                    job=job,
+                    replica=index,
+                )
+                supervisors.append(Supervisor(deployment))
             text = None if options.skip_tokenizer_init else Text(checkpoint.folder)
             starts = [pool.submit(each.attach, quiet=each is not supervisors[0]) for each in supervisors]
             for start in as_completed(starts):

@@ -13,11 +13,10 @@ from hocket.kernels.cross_entropy import Logits, cross_entropy, cross_entropy_tw
 from hocket.kernels.packed import dense_weight
 from hocket.launch.eval_run import Run
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.checkpoint import fetch_weights
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.sharding import shard_model
 from hocket.workers.models.decoder import Decoder
-from hocket.workers.weights import RandomSource, SafetensorsSource, Weights
+from hocket.workers.weights import Weights, open_source
 
 log = logging.getLogger("hocket")
 TOKENS_AT_ONCE = 2048
@@ -70,9 +69,8 @@ def _logits(run: Run, parts: list[Tensor]) -> Iterator[Logits]:
 
 def _load_head(run: Run, device: torch.device, dtype: torch.dtype) -> Tensor:
     """As the only rank of a last stage without layers would."""
-    options, shape = run.options, run.checkpoint.shape
+    shape = run.checkpoint.shape
     shard = dataclasses.replace(shard_model(shape, Grid())[0], layers=range(0), first=False)
-    dummy = options.load_format == "dummy"
-    source = RandomSource() if dummy else SafetensorsSource(fetch_weights(options.model, run.checkpoint.folder), shape)
-    head = Decoder(Weights(source, device, dtype), shape, shard, 0).head
+    with open_source(run.checkpoint.weights, shape) as source:
+        head = Decoder(Weights(source, device, dtype), shape, shard, 0).head
     return dense_weight(head.weight, dtype)[: shape.vocabulary].contiguous()

@@ -3,7 +3,6 @@
 import functools
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ import torch
 from hocket.kernels.precompile import warm_up
 from hocket.runtime.engine.worker_messages import Allocated, AskLoad, ExpertLoad, Loaded, Ping, Pong, StepMasks
 from hocket.runtime.errors import ConfigError, EngineError
-from hocket.runtime.model.checkpoint import fetch_weights
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
@@ -27,7 +25,7 @@ from hocket.workers.models.encoder_decoder import EncoderDecoder
 from hocket.workers.pooling_runner import PoolingRunner
 from hocket.workers.results import PendingResult
 from hocket.workers.runner import Runner
-from hocket.workers.weights import RandomSource, SafetensorsSource, Weights
+from hocket.workers.weights import SafetensorsSource, Weights, open_source
 
 MARGIN_BYTES = 256 * 2**20  # for kernels that cuBLAS and torch load late
 
@@ -119,17 +117,21 @@ def classes_for(shape: ModelShape) -> tuple[type[Decoder | Encoder], Any]:
 
 
 def _load_model(member: Member, plan: Plan) -> tuple[Decoder | Encoder, int]:
-    options, shape, dtype = member.deployment.options, member.deployment.shape, getattr(torch, plan.dtype)
-    source: RandomSource | SafetensorsSource = RandomSource()
+    shape = member.deployment.shape
+    dtype = getattr(torch, plan.dtype)
     model_class = classes_for(shape)[0]
-    if options.load_format != "dummy":
-        source = SafetensorsSource(fetch_weights(options.model, Path(member.deployment.folder)), shape)
-        # A dry run checks every name and shape before any time goes into reading.
-        model_class(Weights(source, torch.device("meta"), dtype), shape, shard_model(shape, Grid())[0], 0)
-        source.check_all_used()
+    shard = shard_model(shape, member.deployment.options.grid)[member.rank]
     total = plan.memory[member.rank].weights
-    weights = Weights(
-        source, member.device, dtype, lambda n: member.progress("Loading weights", min(n, total), total), plan.eight_bit
-    )
-    model = model_class(weights, shape, shard_model(shape, options.grid)[member.rank], plan.max_model_len)
+
+    def progress(loaded: int) -> None:
+        member.progress("Loading weights", min(loaded, total), total)
+
+    with open_source(member.deployment.weights, shape) as source:
+        if isinstance(source, SafetensorsSource):
+            # A dry run checks every name and shape before any time goes into reading.
+            model_class(Weights(source, torch.device("meta"), dtype), shape, shard_model(shape, Grid())[0], 0)
+            source.check_all_used()
+            source.start_reading_ahead(shard.layers)
+        weights = Weights(source, member.device, dtype, progress, plan.eight_bit)
+        model = model_class(weights, shape, shard, plan.max_model_len)
     return model, weights.bytes

@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     options = parse_options("The benchmark's model", **{name: getattr(arguments, name) for name in _OPTIONS})
     options = dataclasses.replace(options, data_parallel_size=ranks, max_num_batched_tokens=tokens, load_format="dummy")
     output, shape = output_name(arguments), _shape(hidden, ranks, tokens)
-    deployment = Deployment(options, shape, "", secrets.token_bytes(32), "bench comm")
+    deployment = Deployment(options, shape, None, secrets.token_bytes(32), "bench comm")
     launcher = launch(deployment)
     try:
         channel, measured = attach(launcher, deployment.key, Measured)

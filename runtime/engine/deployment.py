@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hocket.runtime.model.files.pinning import PinnedWeights
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.options import EngineOptions
 
@@ -15,7 +16,7 @@ class Deployment(Struct, frozen=True):
 
     options: EngineOptions
     shape: ModelShape
-    folder: str
+    weights: PinnedWeights | None  # None for random ones
     key: bytes
     job: Job = "serve"
     replica: int = 0

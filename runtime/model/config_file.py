@@ -1,4 +1,4 @@
-"""Typed access to a checkpoint's JSON files."""
+"""Typed access to a checkpoint's JSON files, and checks that refuse a setting by name."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,7 @@ class ConfigFile:
     @classmethod
     def read(cls, path: Path) -> "ConfigFile":
         try:
-            return cls(str(path), msgspec.convert(json.loads(path.read_text("utf-8")), dict[str, Any]))
+            return cls(str(path), msgspec.convert(json.loads(path.read_bytes()), dict[str, Any]))
         except OSError as error:
             raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
@@ -41,3 +41,27 @@ class ConfigFile:
         if default is ...:
             raise ConfigError(f"{self.name} lacks {keys.replace('|', ' or ')}.")
         return default
+
+
+def require(config: ConfigFile, **only: object) -> None:
+    """Refuses other values of these keys."""
+    for key, value in only.items():
+        if config.values.get(key) not in (None, value):
+            raise ConfigError(f"{key} in {config.name} is {config.values[key]!r}, and only {value!r} is supported.")
+
+
+def choice(config: ConfigFile, keys: str, supported: tuple[Any, ...], default: Any = ...) -> Any:
+    """The value of a key, which must be one of those."""
+    value = config.get(keys, Any, default)
+    if value not in supported:
+        key = next((key for key in keys.split("|") if config.values.get(key) is not None), keys)
+        known = ", ".join(str(option) for option in supported if option is not None)
+        raise ConfigError(f"{config.name}: {key} {value!r:.80} is not supported. These are: {known}.")
+    return supported[supported.index(value)]
+
+
+def absent(config: ConfigFile, *keys: str) -> None:
+    """Refuses these keys, unless they are false or empty."""
+    for key in keys:
+        if config.values.get(key):
+            raise ConfigError(f"{config.name}: {key} is not supported. Use a checkpoint made without it.")

@@ -1,6 +1,7 @@
 """How an encoder's checkpoint turns a text's states into one result, from the files of sentence-transformers."""
 
 import json
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,19 @@ import msgspec
 from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.config_file import ConfigFile, Size
+from hocket.runtime.model.config_file import ConfigFile, Size, absent, require
 from hocket.runtime.model.shape import PoolerShape
 
-POOLING_FILES = ["modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "*Pooling/*.json"]
+_MODULES_FILE = "modules.json"
+_MODEL_FILE = "config_sentence_transformers.json"
+# The settings of the Transformer module. Early versions named the file for the family.
+_INPUT_FILES = ["sentence_bert_config.json", "sentence_roberta_config.json", "sentence_xlm-roberta_config.json"]
+POOLING_FILES = [_MODULES_FILE, _MODEL_FILE, *_INPUT_FILES, "*Pooling/*.json", "*Normalize/*.json"]
+# They hold arguments for transformers' loaders and tokenizer, which may change anything.
+_FORWARDED = (
+    *("processing_kwargs", "model_kwargs", "processor_kwargs", "config_kwargs"),
+    *("model_args", "tokenizer_args", "config_args", "tokenizer_name_or_path"),
+)
 _MODES = {  # by the older name, in the order in which their vectors are joined
     "cls_token": "cls",
     "max_tokens": "max",
@@ -26,11 +36,19 @@ class _Module(msgspec.Struct):
     path: str
     type: str
 
+    @property
+    def kind(self) -> str:
+        """The class, whose package differs between versions. A checkpoint's own class keeps its full name."""
+        return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
+
 
 def read_pooling(pooler: PoolerShape, config: ConfigFile, folder: Path) -> PoolerShape:
     """Without those files, an embedding is the mean of the states, and a score passes a sigmoid."""
-    names = *POOLING_FILES[1:3], "tokenizer_config.json"
-    inputs, model, tokenizer = (ConfigFile.optional(folder / name) for name in names)
+    inputs_file = next((name for name in _INPUT_FILES if (folder / name).exists()), _INPUT_FILES[0])
+    inputs = ConfigFile.optional(folder / inputs_file)
+    model = ConfigFile.optional(folder / _MODEL_FILE)
+    tokenizer = ConfigFile.optional(folder / "tokenizer_config.json")
+    _check_plain_forward(inputs, model, scores=bool(pooler.head))
     usual = inputs.get("max_seq_length", Size, None) or tokenizer.get("model_max_length", float, pooler.usual_length)
     prompt = model.get("prompts", dict[str, str | None], {}).get(model.get("default_prompt_name", str, None)) or ""
     pooler = replace(
@@ -39,15 +57,50 @@ def read_pooling(pooler: PoolerShape, config: ConfigFile, folder: Path) -> Poole
         lowercase=inputs.get("do_lower_case", bool, False),
         prompt=prompt,
     )
-    for module in _modules(folder / POOLING_FILES[0]):
-        kind = module.type.rpartition(".")[2]
-        if kind == "Pooling" and not pooler.head:
-            pooler = replace(pooler, modes=_modes(ConfigFile.read(folder / module.path / "config.json"), bool(prompt)))
-        elif kind == "Normalize" and not pooler.head:
+    pooled = False
+    for module in _modules(folder / _MODULES_FILE):
+        settings = folder / module.path / "config.json"
+        if module.kind == "Pooling" and not pooler.head and not pooled:
+            pooler = replace(pooler, modes=_modes(ConfigFile.read(settings), bool(prompt)))
+            pooled = True
+        elif module.kind == "Normalize" and pooled:
+            vector = "sentence_embedding"
+            require(ConfigFile.optional(settings), module_input_name=vector, module_output_name=vector)
             pooler = replace(pooler, normalize=True)
-        elif kind != "Transformer" or module.path:
-            raise ConfigError(f"modules.json in {folder} has a {kind} in {module.path!r}, which is not supported.")
-    return replace(pooler, sigmoid=_has_sigmoid(config, model)) if pooler.head else pooler
+        elif module.kind != "Transformer" or module.path:
+            raise ConfigError(
+                f"{_MODULES_FILE} in {folder} has a {module.kind} in {module.path!r}, which is not supported."
+            )
+    if pooler.head:
+        return replace(pooler, sigmoid=_has_sigmoid(config, model))
+    return replace(pooler, dimensions=model.get("truncate_dim", Size, None))
+
+
+def refuse_embedding_decoder(folder: Path, tensor_names: Container[str]) -> None:
+    """Such a checkpoint names a causal LM as its architecture, but pools its states, and is saved without a head."""
+    if any(module.kind == "Pooling" for module in _modules(folder / _MODULES_FILE)):
+        sign = f"{_MODULES_FILE} has a Pooling"
+    elif "embed_tokens.weight" in tensor_names:
+        sign = "its weights are those of a base model, without a head"
+    else:
+        return
+    raise ConfigError(
+        f"{folder} is an embedding model on a decoder ({sign}), which is not supported. "
+        "Embedding models on BERT, RoBERTa and XLM-RoBERTa are."
+    )
+
+
+def _check_plain_forward(inputs: ConfigFile, model: ConfigFile, scores: bool) -> None:
+    """Refuses a model whose Transformer module does anything but run the encoder on the tokenized text."""
+    absent(inputs, *_FORWARDED, "query_expansion")
+    text = {"method": "forward", "method_output_name": "logits" if scores else "last_hidden_state"}
+    require(
+        inputs,
+        transformer_task="sequence-classification" if scores else "feature-extraction",
+        modality_config={"text": text},
+        module_output_name="scores" if scores else "token_embeddings",
+    )
+    require(model, model_type="CrossEncoder" if scores else "SentenceTransformer")
 
 
 def _modules(path: Path) -> list[_Module]:

@@ -1,8 +1,8 @@
 """Reads the config of compressed-tensors, which llmcompressor writes."""
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.config_file import ConfigFile
-from hocket.runtime.model.quantization_fields import absent, choice, group_size, integer_code, section, sections
+from hocket.runtime.model.config_file import ConfigFile, absent, choice
+from hocket.runtime.model.quantization_fields import group_size, integer_code, section, sections
 from hocket.runtime.model.quantization_rules import DELICATE, EMBEDDING, HEAD, PROJECTIONS, ROUTERS, Rule, Rules
 from hocket.runtime.model.schemes import Scheme
 
@@ -24,10 +24,12 @@ _STRATEGIES = {
 _CLASSES = {"Linear": (PROJECTIONS, DELICATE, ROUTERS, HEAD), "Embedding": (EMBEDDING,)}
 
 
-def compressed_tensors(config: ConfigFile) -> Rules:
+def compressed_tensors(config: ConfigFile) -> Rules | None:
     if config.get("sparsity_config", dict, None) and config.values["sparsity_config"].get("format") != "dense":
         absent(config, "sparsity_config")
     groups = [group for group in sections(config, "config_groups").values() if group.values.get("weights")]
+    if not groups and config.values.get("kv_cache_scheme"):
+        return None
     if not groups:
         raise ConfigError(
             f"{config.name} quantizes no weights, which is not supported. Use the unquantized checkpoint."

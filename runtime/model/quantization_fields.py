@@ -16,21 +16,6 @@ def sections(config: ConfigFile, key: str) -> dict[str, ConfigFile]:
     return {name: ConfigFile(f"{name!r} in {config.name}", part or {}) for name, part in parts.items()}
 
 
-def choice(config: ConfigFile, keys: str, supported: tuple[Any, ...], default: Any = ...) -> Any:
-    value = config.get(keys, Any, default)
-    if value not in supported:
-        key = next((key for key in keys.split("|") if config.values.get(key) is not None), keys)
-        known = ", ".join(str(option) for option in supported if option is not None)
-        raise ConfigError(f"{config.name}: {key} {value!r:.80} is not supported. These are: {known}.")
-    return supported[supported.index(value)]
-
-
-def absent(config: ConfigFile, *keys: str) -> None:
-    for key in keys:
-        if config.values.get(key):
-            raise ConfigError(f"{config.name}: {key} is not supported. Use a checkpoint made without it.")
-
-
 def group_size(config: ConfigFile, keys: str) -> int:
     """0 for a whole row, which the tools write as -1."""
     size: int = config.get(keys, int)

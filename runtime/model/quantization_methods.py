@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable
+from typing import Any
 
 from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.config_file import ConfigFile, absent, choice
 from hocket.runtime.model.quantization_compressed import compressed_tensors
-from hocket.runtime.model.quantization_fields import absent, choice, group_size, integer_code, section, sections
+from hocket.runtime.model.quantization_fields import group_size, integer_code, section, sections
 from hocket.runtime.model.quantization_rules import EMBEDDING, HEAD, ROUTERS, Rule, Rules, everywhere
 from hocket.runtime.model.schemes import Scheme
 
@@ -38,16 +39,41 @@ def _fp8(config: ConfigFile) -> Rules:
     return Rules("FP8 checkpoint", everywhere(_FP8_BLOCKS if blocks else _FP8), _skipped(config))
 
 
-def _modelopt(config: ConfigFile) -> Rules:
+def _modelopt(config: ConfigFile) -> Rules | None:
     if "quantization" in config.values:  # as hf_quant_config.json nests it
         config = section(config, "quantization")
-    scheme = _MODELOPT[choice(config, "quant_algo", tuple(_MODELOPT))]
-    groups = sections(config, "config_groups").values()
-    for part in (config, *groups, *(section(group, "weights") for group in groups)):
-        absent(part, "pre_quant_scale", "has_zero_point")
-        if scheme.group:
-            choice(part, "group_size", (scheme.group,), scheme.group)
+    if not config.values.get("quant_algo") and config.get("kv_cache_quant_algo|kv_cache_scheme", Any, None):
+        return None
+    if config.get("quant_algo", str).upper() == "MIXED_PRECISION":
+        return _modelopt_mixed(config)
+    scheme = _modelopt_scheme(config)
+    for group in sections(config, "config_groups").values():
+        _check_modelopt_group(group, scheme)
+        _check_modelopt_group(section(group, "weights"), scheme)
     return Rules("ModelOpt", everywhere(scheme), _skipped(config))
+
+
+def _modelopt_mixed(config: ConfigFile) -> Rules:
+    """Each listed module has an algorithm of its own, and the others are not quantized."""
+    absent(config, "pre_quant_scale", "has_zero_point")
+    layers = sections(config, "quantized_layers")
+    if not layers:
+        raise ConfigError(f"{config.name}: quant_algo 'MIXED_PRECISION' needs quantized_layers.")
+    rules = _by_scheme([(name, _modelopt_scheme(layer)) for name, layer in layers.items()])
+    return Rules("ModelOpt", rules, _skipped(config, head=True))
+
+
+def _modelopt_scheme(config: ConfigFile) -> Scheme:
+    upper_case = ConfigFile(config.name, {"quant_algo": config.get("quant_algo", str).upper()})
+    scheme = _MODELOPT[choice(upper_case, "quant_algo", tuple(_MODELOPT))]
+    _check_modelopt_group(config, scheme)
+    return scheme
+
+
+def _check_modelopt_group(config: ConfigFile, scheme: Scheme) -> None:
+    absent(config, "pre_quant_scale", "has_zero_point", "weight_scale_encoding")
+    if scheme.group:
+        choice(config, "group_size", (scheme.group,), scheme.group)
 
 
 def _mxfp4(config: ConfigFile) -> Rules:
@@ -148,7 +174,7 @@ def _by_scheme(rules: list[tuple[str, Scheme]]) -> list[Rule]:
     return [*sorted(rules, key=lambda rule: repr(rule[1]))]
 
 
-METHODS: dict[str, Callable[[ConfigFile], Rules]] = {
+METHODS: dict[str, Callable[[ConfigFile], Rules | None]] = {
     "auto-round": _auto_round,
     "awq": _awq,
     "bitsandbytes": _bitsandbytes,
@@ -158,17 +184,29 @@ METHODS: dict[str, Callable[[ConfigFile], Rules]] = {
     "gptq": _gptq,
     "mlx": _mlx,
     "modelopt": _modelopt,
+    "modelopt_fp4": _modelopt,
+    "modelopt_fp8": _modelopt,
+    "modelopt_mixed": _modelopt,
     "mxfp4": _mxfp4,
 }
 
 
+def _unnamed_method(key: str, config: ConfigFile) -> str:
+    """MLX and older versions of ModelOpt write no `quant_method`."""
+    if key == "quantization":
+        return "mlx"
+    if "quant_algo" in config.values or config.get("producer", dict[str, Any], {}).get("name") == "modelopt":
+        return "modelopt"
+    return "an unnamed method"
+
+
 def read_rules(model: ConfigFile) -> Rules | None:
-    """MLX alone writes `quantization`, and names no method."""
+    """None if no weights are quantized, as in a checkpoint that only has scales for the KV cache."""
     keys = [key for key in ("quantization", "quantization_config", "compression_config") if model.values.get(key)]
     if not keys:
         return None
     config = section(model, keys[0])
-    method = config.get("quant_method", str, "mlx" if keys[0] == "quantization" else "an unnamed method")
+    method = config.get("quant_method", str, _unnamed_method(keys[0], config))
     if method.lower() not in METHODS:
         raise ConfigError(
             f"{model.name}: quantization with {method!r} is not supported. These are: {', '.join(METHODS)}."

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.config_file import ConfigFile, Positive, Size
+from hocket.runtime.model.config_file import ConfigFile, Positive, Size, absent, require
 from hocket.runtime.model.shape import RopeShape
 
 
@@ -35,6 +35,7 @@ def _llama3(settings: ConfigFile, theta: float, size: int, positions: int) -> Ro
 def _yarn(settings: ConfigFile, theta: float, size: int, positions: int) -> RopeShape:
     trained = settings.get("original_max_position_embeddings", Size, positions)
     factor = settings.get("factor", Positive, positions / trained)
+    require(settings, extrapolation_factor=1, apply_yarn_scaling=True)
 
     def pair_that_turns(times: float) -> float:
         return size / 2 * math.log(trained / (times * math.tau), theta)
@@ -47,7 +48,8 @@ def _yarn(settings: ConfigFile, theta: float, size: int, positions: int) -> Rope
     slowdowns = tuple(_blend(factor, 1 - (i - fast) / (slow - fast or 1e-3)) for i in range(size // 2))
     above, below = settings.get("mscale", float, 0), settings.get("mscale_all_dim", float, 0)
     gain = _yarn_gain(factor, above) / _yarn_gain(factor, below) if above and below else _yarn_gain(factor, 1)
-    return RopeShape(theta, slowdowns, settings.get("attention_factor", Positive, gain), int(trained * factor))
+    gain = settings.get("attention_factor", Positive, gain) * settings.get("attn_factor", Positive, 1)
+    return RopeShape(theta, slowdowns, gain, int(trained * factor))
 
 
 SCALINGS: dict[str, Callable[[ConfigFile, float, int, int], RopeShape]] = {
@@ -61,7 +63,12 @@ SCALINGS: dict[str, Callable[[ConfigFile, float, int, int], RopeShape]] = {
 def _settings(config: ConfigFile) -> tuple[str, ConfigFile]:
     # Newer files nest everything under rope_parameters; a rope_scaling that a user then adds by hand wins.
     nested, scaling = (config.get(key, dict[str, Any], {}) for key in ("rope_parameters", "rope_scaling"))
+    if any(isinstance(value, dict) for value in (nested | scaling).values()):
+        raise ConfigError(f"rope_parameters in {config.name} differ by kind of layer, which this family cannot do.")
     settings = ConfigFile(config.name, config.values | nested | scaling)
+    if trained := config.get("original_max_position_embeddings", Size, None):  # transformers prefers this outer one.
+        settings.values["original_max_position_embeddings"] = trained
+    absent(settings, "llama_4_scaling", "llama_4_scaling_beta")
     kind = ConfigFile(config.name, scaling or nested).get("rope_type|type", str, "default")
     if kind not in SCALINGS:
         raise ConfigError(f"RoPE scaling {kind!r} in {config.name} is not supported. These are: {', '.join(SCALINGS)}.")

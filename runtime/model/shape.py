@@ -33,6 +33,7 @@ class PoolerShape(Struct, frozen=True):
     sigmoid: bool = False  # of the score
     lowercase: bool = False
     prompt: str = ""  # before every text
+    dimensions: int | None = None  # if only the first so many of a vector are kept
 
     @property
     def first_position(self) -> int:
@@ -145,6 +146,7 @@ class ModelShape(Struct, frozen=True):
     latent: LatentShape | None = None
     delta: DeltaShape | None = None
     experts: ExpertsShape | None = None
+    overflows_float16: bool = False  # whether the trained models' activations do
     draft_layers: int = 0  # stored after the model's own, and not run
     nested: bool = False  # whether it is the text model of a larger one
     quantization: Quantization | None = None
@@ -162,6 +164,12 @@ class ModelShape(Struct, frozen=True):
     @property
     def usual_length(self) -> int:
         return self.pooler.usual_length if self.pooler else self.max_positions
+
+    @property
+    def embedding_size(self) -> int:
+        assert self.pooler
+        joined = self.hidden * len(self.pooler.modes)
+        return min(joined, self.pooler.dimensions or joined)
 
     @property
     def logits(self) -> int:

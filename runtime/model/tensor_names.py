@@ -31,5 +31,5 @@ def other_part(name: str, shape: ModelShape) -> str | None:
     return "vision tower" if _VISION.match(name) else None
 
 
-def other_parts(stored: Iterable[str], shape: ModelShape) -> tuple[str, ...]:
-    return tuple(sorted({part for name in stored if (part := other_part(own_name(name), shape))}))
+def other_parts(names: Iterable[str], shape: ModelShape) -> tuple[str, ...]:
+    return tuple(sorted({part for name in names if (part := other_part(name, shape))}))

@@ -1,5 +1,6 @@
 """Tiny random checkpoints, written by transformers."""
 
+import copy
 import json
 import shutil
 
@@ -86,7 +87,7 @@ def byte_level_tokenizer():
     )
 
 
-def write_tiny(folder, family, save=(), **changes):
+def tiny_config(family, **changes):
     settings = dict(
         vocab_size=VOCABULARY,
         hidden_size=64,
@@ -98,8 +99,12 @@ def write_tiny(folder, family, save=(), **changes):
         bos_token_id=BOS,
         eos_token_id=EOS,
     )
+    return AutoConfig.for_model(family, **copy.deepcopy(settings | FAMILIES[family] | changes))
+
+
+def tiny_model(family, **changes):
     torch.manual_seed(1)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | FAMILIES[family] | changes))
+    model = AutoModelForCausalLM.from_config(tiny_config(family, **changes))
     with torch.no_grad():  # Large enough that every weight, bias and gain changes the answer.
         for name, parameter in model.named_parameters():
             parameter.normal_(1 if "norm" in name else 0, 0.3 if parameter.ndim == 1 else 0.15)
@@ -110,7 +115,11 @@ def write_tiny(folder, family, save=(), **changes):
         for name, buffer in model.named_buffers():
             if "correction_bias" in name:
                 buffer.normal_(0, 0.3)
-    model.save_pretrained(folder, **dict(save))
+    return model
+
+
+def write_tiny(folder, family, save=(), **changes):
+    tiny_model(family, **changes).save_pretrained(folder, **dict(save))
     byte_level_tokenizer().save_pretrained(folder)
     return folder
 

@@ -86,13 +86,12 @@ def test_a_path_that_is_no_folder_is_named(tiny, tmp_path):
     refused(tiny() / "config.json", "config.json' is not a folder")
 
 
-def test_a_config_with_crlf_gives_the_same_answer_and_a_byte_order_mark_is_named(tiny, tmp_path):
-    path = shutil.copytree(tiny(), tmp_path / "my model (1)") / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()), indent="\t"), newline="\r\n")
-    with threaded_llm(path.parent) as llm:
+def test_json_files_with_crlf_and_a_byte_order_mark_give_the_same_answer(tiny, tmp_path):
+    model = shutil.copytree(tiny(save=(("max_shard_size", "100KB"),)), tmp_path / "my model (1)")
+    for path in model.glob("*.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()), indent="\t"), "utf-8-sig", newline="\r\n")
+    with threaded_llm(model, skip_tokenizer_init=True) as llm:
         assert_matches(llm, tiny(), random_prompts(9), 3)
-    path.write_text(path.read_text(), "utf-8-sig")  # which transformers refuses too
-    refused(path.parent, "config.json.*UTF-8 BOM")
 
 
 @pytest.mark.parametrize(

@@ -37,13 +37,22 @@ class _View:
         return self._tensor[index]
 
 
+def _halves(name: str) -> dict[str, tuple[str, slice]]:
+    """The plain tensors within a stored one, each with its kind and its outputs. Empty unless it holds experts."""
+    found = _STORED.fullmatch(name)
+    if not found:
+        return {}
+    block, matrix, kind = found.groups()
+    return {f"{block}.{half}_proj.{_KINDS[kind][0]}": (kind, outputs) for half, outputs in _OUTPUTS[matrix].items()}
+
+
+def plain_names(name: str) -> list[str]:
+    return list(_halves(name)) or [name]
+
+
 def with_plain_experts(tensors: Slices) -> Slices:
     plain: Slices = {}
     for name, stored in tensors.items():
-        if found := _STORED.fullmatch(name):
-            block, matrix, kind = found.groups()
-            for half, outputs in _OUTPUTS[matrix].items():
-                plain[f"{block}.{half}_proj.{_KINDS[kind][0]}"] = partial(_View, name, stored, kind, outputs)
-        else:
-            plain[name] = stored
+        views = {half: partial(_View, name, stored, kind, outputs) for half, (kind, outputs) in _halves(name).items()}
+        plain |= views or {name: stored}
     return plain

@@ -23,10 +23,12 @@ READERS: dict[str, Callable[[Module, Scheme], Stored]] = {
 # The engine measures activations as it runs, and has its own way with the cache.
 _UNUSED = (
     *("input_scale", "input_zero_point", "input_global_scale", "input_scale_ub", "act_scale", "activation_scale"),
-    *("output_scale", "output_zero_point", "k_scale", "v_scale", "kv_scale"),
+    *("output_scale", "output_zero_point"),
 )
-# Beside the matrices of attention, and not under one of them.
-CACHE_SCALES = ("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "k_zero_point", "v_zero_point")
+CACHE_SCALES = (
+    *("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "output_scale"),
+    *("q_zero_point", "k_zero_point", "v_zero_point", "k_bias", "v_bias"),
+)
 _PLAIN = (*FLOATS, torch.float64)
 _CODES = (torch.float8_e4m3fn, torch.int8, torch.uint8, torch.uint32)
 _PACKED = ("qweight", "weight_packed", *bitsandbytes.STATES.values())

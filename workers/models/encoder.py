@@ -84,7 +84,9 @@ class Encoder:
         if not self.pooler.head:
             states = states.float()
             vectors = torch.cat([_POOLS[mode](states, bounds) for mode in self.pooler.modes], 1)
-            return F.normalize(vectors) if self.pooler.normalize else vectors
+            if self.pooler.normalize:
+                vectors = F.normalize(vectors)
+            return vectors[:, : self.shape.embedding_size].contiguous()
         dense, out = ([x.float() for x in layer] for layer in self.head)
         scores = F.linear(F.linear(states[bounds[:-1]].float(), *dense).tanh(), *out)
         return scores.sigmoid() if self.pooler.sigmoid else scores

@@ -3,8 +3,8 @@
 from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.config_file import ConfigFile, Count, Positive, Size
-from hocket.runtime.model.families.reading import activation_of, decoder, require
+from hocket.runtime.model.config_file import ConfigFile, Count, Positive, Size, require
+from hocket.runtime.model.families.reading import activation_of, decoder
 from hocket.runtime.model.shape import NO_ROPE, ModelShape, PoolerShape
 
 
@@ -30,6 +30,7 @@ def _encoder(config: ConfigFile, padding: int | None, head: tuple[str, str]) -> 
         shape,
         max_positions=positions,
         rope=NO_ROPE,
+        tied_head=False,
         norm_eps=config.get("layer_norm_eps", Positive, 1e-12),
         gate=activation_of(config, config.get("hidden_act", str, "gelu")),
         dtype="bfloat16" if shape.dtype == "bfloat16" else "float16",  # Its finer steps bring vectors much nearer.

@@ -6,8 +6,8 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.config_file import ConfigFile, Count, Positive, Size
-from hocket.runtime.model.families.reading import decoder, require, usual_spellings, with_experts
+from hocket.runtime.model.config_file import ConfigFile, Count, Positive, Size, require
+from hocket.runtime.model.families.reading import decoder, usual_spellings, with_defaults, with_experts
 from hocket.runtime.model.rope_scaling import softmax_gain
 from hocket.runtime.model.shape import LatentShape, ModelShape, SharedExpert
 
@@ -34,6 +34,7 @@ def _latent(config: ConfigFile) -> ModelShape:
 def with_grouped_experts(shape: ModelShape, config: ConfigFile, sigmoid: bool, grouped: bool = True) -> ModelShape:
     require(config, moe_layer_freq=1, scoring_func="sigmoid" if sigmoid else "softmax")
     inner = config.get("moe_intermediate_size", Size)
+    config = with_defaults(config, n_shared_experts=1)
     shared = config.get("n_shared_experts", Annotated[int, Meta(ge=0, le=2**14)], 0)
     shape = with_experts(
         shape,
@@ -53,6 +54,7 @@ def with_grouped_experts(shape: ModelShape, config: ConfigFile, sigmoid: bool, g
 
 def deepseek_v2(config: ConfigFile) -> ModelShape:
     require(config, norm_topk_prob=False)  # Its authors' code and transformers disagree on what that would mean.
+    config = with_defaults(config, n_shared_experts=2)
     method = config.get("topk_method", Literal["greedy", "group_limited_greedy"], "greedy")
     return with_grouped_experts(_latent(config), config, sigmoid=False, grouped=method != "greedy")
 

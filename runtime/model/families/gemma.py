@@ -4,15 +4,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from hocket.runtime.model.config_file import ConfigFile, Positive, Size
-from hocket.runtime.model.families.reading import (
-    decoder,
-    gate_of,
-    require,
-    with_attention_bias,
-    with_defaults,
-    with_windows,
-)
+from hocket.runtime.model.config_file import ConfigFile, Positive, Size, require
+from hocket.runtime.model.families.reading import decoder, gate_of, with_attention_bias, with_defaults, with_windows
 from hocket.runtime.model.rope_scaling import read_rope
 from hocket.runtime.model.shape import ModelShape
 
@@ -42,4 +35,6 @@ def gemma3(config: ConfigFile) -> ModelShape:
         qk_norm=True,
         norm_offset=1.0,
         norms_after=True,
+        overflows_float16=True,
+        dtype=None,  # Even a checkpoint that is stored in float16 runs in bfloat16.
     )

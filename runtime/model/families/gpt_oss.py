@@ -2,10 +2,9 @@
 
 from msgspec.structs import replace
 
-from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.config_file import ConfigFile, require
 from hocket.runtime.model.families.reading import (
     decoder,
-    require,
     with_attention_bias,
     with_defaults,
     with_experts,
@@ -13,9 +12,13 @@ from hocket.runtime.model.families.reading import (
 )
 from hocket.runtime.model.shape import ExpertNames, ModelShape
 
+_USUAL_ROPE = dict(rope_type="yarn", factor=32.0, original_max_position_embeddings=4096, truncate=False)
+
 
 def gpt_oss(config: ConfigFile) -> ModelShape:
     require(config, swiglu_limit=7.0, swiglu_alpha=1.702)
+    if not config.get("rope_parameters|rope_scaling", dict, None):
+        config = ConfigFile(config.name, config.values | {"rope_parameters": _USUAL_ROPE})
     shape = decoder(config, theta=150000, eps=1e-5, head_size=64)
     shape = with_attention_bias(shape, with_defaults(config, attention_bias=True))
     shape = with_windows(shape, config, range(0, shape.layers, 2), usual=128)

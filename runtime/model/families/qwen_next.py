@@ -3,14 +3,16 @@
 from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.config_file import ConfigFile, Count, Size
+from hocket.runtime.model.config_file import ConfigFile, Count, Size, choice, require
 from hocket.runtime.model.families.qwen import with_qwen_experts
-from hocket.runtime.model.families.reading import decoder, layers_of, require, with_attention_bias, with_defaults
+from hocket.runtime.model.families.reading import decoder, layers_of, with_attention_bias, with_defaults
 from hocket.runtime.model.shape import DeltaShape, ModelShape, SharedExpert
 
 
 def _hybrid(config: ConfigFile, interleaved: bool) -> ModelShape:
-    require(config, hidden_act="silu")
+    config = with_defaults(config, num_key_value_heads=2)
+    require(config, hidden_act="silu", attn_output_gate=True)
+    choice(config, "output_gate_type", ("silu", "swish"), "silu")  # They are two names of one function.
     shape = with_attention_bias(decoder(config, head_size=256, turning=0.25), config)
     every = config.get("full_attention_interval", Size, 4)
     delta = DeltaShape(
@@ -42,9 +44,9 @@ def qwen3_next(config: ConfigFile) -> ModelShape:
 
 
 def qwen3_5(config: ConfigFile) -> ModelShape:
-    return _hybrid(config, False)
+    return _hybrid(with_defaults(config, num_key_value_heads=4), False)
 
 
 def qwen3_5_moe(config: ConfigFile) -> ModelShape:
     config = with_defaults(config, intermediate_size=config.get("shared_expert_intermediate_size", Size))
-    return _with_gated_shared_expert(qwen3_5(config), config, True)
+    return _with_gated_shared_expert(_hybrid(config, False), config, True)

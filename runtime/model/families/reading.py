@@ -13,13 +13,6 @@ from hocket.runtime.model.shape import ExpertNames, ExpertsShape, ModelShape
 _GATES = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
-def require(config: ConfigFile, **only: object) -> None:
-    """Refuses other values of these keys."""
-    for key, value in only.items():
-        if config.values.get(key) not in (None, value):
-            raise ConfigError(f"{key} in {config.name} is {config.values[key]!r}, and only {value!r} is supported.")
-
-
 def with_defaults(config: ConfigFile, **usual: object) -> ConfigFile:
     return ConfigFile(config.name, usual | config.values)
 

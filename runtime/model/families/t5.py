@@ -1,7 +1,7 @@
 """T5, and its version 1.1 and Flan-T5, which have gates and a head of their own."""
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.config_file import ConfigFile, Count, Positive, Size
+from hocket.runtime.model.config_file import ConfigFile, Count, Positive, Size, require
 from hocket.runtime.model.families.reading import activation_of
 from hocket.runtime.model.shape import NO_ROPE, EncoderShape, ModelShape
 
@@ -9,6 +9,7 @@ POSITIONS = 16384  # It knows only distances, so it has no limit of its own.
 
 
 def t5(config: ConfigFile) -> ModelShape:
+    require(config, is_encoder_decoder=True)
     hidden, heads, size = config.get("d_model", Size), config.get("num_heads", Count), config.get("d_kv", Size, 64)
     kind = config.get("feed_forward_proj", str, "relu")
     activation = config.get("dense_act_fn", str, "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
@@ -18,7 +19,7 @@ def t5(config: ConfigFile) -> ModelShape:
         buckets=config.get("relative_attention_num_buckets", Count, 32),
         reach=config.get("relative_attention_max_distance", Count, 128),
         start_token=config.get("decoder_start_token_id|pad_token_id", int, 0),
-        gated=kind.startswith("gated-"),
+        gated=config.get("is_gated_act", bool, kind.startswith("gated-")),
     )
     vocabulary = config.get("vocab_size", Size)
     for wrong, problem in (

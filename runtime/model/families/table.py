@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.config_file import ConfigFile, absent, require
 from hocket.runtime.model.families import (
     bert,
     deepseek,
@@ -59,12 +59,26 @@ def text_config(config: ConfigFile) -> ConfigFile:
     return ConfigFile(config.name, config.values | nested | {k: config.values[k] for k in own if k in config.values})
 
 
+def _check_masks(config: ConfigFile, shape: ModelShape) -> None:
+    """Refuses settings that would let a token see other tokens than it does in this family."""
+    if shape.encoder and config.values.get("is_causal") is not None:
+        raise ConfigError(f"is_causal in {config.name} is not supported for a model with an encoder and a decoder.")
+    require(config, is_causal=not shape.pooler)
+    sliding = "sliding_attention" in config.get("layer_types", list[str], [])
+    switched_on = config.values.get("sliding_window") and config.get("use_sliding_window", bool, True)
+    if sliding and switched_on and not any(shape.windows):
+        raise ConfigError(f"layer_types in {config.name} holds 'sliding_attention', which this model does not have.")
+
+
 def read_shape(config: ConfigFile) -> ModelShape:
     config = text_config(config)
     names = config.get("architectures", list[str])
     if not names or names[0] not in FAMILIES:
         raise ConfigError(f"The architecture {names} is not supported. These are: {', '.join(FAMILIES)}.")
-    shape, rules = FAMILIES[names[0]](config), read_rules(config)
+    absent(config, "per_layer_config")
+    shape = FAMILIES[names[0]](config)
+    _check_masks(config, shape)
+    rules = read_rules(config)
     if rules and shape.has_encoder:
         raise ConfigError(f"{config.name} describes a quantized model with an encoder, which is not supported.")
     shape = replace(shape, nested="text_config" in config.values)
