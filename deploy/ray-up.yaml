@@ -43,9 +43,9 @@ head_start_ray_commands:
     ulimit -n 65536; ulimit -l hard; export RAY_enable_autoscaler_v2=0;
     ray start --head --node-ip-address=192.0.2.1 --port=6379 --num-gpus=8 --disable-usage-stats
     --include-dashboard=false --autoscaling-config=~/ray_bootstrap_config.yaml
+  - test -s ~/hocket-api-key || (umask 077; od -An -v -N32 -tx1 /dev/urandom | tr -d ' \n' > ~/hocket-api-key)
   # The head now installs the worker, which takes longer than hocket waits for missing GPUs.
   - RAY_enable_autoscaler_v2=0 timeout 1800 bash -c 'until ray status | grep -F "/16.0 GPU"; do sleep 10; done'
-  - test -s ~/hocket-api-key || (umask 077; od -An -v -N32 -tx1 /dev/urandom | tr -d ' \n' > ~/hocket-api-key)
   - >-
     HOCKET_API_KEY=$(cat ~/hocket-api-key) nohup setsid --fork
     hocket serve Qwen/Qwen3-235B-A22B --tp 8 --pp 2 --ray-address auto --host 192.0.2.1

@@ -4,13 +4,15 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-_NETWORK_PREFIXES = ("NCCL_", "GLOO_")
+import psutil
+
+_LIBRARY_PREFIXES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_SYMM_MEM_", "OMP_")
 _HUB_PREFIXES = ("HF_ENDPOINT", "HF_HUB_", "HF_XET_", "TRANSFORMERS_OFFLINE")
 _HUB_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_XET_CACHE")
 
 
-def network_settings() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith(_NETWORK_PREFIXES)}
+def library_settings() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_LIBRARY_PREFIXES)}
 
 
 def hub_settings(model: str) -> dict[str, str]:
@@ -27,6 +29,9 @@ def hub_settings(model: str) -> dict[str, str]:
 
 def adopt(settings: Mapping[str, str]) -> None:
     """Applies the command's settings on a node. What the node has set itself is left as it is."""
+    # Ray gives an actor one thread, unless the raylet that started it has this variable.
+    if "OMP_NUM_THREADS" not in psutil.Process(os.getppid()).environ():
+        os.environ.pop("OMP_NUM_THREADS", None)
     has_own_folders = any(os.environ.get(name) for name in _HUB_FOLDERS)
     for name, value in settings.items():
         if name in _HUB_FOLDERS and (has_own_folders or not Path(value).expanduser().is_dir()):

@@ -12,7 +12,7 @@ import msgspec
 
 from hocket.launch.child import read_orders
 from hocket.launch.jobs import run_controller, run_worker
-from hocket.launch.node_environment import adopt, hub_settings, network_settings
+from hocket.launch.node_environment import adopt, hub_settings, library_settings
 from hocket.launch.placement import place
 from hocket.launch.ray_cluster import embedded_ray, joined_ray
 from hocket.launch.ray_launcher import DriverOrders, Placed
@@ -91,9 +91,10 @@ def _drive(deployment: Deployment, environment: dict[str, str], reply: Callable[
 
     controller, encoded = start(HocketController, 0, num_cpus=0), msgspec.msgpack.encode(deployment)
     workers = [start(HocketWorker, rank, num_cpus=1, num_gpus=share) for rank in range(len(bundles))]
+    settings = library_settings()
     if deployment.options.ray_address:
-        settings = network_settings() | hub_settings(deployment.options.model)
-        ray.get([worker.adopt.remote(settings) for worker in workers])
+        settings |= hub_settings(deployment.options.model)
+    ray.get([worker.adopt.remote(settings) for worker in workers])
     views = gpu_views(ray.get([worker.locate.remote() for worker in workers]))
     if _workers_pick_gpus(deployment.options):
         views = [({}, None)] * len(workers)

@@ -70,17 +70,14 @@ def explain_full_disk(error: Exception, text: str, written: Folder | None = None
     and a quota does not show in the free space, so its disk may not look full.
     """
     says_no_space = any(words in text for words in _NO_SPACE)
-    if _IS_FULL in text or (isinstance(error, ConfigError) and not says_no_space):
+    names_another_cause = isinstance(error, ConfigError) and not says_no_space
+    if _IS_FULL in text or names_another_cause:
         return text
     shared_memory = Folder(path="/dev/shm", purpose="shared memory", variable=None)
-    folders = [written] if written else [_temporary_folder(), ray_folder(), _triton_folder(), shared_memory]
-    full = [folder for folder in folders if folder.is_full()]
-    if says_no_space and not full:
-        if written:
-            full = [written]
-        else:
-            paths = ", ".join(dict.fromkeys(folder.path for folder in folders))
-            return f"{text.rstrip('.')}. One of {paths} {_IS_FULL}, or over its quota."
-    if not full:
-        return text
-    return " ".join([f"{text.rstrip('.')}.", *(folder.complaint() for folder in full)])
+    suspects = [written] if written else [ray_folder(), _temporary_folder(), _triton_folder(), shared_memory]
+    folders = {folder.path: folder for folder in suspects}
+    complaints = [folder.complaint() for folder in folders.values() if folder.is_full()]
+    if says_no_space and not complaints:
+        guess = f"One of {', '.join(folders)} {_IS_FULL}, or over its quota."
+        complaints = [written.complaint() if written else guess]
+    return " ".join([f"{text.rstrip('.')}.", *complaints]) if complaints else text

@@ -2,6 +2,7 @@
 
 import signal
 
+import psutil
 import pytest
 
 from hocket import Client, EngineError, SamplingParams
@@ -24,7 +25,11 @@ def model(tiny):
 def test_after_sigkill_while_serving_the_port_serves_again(model, tmp_path, launcher):
     with serving(tmp_path, model, launcher, *OPTIONS) as server, Client(server.address) as client:
         next(stream := client.stream(PROMPT, ENDLESS))
+        children = psutil.Process(server.process.pid).children()
         server.process.kill()
+        if launcher == "--launcher=ray":  # Ray's agents would outlive a driver that cannot clean up.
+            (driver,) = children
+            driver.kill()
         with pytest.raises(EngineError):
             list(stream)
     with serving(tmp_path, model, *OPTIONS[1:], "--grpc-port", server.address.split(":")[1]) as again:

@@ -8,9 +8,9 @@ import grpc
 import psutil
 import pytest
 
-from hocket import LLM, ConfigError
+from hocket import LLM, Client, ConfigError, SamplingParams
 from support.oracle import assert_matches, greedy, random_prompts
-from support.processes import ROOT, grpcurl, ranks, serving
+from support.processes import ROOT, grpcurl, ranks, serving, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -23,9 +23,24 @@ for _ in sys.stdin:
 """
 
 
+def assert_a_stream_outlasts_sigterm_to_every_process(server):
+    with Client(server.address) as client:
+        deltas = client.stream({"prompt_token_ids": [5, 6]}, SamplingParams(max_tokens=300, ignore_eos=True))
+        next(deltas)
+        worker, _ = ranks(server)
+        worker.suspend()  # This keeps the stream open until all have the signal.
+        for process in server.processes():
+            process.terminate()
+        wait_for(lambda: "Finishing 1 requests" in server.log.read_text())
+        worker.resume()
+        assert list(deltas)[-1].finish_reason == "length"
+    assert server.process.wait(60) == 0
+    assert "failed" not in server.log.read_text()
+
+
 def test_grpcurl_streams_from_two_ray_actors_that_listen_only_on_loopback_and_want_a_token(tiny, tmp_path):
     request = {"prompt": "Hello", "sampling": {"max_tokens": 8, "temperature": 0}}
-    with serving(tmp_path, tiny(), "--tp", 2, "--device", "cpu") as server:
+    with serving(tmp_path, tiny(), "--tp", 2, "--device", "cpu", "--shutdown-timeout", 300) as server:
         assert [process.cmdline()[0].split(".")[0] for process in ranks(server)] == ["ray::HocketWorker"] * 2
         assert "hocket.v1.Inference" in grpcurl(server.address, "list")
         assert grpcurl(server.address, "grpc.health.v1.Health/Check") == [{"status": "SERVING"}]
@@ -38,6 +53,7 @@ def test_grpcurl_streams_from_two_ray_actors_that_listen_only_on_loopback_and_wa
         with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
             channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetAllNodeInfo")(b"", timeout=30)
         assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+        assert_a_stream_outlasts_sigterm_to_every_process(server)
     tokens = [token for delta in deltas for token in delta["token_ids"]]
     assert tokens == greedy(tiny(), deltas[0]["prompt_token_ids"], 8)
     assert (deltas[-1]["finish_reason"], deltas[-1]["usage"]["completion_tokens"]) == ("length", 8)

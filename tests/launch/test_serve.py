@@ -49,7 +49,7 @@ def server(tiny, tmp_path_factory):
     (model / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     write_certificate(folder)
     (config := folder / "hocket.yaml").write_text(
-        f"api-key: {KEY}\nssl-certfile: {folder}/cert.pem\nssl-keyfile: {folder}/key.pem\n"
+        f"api-key: [{KEY}, another]\nssl-certfile: {folder}/cert.pem\nssl-keyfile: {folder}/key.pem\n"
         "served-model-name: tiny\ndevice: cpu\n"
     )
     with serving(folder, model, "--config", config) as started:
@@ -72,6 +72,7 @@ def test_both_protocols_answer_over_tls_with_the_key_and_not_without(server, tin
             return client.completions.create(model="tiny", prompt=SECRET, max_tokens=5, temperature=0, **extra)
 
     assert over_http(KEY).choices[0].text == tokenizer.decode(expected)
+    assert over_http("another").usage.completion_tokens == 5
     with pytest.raises(openai.AuthenticationError):
         over_http("guess")
     with pytest.raises(openai.BadRequestError):
@@ -120,8 +121,8 @@ def test_chat_refuses_a_line_in_another_encoding_in_one_line(server):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and "cannot be sent" in done.stderr
 
 
-@pytest.mark.parametrize("ending", ["finished", slow("timeout"), slow("second signal")])
-def test_sigterm_refuses_new_requests_and_lets_open_ones_end(tiny, tmp_path, ending):
+@pytest.mark.parametrize("ending", ["finished", slow("timeout"), slow("no replica"), slow("second signal")])
+def test_sigterm_to_every_process_refuses_new_requests_and_lets_open_ones_end(tiny, tmp_path, ending):
     model, length = tiny(max_position_embeddings=100_000), 300 if ending == "finished" else 99_000
     flags = "--device=cpu", "--skip-tokenizer-init", f"--shutdown-timeout={3 if ending == 'timeout' else 300}"
     with serving(tmp_path, model, *flags) as server, Client(server.address) as client:
@@ -131,7 +132,8 @@ def test_sigterm_refuses_new_requests_and_lets_open_ones_end(tiny, tmp_path, end
         chunks = api.completions.create(model=str(model), prompt=[5, 6], stream=True, extra_body=extra, **settings)
         first = next(deltas := client.stream(PROMPT, SamplingParams(ignore_eos=True, **settings)))
         worker.suspend()  # keeps both open for as long as the test needs
-        server.process.terminate()
+        for process in server.processes():
+            process.terminate()
         wait_for(lambda: "Finishing 2 requests" in server.log.read_text())
         with pytest.raises(EngineError, match="UNAVAILABLE: The server is shutting down"):
             client.generate(PROMPT)
@@ -146,6 +148,8 @@ def test_sigterm_refuses_new_requests_and_lets_open_ones_end(tiny, tmp_path, end
         else:
             if ending == "second signal":
                 server.process.send_signal(signal.SIGINT)
+            if ending == "no replica":
+                worker.kill()
             for stream, kind in ((deltas, EngineError), (chunks, openai.APIError)):
                 with pytest.raises(kind, match="shutting down"):
                     list(stream)
