@@ -2,7 +2,6 @@
 
 import datetime
 import itertools
-import os
 import socket
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,9 +10,10 @@ import torch
 import torch.distributed as dist
 
 from hocket.comm.group import Group
+from hocket.comm.settings import apply_settings
 
-# A rank may wait this long for another that is still reading its weights. The controller has the shorter deadlines.
-_LEAST_PATIENCE = 3600
+# A rank waits for as long as another needs to fetch its weights. The controller has the deadlines.
+_PATIENCE = datetime.timedelta(days=7)
 
 
 class Links(NamedTuple):
@@ -33,21 +33,15 @@ def join_world(
     listener: socket.socket | None,
     interface: str,
     device: torch.device,
-    shared_device: bool,
-    timeout: float,
+    shares_gpu: bool,
 ) -> "World":
     """Rank 0 brings the `listener` at `store`: left to itself, torch would listen on every interface."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-    if shared_device and device.type == "cuda":
-        # NCCL refuses two ranks on one GPU unless it takes them for different hosts, which then talk over sockets.
-        os.environ.update(NCCL_HOSTID=f"hocket-rank-{rank}", NCCL_IB_DISABLE="1")
-        os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-    patience = datetime.timedelta(seconds=max(timeout, _LEAST_PATIENCE))
-    meeting = dist.TCPStore(*store, size, rank == 0, patience, master_listen_fd=listener.detach() if listener else None)
+    apply_settings(rank, interface, shares_gpu)
+    listening = listener.detach() if listener else None
+    meeting = dist.TCPStore(*store, size, rank == 0, _PATIENCE, master_listen_fd=listening)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size, timeout=patience)
-    return World(rank, device, meeting, patience)
+    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size, timeout=_PATIENCE)
+    return World(rank, device, meeting)
 
 
 class World(NamedTuple):
@@ -56,7 +50,6 @@ class World(NamedTuple):
     rank: int
     device: torch.device
     store: dist.Store
-    patience: datetime.timedelta
 
     def barrier(self) -> None:
         """Through the store, which spares NCCL a communicator of all ranks."""
@@ -70,7 +63,7 @@ class World(NamedTuple):
 
     def group(self, choices: Iterable[Sequence[int]]) -> Group:
         """The one of `choices` that has this rank."""
-        handles = [(ranks, dist.new_group(list(ranks), self.patience)) for ranks in choices if len(ranks) > 1]
+        handles = [(ranks, dist.new_group(list(ranks), _PATIENCE)) for ranks in choices if len(ranks) > 1]
         mine = (Group(ranks.index(self.rank), len(ranks), handle) for ranks, handle in handles if self.rank in ranks)
         return next(mine, Group())
 
@@ -84,23 +77,3 @@ class World(NamedTuple):
             after=next((pair for pair in pairs if pair.rank == 0), Group()),
             ends=self.group((ranks[0], ranks[-1]) for ranks in pipelines if len(ranks) > 1),
         )
-
-
-def try_links(links: Links, device: torch.device) -> None:
-    """Runs each link's kind of collective, which also makes NCCL connect. Raises if any gives a wrong result."""
-
-    def expect(got: torch.Tensor, wanted: Iterable[int]) -> None:
-        if got.tolist() != list(wanted):
-            raise RuntimeError(f"a collective gave {got.tolist()}")
-
-    parts, lanes = links.parts, links.lanes
-    expect(parts.all_reduce(torch.tensor([parts.rank], device=device)), [sum(range(parts.size))])
-    if lanes.size > 1:
-        sent = torch.full((lanes.size,), lanes.rank, device=device)
-        lanes.start_all_to_all(got := torch.empty_like(sent), sent)()
-        expect(got, range(lanes.size))
-    for pair, sender in (links.before, 0), (links.after, 0), (links.ends, 1):
-        if pair.size > 1:
-            word = torch.tensor([pair.rank + 1], device=device)
-            (pair.start_send if pair.rank == sender else pair.start_receive)(word)()
-            expect(word, [sender + 1])

@@ -31,6 +31,12 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
+def enter_device(device: torch.device) -> None:
+    """Each new thread calls this before it touches CUDA. Otherwise it opens a context of about 800 MiB on GPU 0."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 _DEPENDENT = contextvars.ContextVar("dependent", default=True)
 
 

@@ -10,6 +10,8 @@ import torch
 from triton import JITFunction, knobs
 from triton.runtime import driver
 
+from hocket.kernels.chip import enter_device
+
 Variant = tuple[Any, str]  # a kernel, and Triton's description of its arguments
 
 
@@ -38,14 +40,14 @@ def compile_variants(variants: list[Variant], device: torch.device, progress: Ca
 
     def build(variant: Variant) -> Any:
         kernel, arguments = variant
-        with torch.cuda.device(device):
-            torch.cuda.synchronize()  # gives this thread the device's context
-            compiled = kernel.preload(arguments)
-            driver.active.launcher_cls(compiled.src, compiled.metadata)
-            return compiled
+        torch.cuda.synchronize()  # gives this thread the device's context
+        compiled = kernel.preload(arguments)
+        driver.active.launcher_cls(compiled.src, compiled.metadata)
+        return compiled
 
     built = []
-    with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
+    threads = min(16, len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(threads, initializer=enter_device, initargs=(device,)) as pool:
         for compiled in pool.map(build, variants):
             built.append(compiled)
             progress(len(built), len(variants))

@@ -16,6 +16,7 @@ from triton.language import constexpr, tensor
 from hocket.kernels.chip import await_inputs, dependent_launch
 
 IN_PROMPT, IS_STOP, COUNT = constexpr(1 << 30), constexpr(1 << 29), constexpr((1 << 29) - 1)
+NO_TOKEN = constexpr(-1)  # It is reported for a request whose logits hold a NaN or an infinity.
 _LOW = constexpr(float("-inf"))
 
 
@@ -142,7 +143,7 @@ def _mix(x: tensor) -> tensor:
 @triton.jit
 def _draw(
     logits: tensor, floats: tensor, ints: tensor, marks: tensor, bias: tensor, rows: tensor, positions: tensor,
-    cutoffs: tensor, best_scores: tensor, best_ids: tensor, stride: tensor,
+    cutoffs: tensor, best_scores: tensor, best_ids: tensor, finite: tensor, stride: tensor,
     V: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: the best of BLOCK tokens for one request, after noise."""
@@ -164,12 +165,16 @@ def _draw(
         best, at = tl.max(scores), sample * tl.num_programs(0) + block
         tl.store(best_scores + at, best)
         tl.store(best_ids + at, tl.min(tl.where(scores == best, v, V)))
+        if finite is not None:
+            magnitudes = tl.abs(tl.load(logits + sample * stride + v, v < V, 0))
+            tl.store(finite + at, tl.min((magnitudes < -_LOW).to(tl.int32)))
 
 
 @triton.jit
 def _commit(
-    best_scores: tensor, best_ids: tensor, ints: tensor, marks: tensor, ids: tensor, rows: tensor, positions: tensor,
-    out: tensor, ids_stride: tensor, V: constexpr, BLOCKS: constexpr, BLOCK: constexpr, PDL: constexpr,
+    best_scores: tensor, best_ids: tensor, finite: tensor, ints: tensor, marks: tensor, ids: tensor, rows: tensor,
+    positions: tensor, out: tensor, checked: tensor, ids_stride: tensor,
+    V: constexpr, BLOCKS: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: one request's winner, appended to its tokens. Even NaN logits give an id inside the vocabulary."""
     sample, b = tl.program_id(0), tl.arange(0, BLOCK)
@@ -180,28 +185,40 @@ def _commit(
         candidates = tl.load(best_ids + sample * BLOCKS + b, b < BLOCKS, V)
         token = tl.minimum(tl.min(tl.where(scores == tl.max(scores), candidates, V)), V - 1)
         tl.store(out + sample, token)
+        if finite is not None:
+            all_finite = tl.min(tl.load(finite + sample * BLOCKS + b, b < BLOCKS, 1))
+            tl.store(checked + sample, tl.where(all_finite != 0, token, NO_TOKEN))
         tl.store(ids + row * ids_stride + tl.load(positions + sample) + 1, token)
         if tl.load(ints + row * 5 + 4) != 0:
             tl.atomic_add(marks + row * V + token, 1, sem="relaxed")
 
 
-def sample(logits: Tensor, state: SamplingRows, rows: Tensor, positions: Tensor, out: Tensor) -> None:
-    """Draws the token that follows each of `positions`, into `out` and into `state`. Rows of -1 are skipped."""
+def sample(
+    logits: Tensor, state: SamplingRows, rows: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
+) -> None:
+    """Draws the token that follows each of `positions`, into `out` and into `state`. Rows of -1 are skipped.
+
+    Later steps index with those tokens, so they always lie in the vocabulary. `checked` gets them too, but NO_TOKEN
+    where a logit was not finite.
+    """
     (count, vocabulary), launch = logits.shape, dependent_launch(logits.device)
     block = min(2048, triton.next_power_of_2(vocabulary))
     blocks = triton.cdiv(vocabulary, block)
     inputs = (logits, state.floats, state.ints, state.marks, state.bias, rows, positions)
     scratch, cutoffs = state.floats.new_empty(count, vocabulary + block), state.floats.new_empty(count)
     best = cutoffs.new_empty(count, blocks), out.new_empty(count, blocks)
+    finite = None if checked is None else checked.new_empty(count, blocks)
     _cutoff[(count,)](*inputs, scratch, cutoffs, logits.stride(0), vocabulary, block, num_warps=8, **launch)
-    _draw[blocks, count](*inputs, cutoffs, *best, logits.stride(0), vocabulary, block, **launch)
+    _draw[blocks, count](*inputs, cutoffs, *best, finite, logits.stride(0), vocabulary, block, **launch)
     _commit[(count,)](
-        *best, state.ints, state.marks, state.ids, rows, positions, out, state.ids.stride(0),
+        *best, finite, state.ints, state.marks, state.ids, rows, positions, out, checked, state.ids.stride(0),
         vocabulary, blocks, triton.next_power_of_2(blocks), num_warps=1, **launch,
     )  # fmt: skip
 
 
-def sample_twin(logits: Tensor, state: SamplingRows, rows: Tensor, positions: Tensor, out: Tensor) -> None:
+def sample_twin(
+    logits: Tensor, state: SamplingRows, rows: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
+) -> None:
     for index, (row, position) in enumerate(zip(rows.tolist(), (positions + 1).tolist(), strict=True)):
         if row < 0:
             continue
@@ -221,6 +238,8 @@ def sample_twin(logits: Tensor, state: SamplingRows, rows: Tensor, positions: Te
             scores = torch.where(scores >= cut, scores + temperature * noise, -torch.inf)
         out[index] = state.ids[row, position] = token = int(scores.argmax())
         marks[token] += adjusted
+        if checked is not None:
+            checked[index] = token if logits[index].isfinite().all() else NO_TOKEN.value
 
 
 def _cutoff_twin(scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> float:

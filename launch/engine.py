@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from hocket.launch.supervisor import Supervisor
 from hocket.runtime.engine.deployment import Deployment, Job
+from hocket.runtime.engine.network import describe_transports
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.text import Text
 from hocket.runtime.model.checkpoint import Checkpoint, open_checkpoint
@@ -76,6 +77,8 @@ def _announce(frontend: Frontend) -> None:
             log.info("Ranks on node %s: %s", node, ", ".join(str(w.rank) for w in ready.workers if w.node == node))
     if first.sharers > 1 and first.kind == "cuda":
         log.warning("There are more ranks than GPUs, so ranks take turns on one. This is for testing, and is slow.")
+    if len(ready.workers) > 1 and first.kind == "cuda":
+        log.info("%s", describe_transports(ready.transports))
     if ready.unmapped:
         log.warning("Short steps are summed by NCCL, which is slower than hocket's own way: %s.", ready.unmapped)
     if frontend.max_model_len < model_length and not options.max_model_len:

@@ -1,5 +1,6 @@
 """What a launcher's processes run. Each imports only its own side."""
 
+import os
 import pkgutil
 import socket
 
@@ -20,6 +21,8 @@ def run_controller(deployment: Deployment, listener: socket.socket) -> None:
 
 
 def run_worker(deployment: Deployment, rank: int, node: str, controller: Address, gpu: int | None = None) -> None:
+    # OpenMP reads this when torch loads. On a busy machine, threads that spin take the cores from those with work.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     from hocket.workers.member import Member
 
     Member(deployment, rank, node, controller, gpu).run(pkgutil.resolve_name(_JOBS[deployment.job][1]))

@@ -5,6 +5,8 @@ import dataclasses
 import logging
 import secrets
 import threading
+import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -26,8 +28,8 @@ class Supervisor:
         self._dismissed, self._launching = threading.Event(), threading.Lock()
         self._keeper: threading.Thread | None = None
 
-    def attach(self, quiet: bool) -> Ready:
-        self._channel, self._ready = attach(self._launcher, self._deployment.key, Ready, quiet)
+    def attach(self, quiet: bool, on_progress: Callable[[], None] = lambda: None) -> Ready:
+        self._channel, self._ready = attach(self._launcher, self._deployment, Ready, quiet, on_progress)
         return self._ready
 
     def serve(self, frontend: Frontend) -> None:
@@ -67,6 +69,10 @@ class Supervisor:
         """Tries until it works, or the engine ends."""
         # Requests were accepted up to this length, so a smaller cache than before must not shorten it.
         options, pause = dataclasses.replace(frontend.options, max_model_len=frontend.max_model_len), 0
+
+        def note_progress() -> None:
+            replica.restart_progress_at = time.monotonic()
+
         while True:
             self._launcher.stop()
             self._dismissed.wait(pause)
@@ -76,15 +82,11 @@ class Supervisor:
                         return False
                     self._deployment = replace(self._deployment, options=options, key=secrets.token_bytes(32))
                     self._launcher = launch(self._deployment)
-                deadline = threading.Timer(options.recovery_timeout, self._launcher.stop)
-                deadline.daemon = True
-                deadline.start()
-                try:
-                    self.attach(quiet=True)
-                finally:
-                    deadline.cancel()
+                note_progress()
+                self.attach(quiet=True, on_progress=note_progress)
                 return True
             except (HocketError, OSError) as error:
+                replica.restart_progress_at = None
                 replica.last_failure, pause = str(error), min(2 * pause or 1, LONGEST_PAUSE)
                 if not self._dismissed.is_set():
                     log.warning("Replica %d did not start, and tries again in %d s. %s", replica.index, pause, error)

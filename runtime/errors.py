@@ -19,3 +19,14 @@ class OverloadedError(RequestError):
 
 class EngineError(HocketError, RuntimeError):
     """The engine has failed, is closed or is shutting down."""
+
+
+class NonFiniteError(EngineError):
+    """The model gave a NaN or an infinity for one request. The engine goes on serving the others."""
+
+    @classmethod
+    def in_dtype(cls, dtype: str) -> "NonFiniteError":
+        cause = "The checkpoint's weights are probably damaged."
+        if dtype == "float16":
+            cause = "Either float16 overflowed, which --dtype bfloat16 avoids, or the checkpoint's weights are damaged."
+        return cls(f"The model's output for this request holds a NaN or an infinity. {cause}")

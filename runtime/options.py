@@ -13,6 +13,8 @@ from hocket.runtime.model.grid import Grid
 
 MOST_RANKS = 1024
 MOST_REPLICAS = 256
+SILENCE_SECONDS = 15.0
+START_SILENCE_SECONDS = 60.0
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 # Variables as shells, Kubernetes, template engines and Windows write them.
 _PLACEHOLDER = re.compile(r"\$\{\w.*\}|\$\(\w+\)|\{\{.+\}\}|^\$[A-Za-z_]\w*$|^%\w+%$")
@@ -71,7 +73,9 @@ class EngineOptions:
     enable_shared_attention: bool = _option(True, "read the pages that running requests share once for all of them")
     enforce_eager: bool = _option(False, "capture no CUDA graphs")
     steps_in_flight: Literal[1, 2] = _option(2, "2 prepares a step early; each further stage adds one")
-    step_timeout: float = _option(600.0, "seconds after which a silent rank fails its replica", most=86400)
+    step_timeout: float | None = _option(
+        None, "a fixed limit for a step or a silent process; by default it follows from the work", most=86400
+    )
     recovery_timeout: float = _option(
         900.0, "seconds that requests wait for a replica to restart; 0 restarts none", most=86400, zero=True
     )
@@ -122,9 +126,19 @@ class EngineOptions:
         return self.steps_in_flight + self.pipeline_parallel_size - 1
 
     @property
+    def silence_seconds(self) -> float:
+        """How long a serving process may give no sign of life before its replica fails."""
+        return self.step_timeout or SILENCE_SECONDS
+
+    @property
+    def start_silence_seconds(self) -> float:
+        """The same while it starts, when imports and compilers can hold its interpreter for long."""
+        return max(self.silence_seconds, START_SILENCE_SECONDS)
+
+    @property
     def beat_seconds(self) -> float:
-        """How often a controller asks its workers for a sign of life, and gives one."""
-        return min(1.0, self.step_timeout / 4)
+        """How often a worker or a controller gives a sign of life."""
+        return min(1.0, self.silence_seconds / 4)
 
     @property
     def uses_ray(self) -> bool:

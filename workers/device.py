@@ -9,16 +9,23 @@ import torch
 from hocket.runtime.engine.deployment import Deployment
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.planning.hardware import Hardware, detect_cpu, detect_gpu, free_host_bytes
+from hocket.workers.toolchain import check_c_compiler, why_torch_finds_no_gpu
 
 
 def open_device(wanted: str, index: int) -> torch.device:
     # Without this, blocks freed by steps of one size pile up unused beside those of another.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+    if wanted == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise ConfigError(f"torch {torch.__version__} finds no CUDA GPU on {socket.gethostname()}. Try --device cpu.")
+        host = socket.gethostname()
+        if cause := why_torch_finds_no_gpu():
+            raise ConfigError(f"The GPU of {host} cannot be used: {cause}, or pass --device cpu.")
+        if wanted == "cuda":
+            raise ConfigError(f"torch {torch.__version__} finds no CUDA GPU on {host}. Try --device cpu.")
+        return torch.device("cpu")
+    check_c_compiler()
     device = torch.device("cuda", index % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device

@@ -58,6 +58,7 @@ class Runner:
         self._incoming = zeros(0 if self._shard.first else plan.step_tokens, shape.hidden)
         self._last_hidden = zeros(plan.rows, shape.hidden)
         self._drawn = zeros(plan.rows, dtype=torch.int32)
+        self._checked = zeros(plan.rows, dtype=torch.int32)  # the same for the controller, which may be NO_TOKEN
         self._graphs: Graphs | None = None
         self._host: HostCache | None = None
         self.cache = allocate_cache(model, plan.cache, 1)
@@ -178,7 +179,7 @@ class Runner:
             padded = self._batcher.row_counts[bisect.bisect_left(self._batcher.row_counts, count)]
             logits = self._sample(count) if self._graphs is None else self._graphs.replay(padded)
             self._pipeline.send_tokens(self._drawn[:count])
-            result.token_ids, result.wanted = download(self._drawn[:count]), plan.logprobs
+            result.token_ids, result.wanted = download(self._checked[:count]), plan.logprobs
             if plan.logprobs:
                 parts = upload(list(plan.logprobs), np.int64, self._device).split(SCORED_AT_ONCE)
                 top = max(plan.logprobs.values())
@@ -192,7 +193,7 @@ class Runner:
     def _sample(self, count: int) -> Tensor:
         logits, batcher = self._logits(self._last_hidden[:count]), self._batcher
         rows, positions = batcher.sample_rows[:count], batcher.sample_positions[:count]
-        kernels_for(self._plan, count).sample(logits, self._rows.sampling, rows, positions, self._drawn)
+        kernels_for(self._plan, count).sample(logits, self._rows.sampling, rows, positions, self._drawn, self._checked)
         return logits
 
     def _score_prompt(self, states: Tensor, row: int, span: PromptSpan) -> list[PendingScores]:

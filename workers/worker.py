@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
+from hocket.kernels.chip import enter_device
 from hocket.kernels.precompile import warm_up
-from hocket.runtime.engine.worker_messages import Allocated, AskLoad, ExpertLoad, Loaded, Ping, Pong, StepMasks
+from hocket.runtime.engine.worker_messages import Allocated, AskLoad, ExpertLoad, Loaded, StepMasks
 from hocket.runtime.errors import ConfigError, EngineError
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.planning.memory import GRAPH_BYTES_A_LAYER
 from hocket.runtime.planning.planner import Plan, check_weights_fit
-from hocket.workers.device import free_bytes, used_bytes
+from hocket.workers.device import free_bytes
 from hocket.workers.encoding_runner import EncodingRunner
 from hocket.workers.host_cache import check_host_cache_fits
 from hocket.workers.member import Member
@@ -42,11 +43,10 @@ def work(member: Member) -> None:
 
     if isinstance(runner, Runner):
         runner.await_masks = await_masks
-    with ThreadPoolExecutor(1, "hocket-results") as results:  # One thread sends.
+    # One thread sends the results, so that they stay in order.
+    with ThreadPoolExecutor(1, "hocket-results", enter_device, (member.device,)) as results:
         while True:
             match message := early.popleft() if early else member.channel.receive():
-                case Ping():
-                    results.submit(member.channel.send, Pong(used_bytes(member.device)))
                 case AskLoad():
                     loads = {layer: load.tolist() for layer, load in model.expert_loads().items()}
                     results.submit(member.channel.send, ExpertLoad(message.id, loads))

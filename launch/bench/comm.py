@@ -1,4 +1,4 @@
-"""`hocket bench comm`: starts ranks as a replica would, and has them time their collectives and overlaps."""
+"""`hocket bench comm`: starts ranks as a replica would, and has them check and time their collectives."""
 
 import argparse
 import dataclasses
@@ -11,8 +11,9 @@ from hocket.launch.flags import add_option_flags
 from hocket.launch.replica import attach, launch
 from hocket.runtime.engine.crew import FRONTEND, Crew
 from hocket.runtime.engine.deployment import Deployment
+from hocket.runtime.engine.network import describe_transports
 from hocket.runtime.engine.worker_messages import Measured
-from hocket.runtime.errors import ConfigError, EngineError
+from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.qwen import qwen3_moe
 from hocket.runtime.model.shape import ModelShape
@@ -21,7 +22,6 @@ from hocket.runtime.planning.planner import choose_dtype
 
 log = logging.getLogger("hocket")
 LAYERS, HEADS = 4, 32
-MOST_SECONDS = 3600
 _OPTIONS = ("launcher", "ray_address", "device")
 
 
@@ -58,13 +58,17 @@ def run(arguments: argparse.Namespace) -> None:
     deployment = Deployment(options, shape, None, secrets.token_bytes(32), "bench comm")
     launcher = launch(deployment)
     try:
-        channel, measured = attach(launcher, deployment.key, Measured)
+        channel, measured = attach(launcher, deployment, Measured)
         channel.close()
     finally:
         launcher.stop()
+    log.info("All %d results that the ranks checked were right.", measured.checks)
+    if measured.hardware.kind == "cuda":
+        log.info("%s", describe_transports(measured.transports))
     for note in measured.notes:
         log.warning("%s", note)
     settings = dict(gpus=ranks, hidden_size=hidden, max_tokens=tokens, notes=measured.notes)
+    settings |= dict(results_checked=measured.checks, nccl_transports=measured.transports)
     settings["dtype"] = choose_dtype(shape, measured.hardware, options)
     figures = [Figure(**timing._asdict()) for timing in measured.figures]
     publish(output, "comm", f"hocket {hocket.__version__}", measured.hardware, settings, figures)
@@ -74,11 +78,17 @@ def collect(crew: Crew) -> None:
     """The controller's job."""
     first, options = crew.hellos[0].hardware, crew.deployment.options
     crew.join(choose_dtype(crew.deployment.shape, first, options), 0)
-    replies = crew.gather(Measured, MOST_SECONDS).values()
-    if len(replies) < options.grid.ranks:
-        raise EngineError(f"The benchmark took over {MOST_SECONDS} s. If no rank is stuck, lower --max-tokens.")
+    replies = crew.gather(Measured).values()
     notes = [note for reply in replies for note in reply.notes]
     if first.kind == "cuda" and max(crew.sharers) > 1:
         notes.append("Ranks take turns on one GPU, so these figures say nothing about the speed of several.")
-    crew.send(FRONTEND, Measured(first, [row for reply in replies for row in reply.figures], notes))
-    crew.receive(None)  # until the front end leaves
+    measured = Measured(
+        hardware=first,
+        figures=[row for reply in replies for row in reply.figures],
+        notes=notes,
+        checks=sum(reply.checks for reply in replies),
+        transports=sorted({transport for reply in replies for transport in reply.transports}),
+    )
+    crew.send(FRONTEND, measured)
+    while True:  # It raises when the front end leaves.
+        crew.receive()

@@ -1,4 +1,4 @@
-"""What each rank of `hocket bench comm` times. The ranks of one scope measure together, while the others wait."""
+"""What each rank of `hocket bench comm` checks and times. The ranks of one scope work together; the others wait."""
 
 import dataclasses
 import functools
@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterator
 import torch
 from msgspec.structs import replace
 
+from hocket.comm.checks import Check, WrongResult
 from hocket.comm.group import Group
 from hocket.comm.links import Links
 from hocket.comm.peers import map_peers
 from hocket.comm.reductions import all_reduce, one_shot_all_reduce, two_shot_all_reduce
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
 from hocket.kernels.precompile import warm_up
+from hocket.launch.bench.comm_checks import LARGE_BYTES, Reduction, collective_checks, sum_check, verify_everywhere
 from hocket.runtime.engine.worker_messages import Measured, NewRow, Sampling, StepPlan, Timing
+from hocket.runtime.errors import EngineError
 from hocket.runtime.model.grid import Grid
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.planning.layouts import with_grid
@@ -42,16 +45,18 @@ def measure(member: Member) -> None:
     """A worker's job."""
     assert member.world
     found, figures, notes = scopes([endpoint.node for endpoint in member.join.endpoints]), [], []
+    checked = 0
     for name, ranks in found.items():
         group, pair = member.world.group([ranks]), member.world.group([(ranks[0], ranks[-1])])
         if member.rank in ranks:
             cases = Cases(member, group, f"{len(ranks)} ranks {name}")
             if name == "within a node" and member.device.type == "cuda":
                 notes += cases.map_peers()
+            checked += cases.check(pair)
             timings = list(cases.all(pair))
             figures += timings if group.rank == 0 else []
         member.barrier()
-    member.channel.send(Measured(member.hardware, figures, notes))
+    member.channel.send(Measured(member.hardware, figures, notes, checked, member.transports))
     member.channel.receive()  # until the controller leaves
 
 
@@ -59,12 +64,40 @@ class Cases:
     def __init__(self, member: Member, group: Group, scope: str) -> None:
         self._member, self._group, self._scope, self._device = member, group, scope, member.device
         self._shape, self._dtype = member.deployment.shape, getattr(torch, member.join.dtype)
+        self._add_and_norm = rms_norm if self._device.type == "cuda" else rms_norm_twin
         most = member.deployment.options.max_num_batched_tokens
         self._tokens = [*(4**power for power in range(9) if 4**power < most), most]
 
     def map_peers(self) -> list[str]:
         trouble = map_peers(self._group, PEER_TOKENS, self._shape.hidden, self._dtype, self._device, 60)
         return [f"The fused all-reduce was left out: {trouble}."] if trouble and self._group.rank == 0 else []
+
+    def check(self, pair: Group) -> int:
+        """Returns how many results were right. It raises at the first that is not."""
+        try:
+            return sum(map(verify_everywhere, self._checks(pair)))
+        except WrongResult as error:
+            raise EngineError(f"Among {self._scope}, on rank {self._member.rank}, {error}.") from None
+
+    def _checks(self, pair: Group) -> Iterator[Check]:
+        for tokens in self._sizes("Checking results"):
+            yield from collective_checks(self._group, pair, self._buffer(tokens * self._shape.hidden))
+            if tokens <= PEER_TOKENS:
+                hidden_states = torch.empty(tokens, self._shape.hidden, dtype=self._dtype, device=self._device)
+                for name, reduction in self._reductions().items():
+                    yield sum_check(name, reduction, self._group, self._add_and_norm, hidden_states)
+        large = self._buffer(LARGE_BYTES[self._device.type] // self._dtype.itemsize)
+        yield from collective_checks(self._group, pair, large)
+
+    def _buffer(self, numbers: int) -> torch.Tensor:
+        """It has a row for each rank."""
+        return torch.zeros(self._group.size, -(-numbers // self._group.size), dtype=self._dtype, device=self._device)
+
+    def _reductions(self) -> dict[str, Reduction]:
+        reductions: dict[str, Reduction] = {"NCCL" if self._device.type == "cuda" else "gloo": all_reduce}
+        if self._group.mailbox:
+            reductions |= {"fused, one shot": one_shot_all_reduce, "fused, two shots": two_shot_all_reduce}
+        return reductions
 
     def all(self, pair: Group) -> Iterator[Timing]:
         for tokens in self._sizes("Collectives"):
@@ -83,9 +116,7 @@ class Cases:
     def _collectives(self, tokens: int, pair: Group) -> Iterator[Timing]:
         """Bus bandwidth is the bytes that each rank must at least send, over the time."""
         group, others = self._group, (self._group.size - 1) / self._group.size
-        x = torch.zeros(
-            group.size, -(-tokens * self._shape.hidden // group.size), dtype=self._dtype, device=self._device
-        )
+        x = self._buffer(tokens * self._shape.hidden)
         out = torch.empty_like(x)
 
         def there_and_back() -> None:
@@ -105,13 +136,11 @@ class Cases:
 
     def _sums(self, tokens: int) -> Iterator[Timing]:
         x, part = torch.zeros(2, tokens, self._shape.hidden, dtype=self._dtype, device=self._device)
-        norm, gpu = Norm(torch.ones_like(x[0]), 1e-6), self._device.type == "cuda"
-        ways = {"NCCL" if gpu else "gloo": all_reduce}
-        if self._group.mailbox:
-            ways |= {"fused, one shot": one_shot_all_reduce, "fused, two shots": two_shot_all_reduce}
+        norm = Norm(torch.ones_like(x[0]), 1e-6)
+        ways = self._reductions()
 
         def run(name: str) -> None:
-            ways[name](part, self._group, rms_norm if gpu else rms_norm_twin)(x, norm, None)
+            ways[name](part, self._group, self._add_and_norm)(x, norm, None)
 
         for name in ways:
             seconds = self._chained_seconds(functools.partial(run, name))
@@ -134,10 +163,11 @@ class Cases:
             )  # fmt: skip
             runner = Runner(model, make_plan(shape, [member.hardware] * grid.ranks, options), options, links)
             if self._device.type == "cuda":
-                warm_up(runner.rehearse, model.device, lambda done, total: None, self._line_up)
+                compiling = functools.partial(member.progress, "Compiling kernels")
+                warm_up(runner.rehearse, model.device, compiling, self._line_up)
             runner.allocate_cache(len(pages))
             if self._device.type == "cuda":
-                runner.capture_graphs(lambda done, total: None)
+                runner.capture_graphs(functools.partial(member.progress, "Capturing graphs"))
             runner.run(StepPlan([0], [0], [1], [], [prompt]))
             for tokens in self._sizes(f"{kind} parallelism with overlap {overlap}", least=16):
                 step = StepPlan([0], [0], [tokens], [])

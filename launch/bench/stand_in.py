@@ -13,7 +13,7 @@ from msgspec import Struct
 from hocket.launch.child import read_orders
 from hocket.launch.engine import start_engine
 from hocket.launch.serve import serve
-from hocket.runtime.engine.worker_messages import Allocated, Loaded, Ping, Pong, StepPlan, StepResult
+from hocket.runtime.engine.worker_messages import Allocated, Loaded, StepPlan, StepResult
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.llama import llama
@@ -37,14 +37,12 @@ def pretend(member: "Member") -> None:
     channel.receive()
     channel.send(Allocated(0))
     while True:
-        match channel.receive():
-            case Ping():
-                channel.send(Pong(0))
-            case StepPlan() as plan:
-                now = time.monotonic()  # The clients may take its core for a while, so it makes up for lost time.
-                due = (now if plan.new_rows else due) + STEP_SECONDS
-                time.sleep(max(0, due - now))
-                channel.send(StepResult(random.choices(tokens, k=len(plan.samples))))
+        plan = channel.receive()
+        if isinstance(plan, StepPlan):
+            now = time.monotonic()  # The clients may take its core for a while, so it makes up for lost time.
+            due = (now if plan.new_rows else due) + STEP_SECONDS
+            time.sleep(max(0, due - now))
+            channel.send(StepResult(random.choices(tokens, k=len(plan.samples))))
 
 
 def _main() -> None:

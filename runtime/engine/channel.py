@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+import threading
 from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
@@ -14,11 +15,11 @@ import msgspec
 Address = tuple[str, int]
 # A silent stranger must not hold up a listener, whose own process may still be starting when a peer connects.
 _STRANGER_SECONDS, _LISTENER_SECONDS = 10, 600
-_BATCH_BYTES = 2**22
+BATCH_BYTES = 2**22
 
 
 class Channel:
-    """One thread may send while another receives."""
+    """Any threads may send while one receives."""
 
     def __init__(self, link: socket.socket, key: bytes, incoming: Any, accepted: bool) -> None:
         link.setblocking(True)
@@ -26,6 +27,9 @@ class Channel:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._link, self._connection = link, Connection(os.dup(link.fileno()))
         self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._sending = threading.Lock()
+        self._unread = bytearray()
+        self._unsent = bytearray()
         try:
             self.limit_silence(_STRANGER_SECONDS if accepted else _LISTENER_SECONDS)
             for step in (deliver_challenge, answer_challenge) if accepted else (answer_challenge, deliver_challenge):
@@ -58,7 +62,19 @@ class Channel:
         self.send_encoded(msgspec.msgpack.encode(message))
 
     def send_encoded(self, message: bytes) -> None:
-        self._connection.send_bytes(message)
+        with self._sending:
+            self._connection.send_bytes(message)
+
+    def enqueue(self, message: bytes) -> None:
+        """In place of `send`, for a sender that must never wait for its peer. `flush` sends it."""
+        self._unsent += len(message).to_bytes(4)  # Connection's framing
+        self._unsent += message
+
+    def flush(self) -> bool:
+        """Sends as much as the socket takes at once. Returns whether that was all."""
+        with contextlib.suppress(BlockingIOError):
+            del self._unsent[: self._link.send(self._unsent, socket.MSG_DONTWAIT)]
+        return not self._unsent
 
     def receive(self) -> Any:
         """Raises ConnectionError once the peer is gone."""
@@ -67,24 +83,33 @@ class Channel:
         except (EOFError, OSError):
             raise ConnectionError("the peer is gone") from None
 
-    def batches(self) -> Iterator[list[Any]]:
-        """From here on, in place of `receive`: all the messages that have come, until the peer is gone.
+    def receive_batch(self, room: memoryview) -> list[Any]:
+        """From here on, in place of `receive`: the messages that one read completes. `room` is scratch space.
 
         It takes one system call, where `receive` takes two a message and waits after each for busy threads' GIL.
         """
-        unread, room = bytearray(), memoryview(bytearray(_BATCH_BYTES))
         try:
-            while count := self._link.recv_into(room):
-                unread += room[:count]
-                messages = []
-                while len(unread) >= (end := 4 + int.from_bytes(unread[:4])):  # Connection's framing
-                    messages.append(self._decoder.decode(unread[4:end]))
-                    del unread[:end]
-                yield messages
+            count = self._link.recv_into(room)
         except BlockingIOError:
             raise TimeoutError from None
         except OSError:
-            return
+            count = 0
+        if not count:
+            raise ConnectionError("the peer is gone")
+        unread = self._unread
+        unread += room[:count]
+        messages = []
+        while len(unread) >= (end := 4 + int.from_bytes(unread[:4])):  # Connection's framing
+            messages.append(self._decoder.decode(unread[4:end]))
+            del unread[:end]
+        return messages
+
+    def batches(self) -> Iterator[list[Any]]:
+        """`receive_batch`, until the peer is gone."""
+        room = memoryview(bytearray(BATCH_BYTES))
+        with contextlib.suppress(ConnectionError):
+            while True:
+                yield self.receive_batch(room)
 
     def fileno(self) -> int:
         return self._link.fileno()

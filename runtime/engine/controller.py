@@ -8,16 +8,30 @@ from hocket.runtime.engine.crew import FRONTEND, Crew
 from hocket.runtime.engine.frontend_messages import Cancel, Masks, Outputs, Ready, Submit, WorkerInfo
 from hocket.runtime.engine.lanes import Lanes
 from hocket.runtime.engine.packer import Packer
-from hocket.runtime.engine.pulse import Pulse
 from hocket.runtime.engine.scheduler import Scheduler
-from hocket.runtime.engine.worker_messages import Allocate, Allocated, AskLoad, ExpertLoad, Load, Loaded, StepResult
-from hocket.runtime.planning.planner import fit_cache, make_plan
+from hocket.runtime.engine.watchdog import SlowestStep, Watchdog
+from hocket.runtime.engine.worker_messages import (
+    Allocate,
+    Allocated,
+    AskLoad,
+    ExpertLoad,
+    Load,
+    Loaded,
+    StepPlan,
+    StepResult,
+)
+from hocket.runtime.planning.planner import Plan, fit_cache, make_plan
+from hocket.runtime.planning.slowest_step import slowest_step_seconds
 
 POOLING_STEPS_AHEAD = 4  # Its vectors take longer to travel than a step does, and no step needs those of another.
 
 
 def control(crew: Crew) -> None:
-    lanes, pulse, grid = _start(crew), Pulse(crew), crew.deployment.options.grid
+    options = crew.deployment.options
+    grid = options.grid
+    lanes, engine_plan = _start(crew)
+    watchdog = Watchdog(crew.liveness, options, _slowest_step(crew, engine_plan))
+    crew.silence_seconds = options.silence_seconds
     lane_of = [grid.place(rank).lane for rank in range(grid.ranks)]
     members = [[rank for rank in range(grid.ranks) if lane_of[rank] == lane] for lane in range(grid.lanes)]
     samplers = [[rank for rank in ranks if grid.place(rank).stage == grid.stages - 1] for ranks in members]
@@ -26,16 +40,17 @@ def control(crew: Crew) -> None:
             if masks := lanes.take_masks():
                 for each, ranks in zip(masks, samplers, strict=True):
                     crew.broadcast(each, ranks if each.masks else [])
+                watchdog.masks_sent()
             elif plans := lanes.schedule():
                 for plan, ranks in zip(plans, members, strict=True):
                     crew.broadcast(plan, ranks)
+                watchdog.step_sent(plans)
             else:
                 break
-        for sender, message in pulse.receive(stepping=lanes.steps_in_flight > 0):
+        for sender, message in crew.receive():
             match message:
                 case StepResult():
                     crew.send(FRONTEND, lanes.retire(lane_of[sender], message))
-                    pulse.progressed()
                 case Submit():
                     for request in message.requests:
                         lanes.add(request)
@@ -49,16 +64,34 @@ def control(crew: Crew) -> None:
                     crew.broadcast(message, [ranks[0] for ranks in grid.tensor_groups()])
                 case ExpertLoad():
                     crew.send(FRONTEND, message)
+        watchdog.check(lanes.steps_in_flight)
 
 
-def _start(crew: Crew) -> Lanes:
+def _slowest_step(crew: Crew, plan: Plan) -> SlowestStep | None:
+    deployment = crew.deployment
+    hardware = crew.hellos[0].hardware
+    if hardware.kind == "cpu":
+        return None
+
+    def seconds(step: StepPlan) -> float:
+        encoded = [new.sampling.encoded for new in step.new_rows if new.sampling.encoded]
+        starts = step.starts + [0] * len(encoded)
+        counts = step.counts + encoded
+        alone = slowest_step_seconds(deployment.shape, deployment.options.grid, hardware, plan.dtype, starts, counts)
+        return alone * max(crew.sharers)
+
+    return seconds
+
+
+def _start(crew: Crew) -> tuple[Lanes, Plan]:
     shape, options, sharers = crew.deployment.shape, crew.deployment.options, crew.sharers
     hardware = [
         msgspec.structs.replace(hello.hardware, memory_bytes=hello.hardware.memory_bytes // count)
         for hello, count in zip(crew.hellos, sharers, strict=True)
     ]
     plan = make_plan(shape, hardware, options)
-    if unmapped := crew.join(plan.dtype, plan.peer_tokens):
+    connections = crew.join(plan.dtype, plan.peer_tokens)
+    if connections.unmapped:
         plan = make_plan(shape, hardware, options, mapped=False)
     crew.broadcast(Load(plan))
     loads = crew.gather(Loaded)
@@ -72,7 +105,7 @@ def _start(crew: Crew) -> Lanes:
         )
         for hello, (rank, reply) in zip(crew.hellos, allocations.items(), strict=True)
     ]  # fmt: skip
-    crew.send(FRONTEND, Ready(plan, workers, options.grid, unmapped, os.getpid()))
+    crew.send(FRONTEND, Ready(plan, workers, options.grid, connections.unmapped, os.getpid(), connections.transports))
     schedulers = [
         Packer(plan.rows, plan.step_tokens)
         if shape.pooler
@@ -90,4 +123,4 @@ def _start(crew: Crew) -> Lanes:
     ]
     ahead = POOLING_STEPS_AHEAD if shape.pooler else 0
     tile_tokens = allocations[0].tile_tokens if options.grid.ranks > options.grid.stages else None
-    return Lanes(schedulers, options.grid.stages, options.most_steps_in_flight + ahead, tile_tokens)
+    return Lanes(schedulers, options.grid.stages, options.most_steps_in_flight + ahead, tile_tokens), plan

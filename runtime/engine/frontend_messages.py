@@ -45,6 +45,7 @@ class Ready(Message):
     grid: Grid
     unmapped: str | None  # why the plan's own all-reduce gave way to NCCL's
     pid: int
+    transports: list[str] = []  # of NCCL's connections
 
 
 class NewRequest(Struct, array_like=True, gc=False):
@@ -76,6 +77,7 @@ class Beat(Message):
     """The controller is alive."""
 
     used_bytes: list[int]  # by rank
+    progressed: bool  # whether any worker got something done since the last beat
 
 
 class Stats(Struct, array_like=True, frozen=True):
@@ -100,6 +102,7 @@ class Outputs(Message):
     cached_tokens: dict[int, int] = {}
     stats: Stats = Stats()
     prompt_states: dict[int, bytes] = {}
+    non_finite: list[int] = []  # These have ended, because the model gave a NaN or an infinity for them.
 
 
 FromFrontend = Attach | Submit | Cancel | Masks | AskLoad

@@ -33,6 +33,10 @@ class HostPages:
             self._saves[self._slots[name]] = page
             self._busy.add(page)
 
+    def forget(self, name: bytes) -> None:
+        if name in self._slots:
+            self._blank.append(self._slots.pop(name))
+
     def reserve(self, names: Iterable[bytes]) -> None:
         """For `load`, whose pages may have to be saved first."""
         self._loading |= {name: self._slots.pop(name) for name in names if name in self._slots}

@@ -77,5 +77,12 @@ def probe_nodes(rank: int, endpoints: Sequence[Endpoint]) -> None:
         list(pool.map(probe, (ranks[rank % len(ranks)] for node, ranks in nodes.items() if node != mine.node)))
 
 
+def describe_transports(transports: Sequence[str]) -> str:
+    if not transports:
+        return "NCCL's own log names its transports."
+    remark = " NET/Socket is plain TCP, which is far slower than NVLink or InfiniBand." * ("NET/Socket" in transports)
+    return f"NCCL connects the ranks via {', '.join(transports)}.{remark}"
+
+
 def name_nodes(endpoints: Iterable[Endpoint]) -> str:
     return ", ".join(dict.fromkeys(map(str, endpoints)))

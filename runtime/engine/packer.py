@@ -2,6 +2,8 @@
 
 from collections import deque
 
+import numpy as np
+
 from hocket.runtime.engine.fair_queue import FairQueue
 from hocket.runtime.engine.frontend_messages import Outputs, Stats
 from hocket.runtime.engine.scheduler import Request, Turn
@@ -61,11 +63,15 @@ class Packer:
 
     def retire(self, result: StepResult) -> Outputs:
         ids = [request.id for request in self._in_flight.popleft()]
-        return Outputs(
-            finished=dict.fromkeys(ids, "stop"),
-            cached_tokens=dict.fromkeys(ids, 0),
-            prompt_states={ids[index]: vectors for index, vectors in result.prompt_states.items()},
-        )
+        outputs = Outputs()
+        for index, vectors in result.prompt_states.items():
+            if np.isfinite(np.frombuffer(vectors, np.float32)).all():
+                outputs.finished[ids[index]] = "stop"
+                outputs.cached_tokens[ids[index]] = 0
+                outputs.prompt_states[ids[index]] = vectors
+            else:
+                outputs.non_finite.append(ids[index])
+        return outputs
 
     def _step(self, requests: list[Request]) -> StepPlan:
         self._in_flight.append(requests)

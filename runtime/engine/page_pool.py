@@ -82,6 +82,17 @@ class PagePool:
         if name not in self._page_of:
             self._page_of[name], self._hash_of[page] = page, name
 
+    def forget(self, name: bytes) -> None:
+        """Its users keep the page, and no other request finds it."""
+        self.host.forget(name)
+        if (page := self._page_of.pop(name, None)) is None:
+            return
+        del self._hash_of[page]
+        if not self._users[page]:
+            self._idle.pop(page, None)
+            self._saved.pop(page, None)
+            self._blank.append(page)
+
     def release(self, pages: Iterable[int]) -> None:
         for page in reversed(list(pages)):  # A prefix is evicted from its end, which keeps the rest findable.
             self._users[page] -= 1

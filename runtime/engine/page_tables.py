@@ -127,6 +127,14 @@ class PageTables:
         self._pool.release(page for _, page in sorted(held))
         pages.tables, pages.firsts = [], []
 
+    def forget(self, pages: Pages) -> None:
+        """Takes all that a request has read or written out of the prefix cache."""
+        for place, page_hash in enumerate(pages.hashes):
+            for table in range(len(self._windows)):
+                self._pool.forget(self._name(pages, table, place))
+            if self._snapshots is not None:
+                self._snapshots.forget(page_hash)
+
     def take_copies(self, counts: Sequence[int]) -> Copies | None:
         """For a step of those tokens. Saving keeps pace with it, and two steps ahead of eviction."""
         pool = self._pool

@@ -189,6 +189,8 @@ class Scheduler:
             outputs.prompt_states[scored[index].id] = states
         for index, chosen in result.logprobs.items():
             outputs.logprobs[sampled[index].id] = chosen
+        if min(result.token_ids, default=0) < 0:
+            self._fail_non_finite(sampled, result.token_ids, outputs)
         outputs.ids, outputs.token_ids = [request.id for request in sampled if not request.finished], result.token_ids
         if len(outputs.ids) < len(sampled):
             outputs.token_ids = [
@@ -200,6 +202,14 @@ class Scheduler:
             if len(request.token_ids) >= request.review_at or token in request.sampling.stop_token_ids:
                 self._review(request, outputs)
         return outputs
+
+    def _fail_non_finite(self, sampled: list[Request], token_ids: list[int], outputs: Outputs) -> None:
+        """Within a chunk, a NaN also spreads to earlier tokens. So no other request may find any of these pages."""
+        for request, token in zip(sampled, token_ids, strict=True):
+            if token < 0 and not request.finished:
+                self._finish(request)
+                self._tables.forget(request.pages)
+                outputs.non_finite.append(request.id)
 
     def _review(self, request: Request, outputs: Outputs) -> None:
         """After a request's first token, its last, and each that completes a page."""

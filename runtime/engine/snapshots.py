@@ -21,6 +21,10 @@ class Snapshots:
         self._slots.move_to_end(name)
         plan.restores.append((row, self._slots[name]))
 
+    def forget(self, name: bytes) -> None:
+        if name in self._slots:
+            self._blank.append(self._slots.pop(name))
+
     def want(self, name: bytes, row: int) -> None:
         self._wanted[name] = row
 

@@ -40,13 +40,15 @@ class Hello(Message):
 class Join(Message):
     store_port: int
     endpoints: list[Endpoint]  # by rank
-    sharers: int  # how many ranks use this rank's device
+    sharers: int  # how many ranks of all replicas use this rank's device
+    own_sharers: int  # how many of those belong to this replica
     dtype: str
     peer_tokens: int  # to make room for in the memory that the parts share
 
 
 class Joined(Message):
     unmapped: str | None  # why the parts share no memory
+    transports: list[str] = []  # of NCCL's connections
 
 
 class Load(Message):
@@ -167,18 +169,17 @@ class Scores(Struct, array_like=True, gc=False):
 
 
 class StepResult(Message):
-    token_ids: list[int]  # one for each of the plan's samples
+    token_ids: list[int]  # one for each of the plan's samples; negative where the logits were not finite
     logprobs: dict[int, Scores] = {}
     prompt_logprobs: list[Scores] = []  # for each of the plan's spans
     prompt_states: dict[int, bytes] = {}  # by span: [positions, hidden] in the model's dtype; by bundle: float32
 
 
-class Ping(Message):
-    pass
+class Heartbeat(Message):
+    """Each worker sends these from its Hello on, whatever else it does."""
 
-
-class Pong(Message):
     used_bytes: int  # of the device's memory
+    progressed: bool  # since the last heartbeat
 
 
 class AskLoad(Message):
@@ -207,7 +208,9 @@ class Measured(Message):
     hardware: Hardware
     figures: list[Timing]
     notes: list[str]
+    checks: int  # results that were compared with the right ones
+    transports: list[str]  # of NCCL's connections
 
 
-ToWorker = Join | Load | Allocate | StepPlan | StepMasks | Ping | AskLoad
-FromWorker = Hello | Joined | Progress | Loaded | Allocated | StepResult | Pong | ExpertLoad | Measured | Failure
+ToWorker = Join | Load | Allocate | StepPlan | StepMasks | AskLoad
+FromWorker = Hello | Joined | Progress | Loaded | Allocated | StepResult | Heartbeat | ExpertLoad | Measured | Failure

@@ -42,6 +42,7 @@ class Choice:
     def __init__(self, stream: Stream, index: int, text: Text | None) -> None:
         self.stream, self.index, self.id = stream, index, -1
         self.answer: list[int] = []
+        self.salt = stream.request.salt
         self.scores: list[Scores] = []  # of the tokens that `advance` gets next
         self.prompt_scores: list[Scores] = []
         self.grammar = stream.request.grammar.copy() if stream.request.grammar else None
@@ -68,7 +69,7 @@ class Choice:
             sampling=request.choices[self.index],
             answered=answered,
             mask=mask,
-            salt=request.salt,
+            salt=self.salt,
             group=self.stream.group,
         )
 

@@ -6,16 +6,19 @@ reader is slow, and go on later from its last token.
 
 import collections
 import itertools
+import logging
 import operator
 import queue
+import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hocket.runtime.engine.channel import Channel
 from hocket.runtime.engine.frontend_messages import Beat, Cancel, Masks, NewRequest, Outputs, Ready, Stats, Submit
 from hocket.runtime.engine.worker_messages import AskLoad, ExpertLoad, Failure
-from hocket.runtime.errors import EngineError, HocketError
+from hocket.runtime.errors import EngineError, HocketError, NonFiniteError
 from hocket.runtime.frontend.bundles import Bundler
 from hocket.runtime.frontend.choice import Choice, Stream
 from hocket.runtime.frontend.grammar import advance_grammars
@@ -26,6 +29,9 @@ from hocket.runtime.frontend.text import Text
 from hocket.runtime.model.checkpoint import Checkpoint
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.sampling_params import SamplingParams
+
+log = logging.getLogger("hocket")
+RESTART_POLL_SECONDS = 0.25  # It is shorter than any pause between two restarts.
 
 
 class Frontend:
@@ -168,6 +174,7 @@ class Frontend:
                 return channel.hang_up()
             replica.ready, replica.outbox, replica.used_bytes = ready, Outbox(channel), [0] * len(ready.workers)
             replica.pages = ready.plan.cache_tokens // self.options.page_size * ready.grid.lanes
+            replica.restart_progress_at = None
             replica.restarts += bool(replica.last_failure)
             if self._router:
                 on_hosts = ready.plan.host_tokens // self.options.page_size * ready.grid.lanes
@@ -177,7 +184,7 @@ class Frontend:
 
     def read(self, replica: Replica, channel: Channel) -> str:
         """Delivers what a replica says, until it fails. Returns why it did."""
-        timeout = self.options.step_timeout
+        timeout = self.options.silence_seconds
         channel.limit_silence(timeout + self.options.beat_seconds)
         try:
             for messages in channel.batches():
@@ -257,10 +264,28 @@ class Frontend:
                 if error := grammar.error:
                     self._fail([choice.stream], error)
             replica.send(Masks({choice.id: grammar.mask for choice, grammar in constrained}))
+        for outputs in steps:
+            for request_id in outputs.non_finite:
+                self._retry_or_fail(replica, request_id)
         # Its end, a cancellation and its progress all come by here.
         if (s := replica.suspect) and not (s.choices and s.replica == replica.index and s.suspicion.holds(s.progress)):
             replica.suspect = None
             self._place(list(self._held))
+
+    def _retry_or_fail(self, replica: Replica, request_id: int) -> None:
+        """The NaN may have come from another request's pages. So the choice runs once more, and shares none."""
+        choice = replica.choices.get(request_id)
+        if choice is None:
+            return
+        if choice.salt == choice.stream.request.salt:
+            choice.salt = secrets.token_bytes(32)
+            del replica.choices[request_id]
+            replica.send(Submit([choice.restart(next(self._ids))]))
+            replica.choices[choice.id] = choice
+            return
+        error = NonFiniteError.in_dtype(replica.ready.plan.dtype)
+        log.error("A request failed on replica %d. %s", replica.index, error)
+        self._fail([choice.stream], error)
 
     def _fail(self, streams: Sequence[Stream], error: HocketError) -> None:
         self.cancel(streams := [stream for stream in streams if stream.choices])
@@ -278,14 +303,23 @@ class Frontend:
         if self._outage:
             self._outage.cancel()
         if not self.healthy and not self.failure:
-            self._outage = threading.Timer(self.options.recovery_timeout, self._give_up)
-            self._outage.daemon = True
-            self._outage.start()
+            self._give_up_after(self.options.recovery_timeout)
         for watcher in self._watchers:
             watcher()
 
+    def _give_up_after(self, seconds: float) -> None:
+        self._outage = threading.Timer(seconds, self._give_up)
+        self._outage.daemon = True
+        self._outage.start()
+
     def _give_up(self) -> None:
+        """A restart that is under way, and still makes progress, may finish first."""
         seconds, reason = self.options.recovery_timeout, self.replicas[0].last_failure
         with self.lock:
-            if not self.healthy:
+            if self.healthy or self.failure or self._outage is not threading.current_thread():
+                return
+            progress_times = filter(None, (replica.restart_progress_at for replica in self.replicas))
+            if any(time.monotonic() - progress_at < seconds for progress_at in progress_times):
+                self._give_up_after(RESTART_POLL_SECONDS)
+            else:
                 self.close(f"No replica came back in {seconds:g} s (--recovery-timeout). {reason}")

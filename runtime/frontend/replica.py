@@ -48,6 +48,7 @@ class Replica:
     used_bytes: list[int] = field(default_factory=list)  # by rank
     last_failure: str = ""
     restarts: int = 0
+    restart_progress_at: float | None = None  # while it restarts: when that last made progress
     # Since the front end started.
     prompt_tokens: int = 0
     cached_tokens: int = 0

@@ -6,7 +6,7 @@ import re
 from fastapi import Response
 from starlette.exceptions import HTTPException
 
-from hocket.runtime.errors import EngineError, OverloadedError, RequestError
+from hocket.runtime.errors import EngineError, NonFiniteError, OverloadedError, RequestError
 from hocket.runtime.frontend.service import UnknownModel
 from hocket.runtime.http.bodies import FIELDS
 
@@ -28,6 +28,8 @@ def failure(error: Exception) -> Response:
     extra = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
+    elif isinstance(error, NonFiniteError):
+        message = str(error)
     elif isinstance(error, OverloadedError | EngineError):
         status, message = 429 if isinstance(error, OverloadedError) else 503, str(error)
     elif isinstance(error, RequestError):

@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from hocket.runtime.errors import ConfigError, HocketError, OverloadedError, RequestError
+from hocket.runtime.errors import ConfigError, HocketError, NonFiniteError, OverloadedError, RequestError
 from hocket.runtime.frontend.answer_size import encoded_size
 from hocket.runtime.frontend.bundles import pooled, ranked
 from hocket.runtime.frontend.choice import Stream
@@ -34,6 +34,7 @@ _CODES = {  # The first that fits counts.
     UnknownModel: grpc.StatusCode.NOT_FOUND,
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     RequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    NonFiniteError: grpc.StatusCode.INTERNAL,
     HocketError: grpc.StatusCode.UNAVAILABLE,
 }
 

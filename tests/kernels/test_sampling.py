@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from hocket.kernels.sampling import sample, sample_twin
+from hocket.kernels.sampling import NO_TOKEN, plain_rows, sample, sample_twin
 from hocket.runtime.engine.worker_messages import NewRow, Sampling, StepPlan
 from hocket.workers.rows import Rows
 from support.tensors import DEVICE, GPU, ints, on_gpu, randn
@@ -46,6 +46,25 @@ def test_every_setting_draws_the_twins_tokens(vocabulary, repeats):
     (got, marks), (expected, twins_marks) = (draw(kernel, logits, settings) for kernel in (sample, sample_twin))
     assert got.tolist() == expected.tolist()
     assert torch.equal(marks, twins_marks) and torch.equal(logits, before)
+
+
+@pytest.mark.parametrize("kernel", [sample, sample_twin])
+@pytest.mark.parametrize("vocabulary", [2500, on_gpu(151936)])
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.0, 1.0), (1.0, 0.9)])
+def test_one_logit_that_is_not_finite_is_reported_for_its_row_alone(kernel, vocabulary, temperature, top_p):
+    logits = randn(6, vocabulary, dtype=torch.float32, scale=2)
+    logits[1, -1] = torch.nan
+    logits[2, 0] = torch.inf
+    logits[3, 2100] = -torch.inf
+    logits[4] = torch.nan
+    logits[5, 9] = torch.finfo(torch.float32).max
+    settings = (torch.full((6,), value, device=DEVICE) for value in (temperature, 0, top_p, 0))
+    state = plain_rows(vocabulary, torch.arange(6, device=DEVICE), *settings)
+    out = ints([0] * 6)
+    checked = ints([0] * 6)
+    kernel(logits, state, ints(range(6)), ints([-1] * 6), out, checked)
+    assert checked.tolist() == [out[0].item(), *[NO_TOKEN.value] * 4, 9]
+    assert all(0 <= token < vocabulary for token in out.tolist())
 
 
 @pytest.mark.parametrize("vocabulary", [2500, on_gpu(151936)])

@@ -1,15 +1,21 @@
 """That the benchmarks run and report; never how fast."""
 
 import argparse
+import functools
 import json
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from hocket import ops
+from hocket import EngineError, ops
+from hocket.comm.group import Group
+from hocket.launch.bench import comm
+from hocket.launch.bench.comm_checks import verify_everywhere
 from hocket.launch.bench.report import Figure, output_name
 from support.layouts import DEVICES
 from support.processes import ROOT, hocket
+from support.threads import ThreadLauncher, ThreadWorld
 
 PNG = b"\x89PNG"
 
@@ -94,8 +100,31 @@ def test_comm_times_every_collective_and_overlap_at_every_size(tmp_path, device)
         for sent in (size, 4 * size, 16 * size, 24 * size):
             assert figures[name, "GB/s", sent] * 1e3 * figures[name, "µs", sent] == pytest.approx(factor * sent)
     assert ("take turns on one GPU" in done.stderr) == (device == "cuda" and torch.cuda.device_count() == 1)
+    # On each rank: four sizes and a large one of five or three collectives, and four sizes of each sum.
+    checked = 5 * (5 + 3 + 5) + 3 * 4 if device == "cpu" else 4 * 2 * (5 * 5 + 4 * 3)
+    assert f"All {checked} results that the ranks checked were right" in done.stderr
+    assert ("NCCL connects the ranks via" in done.stderr) == (device == "cuda")
     mixed = hocket("bench", "show", tmp_path / "run.json", ROOT / "docs/results/host.json", "--output", tmp_path / "a")
     assert "all-to-all" in mixed.stdout and "running requests" in mixed.stdout, mixed.stderr
+
+
+def test_comm_fails_on_a_wrong_result_and_names_it(monkeypatch):
+    all_reduce = Group.all_reduce
+
+    def wrong_when_large(group, x):
+        return all_reduce(group, x).add_(1) if x.nbytes > 10**6 else all_reduce(group, x)
+
+    monkeypatch.setattr(Group, "all_reduce", wrong_when_large)
+    monkeypatch.setattr("hocket.launch.replica.LocalLauncher", ThreadLauncher)
+    monkeypatch.setattr("hocket.workers.member.join_world", functools.partial(ThreadWorld, dist.HashStore()))
+    # Threads cannot send to each other.
+    monkeypatch.setattr("hocket.launch.bench.comm_checks.checks.send_check", lambda pair, x, sender: None)
+    monkeypatch.setattr("hocket.launch.bench.comm_cases.verify_everywhere", lambda c: verify_everywhere(c) if c else 0)
+    comm.add_flags(parser := argparse.ArgumentParser())
+    arguments = parser.parse_args(["--gpus=2", "--max-tokens=16", "--device=cpu", "--launcher=local"])
+    arguments.benchmark = "comm"
+    with pytest.raises(EngineError, match="the all-reduce of 33,554,432 bytes gave 8,388,608 wrong numbers"):
+        comm.run(arguments)
 
 
 @pytest.mark.parametrize(

@@ -140,3 +140,17 @@ def test_a_stream_goes_on_after_one_of_two_ranks_is_killed(tiny, tmp_path, devic
         tokens += [token for delta in stream for token in delta.token_ids]
         assert tokens == greedy(tiny(), [5, 6], 200)
         wait_for(lambda: states(client) == ["serving"] and client.get_status()["replicas"][0]["restarts"] == 1, 200)
+
+
+def test_by_default_a_frozen_worker_is_noticed_within_20_seconds_and_its_stream_goes_on(tiny, tmp_path):
+    flags = "--device=cpu", "--skip-tokenizer-init"
+    settings = dict(temperature=0, max_tokens=200, ignore_eos=True)
+    with serving(tmp_path, tiny(), *flags) as server, Client(server.address) as client:
+        worker = processes_of(client.get_status(), 0)[1]
+        stream = client.stream({"prompt_token_ids": [5, 6]}, settings)
+        tokens = list(next(stream).token_ids)
+        worker.suspend()
+        wait_for(lambda: health(server) == (503, "NOT_SERVING"), 20)
+        assert "The worker of rank 0 was silent" in client.get_status()["replicas"][0]["last_failure"]
+        tokens += [token for delta in stream for token in delta.token_ids]
+        assert tokens == greedy(tiny(), [5, 6], 200) and ended(worker)

@@ -75,6 +75,6 @@ def test_without_recovery_a_frozen_rank_fails_the_request_at_the_step_deadline(m
         with pytest.raises(TimeoutError):  # Being busy for longer than the deadline is no fault.
             client.generate(PROMPT, ENDLESS, timeout=5)
         ranks(server)[0].suspend()
-        with pytest.raises(EngineError, match="A step took over 3 s"):
+        with pytest.raises(EngineError, match=r"(A step took|was silent for) over 3 s"):
             client.generate(PROMPT, ENDLESS, timeout=60)
         assert server.process.wait(60) == 1

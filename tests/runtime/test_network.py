@@ -10,7 +10,7 @@ import pytest
 from hocket.runtime.engine import crew, network
 from hocket.runtime.engine.channel import Channel
 from hocket.runtime.engine.deployment import Deployment
-from hocket.runtime.engine.frontend_messages import Attach, ToFrontend
+from hocket.runtime.engine.frontend_messages import Attach, Beat, ToFrontend
 from hocket.runtime.engine.worker_messages import Hello, Joined, ToWorker
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import PROFILES
@@ -59,4 +59,6 @@ def test_a_first_collective_that_hangs_names_the_node_that_did_not_finish(monkey
         ]
         workers[0].receive()
         workers[0].send(Joined(None))
-        assert "for 1 of 2 ranks, on node b (ib0)." in frontend.receive().message
+        while isinstance(message := frontend.receive(), Beat):
+            pass
+        assert "for 1 of 2 ranks, on node b (ib0)." in message.message

@@ -1,0 +1,117 @@
+"""Collectives on numbers that every rank can predict, so that each can check what it received."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hocket.comm.group import Group
+from hocket.comm.links import Links
+
+# Some fabrics carry small messages and stall on large ones, as where nodes disagree on the MTU. NCCL also connects
+# each of its algorithms at the first size that needs it, and that takes GPU memory, so it must precede the cache.
+START_CHECK_BYTES = (2**8, 2**14, 2**17, 2**20, 2**22, 2**25)
+_PERIOD = 251  # A prime, so that a piece that lands in the wrong place shows. Smaller integers are exact in bfloat16.
+
+
+class WrongResult(RuntimeError):
+    pass
+
+
+class Check(NamedTuple):
+    """One collective over fixed buffers, so that a CUDA graph can hold it. Each `trial` has other numbers."""
+
+    name: str
+    fill: Callable[[int], object]  # Writes a trial's input.
+    run: Callable[[], object]
+    result: Tensor
+    expected: Callable[[int], Tensor]
+
+    def verify(self, trial: int, run: Callable[[], object] | None = None, where: str = "") -> None:
+        """`run` may replay a graph in place of the collective itself."""
+        self.fill(trial)
+        (run or self.run)()
+        if wrong := int((self.result != self.expected(trial)).sum()):
+            size = f"{self.result.nbytes:,} bytes{where}"
+            raise WrongResult(f"the {self.name} of {size} gave {wrong:,} wrong numbers of {self.result.numel():,}")
+
+
+def pattern(like: Tensor, offset: int) -> Tensor:
+    """Integers that count up from `offset`, in the shape of `like`."""
+    period = (torch.arange(_PERIOD, device=like.device) + offset) % _PERIOD
+    return period.to(like.dtype).repeat(like.numel() // _PERIOD + 1)[: like.numel()].view(like.shape)
+
+
+def summand(like: Tensor, group: Group, trial: int) -> Tensor:
+    """This rank's part of `pattern(like, trial)`. Any sum of some ranks' parts is exact, whatever their order."""
+    whole = pattern(like, trial)
+    period = torch.arange(_PERIOD, device=like.device)
+    parts = period // group.size + (period % group.size > group.rank)
+    return parts.to(like.dtype)[whole.int()]
+
+
+def all_reduce_check(group: Group, x: Tensor) -> Check:
+    return Check(
+        name="all-reduce",
+        fill=lambda trial: x.copy_(summand(x, group, trial)),
+        run=lambda: group.all_reduce(x),
+        result=x,
+        expected=lambda trial: pattern(x, trial),
+    )
+
+
+def all_gather_check(group: Group, x: Tensor) -> Check:
+    """Here and below, `x` has a row for each rank."""
+    mine = torch.empty_like(x[:1])
+    return Check(
+        name="all-gather",
+        fill=lambda trial: mine.copy_(pattern(x, trial)[group.rank]),
+        run=lambda: x.copy_(group.gather_columns(mine).view(x.shape)),
+        result=x,
+        expected=lambda trial: pattern(x, trial),
+    )
+
+
+def all_to_all_check(group: Group, x: Tensor) -> Check:
+    received = torch.empty_like(x)
+
+    def row(sender: int, receiver: int, trial: int) -> Tensor:
+        return pattern(x[0], trial + 17 * sender + 3 * receiver)
+
+    return Check(
+        name="all-to-all",
+        fill=lambda trial: torch.stack([row(group.rank, peer, trial) for peer in range(group.size)], out=x),
+        run=lambda: group.start_all_to_all(received, x)(),
+        result=received,
+        expected=lambda trial: torch.stack([row(peer, group.rank, trial) for peer in range(group.size)]),
+    )
+
+
+def send_check(pair: Group, x: Tensor, sender: int) -> Check:
+    start = pair.start_send if pair.rank == sender else pair.start_receive
+    return Check(
+        name="send",
+        fill=lambda trial: x.copy_(pattern(x, trial + (pair.rank != sender))),
+        run=lambda: start(x)(),
+        result=x,
+        expected=lambda trial: pattern(x, trial),
+    )
+
+
+def check_links(links: Links, dtype: torch.dtype, device: torch.device, progress: Callable[[int, int], None]) -> None:
+    """Runs each link's collectives at small and large sizes, which also makes NCCL connect."""
+
+    def buffer(group: Group, size: int) -> Tensor:
+        return torch.empty(group.size, -(-size // (group.size * dtype.itemsize)), dtype=dtype, device=device)
+
+    for trial, size in enumerate(START_CHECK_BYTES, 1):
+        if links.parts.size > 1:
+            all_reduce_check(links.parts, buffer(links.parts, size)).verify(trial)
+            all_gather_check(links.parts, buffer(links.parts, size)).verify(trial)
+        if links.lanes.size > 1:
+            all_to_all_check(links.lanes, buffer(links.lanes, size)).verify(trial)
+        for pair, sender in (links.before, 0), (links.after, 0), (links.ends, 1):
+            if pair.size > 1:
+                send_check(pair, buffer(pair, size), sender).verify(trial)
+        progress(trial, len(START_CHECK_BYTES))

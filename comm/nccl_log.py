@@ -1,0 +1,46 @@
+"""Finds out which transports NCCL chose. It tells that only in its log."""
+
+import os
+import re
+import sys
+import threading
+import time
+
+# As in "Channel 00/0 : 0[0] -> 1[1] [send] via NET/IB/0/GDRDMA".
+_CONNECTION = re.compile(r" via ((?:P2P|SHM|NET|COLLNET)/[^/\n]+)(\S*)")
+
+
+def transports_in(log: str) -> list[str]:
+    """Such as P2P/CUMEM for NVLink or PCIe, SHM/direct for host memory, NET/IB, and NET/Socket for TCP."""
+    found = {kind.strip() + "/GDRDMA" * ("GDRDMA" in rest) for kind, rest in _CONNECTION.findall(log)}
+    return sorted(found)
+
+
+class NcclLog:
+    """Sends NCCL's account of its start to a file in memory. It must exist before NCCL's first call.
+
+    A user who has asked for that account keeps it, and it then names the transports itself.
+    """
+
+    def __init__(self) -> None:
+        level = os.environ.get("NCCL_DEBUG", "").upper()
+        self._path: str | None = None
+        if level in ("INFO", "TRACE") or "NCCL_DEBUG_FILE" in os.environ:
+            return
+        self._path = f"/proc/self/fd/{os.memfd_create('nccl.log')}"
+        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=self._path)
+        if level == "WARN":
+            threading.Thread(target=_print_warnings, args=(self._path,), name="hocket-nccl-log", daemon=True).start()
+
+    def transports(self) -> list[str]:
+        if not self._path:
+            return []
+        with open(self._path, errors="replace") as log:
+            return transports_in(log.read())
+
+
+def _print_warnings(path: str) -> None:
+    with open(path, errors="replace") as log:
+        while True:
+            sys.stderr.writelines(line for line in log.readlines() if "NCCL WARN" in line)
+            time.sleep(0.5)
