@@ -3,7 +3,8 @@
 import codecs
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.frontend.text import CHARACTERS_PER_TOKEN, Text
+from hocket.runtime.frontend.prompt_length import CHARACTERS_PER_TOKEN
+from hocket.runtime.frontend.text import Text
 
 # UTF-32's little-endian mark starts with UTF-16's.
 _MARKS = {

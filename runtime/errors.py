@@ -13,6 +13,10 @@ class RequestError(HocketError, ValueError):
     """One request is invalid. No other is affected."""
 
 
+class ContextLengthError(RequestError):
+    """The prompt does not fit into the model's context."""
+
+
 class OverloadedError(RequestError):
     """The queue is full. The same request may be taken later."""
 

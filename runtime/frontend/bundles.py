@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +12,14 @@ from hocket.runtime.engine.worker_messages import Sampling
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.intake import Accepted, checked_ids, prompt_form
-from hocket.runtime.frontend.text import CHARACTERS_PER_TOKEN, Text, check_unicode
+from hocket.runtime.frontend.prompt_length import (
+    CHARACTERS_PER_TOKEN,
+    as_utf8,
+    check_length,
+    sufficient_prefix,
+    too_long,
+)
+from hocket.runtime.frontend.text import Text
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.outputs import RerankResult
 from hocket.runtime.planning.planner import Plan
@@ -20,7 +27,11 @@ from hocket.runtime.sampling_params import SamplingParams
 
 Task = Literal["embed", "rerank"]
 Tokenized = tuple[list[int], int]  # with the number that belong to the first of a pair
+Prepared = str | tuple[str, str] | list[int]  # a text, a pair or token ids
 TOKENIZED_AT_ONCE = 512  # while the engine runs those before
+CHARACTERS_AT_ONCE = 2**19  # The tokenizer takes about a hundred bytes of memory for each.
+# A text with more characters than this for each token of the limit is counted before it is tokenized.
+_USUAL_CHARACTERS_PER_TOKEN = 8
 BUNDLES_A_STEP = 4
 _NO_ANSWER = SamplingParams(max_tokens=1, detokenize=False)
 _ADVICE = "Shorten it, or set truncate_prompt_tokens to -1."
@@ -30,6 +41,7 @@ class Bundler:
     def __init__(self, shape: ModelShape, text: Text | None, plan: Plan) -> None:
         self._shape, self._text, self._limit = shape, text, plan.max_model_len
         self._most_texts, self._most_tokens = plan.rows // BUNDLES_A_STEP, plan.step_tokens // BUNDLES_A_STEP
+        self._usual_characters = _USUAL_CHARACTERS_PER_TOKEN * self._limit
 
     def bundles(self, task: Task, inputs: Sequence[Any], truncate: int | None) -> Iterator[Accepted]:
         """`inputs` are prompts to embed, or pairs of a query and a document. Whatever passes, the engine can run."""
@@ -38,60 +50,119 @@ class Bundler:
         if truncate is not None and not (type(truncate) is int and (truncate == -1 or 0 < truncate <= self._limit)):
             raise RequestError(f"truncate_prompt_tokens must be -1, or from 1 to {self._limit} (max_model_len).")
         held, tokens = list[Tokenized](), 0
-        for first in range(0, len(inputs), TOKENIZED_AT_ONCE):
-            some = inputs[first : first + TOKENIZED_AT_ONCE]
-            for one in self._tokenize(task, some, first, self._limit if truncate == -1 else truncate):
-                if held and (len(held) >= self._most_texts or tokens + len(one[0]) > self._most_tokens):
-                    yield self._bundle(held)
-                    held, tokens = [], 0
-                held.append(one)
-                tokens += len(one[0])
+        for one in self._tokenize(task, inputs, self._limit if truncate == -1 else truncate):
+            if held and (len(held) >= self._most_texts or tokens + len(one[0]) > self._most_tokens):
+                yield self._bundle(held)
+                held, tokens = [], 0
+            held.append(one)
+            tokens += len(one[0])
         if held:
             yield self._bundle(held)
 
     def _bundle(self, texts: list[Tokenized]) -> Accepted:
         token_ids = list(itertools.chain.from_iterable(ids for ids, _ in texts))
-        if max(token_ids) >= self._shape.vocabulary:  # A tokenizer may know more than its model.
-            checked_ids("The tokenized input", token_ids, self._shape.vocabulary)
         sampling = Sampling(texts=[(len(ids), first) for ids, first in texts])
         return Accepted(None, token_ids, _NO_ANSWER, 0, [sampling], None, len(token_ids))
 
-    def _tokenize(self, task: Task, inputs: Sequence[Any], first: int, cut: int | None) -> Iterator[Tokenized]:
-        forms = [("pair", one) if task == "rerank" else prompt_form(one) for one in inputs]
-        strings = [
-            tuple(self._prepared(part, f"input {at}", cut, not i) for i, part in enumerate(content))
-            if form == "pair"
-            else self._prepared(content, f"input {at}", cut)
-            for at, (form, content) in enumerate(forms, first)
-            if form != "prompt_token_ids"
-        ]
-        encodings = iter(self._text.backend.encode_batch_fast(strings) if self._text else ())
-        for at, (form, content) in enumerate(forms, first):
-            if form == "prompt_token_ids":
-                ids, types = checked_ids(f"input {at}", content, self._shape.vocabulary)[:cut], list[int]()
+    def _tokenize(self, task: Task, inputs: Sequence[Any], cut: int | None) -> Iterator[Tokenized]:
+        if inputs and not cut:  # An input that is far too long should not wait for all those before it.
+            sizes = list(map(_num_characters, inputs))
+            if max(sizes) > self._usual_characters:
+                longest = sizes.index(max(sizes))
+                self._prepare(task, inputs[longest], f"input {longest}", cut)
+        batch: list[Prepared] = []
+        characters = 0
+        for index, one in enumerate(inputs):
+            batch.append(self._prepare(task, one, f"input {index}", cut))
+            characters += _num_characters(batch[-1])
+            if len(batch) == TOKENIZED_AT_ONCE or characters >= CHARACTERS_AT_ONCE or index + 1 == len(inputs):
+                yield from self._encode(batch, index + 1 - len(batch), cut)
+                batch = []
+                characters = 0
+
+    def _encode(self, batch: list[Prepared], first_index: int, cut: int | None) -> Iterator[Tokenized]:
+        texts = [one for one in batch if not isinstance(one, list)]
+        encodings = iter(self._text.backend.encode_batch_fast(texts) if self._text else ())
+        for index, one in enumerate(batch, first_index):
+            types: list[int] = []
+            if isinstance(one, list):
+                ids = one
             else:
                 encoding = next(encodings)
-                ids, types = encoding.ids, encoding.type_ids if form == "pair" else []
+                ids = encoding.ids
+                if isinstance(one, tuple):
+                    types = encoding.type_ids
                 if cut and len(ids) > cut:
                     kept = _kept(encoding.sequence_ids, cut)
-                    ids, types = list(itertools.compress(ids, kept)), list(itertools.compress(types, kept))
+                    ids = list(itertools.compress(ids, kept))
+                    types = list(itertools.compress(types, kept))
             if not ids:
-                raise RequestError(f"input {at} is empty.")
+                raise RequestError(f"input {index} is empty.")
             if len(ids) > self._limit:
-                raise RequestError(f"input {at} has {len(ids)} tokens, and max_model_len is {self._limit}. {_ADVICE}")
+                raise too_long(self._limit, f"input {index}", f"{len(ids)} tokens", _ADVICE)
+            if max(ids) >= self._shape.vocabulary:  # A tokenizer may know more than its model.
+                checked_ids(f"The tokenized input {index}", ids, self._shape.vocabulary)
             yield ids, types.count(0) if types else len(ids)
 
-    def _prepared(self, text: object, name: str, cut: int | None, prompted: bool = True) -> str:
-        pooler, most = self._shape.pooler, self._limit * CHARACTERS_PER_TOKEN
+    def _prepare(self, task: Task, one: Any, name: str, cut: int | None) -> Prepared:
+        """What the tokenizer needs of an input. That is only its start, if the rest would be cut off."""
+        if task == "rerank":
+            return self._prepare_pair(one, name, cut)
+        try:
+            form, content = prompt_form(one)
+        except RequestError:
+            raise RequestError(f"{name} needs exactly one of prompt and prompt_token_ids.") from None
+        if form != "prompt_token_ids":
+            text = self._prepare_text(content, name, cut)
+            return self._shortened(text, cut) if cut else text
+        num_tokens = operator.length_hint(content)
+        if num_tokens > self._limit and not cut:
+            raise too_long(self._limit, name, f"{num_tokens} tokens", _ADVICE)
+        kept = itertools.islice(content, cut) if isinstance(content, Iterable) else content
+        return checked_ids(name, kept, self._shape.vocabulary)
+
+    def _prepare_pair(self, pair: tuple[Any, Any], name: str, cut: int | None) -> tuple[str, str]:
+        query = self._prepare_text(pair[0], name, cut)
+        document = self._prepare_text(pair[1], name, cut, prompted=False)
+        if not cut:
+            return query, document
+        # The longer of the two loses tokens first, so it must stay the longer. A token holds at least one byte.
+        if len(query) > len(document):
+            return self._shortened(query, max(cut, len(document.encode()))), document
+        return query, self._shortened(document, max(cut, len(query.encode())))
+
+    def _prepare_text(self, text: object, name: str, cut: int | None, prompted: bool = True) -> str:
+        pooler = self._shape.pooler
         assert pooler
         if not isinstance(text, str):
             raise RequestError(f"{name} must be text, not {type(text).__name__}.")
         if not self._text:
             raise RequestError(f"{name} is text, and the tokenizer was skipped.")
-        if len(text) > most and not cut:
-            raise RequestError(f"{name} has {len(text)} characters, too many for {self._limit} tokens. {_ADVICE}")
-        check_unicode(name, text := pooler.prompt * prompted + text[:most])
-        return text.lower() if pooler.lowercase else text
+        if cut:
+            text = text[: self._limit * CHARACTERS_PER_TOKEN]
+        if prompted:
+            text = pooler.prompt + text
+        if pooler.lowercase:
+            text = text.lower()
+        if len(text) > self._usual_characters and not cut:
+            check_length(self._text.backend, text, self._limit, name, _ADVICE)
+        as_utf8(text, name)
+        return text
+
+    def _shortened(self, text: str, num_tokens: int) -> str:
+        assert self._text
+        if len(text) <= self._usual_characters:
+            return text
+        return sufficient_prefix(self._text.backend, text, num_tokens)
+
+
+def _num_characters(one: Any) -> int:
+    """Of an input as it was given, or as it was prepared."""
+    if isinstance(one, str):
+        return len(one)
+    if isinstance(one, tuple):
+        return sum(map(_num_characters, one))
+    return _num_characters(one.get("prompt")) if isinstance(one, Mapping) else 0
 
 
 def _kept(owners: list[int | None], most: int) -> list[bool]:

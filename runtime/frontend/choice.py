@@ -51,7 +51,7 @@ class Choice:
         self._stops = StopStrings(params.stop) if params.stop else None
         self._detokenizer = None
         if self._text:
-            before = [] if stream.request.opening else stream.request.token_ids
+            before = stream.request.token_ids if stream.request.continues_text else []
             self._detokenizer = Detokenizer(self._text.backend, before, params.skip_special_tokens)
 
     def restart(self, request_id: int) -> NewRequest:

@@ -6,6 +6,9 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 _CONTEXT = 4  # prompt tokens; some tokenizers drop a space at the start of a text, and an answer is not one
+# Each step decodes all the tokens that are held back, so their number is bounded.
+_MAX_HELD = 32
+_MAX_TOKENS_OF_A_CHARACTER = 4
 
 
 class Detokenizer:
@@ -13,6 +16,7 @@ class Detokenizer:
 
     _given: list[int]  # the last tokens whose text was given
     _held: list[int]  # those since
+    _already_given: int  # characters at the start of the held tokens' text
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special_tokens: bool) -> None:
         self._tokenizer, self._skip = tokenizer, skip_special_tokens
@@ -27,18 +31,44 @@ class Detokenizer:
             self._restart([])
             return "".join(self.add(earlier) for earlier in [*held, *tokens])
         self._held += tokens
-        if text is not None:
-            self._given, self._held = self._held, []
-        return text or ""
+        if text is None:
+            return self._release() if len(self._held) > _MAX_HELD else ""
+        text = text[self._already_given :]
+        self._given = self._held
+        self._held = []
+        self._already_given = 0
+        return str(text)
 
     def flush(self) -> str:
         """The unfinished character at the end, if there is one."""
-        given, whole = self._decode(self._given), self._decode(self._given + self._held)
-        return whole[len(given) :] if whole.startswith(given) else self._decode(self._held)
+        given = self._decode(self._given)
+        whole = self._decode(self._given + self._held)
+        rest = whole[len(given) :] if whole.startswith(given) else self._decode(self._held)
+        return rest[self._already_given :]
+
+    def _release(self) -> str:
+        """Ends a long wait over skipped tokens, or over stray bytes. Only the last bytes may yet form a character."""
+        text = self.flush()
+        # A token is decoded twice, since a lone space would be dropped from the start of a text.
+        spoken = [token for token in self._held if self._decode([token, token])]
+        if not text:
+            self._restart(self._given[-_CONTEXT:])
+            return "".join(map(self.add, spoken))
+        last = spoken[-_MAX_TOKENS_OF_A_CHARACTER:]
+        self._restart([])
+        last_text = self._decode(last)
+        if self._stream.step(self._tokenizer, last) is not None:  # Without the bytes before them, they are whole.
+            self._given = last
+            return text
+        self._held = last
+        self._already_given = len(last_text) - 1
+        return text[:-1]
 
     def _restart(self, context: list[int]) -> None:
         self._stream = DecodeStream(context, skip_special_tokens=self._skip)
-        self._given, self._held = context, []
+        self._given = context
+        self._held = []
+        self._already_given = 0
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=self._skip))

@@ -1,56 +1,66 @@
 """Fits a chat to the template of Harmony, which is gpt-oss's format."""
 
 import copy
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
+from hocket.runtime.frontend.history import joined_turn, one_call_a_turn
+from hocket.runtime.frontend.messages import INSTRUCTION_ROLES, Message
+
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 ASSISTANT = START + "assistant"
 _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_ESCAPED_CONTENT = re.compile(r"""(\.content|\[['"]content['"]\])\s*\|\s*tojson(\([^()]*\))?""")
+_LATER_MESSAGES = "for future_message in loop_messages[loop.index:]"
 
 
 def is_harmony(template: str) -> bool:
     return CHANNEL in template and MESSAGE in template
 
 
-def harmony_messages(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def harmony_template(template: str) -> str:
+    """Mends two faults of the published template.
+
+    It escapes a tool's result as a JSON string, where the model was trained on the result as it is. And for each call
+    it searches all later messages for a final answer, which takes seconds in a long history.
+    """
+    template = _ESCAPED_CONTENT.sub(r"\1", template)
+    return template.replace(_LATER_MESSAGES, "for future_message in message.later_answers")
+
+
+def without_channels(message: Message) -> Message:
+    """An answer that is sent back as the model wrote it is cut down to its final channel, as the template demands."""
+    content = message["content"]
+    if message["role"] != "assistant" or CHANNEL not in content or not content.startswith(("<|", " to=")):
+        return message
+    final = content.partition(CHANNEL + "final")[2].partition(MESSAGE)[2]
+    return message | {"content": final.partition(END)[0]}
+
+
+def harmony_messages(messages: list[Message]) -> list[Message]:
     """The template drops instructions that are not first, and calls that are not the first of their message."""
-    instructions = [message for message in messages if message["role"] in ("system", "developer")]
-    turns: list[dict[str, Any]] = []
-    if instructions:
-        turns.append(instructions[0] | {"content": "\n\n".join(m["content"] for m in instructions)})
-    calls: dict[Any, Any] = {}  # that wait for their results, since a result is named after the call before it
-
-    def make(key: Any) -> None:
-        if turns[-1]["role"] != "assistant" or "tool_calls" in turns[-1]:
-            turns.append({"role": "assistant", "content": ""})
-        turns[-1]["tool_calls"] = [calls.pop(key)]
-
-    for message in messages:
-        if message["role"] == "tool" and calls:
-            make(message["tool_call_id"] if message.get("tool_call_id", ()) in calls else next(iter(calls)))
-        elif message["role"] in ("system", "developer"):
-            continue
-        while calls and message["role"] != "tool":
-            make(next(iter(calls)))
-        turns.append(_answer(message) if message["role"] == "assistant" else message)
-        made: list[dict[str, Any]] = turns[-1].pop("tool_calls", [])
-        for number, call in enumerate(made):
-            calls[number if call.get("id") in calls else call.get("id")] = call
-    while calls:
-        make(next(iter(calls)))
-    return turns
+    instructions = [message for message in messages if message["role"] in INSTRUCTION_ROLES]
+    others = [message for message in messages if message["role"] not in INSTRUCTION_ROLES]
+    turns = one_call_a_turn([_answer(message) if message["role"] == "assistant" else message for message in others])
+    later_answers: list[Message] = []
+    for turn in reversed(turns):
+        if "tool_calls" in turn:
+            turn["later_answers"] = later_answers
+        elif turn["role"] == "assistant":
+            later_answers = [{"role": "assistant"}]  # The template only asks whether there is one.
+    return [joined_turn(instructions), *turns] if instructions else turns
 
 
-def _answer(message: dict[str, Any]) -> dict[str, Any]:
-    """The template refuses channels in the content, and a call that comes with both content and `thinking`."""
-    thinking, content = message.get("thinking") or message.get("reasoning_content"), message["content"]
-    if CHANNEL in content and content.startswith(("<|", " to=")):  # as the model wrote it
-        content = content.partition(CHANNEL + "final")[2].partition(MESSAGE)[2].partition(END)[0]
+def _answer(message: Message) -> Message:
+    """The template refuses a call that comes with both content and `thinking`."""
+    thinking = message.get("thinking") or message.get("reasoning_content")
+    content = message["content"]
     if thinking and content and "tool_calls" in message:
-        thinking, content = f"{thinking}{END}{ASSISTANT}{CHANNEL}commentary{MESSAGE}{content}", ""
+        thinking = f"{thinking}{END}{ASSISTANT}{CHANNEL}commentary{MESSAGE}{content}"
+        content = ""
     return message | {"content": content} | ({"thinking": thinking} if thinking else {})
 
 
@@ -67,7 +77,9 @@ def harmony_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"tools": tools} | ({"reasoning_effort": effort} if effort else {})
 
 
-def harmony_opening(settings: dict[str, Any], constrained: bool) -> str:
+def harmony_opening(settings: dict[str, Any], constrained: bool, guard: Callable[[str], str]) -> str:
+    """What follows the assistant's name in the prompt. A request may name any channel, so that is guarded."""
     if channel := settings.get("channel") or "final" * constrained:
-        return f"{CHANNEL}{channel}{MESSAGE}"
+        header = CONSTRAIN.join(map(guard, str(channel).split(CONSTRAIN, 1)))
+        return f"{CHANNEL}{header}{MESSAGE}"
     return f"{CHANNEL}analysis{MESSAGE}{END}{ASSISTANT}" if settings.get("enable_thinking") is False else ""

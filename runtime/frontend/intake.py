@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hocket.runtime.engine.worker_messages import Sampling
-from hocket.runtime.errors import RequestError
+from hocket.runtime.errors import ContextLengthError, RequestError
 from hocket.runtime.frontend.callers import ANYONE, Caller, page_salt
 from hocket.runtime.frontend.grammar import Grammar, Grammars
+from hocket.runtime.frontend.prompt_length import MESSAGES, PROMPT, too_long
 from hocket.runtime.frontend.text import Text
 from hocket.runtime.model.checkpoint import Checkpoint
 from hocket.runtime.sampling_params import SamplingParams
@@ -36,6 +37,7 @@ class Accepted:
     copied_ids: int
     opening: tuple[int, ...] = ()  # what a decoder starts from, after its encoder has read the prompt
     salt: bytes = b""  # Only requests with the same salt share pages.
+    continues_text: bool = True  # Otherwise the answer is a text of its own, such as a new turn of a chat.
 
 
 def prompt_form(prompt: Any) -> tuple[str, Any]:
@@ -57,6 +59,16 @@ def checked_ids(name: str, values: Iterable[int], vocabulary: int) -> list[int]:
         if not 0 <= token < vocabulary:
             raise RequestError(f"{name} holds token id {token}, outside the vocabulary (0 to {vocabulary - 1}).")
     return token_ids
+
+
+def _continues_text(prompt: Prompt, params: SamplingParams) -> bool:
+    """SentencePiece's first token brings a space. It belongs to a continuation, but not to a new turn of a chat."""
+    if isinstance(prompt, str) or prompt_form(prompt)[0] != "messages":
+        return True
+    constraint = params.structured_outputs
+    if constraint and (constraint.regex or constraint.choice):
+        return True  # The constraint allows such a space only if it demands one.
+    return bool((prompt.get("chat_template_kwargs") or {}).get("continue_final_message"))
 
 
 class Intake:
@@ -81,18 +93,19 @@ class Intake:
             raise RequestError(f"This model cannot generate. It can only {self._task}.")
         if not isinstance(params, SamplingParams):
             raise RequestError(f"sampling_params must be SamplingParams, not {type(params).__name__}.")
-        if self._text and self._text.harmony and prompt_form(prompt)[0] == "messages":
+        is_chat = prompt_form(prompt)[0] == "messages"
+        if is_chat and self._text and self._text.harmony:
             params = replace(params, skip_special_tokens=False)  # Only they part the channels.
         text, token_ids = self._tokenize(prompt, params.structured_outputs is not None)
         if not token_ids:
             raise RequestError("The prompt is empty.")
-        room = self._room(len(token_ids), params.min_tokens)
+        room = self._room(MESSAGES if is_chat else PROMPT, len(token_ids), params.min_tokens)
         if self._opening and params.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs is not known, since an encoder reads this model's prompt.")
         if self._opening and len(token_ids) > self._step_tokens:
-            raise RequestError(
-                f"The prompt has {len(token_ids)} tokens, and the encoder reads at most {self._step_tokens} "
-                "(--max-num-batched-tokens)."
+            raise ContextLengthError(
+                f"The prompt is too long. It has {len(token_ids)} tokens, and the encoder reads at most "
+                f"{self._step_tokens} (--max-num-batched-tokens)."
             )
         copied = params.n * (len(token_ids) + len(params.logit_bias or ()) + len(params.stop_token_ids or ()))
         if copied > MAX_COPIED_IDS:
@@ -132,26 +145,39 @@ class Intake:
         ]
         max_tokens = min(params.max_tokens or room, room)
         salt = page_salt(caller, None if isinstance(prompt, str) else prompt.get("cache_salt"))
-        return Accepted(text, token_ids, params, max_tokens, choices, grammar, copied, self._opening, salt)
+        return Accepted(
+            text=text,
+            token_ids=token_ids,
+            params=params,
+            max_tokens=max_tokens,
+            choices=choices,
+            grammar=grammar,
+            copied_ids=copied,
+            opening=self._opening,
+            salt=salt,
+            continues_text=not self._opening and _continues_text(prompt, params),
+        )
 
-    def _room(self, prompt_tokens: int, min_tokens: int = 0) -> int:
-        if (room := self._max_model_len - prompt_tokens - len(self._opening)) < max(1, min_tokens):
-            raise RequestError(
-                f"The prompt has {prompt_tokens} tokens, and max_model_len is {self._max_model_len}: "
-                f"that leaves no room for {'min_tokens' if room > 0 else 'an answer'}."
-            )
+    def _room(self, subject: str, prompt_tokens: int, min_tokens: int = 0) -> int:
+        room = self._max_model_len - prompt_tokens - len(self._opening)
+        if room < max(1, min_tokens):
+            wanted = "min_tokens" if room > 0 else "an answer"
+            raise too_long(self._max_model_len, subject, f"{prompt_tokens} tokens, which leaves no room for {wanted}")
         return room
 
     def _tokenize(self, prompt: Prompt, constrained: bool) -> tuple[str | None, list[int]]:
         form, content = prompt_form(prompt)
         if form == "prompt_token_ids":
-            self._room(operator.length_hint(content))  # before time goes into the ids
+            self._room(PROMPT, operator.length_hint(content))  # before time goes into the ids
             return None, checked_ids(form, content, self._vocabulary)
         if not self._text:
             raise RequestError(f"{form} needs the tokenizer, which was skipped. Send prompt_token_ids.")
         if form == "messages" and not isinstance(prompt, str):
-            content = self._text.render(content, prompt.get("chat_template_kwargs"), constrained)
+            template = self._text.chat_template
+            chat = template.render(content, prompt.get("chat_template_kwargs"), self._max_model_len, constrained)
+            token_ids = template.encode(chat, self._max_model_len)
+            return chat.text, checked_ids("The tokenized prompt", token_ids, self._vocabulary)
         if not isinstance(content, str):
             raise RequestError(f"prompt must be a string, not {type(content).__name__}.")
-        token_ids = self._text.encode(content, self._max_model_len, form == "prompt") if content else []
+        token_ids = self._text.encode(content, self._max_model_len, add_special_tokens=True) if content else []
         return content, checked_ids("The tokenized prompt", token_ids, self._vocabulary)

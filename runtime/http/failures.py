@@ -6,7 +6,7 @@ import re
 from fastapi import Response
 from starlette.exceptions import HTTPException
 
-from hocket.runtime.errors import EngineError, NonFiniteError, OverloadedError, RequestError
+from hocket.runtime.errors import ContextLengthError, EngineError, NonFiniteError, OverloadedError, RequestError
 from hocket.runtime.frontend.service import UnknownModel
 from hocket.runtime.http.bodies import FIELDS
 
@@ -34,10 +34,13 @@ def failure(error: Exception) -> Response:
         status, message = 429 if isinstance(error, OverloadedError) else 503, str(error)
     elif isinstance(error, RequestError):
         status, message = 404 if isinstance(error, UnknownModel) else 400, str(error)[:1000]
-        param = next(filter(None, map(_FIELD_OF.get, re.findall(r"\w+", message))), None)
+        words = re.findall(r"[\w']+", message)  # "model's" names no field.
+        param = next(filter(None, map(_FIELD_OF.get, words)), None)
     kind, code, headers = _KINDS.get(status, ("invalid_request_error", None, {}))
     if isinstance(error, UnknownModel):
         code, param = "model_not_found", "model"
+    elif isinstance(error, ContextLengthError):
+        code = "context_length_exceeded"
     # Unlike msgspec, json can write a lone surrogate that a message quotes.
     body = json.dumps({"error": {"message": message, "type": kind, "param": param, "code": code}})
     return Response(body, status, headers | extra, "application/json")

@@ -2,23 +2,42 @@
 
 from fastapi import Response
 
-from hocket.runtime.errors import RequestError
+from hocket.runtime.errors import ContextLengthError, RequestError
 from hocket.runtime.frontend.intake import prompt_form
+from hocket.runtime.frontend.prompt_length import CHARACTERS_PER_TOKEN
 from hocket.runtime.frontend.service import Service
 from hocket.runtime.frontend.text import Text
 from hocket.runtime.http.bodies import DetokenizeBody, TokenizeBody
 from hocket.runtime.http.responses import json_response
 
+# Clients count a prompt's tokens to learn how much to cut, so the route takes more than the context does.
+_TOKENS_ALWAYS_COUNTED = 2**17
+
 
 def tokenize(service: Service, body: TokenizeBody) -> Response:
-    text, (form, content) = _text(service), prompt_form({"prompt": body.prompt, "messages": body.messages})
-    prompt = content if form == "prompt" else text.render(content, body.template_kwargs())
-    special = form == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-    tokens = text.encode(prompt, service.max_model_len, special)
+    text = _text(service)
+    context = service.max_model_len
+    most_tokens = max(2 * context, min(CHARACTERS_PER_TOKEN * context, _TOKENS_ALWAYS_COUNTED))
+    try:
+        tokens = _token_ids(text, body, most_tokens)
+    except ContextLengthError:
+        raise ContextLengthError(
+            f"The prompt is too long. This model's maximum context length is {context} tokens (max_model_len), "
+            f"and this route counts up to {most_tokens}."
+        ) from None
     names = list(map(text.backend.id_to_token, tokens)) if body.return_token_strs else None
     return json_response(
         {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": names}
     )
+
+
+def _token_ids(text: Text, body: TokenizeBody, most_tokens: int) -> list[int]:
+    form, content = prompt_form({"prompt": body.prompt, "messages": body.messages})
+    if form == "prompt":
+        return text.encode(content, most_tokens, body.add_special_tokens is not False)
+    chat = text.chat_template.render(content, body.template_kwargs(), most_tokens)
+    token_ids = text.chat_template.encode(chat, most_tokens)
+    return text.with_special_tokens(token_ids) if body.add_special_tokens else token_ids
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Response:

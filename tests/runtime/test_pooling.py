@@ -51,7 +51,7 @@ def test_every_pooling_mode_and_a_default_prompt_are_those_of_sentence_transform
     model.save(str(tmp_path))
     with threaded_llm(tmp_path) as llm:
         got = vectors(llm.embed(TEXTS, truncate_prompt_tokens=-1))
-        with pytest.raises(RequestError, match="input 0 has 37 tokens, and max_model_len is 20"):
+        with pytest.raises(RequestError, match=r"length is 20 tokens.* input 0 resulted in 37 tokens"):
             llm.embed(TEXTS)
     torch.testing.assert_close(got, torch.tensor(model.encode(TEXTS)), atol=1e-5, rtol=0)
 
@@ -126,7 +126,7 @@ def test_pairs_are_cut_and_scored_as_by_sentence_transformers(encoder, tmp_path,
 @pytest.mark.parametrize(
     ("prompts", "settings", "message"),
     [
-        (["a", "a " * 89], {}, "input 1 has 91 tokens, and max_model_len is 90"),
+        (["a", "a " * 89], {}, "length is 90 tokens.* input 1 resulted in 91 tokens"),
         (["a" * 20000], {}, "20000 characters"),
         (["a"] * 600 + ["\ud800"], {}, "input 600 is not valid Unicode"),
         ([{"prompt_token_ids": [1003]}], {}, "token id 1003"),

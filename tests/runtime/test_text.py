@@ -59,6 +59,34 @@ def test_a_stray_byte_costs_no_other_character():
     assert "".join(pieces(BYTE_FALLBACK, [*"é".encode(), 0xFF, 257, 256])) == "é\ufffdb a"
 
 
+SKIPPED, LEAD, TAIL = BOS, BYTE_LEVEL.token_to_id("æ"), BYTE_LEVEL.token_to_id("¼")
+RUNS = st.tuples(st.sampled_from([SKIPPED, VOCABULARY, LEAD, TAIL, 70]), st.sampled_from([1, 2, 30, 31, 32, 33, 70]))
+
+
+@given(st.lists(RUNS, max_size=8))
+def test_long_runs_of_skipped_tokens_and_stray_bytes_stream_to_one_decode_of_them_all(runs):
+    ids = [token for token, count in runs for _ in range(count)]
+    assert "".join(pieces(BYTE_LEVEL, ids)) == BYTE_LEVEL.decode(ids)
+
+
+def test_tokens_that_each_end_within_a_character_lose_none():
+    tokenizer = Tokenizer(models.BPE({"æ¼": 0, "¢æ¼": 1, "¢": 2}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    assert "".join(pieces(tokenizer, [0, *[1] * 99, 2])) == "漢" * 100
+
+
+def test_a_word_keeps_its_space_after_a_long_run():
+    assert "".join(pieces(BYTE_FALLBACK, [257, *[999] * 99, 256, *[0xFF] * 99, 256])) == "b a" + "\ufffd" * 99 + " a"
+
+
+@pytest.mark.parametrize("run", [[SKIPPED], [VOCABULARY], [TAIL], [LEAD], [LEAD, SKIPPED]])
+def test_the_tokens_that_each_step_decodes_do_not_grow_with_a_run(run):
+    detokenizer = Detokenizer(BYTE_LEVEL, [70], True)
+    for token in run * 1000:
+        detokenizer.add(token)
+        assert len(detokenizer._given + detokenizer._held) < 100
+
+
 @given(st.lists(st.text("abc", max_size=3)), st.lists(st.text("abc", min_size=1, max_size=5), min_size=1, max_size=3))
 def test_no_part_of_a_stop_string_is_sent_and_all_before_it_is(chunks, stops):
     whole, filter_, sent, met = "".join(chunks), StopStrings(stops), "", None
@@ -75,11 +103,12 @@ def test_no_part_of_a_stop_string_is_sent_and_all_before_it_is(chunks, stops):
 
 
 def test_a_chat_has_one_bos_and_transformers_ids_whether_content_is_a_string_or_parts(tiny):
-    text, messages = Text(tiny()), [{"role": "user", "content": "abc\n{{ 1 + 1 }}"}]
+    template = Text(tiny()).chat_template
+    messages = [{"role": "user", "content": "abc\n{{ 1 + 1 }}"}]
     parts = [{"role": "user", "content": [{"type": "text", "text": t} for t in ("abc", "{{ 1 + 1 }}")]}]
     expected = AutoTokenizer.from_pretrained(tiny()).apply_chat_template(messages, add_generation_prompt=True)
     for conversation in (messages, parts):
-        assert text.encode(text.render(conversation, None), 99, False) == expected["input_ids"]
+        assert template.encode(template.render(conversation, None, 99), 99) == expected["input_ids"]
     assert expected["input_ids"].count(BOS) == 1
 
 
@@ -96,4 +125,4 @@ def test_a_chat_has_one_bos_and_transformers_ids_whether_content_is_a_string_or_
 )
 def test_a_bad_chat_is_named(tiny, messages, variables, message):
     with pytest.raises(RequestError, match=message):
-        Text(tiny()).render(messages, variables)
+        Text(tiny()).chat_template.render(messages, variables, 99)

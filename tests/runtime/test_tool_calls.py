@@ -199,7 +199,7 @@ def test_a_template_gets_arguments_as_text_and_thinking_by_that_name_if_it_wants
     template = "{{ messages[0].tool_calls[0].function['arguments'] + '.' }}{{ not thinking is defined or thinking }}"
     (tmp_path / "chat_template.jinja").write_text(template)
     message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": "é"}'}}]}
-    assert Text(tmp_path).render([message], {"enable_thinking": False}) == '{"a": "é"}.False'
+    assert Text(tmp_path).chat_template.render([message], {"enable_thinking": False}, 99).text == '{"a": "é"}.False'
 
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<think>", "</think>", '{"name":"f"', '"arguments":', *'{}[]",:;<\\ a1']
