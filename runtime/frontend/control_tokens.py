@@ -51,14 +51,15 @@ def unguarded(text: str) -> str:
 class Guard:
     """Keeps strings from forming any of `tokens`, alone or with whatever a template puts beside them."""
 
-    def __init__(self, tokens: Collection[str], template: str) -> None:
+    def __init__(self, tokens: Collection[str], template: str, allowed: Collection[str] = ()) -> None:
+        """A token in `allowed` stays a token where it is whole."""
         words = _WORD_IN_TEMPLATE.findall(template.lower())
         self._known_words = {*words, *_ROLES, *_MESSAGE_KEYS, *_CALL_KEYS}.difference(tokens)
-        self._all_tokens = "\0".join(tokens)
+        self._interiors = "\0".join(token[1:] for token in tokens)
         self._longest = max(map(len, tokens), default=0)
         self._suffixes = {token[start:] for token in tokens for start in range(1, len(token))}
         self._last_character = re.compile(_any_of({token[-1] for token in tokens}))
-        self._opening = re.compile(_opening_pattern(tokens, template))
+        self._opening = re.compile(_opening_pattern(tokens, allowed, template))
 
     def __call__(self, value: Any) -> Any:
         """A guarded copy of any JSON value, with its keys."""
@@ -82,7 +83,7 @@ class Guard:
 
     def _may_continue_a_token(self, text: str) -> bool:
         """Templates write things like `<` + key + `>`."""
-        if 0 < len(text) < self._longest and text in self._all_tokens:
+        if 0 < len(text) < self._longest and text in self._interiors:
             return True
         ends = self._last_character.finditer(text, 0, self._longest)
         return any(text[: end.end()] in self._suffixes for end in ends)
@@ -100,7 +101,8 @@ class ControlTokens:
         self.first_characters = {name[0] for name in self._ids}
         self._written = re.compile(f"{_any_of(self._ids)}(?!{_GUARD})")
         self.guard = Guard(self._ids, template)
-        self._guard_answer = Guard([name for name in self._ids if not _ASSISTANT_MARKUP.search(name)], template)
+        markup = set(filter(_ASSISTANT_MARKUP.search, self._ids))
+        self._guard_answer = Guard(self._ids, template, allowed=markup)
 
         # The second tokenizer knows each control token only by an alias that no user can guess.
         secret = secrets.token_hex(8)
@@ -159,7 +161,7 @@ def _with_renamed_tokens(tokenizer: Tokenizer, aliases: Mapping[str, str]) -> To
     return renamed
 
 
-def _opening_pattern(tokens: Collection[str], template: str) -> str:
+def _opening_pattern(tokens: Collection[str], allowed: Collection[str], template: str) -> str:
     """Matches the first character of a token, and of a token's start after which the text ends or may be cut."""
     separators = {single or double for single, double in _SEPARATOR_IN_TEMPLATE.findall(template)}
     separators = {separator.replace(r"\n", "\n") for separator in separators}
@@ -168,7 +170,8 @@ def _opening_pattern(tokens: Collection[str], template: str) -> str:
     for first, group in itertools.groupby(sorted(tokens), operator.itemgetter(0)):
         rests = [token[1:] for token in group]
         starts = {rest[:length] for rest in rests for length in range(len(rest))}
-        patterns.append(f"{re.escape(first)}(?={_any_of(rests)}|{_any_of(starts)}{edge})")
+        exceptions = [token[1:] for token in allowed if token[0] == first]
+        patterns.append(f"{re.escape(first)}(?={_any_of(rests)}|{_any_of(starts)}{edge})(?!{_any_of(exceptions)})")
     return "|".join(patterns) or _any_of(())
 
 

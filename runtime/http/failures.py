@@ -34,7 +34,7 @@ def failure(error: Exception) -> Response:
         status, message = 429 if isinstance(error, OverloadedError) else 503, str(error)
     elif isinstance(error, RequestError):
         status, message = 404 if isinstance(error, UnknownModel) else 400, str(error)[:1000]
-        words = re.findall(r"[\w']+", message)  # "model's" names no field.
+        words = re.findall(r"\w+", message.replace("model's", ""))  # That phrase does not blame the field.
         param = next(filter(None, map(_FIELD_OF.get, words)), None)
     kind, code, headers = _KINDS.get(status, ("invalid_request_error", None, {}))
     if isinstance(error, UnknownModel):

@@ -73,9 +73,8 @@ def test_each_result_follows_its_own_call_where_a_turn_holds_one():
 
 
 def test_shortened_ids_still_pair_calls_with_their_results():
-    first, second, first_result, second_result = re.findall(
-        "[0-9a-f]{9}\\b", rendered(SHORT_IDS, HISTORIES["two-calls"])
-    )
+    prompt = rendered(SHORT_IDS, HISTORIES["two-calls"])
+    first, second, first_result, second_result = re.findall(r"[0-9a-f]{9}\b", prompt)
     assert first == first_result != second == second_result
 
 
