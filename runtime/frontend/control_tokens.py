@@ -24,6 +24,8 @@ _CONTROL_SHAPE = re.compile(r"<[|\uff5c].+>|</?(think|tool_call|tool_response)>"
 _BRACKETED_WORD = re.compile(r"[<\[\uff5c].*\w")
 # The tokens that a model writes within its own turn, around reasoning and tool calls.
 _ASSISTANT_MARKUP = re.compile(r"think|tool.(call|sep)|arg_(key|value)|python_tag|\[(args|call_id)]", re.IGNORECASE)
+# These are guarded even where they are plain text, so that a rendered chat shows who opened the reasoning.
+_REASONING_TAGS = ("<think>", "</think>")
 # A template compares strings with those that it quotes, and looks keys up as attributes.
 _WORD_IN_TEMPLATE = re.compile(r"""(?<=['"])\w+(?=['"])|(?<=\.)\w+""")
 # A template that cuts this out of a text may join the pieces on either side.
@@ -98,11 +100,12 @@ class ControlTokens:
         added = tokenizer.get_added_tokens_decoder()
         self._ids = {token.content: token_id for token_id, token in added.items() if _is_control(token, template)}
         self._names = {token_id: name for name, token_id in self._ids.items()}
-        self.first_characters = {name[0] for name in self._ids}
         self._written = re.compile(f"{_any_of(self._ids)}(?!{_GUARD})")
-        self.guard = Guard(self._ids, template)
-        markup = set(filter(_ASSISTANT_MARKUP.search, self._ids))
-        self._guard_answer = Guard(self._ids, template, allowed=markup)
+        guarded_names = {*self._ids, *_REASONING_TAGS}
+        markup = set(filter(_ASSISTANT_MARKUP.search, guarded_names))
+        self.first_characters = {name[0] for name in guarded_names}
+        self.guard = Guard(guarded_names, template)
+        self._guard_answer = Guard(guarded_names, template, allowed=markup)
 
         # The second tokenizer knows each control token only by an alias that no user can guess.
         secret = secrets.token_hex(8)
