@@ -19,6 +19,7 @@ from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, MAX_TEXTS, Servic
 from hocket.runtime.outputs import Delta
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.rpc import wire
+from hocket.runtime.rpc.guard import Guard, connection_limits
 from hocket.runtime.sampling_params import SamplingParams
 
 _OPTIONS = [
@@ -39,31 +40,12 @@ _CODES = {  # The first that fits counts.
 }
 
 
-class _Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
-    """Refuses a call before its request is read. Health and reflection need no key."""
-
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
-    async def intercept_service(self, proceed: Callable[[Any], Awaitable[Any]], call: Any) -> Any:
-        header = dict(call.invocation_metadata).get("authorization")
-        if call.method.startswith("/grpc.") or self._service.authenticate(header) is not None:
-            return await proceed(call)
-        return grpc.stream_stream_rpc_method_handler(self._refuse)
-
-    @staticmethod
-    async def _refuse(requests: Any, context: Any) -> None:
-        await context.abort(
-            grpc.StatusCode.UNAUTHENTICATED, "Give this server's API key, as authorization: Bearer KEY."
-        )
-
-
 class GrpcServer:
     """Lives on the running event loop."""
 
     def __init__(self, service: Service, certfile: str | None = None, keyfile: str | None = None) -> None:
         self._service, self._health, self._credentials = service, health.aio.HealthServicer(), None
-        self._server = grpc.aio.server(options=_OPTIONS, interceptors=[_Guard(service)])
+        self._server = grpc.aio.server(options=_OPTIONS + connection_limits(), interceptors=[Guard(service)])
         if certfile:
             pair = Path(keyfile or certfile).read_bytes(), Path(certfile).read_bytes()
             self._credentials = grpc.ssl_server_credentials([pair])
