@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from hocket.runtime.disks import explain_full_disk
 from hocket.runtime.engine.network import Endpoint
 from hocket.runtime.errors import ConfigError, EngineError, HocketError
 from hocket.runtime.planning.hardware import Hardware
@@ -21,6 +22,7 @@ class Failure(Message):
     @classmethod
     def of(cls, error: Exception, who: str) -> "Failure":
         text = str(error) if isinstance(error, HocketError) else f"{who} failed: {type(error).__name__}: {error}"
+        text = explain_full_disk(error, text)
         return cls(" ".join(text.split()), isinstance(error, ConfigError))
 
     def error(self) -> HocketError:
