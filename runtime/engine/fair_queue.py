@@ -52,10 +52,6 @@ class FairQueue(Generic[R]):
         self._running_large_groups: dict[_Group[R], None] = {}
         self._num_running_in_large_groups = 0
 
-    @property
-    def num_groups(self) -> int:
-        return len(self._groups)
-
     def add(self, request: R) -> None:
         if request.group not in self._groups:
             self._groups[request.group] = _Group()

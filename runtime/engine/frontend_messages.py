@@ -1,7 +1,9 @@
 """What the front end and the controller say to each other. Here a request is one choice, in token ids."""
 
+from collections.abc import Iterable, Iterator
+
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from hocket.runtime.engine.worker_messages import (
     AskLoad,
@@ -60,7 +62,31 @@ class NewRequest(Struct, array_like=True, gc=False):
 
 
 class Submit(Message):
-    requests: list[NewRequest]
+    """New requests. The choices of one prompt have the same long lists, which would take seconds to send n times."""
+
+    # For each prompt, its choices. Only the first has the prompt, the logit bias and the stop token ids.
+    prompts: list[list[NewRequest]]
+
+    @classmethod
+    def of(cls, prompts: Iterable[list[NewRequest]]) -> "Submit":
+        return cls([[first, *map(_without_shared_lists, others)] for first, *others in prompts])
+
+    @property
+    def requests(self) -> Iterator[NewRequest]:
+        """Each of them whole again."""
+        for first, *others in self.prompts:
+            prompt = first.token_ids[: len(first.token_ids) - first.answered] if others else []
+            shared = first.sampling
+            yield first
+            for other in others:
+                sampling = replace(other.sampling, logit_bias=shared.logit_bias, stop_token_ids=shared.stop_token_ids)
+                yield replace(other, token_ids=prompt + other.token_ids, sampling=sampling)
+
+
+def _without_shared_lists(request: NewRequest) -> NewRequest:
+    answer = request.token_ids[len(request.token_ids) - request.answered :]
+    sampling = replace(request.sampling, logit_bias={}, stop_token_ids=frozenset())
+    return replace(request, token_ids=answer, sampling=sampling)
 
 
 class Cancel(Message):

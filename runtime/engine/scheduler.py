@@ -18,8 +18,8 @@ from hocket.runtime.engine.snapshots import Snapshots
 from hocket.runtime.engine.worker_messages import NewRow, PromptSpan, Sampling, StepPlan, StepResult
 
 # A prompt position's logprobs take a pass through the head and a search of the vocabulary, which can cost more than all
-# the layers. While other calls wait for the steps, each step computes at most this many.
-MAX_SCORED_BESIDE_OTHERS = 512
+# the layers. So that other streams do not wait long for it, a step scores at most this many, by the kind of device.
+MAX_SCORED_TOKENS = {"cpu": 512, "cuda": 2048}
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +42,10 @@ class Request:
     drew_at: int = 0  # in a pipeline: the last step that drew a token for it
     mask: bytes | None = None  # for its next token, from when that has come until the workers have it
     finished: bool = False
+
+    @property
+    def needs_prompt_logprobs(self) -> bool:
+        return self.scored < self.to_score and not self.sampling.prompt_states
 
     @classmethod
     def of(cls, new: NewRequest) -> "Request":
@@ -83,6 +87,7 @@ class Scheduler:
         windows: Sequence[int | None] = (None,),
         host_pages: int = 0,
         snapshots: int = 0,
+        scored_tokens: int = MAX_SCORED_TOKENS["cpu"],
     ) -> None:
         """A step must have a token for every row. A request has a page table for each of `windows`."""
         self._pool, self._page_size, self._step_tokens = PagePool(pages, host_pages), page_size, step_tokens
@@ -95,6 +100,7 @@ class Scheduler:
         self._in_flight: deque[tuple[list[Request], list[Request]]] = deque()  # who samples, and who is scored
         # The waiting request that last found too few pages. It is not looked up again until something is freed.
         self._short_of_pages: Request | None = None
+        self._scored_tokens = scored_tokens
         self._scoring_budget = 0  # how many more prompt positions the step that is being planned may score
         self._preemptions = 0
 
@@ -134,7 +140,7 @@ class Scheduler:
     def schedule(self, turn: Turn | None = None) -> StepPlan | None:
         if self._waiting:
             self._make_room_for_first()
-        self._scoring_budget = MAX_SCORED_BESIDE_OTHERS if self._queue.num_groups > 1 else self._step_tokens
+        self._scoring_budget = self._scored_tokens
         plan, running = StepPlan([], [], [], []), self._taking(turn) if turn else self._running.values()
         owners: tuple[list[Request], list[Request]] = ([], [])
         steady = [request for request in running if request.length < request.steady_until]
@@ -145,7 +151,7 @@ class Scheduler:
                 break
             if request.row < 0 or request.length == request.final_length:
                 continue
-            if request.scored < request.to_score and not self._scoring_budget:
+            if not self._scoring_budget and request.needs_prompt_logprobs:
                 continue
             if self._grow(request, plan):
                 budget -= self._advance(request, budget, plan, owners)
@@ -238,7 +244,8 @@ class Scheduler:
         self, request: Request, budget: int, plan: StepPlan, owners: tuple[list[Request], list[Request]]
     ) -> int:
         start = request.length - request.uncomputed
-        if request.scored < request.to_score:
+        scoring = request.needs_prompt_logprobs
+        if scoring:
             budget = min(budget, request.scored + self._scoring_budget - start)
         stop, index = min(request.length, start + budget), len(plan.rows)
         stop = self._tables.stop_for_snapshot(request.pages, request.row, start, stop, request.length)
@@ -251,7 +258,8 @@ class Scheduler:
             if request.scored < (scored := min(stop, request.to_score)):
                 plan.prompt_spans.append(PromptSpan(index, request.scored, scored, request.sampling.prompt_logprobs))
                 owners[1].append(request)
-                self._scoring_budget -= scored - request.scored
+                if scoring:
+                    self._scoring_budget -= scored - request.scored
                 request.scored = scored
         if stop == request.length:
             if request.sampling.constrained:
@@ -293,7 +301,7 @@ class Scheduler:
         request = self._queue.first()
         if request is self._short_of_pages:
             return None
-        if request.scored < request.to_score and not self._scoring_budget:
+        if not self._scoring_budget and request.needs_prompt_logprobs:
             self._queue.pass_turn(request)  # Those behind it may need no scoring.
             return None
         if request.length > len(request.token_ids):  # preempted, with its last token still in flight

@@ -226,7 +226,7 @@ class Frontend:
 
     def _place(self, streams: Iterable[Stream]) -> None:
         serving = self.serving
-        news: dict[Replica, list[NewRequest]] = collections.defaultdict(list)
+        news: dict[Replica, list[list[NewRequest]]] = collections.defaultdict(list)
         for stream in streams:
             suspect = stream.suspicion.holds(stream.progress)
             if not (loads := {r.index: len(r.choices) for r in serving if not (suspect and r.suspect)}):
@@ -237,11 +237,11 @@ class Frontend:
             stream.replica = self._router.route(request.token_ids, loads, request.salt) if self._router else 0
             replica = self.replicas[stream.replica]
             replica.suspect = stream if suspect else replica.suspect
+            news[replica].append([choice.restart(next(self._ids)) for choice in stream.choices.values()])
             for choice in stream.choices.values():
-                news[replica].append(choice.restart(next(self._ids)))
                 replica.choices[choice.id] = choice
-        for replica, requests in news.items():
-            replica.send(Submit(requests))
+        for replica, prompts in news.items():
+            replica.send(Submit.of(prompts))
 
     def _deliver(self, replica: Replica, steps: list[Outputs]) -> None:
         """One delta for each choice, however many steps there are. So a reader that falls behind gets quicker."""
@@ -280,7 +280,8 @@ class Frontend:
         if choice.salt == choice.stream.request.salt:
             choice.salt = secrets.token_bytes(32)
             del replica.choices[request_id]
-            replica.send(Submit([choice.restart(next(self._ids))]))
+            choice.scores.clear()  # They are those of the token that failed.
+            replica.send(Submit.of([[choice.restart(next(self._ids))]]))
             replica.choices[choice.id] = choice
             return
         error = NonFiniteError.in_dtype(replica.ready.plan.dtype)

@@ -29,17 +29,17 @@ class Pooled(Attended):
         self._model, self._pool, self._write = model, run, write
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        streams = await self._pool(scope.get("body_size", 0))
+        streams = await self._pool(scope["body_size"])
         tokens = sum(len(stream.request.token_ids) for stream in streams)
         head = {"model": self._model, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
         vector_bytes = sum(len(stream.prompt_states) for stream in streams)
-        size = _JSON_BYTES_A_VECTOR_BYTE * vector_bytes + scope.get("body_size", 0)  # A ranking repeats its documents.
+        size = _JSON_BYTES_A_VECTOR_BYTE * vector_bytes + scope["body_size"]  # A ranking repeats its documents.
         await send_json(lambda: head | self._write(streams), size, send)
 
 
 def embed(service: Service, body: EmbeddingBody) -> Response:
     shape = service.frontend.checkpoint.shape
-    if shape.pooler and body.dimensions not in (None, size := shape.hidden * len(shape.pooler.modes)):
+    if shape.pooler and body.dimensions not in (None, size := shape.embedding_size):
         raise RequestError(f"dimensions can only be {size} for this model. Leave it out.")
 
     def write(streams: list[Stream]) -> dict[str, Any]:

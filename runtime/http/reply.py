@@ -83,7 +83,7 @@ class Reply(Attended):
         return choice
 
     async def _run(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answers = await self._service.accept(self._prompts, self._given, scope["user"], scope.get("body_size", 0))
+        answers = await self._service.accept(self._prompts, self._given, scope["user"], scope["body_size"])
         self._requests, self._prompt_tokens = answers.requests, sum(len(r.token_ids) for r in answers.requests)
         self._check()
         with answers:

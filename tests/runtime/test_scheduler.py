@@ -88,7 +88,6 @@ requests = st.fixed_dictionaries(
 )
 
 
-@mock.patch("hocket.runtime.engine.scheduler.MAX_SCORED_BESIDE_OTHERS", 3)
 @mock.patch("hocket.runtime.engine.scheduler.turn_size", lambda rows: 1 + rows // 4)
 @settings(max_examples=1000)
 @given(
@@ -110,7 +109,10 @@ def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
     rows, in_flight = min(rows, budget), collections.deque()
     workers = [PaperWorker(windows, recurrent=snapshots > 0) for _ in range(lanes)]
     pages += sum(min(8, window_pages(window, budget, PAGE) or 8) for window in windows) - 8  # The longest just fits.
-    each = [Scheduler(pages, PAGE, rows, budget, caching, windows, host, snapshots * caching) for _ in workers]
+    each = [
+        Scheduler(pages, PAGE, rows, budget, caching, windows, host, snapshots * caching, scored_tokens=5)
+        for _ in workers
+    ]
     scheduler = Lanes(each, stages, depth + stages - 1)
     tokens, scored, reasons = collections.defaultdict(list), collections.defaultdict(list), {}
     for tick in range(3000):

@@ -3,12 +3,13 @@
 import collections
 import itertools
 
+import msgspec
 import pytest
 
-from hocket.runtime.engine.frontend_messages import NewRequest
+from hocket.runtime.engine.frontend_messages import NewRequest, Submit
 from hocket.runtime.engine.lanes import Lanes
 from hocket.runtime.engine.packer import Packer
-from hocket.runtime.engine.scheduler import MAX_SCORED_BESIDE_OTHERS, Scheduler
+from hocket.runtime.engine.scheduler import MAX_SCORED_TOKENS, Scheduler
 from hocket.runtime.engine.worker_messages import Sampling, Scores, StepResult
 
 PAGE, ENDLESS = 4, 10_000
@@ -143,21 +144,28 @@ def test_a_large_call_is_served_while_small_ones_overload_the_engine():
     assert engine.lanes.stats.waiting > 1700
 
 
-def test_prompt_logprobs_come_in_small_chunks_beside_other_calls_and_whole_alone():
-    def scored_by_step(engine):
-        return [sum(span.stop - span.start for span in plan.prompt_spans) for plan in engine.plans]
+def test_prompt_logprobs_come_in_small_chunks_and_a_plain_request_passes_them():
+    engine = Engine()
+    scored = [engine.call(max_tokens=1, prompt_tokens=4000, prompt_logprobs=128)[0] for _ in range(3)]
+    (plain,) = engine.call()
+    assert plain in engine.step(4)
+    engine.steps_until_finished(scored)
+    scored_by_step = [sum(span.stop - span.start for span in plan.prompt_spans) for plan in engine.plans]
+    assert max(scored_by_step) == MAX_SCORED_TOKENS["cpu"]
+    assert sum(scored_by_step) == 3 * 3999
 
-    alone = Engine()
-    alone.steps_until_finished(alone.call(max_tokens=1, prompt_tokens=4000, prompt_logprobs=128))
-    assert scored_by_step(alone) == [3999]
 
-    shared = Engine()
-    scored = [shared.call(max_tokens=1, prompt_tokens=4000, prompt_logprobs=128)[0] for _ in range(3)]
-    (plain,) = shared.call()
-    assert plain in shared.step(4)
-    shared.steps_until_finished(scored)
-    assert max(scored_by_step(shared)) == MAX_SCORED_BESIDE_OTHERS
-    assert sum(scored_by_step(shared)) == 3 * 3999
+def test_what_a_prompts_choices_share_travels_to_the_controller_once():
+    prompt = list(range(8000))
+    shared = dict(logit_bias=dict.fromkeys(prompt, 1.0), stop_token_ids=frozenset(prompt))
+    choices = []
+    for index in range(100):
+        answer = [index] * ((index + 1) % 3)
+        sampling = Sampling(noise_key=(index, 0), **shared)
+        choices.append(NewRequest(index, prompt + answer, 9, sampling, answered=len(answer)))
+    encoded = msgspec.msgpack.encode(Submit.of([choices]))
+    assert len(encoded) < 2 * len(msgspec.msgpack.encode(choices[0]))
+    assert list(msgspec.msgpack.decode(encoded, type=Submit).requests) == choices
 
 
 def test_a_text_to_embed_waits_for_no_large_batch_whose_bundles_keep_their_order():
@@ -167,8 +175,9 @@ def test_a_text_to_embed_waits_for_no_large_batch_whose_bundles_keep_their_order
         lanes.add(NewRequest(request_id, [5] * 16, 0, Sampling(texts=[(16, 16)]), group=group))
 
     def step():
-        lanes.schedule()
-        return list(lanes.retire(0, StepResult([])).finished)
+        (plan,) = lanes.schedule()
+        vectors = dict.fromkeys(plan.rows, bytes(4))
+        return list(lanes.retire(0, StepResult([], prompt_states=vectors)).finished)
 
     for request_id in range(100):
         add(request_id, group=0)
