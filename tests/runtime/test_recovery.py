@@ -6,11 +6,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import openai
 import pytest
 
 from hocket import ConfigError, EngineError, SamplingParams
 from hocket.runtime.frontend.suspicion import MOST_FAILURES, Suspicion
 from hocket.workers.runner import Runner
+from support.http import LEGACY_COMPLETIONS, MODEL, http_server, posted
 from support.oracle import generate, greedy, random_prompts
 from support.processes import wait_for
 from support.threads import ThreadLauncher, threaded_llm
@@ -93,6 +95,19 @@ def test_a_request_that_keeps_killing_replicas_fails_and_its_neighbours_do_not(t
             answers = [result.outputs[0].token_ids for result in innocent.result()]
         wait_for(lambda: restarts(llm) == 3)
     assert answers == [greedy(tiny(), prompt, 150) for prompt in PROMPTS[1:]]
+
+
+@LEGACY_COMPLETIONS
+def test_a_request_that_met_three_failures_gets_503_even_behind_a_call_that_fills_the_rows(tiny):
+    def poisoned(plan):
+        return any(new.token_ids[:3] == POISON for new in plan.new_rows)
+
+    large = dict(prompt=PROMPTS[1], n=100, max_tokens=400, ignore_eos=True)
+    with threaded_llm(tiny(), **OPTIONS) as llm, http_server(llm) as server, failing(poisoned), posted(server, large):
+        wait_for(lambda: llm._frontend.stats.running == 8)
+        with pytest.raises(openai.InternalServerError, match="again and again") as caught:
+            server.client.completions.create(model=MODEL, prompt=POISON)
+        assert caught.value.status_code == 503
 
 
 def test_progress_clears_a_request_but_not_for_ever():
