@@ -14,6 +14,7 @@ from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.intake import Accepted, checked_ids, prompt_form
 from hocket.runtime.frontend.prompt_length import (
     CHARACTERS_PER_TOKEN,
+    USUAL_BYTES_PER_TOKEN,
     as_utf8,
     check_length,
     sufficient_prefix,
@@ -30,8 +31,6 @@ Tokenized = tuple[list[int], int]  # with the number that belong to the first of
 Prepared = str | tuple[str, str] | list[int]  # a text, a pair or token ids
 TOKENIZED_AT_ONCE = 512  # while the engine runs those before
 CHARACTERS_AT_ONCE = 2**19  # The tokenizer takes about a hundred bytes of memory for each.
-# A text with more characters than this for each token of the limit is counted before it is tokenized.
-_USUAL_CHARACTERS_PER_TOKEN = 8
 BUNDLES_A_STEP = 4
 _NO_ANSWER = SamplingParams(max_tokens=1, detokenize=False)
 _ADVICE = "Shorten it, or set truncate_prompt_tokens to -1."
@@ -41,7 +40,7 @@ class Bundler:
     def __init__(self, shape: ModelShape, text: Text | None, plan: Plan) -> None:
         self._shape, self._text, self._limit = shape, text, plan.max_model_len
         self._most_texts, self._most_tokens = plan.rows // BUNDLES_A_STEP, plan.step_tokens // BUNDLES_A_STEP
-        self._usual_characters = _USUAL_CHARACTERS_PER_TOKEN * self._limit
+        self._usual_characters = USUAL_BYTES_PER_TOKEN * self._limit
 
     def bundles(self, task: Task, inputs: Sequence[Any], truncate: int | None) -> Iterator[Accepted]:
         """`inputs` are prompts to embed, or pairs of a query and a document. Whatever passes, the engine can run."""

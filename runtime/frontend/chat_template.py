@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,10 +19,12 @@ from hocket.runtime.frontend.harmony_prompt import (
 )
 from hocket.runtime.frontend.history import SAMPLE_TOOLS, Abilities, find_abilities, fit_history
 from hocket.runtime.frontend.messages import Message, Messages, parsed_arguments, plain_messages
-from hocket.runtime.frontend.prompt_length import MESSAGES, chat_text, check_message_count, too_long
+from hocket.runtime.frontend.prompt_length import MESSAGES, chat_text, check_length, check_message_count, too_long
 
 # Parsing and guarding hold the interpreter for each bracket. A chat may have this many, and one more for each token.
 _SPARE_BRACKETS = 2**20
+# With more than these, rendering a chat costs more than counting its tokens.
+_MANY_MESSAGES = 1024
 _RESERVED = {"tokenize", "chat_template", "conversation", "messages", "return_assistant_tokens_mask", "return_dict"}
 
 
@@ -68,9 +71,13 @@ class ChatTemplate:
 
     def _checked_turns(self, messages: Messages, settings: dict[str, Any], most_tokens: int) -> list[Message]:
         """Plain messages with parsed arguments, if the chat is small enough to render."""
-        check_message_count(messages, most_tokens)
+        check_message_count(operator.length_hint(messages), most_tokens)
         self._check_size([messages, settings], most_tokens)
         turns = plain_messages(messages)
+        if len(turns) > _MANY_MESSAGES:
+            # A template may drop parts of an answer, but shows what users and tools wrote.
+            shown = "\n".join(turn["content"].strip() for turn in turns if turn["role"] != "assistant")
+            check_length(self._tokenizer.backend_tokenizer, shown, most_tokens, MESSAGES)
         functions = [call["function"] for turn in turns for call in turn.get("tool_calls", ())]
         for function in functions:
             function["arguments"] = parsed_arguments(function["arguments"])

@@ -12,6 +12,8 @@ PROMPT = "your prompt"
 MESSAGES = "your messages"
 # Far above any real ratio. A text with more characters than this for each token is not even looked at.
 CHARACTERS_PER_TOKEN = 128
+# Tokenizing takes time for each byte. Up to this ratio, a text costs about as much as one that fills the context.
+USUAL_BYTES_PER_TOKEN = 6
 _MAX_WINDOW_CHARACTERS = 2**15
 # Cutting a text in two changes only the tokens around the cut, and adds fewer than this many.
 _TOKENS_ADDED_BY_A_CUT = 64
@@ -65,8 +67,7 @@ def check_length(tokenizer: Tokenizer, text: str, most_tokens: int, subject: str
     """Refuses a text that surely has more than `most_tokens` tokens."""
     if len(text) > most_tokens * CHARACTERS_PER_TOKEN:
         raise too_long(most_tokens, subject, f"{len(text)} characters", advice)
-    # A token holds at least one byte, so a short text is cheap to tokenize whatever it holds.
-    if len(as_utf8(text, subject)) <= 2 * most_tokens:
+    if len(as_utf8(text, subject)) <= USUAL_BYTES_PER_TOKEN * most_tokens:
         return
     if len(sufficient_prefix(tokenizer, text, most_tokens)) < len(text):
         raise too_long(most_tokens, subject, f"more than {most_tokens} tokens", advice)
@@ -79,10 +80,10 @@ def as_utf8(text: str, subject: str) -> bytes:
         raise RequestError(f"The text of {subject} is not valid Unicode, at character {error.start}.") from None
 
 
-def check_message_count(messages: Any, most_tokens: int) -> None:
+def check_message_count(num_messages: int, most_tokens: int) -> None:
     """A template takes tens of microseconds for each message."""
     most_messages = max(most_tokens // _TOKENS_PER_MESSAGE, _MESSAGES_ALWAYS_ALLOWED)
-    if isinstance(messages, list | tuple) and len(messages) > most_messages:
+    if num_messages > most_messages:
         raise too_long(most_tokens, MESSAGES, f"more than {most_messages} turns")
 
 

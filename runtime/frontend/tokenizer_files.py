@@ -12,6 +12,7 @@ from hocket.runtime.frontend.kimi_tokenizer import RANKS_FILE, load_kimi_tokeniz
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", RANKS_FILE)
 _TEXT_SUFFIXES = (".json", ".txt", ".jinja", ".model")
+_ENCODINGS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _MORE_TEMPLATES = "additional_chat_templates"
 
 
@@ -42,17 +43,20 @@ def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
     """The folder, or a mended copy. transformers refuses a mark in JSON, and puts a template's into every prompt."""
     paths = [*folder.iterdir(), *folder.glob(f"{_MORE_TEMPLATES}/*")]
     files = [path for path in paths if path.suffix in _TEXT_SUFFIXES and path.is_file()]
-    if not any(map(_has_byte_order_mark, files)):
+    if not any(map(_marked_encoding, files)):
         yield folder
         return
     with tempfile.TemporaryDirectory() as temporary:
         for path in files:
             copy = Path(temporary, path.relative_to(folder))
             copy.parent.mkdir(exist_ok=True)
-            copy.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            content = path.read_bytes()
+            encoding = _marked_encoding(path)
+            copy.write_bytes(content.decode(encoding).encode() if encoding else content)
         yield Path(temporary)
 
 
-def _has_byte_order_mark(path: Path) -> bool:
+def _marked_encoding(path: Path) -> str | None:
     with path.open("rb") as file:
-        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+        start = file.read(len(codecs.BOM_UTF8))
+    return next((encoding for mark, encoding in _ENCODINGS.items() if start.startswith(mark)), None)

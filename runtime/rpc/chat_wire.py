@@ -8,6 +8,7 @@ from google.protobuf import json_format
 from hocket.runtime.entries import MAX_ENTRIES, bounded
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.messages import Message, plain_messages
+from hocket.runtime.frontend.prompt_length import check_message_count
 from hocket.runtime.rpc import inference_pb2 as pb
 
 MAX_VARIABLE_BYTES = 8 * 2**20
@@ -22,10 +23,11 @@ def encode_chat(messages: Any, template_kwargs: Any) -> dict[str, Any]:
     return fields
 
 
-def decode_chat(request: pb.GenerateRequest) -> dict[str, Any]:
+def decode_chat(request: pb.GenerateRequest, max_model_len: int) -> dict[str, Any]:
     """The keys `messages` and `chat_template_kwargs` of a prompt."""
     messages = bounded("messages", request.messages)
-    _check_size(request)
+    check_message_count(len(messages), max_model_len)
+    _check_size(request, max_model_len)
     try:
         variables = json_format.MessageToDict(request.chat_template_kwargs)
     except (ValueError, json_format.Error) as error:
@@ -34,7 +36,7 @@ def decode_chat(request: pb.GenerateRequest) -> dict[str, Any]:
     return {"messages": [_decode_message(message) for message in messages] or None, "chat_template_kwargs": variables}
 
 
-def _check_size(request: pb.GenerateRequest) -> None:
+def _check_size(request: pb.GenerateRequest, max_model_len: int) -> None:
     """Decoding JSON holds the interpreter, for seconds if it is all empty lists."""
     other_fields = "".join(message.other_fields_json for message in request.messages)
     texts = (request.chat_template_kwargs_json + other_fields).encode()
@@ -42,8 +44,8 @@ def _check_size(request: pb.GenerateRequest) -> None:
         raise RequestError(f"chat_template_kwargs and other_fields_json may have up to {MAX_VARIABLE_BYTES} bytes.")
     if texts.count(b"[") + texts.count(b"{") > MAX_ENTRIES:
         raise RequestError(f"chat_template_kwargs and other_fields_json may have up to {MAX_ENTRIES} brackets.")
-    if sum(len(message.tool_calls) for message in request.messages) > MAX_ENTRIES:
-        raise RequestError(f"messages may have up to {MAX_ENTRIES} tool_calls.")
+    # A call takes as many tokens as a message, and as much time to convert.
+    check_message_count(sum(len(message.tool_calls) for message in request.messages), max_model_len)
 
 
 def _encode_message(message: Message) -> dict[str, Any]:

@@ -136,7 +136,8 @@ class GrpcServer:
     async def _generate(self, request: bytes, context: Any) -> None:
         """gRPC cancels this when the call ends, and a write waits for the client's flow control."""
         try:
-            model, prompt, given = await decoded(wire.decode_request, request)
+            decode = functools.partial(wire.decode_request, max_model_len=self._service.max_model_len)
+            model, prompt, given = await decoded(decode, request)
             self._service.check_model(model)
             caller = self._service.authenticate(dict(context.invocation_metadata()).get("authorization"))
             assert caller is not None  # The guard has refused any other.

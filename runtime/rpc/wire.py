@@ -101,14 +101,14 @@ def _encode_sampling(params: Any) -> dict[str, Any]:
     return given
 
 
-def decode_request(data: bytes) -> tuple[str, Prompt, dict[str, Any]]:
+def decode_request(data: bytes, max_model_len: int) -> tuple[str, Prompt, dict[str, Any]]:
     """The model's name, the prompt, and those sampling settings that are set."""
     request = parsed(pb.GenerateRequest, data)
     prompt = {
         "prompt": request.prompt or None,
         "prompt_token_ids": request.prompt_token_ids or None,
         "cache_salt": request.cache_salt if request.HasField("cache_salt") else None,
-        **decode_chat(request),
+        **decode_chat(request, max_model_len),
     }
     given = {"max_tokens": None, **_set_fields(request.sampling)}
     return request.model, prompt, given

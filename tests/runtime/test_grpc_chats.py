@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from unittest import mock
 
 import pytest
 from transformers import AutoTokenizer
@@ -54,6 +55,15 @@ def test_a_history_with_calls_and_tools_in_their_order_gives_transformers_ids(ad
         for form in (arguments, json.dumps(arguments)):
             output = client.chat(history(form), ONE_TOKEN, chat_template_kwargs={"tools": tools})
             assert output.prompt_token_ids == expected
+
+
+@pytest.mark.parametrize(("num_messages", "num_calls"), [(5000, 0), (1, 5000)])
+def test_far_too_many_messages_or_calls_are_refused_before_they_are_converted(address, num_messages, num_calls):
+    messages = [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * num_calls}] * num_messages
+    with Client(address) as client, mock.patch("hocket.runtime.rpc.chat_wire._decode_message") as convert:
+        with pytest.raises(RequestError, match="maximum context length is 512"):
+            client.chat(messages)
+        convert.assert_not_called()
 
 
 def test_only_requests_with_the_same_salt_share_pages(address, llm):

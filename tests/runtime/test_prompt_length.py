@@ -79,12 +79,13 @@ def test_tokenizing_stops_once_a_prompt_is_surely_too_long(generator, prompt):
     "prompt",
     [
         chat(*[turn("user", "")] * 5000),
+        chat(*[turn("system", "abc de " * 20)] * 2000),
         chat(turn("user", "a"), tools=[1] * 100_000),
         chat(turn("user", "<" * 1_100_000)),
         chat(turn("user", "a" * 6_000_000)),
         chat(turn("assistant", "", tool_calls=[call("a", "f", '{"a": [' + "1," * 100_000 + "1]}")])),
     ],
-    ids=["turns", "values", "brackets", "characters", "arguments"],
+    ids=["turns", "contents", "values", "brackets", "characters", "arguments"],
 )
 def test_a_huge_chat_is_refused_before_it_is_rendered(generator, prompt):
     with mock.patch.object(generator.text.tokenizer, "apply_chat_template") as render:

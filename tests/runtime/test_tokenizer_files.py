@@ -1,7 +1,6 @@
 """Tokenizers load as their checkpoints publish them."""
 
 import base64
-import codecs
 import json
 from unittest import mock
 
@@ -42,9 +41,10 @@ def test_a_byte_level_tokenizer_that_is_saved_as_llamas_keeps_its_spaces(tmp_pat
 
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"])
-def test_a_byte_order_mark_changes_nothing(tmp_path, name):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_changes_nothing(tmp_path, name, encoding):
     tokenizer = write_tokenizer(tmp_path, "llama", "TokenizersBackend")
-    (tmp_path / name).write_bytes(codecs.BOM_UTF8 + (tmp_path / name).read_bytes())
+    (tmp_path / name).write_text((tmp_path / name).read_text("utf-8"), encoding)
     expected = tokenizer.apply_chat_template([turn("user", SENTENCE)], add_generation_prompt=True)["input_ids"]
     assert chat_ids(Text(tmp_path), SENTENCE) == expected
 
