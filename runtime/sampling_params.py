@@ -77,8 +77,8 @@ class SamplingParams:
             raise RequestError("stop needs the text: set detokenize=True, or use stop_token_ids.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).")
-        if self.seed is not None:  # Seeds travel as signed 64-bit integers; programs often draw unsigned ones.
-            checked["seed"] = (checked["seed"] + 2**63) % 2**64 - 2**63
+        if self.seed is not None:
+            checked["seed"] = _signed_seed(checked["seed"])
         if self.top_p == 0:
             raise RequestError("top_p must be above 0. For the likeliest token, set temperature to 0.")
         if self.structured_outputs is not None:
@@ -89,7 +89,18 @@ class SamplingParams:
             object.__setattr__(self, name, value)
 
 
+def _signed_seed(seed: int) -> int | None:
+    """Seeds travel as signed 64-bit integers, and programs often draw unsigned ones. As in vLLM, -1 means no seed."""
+    if seed == -1:
+        return None
+    if seed == 2**64 - 1:  # It would become -1.
+        return 2**63 - 1
+    return seed if seed < 2**63 else seed - 2**64
+
+
 def _number(name: str, value: Any, kind: type, least: float = -math.inf, most: float = math.inf) -> Any:
+    if kind is int and isinstance(value, float) and value.is_integer():
+        value = int(value)
     if not isinstance(value, numbers.Integral if kind is int else numbers.Real):
         raise RequestError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {reprlib.repr(value)}.")
     number: Any = value

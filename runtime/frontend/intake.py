@@ -5,12 +5,13 @@ import operator
 import secrets
 import struct
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hocket.runtime.engine.worker_messages import Sampling
 from hocket.runtime.errors import ContextLengthError, RequestError
 from hocket.runtime.frontend.callers import ANYONE, Caller, page_salt
+from hocket.runtime.frontend.framing import Framing, asked_framing, framing_of
 from hocket.runtime.frontend.grammar import Grammar, Grammars
 from hocket.runtime.frontend.prompt_length import MESSAGES, PROMPT, too_long
 from hocket.runtime.frontend.text import Text
@@ -38,6 +39,7 @@ class Accepted:
     opening: tuple[int, ...] = ()  # what a decoder starts from, after its encoder has read the prompt
     salt: bytes = b""  # Only requests with the same salt share pages.
     continues_text: bool = True  # Otherwise the answer is a text of its own, such as a new turn of a chat.
+    framing: Framing = field(default_factory=Framing)
 
 
 def prompt_form(prompt: Any) -> tuple[str, Any]:
@@ -80,6 +82,9 @@ class Intake:
         self._eos = frozenset(token for token in eos if token is not None and 0 <= token < self._vocabulary)
         self._grammars = Grammars(text, self._vocabulary, self._eos)
 
+    def close(self) -> None:
+        self._grammars.close()
+
     def accept(
         self,
         prompt: Prompt,
@@ -96,7 +101,8 @@ class Intake:
         is_chat = prompt_form(prompt)[0] == "messages"
         if is_chat and self._text and self._text.harmony:
             params = replace(params, skip_special_tokens=False)  # Only they part the channels.
-        text, token_ids = self._tokenize(prompt, params.structured_outputs is not None)
+        # A framing's grammar lets the model write its own header.
+        text, token_ids = self._tokenize(prompt, params.structured_outputs is not None and not asked_framing(prompt))
         if not token_ids:
             raise RequestError("The prompt is empty.")
         room = self._room(MESSAGES if is_chat else PROMPT, len(token_ids), params.min_tokens)
@@ -119,8 +125,11 @@ class Intake:
         checked_ids("logit_bias", params.logit_bias or (), self._vocabulary)
         stop_ids = frozenset(checked_ids("stop_token_ids", params.stop_token_ids or (), self._vocabulary))
         stop_ids, bias = stop_ids if params.ignore_eos else stop_ids | self._eos, dict(params.logit_bias or {})
-        if params.structured_outputs and not grammar:
-            grammar = self._grammars.compile(params.structured_outputs)
+        framing = Framing()
+        if self._text and (params.structured_outputs or asked_framing(prompt)):
+            framing = framing_of(self._text, prompt, text or self._text.decode(token_ids))
+        if params.structured_outputs or framing.calls:
+            grammar = self._grammars.compile(params.structured_outputs, framing, known=grammar)
         seed = secrets.randbits(64) if params.seed is None else params.seed
         choices = [
             Sampling(
@@ -156,6 +165,7 @@ class Intake:
             opening=self._opening,
             salt=salt,
             continues_text=not self._opening and _continues_text(prompt, params),
+            framing=framing,
         )
 
     def _room(self, subject: str, prompt_tokens: int, min_tokens: int = 0) -> int:

@@ -1,27 +1,25 @@
 """What the routes take, under OpenAI's and vLLM's names. A null is as good as no field."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.intake import Prompt
+from hocket.runtime.http import unsupported_fields
+from hocket.runtime.http.unsupported_fields import Unsupported, refuse_unsupported
 from hocket.runtime.sampling_params import MAX_LOGPROBS, SamplingParams
 from hocket.runtime.structured_outputs import StructuredOutputsParams
 
 MAX_TOOLS = 1024
 # Decoding holds the interpreter, for seconds if a body is all empty lists or all keys.
 MAX_BRACKETS, MAX_COLONS = 2**19, 2**20
-# To ignore one of these would change the answer.
-_UNSUPPORTED = (
-    *("suffix", "functions", "function_call", "audio", "web_search_options", "chat_template", "prompt_embeds"),
-    *("use_beam_search", "bad_words", "allowed_token_ids", "logits_processors", "include_stop_str_in_output"),
-    *("truncate_prompt_tokens", "thinking_token_budget", "guided_grammar", "structural_tag"),
-)
 
 
 class Body(Struct, kw_only=True):
+    UNSUPPORTED: ClassVar[Unsupported] = {}
+
     model: str | None = None
 
 
@@ -41,6 +39,8 @@ class ResponseFormat(Struct):
 
 class Generation(Body, kw_only=True):
     """SamplingParams checks the ranges."""
+
+    UNSUPPORTED = unsupported_fields.IN_GENERATION
 
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
@@ -84,7 +84,10 @@ class Generation(Body, kw_only=True):
 
     def _constraint(self) -> StructuredOutputsParams | None:
         guided = {"json": self.guided_json, "regex": self.guided_regex, "choice": self.guided_choice}
-        forms = [guided, self.structured_outputs or {}]
+        structured = self.structured_outputs or {}
+        refuse_unsupported(structured, unsupported_fields.IN_STRUCTURED_OUTPUTS, "structured_outputs.")
+        flags = ("json_object", *unsupported_fields.IN_STRUCTURED_OUTPUTS)
+        forms = [guided, {name: value for name, value in structured.items() if value or name not in flags}]
         match self.response_format:
             case ResponseFormat("json_object"):
                 forms.append({"json_object": True})
@@ -92,7 +95,7 @@ class Generation(Body, kw_only=True):
                 forms.append({"json": schema})
             case ResponseFormat("json_schema"):
                 raise RequestError("response_format of type json_schema needs json_schema.schema.")
-        given = [(name, value) for form in forms for name, value in form.items() if value not in (None, False)]
+        given = [(name, value) for form in forms for name, value in form.items() if value is not None]
         if len(given) > 1:
             raise RequestError("Give one constraint, in structured_outputs, response_format or a guided_ field.")
         return StructuredOutputsParams.of(dict(given)) if given else None
@@ -108,11 +111,25 @@ class CompletionBody(Generation, kw_only=True):
 class Function(Struct):
     name: Annotated[str, Meta(min_length=1)]
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class Tool(Struct):
     type: Literal["function"]
     function: Function
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class NamedToolChoice(Struct, tag="function"):
+    function: Function
+
+
+class AllowedToolsChoice(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
 
 
 class Conversation(Generation, kw_only=True):
@@ -145,8 +162,10 @@ class ChatBody(Conversation, kw_only=True):
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    return_prompt_text: bool = False
     modalities: list[Literal["text"]] | None = None
 
 
@@ -159,31 +178,44 @@ class DetokenizeBody(Body, kw_only=True):
     tokens: list[Annotated[int, Meta(ge=0)]]
 
 
-class EmbeddingBody(Body, kw_only=True):
+class PoolingBody(Body, kw_only=True):
+    UNSUPPORTED = unsupported_fields.IN_POOLING
+
+    truncate_prompt_tokens: int | None = None
+    use_activation: bool | None = None
+    normalize: bool | None = None  # vLLM's earlier name for use_activation
+
+    def check_activation(self, has_activation: bool) -> None:
+        """The checkpoint decides whether vectors are normalized, and whether scores go through a sigmoid."""
+        for name in ("use_activation", "normalize"):
+            if getattr(self, name) not in (None, has_activation):
+                raise RequestError(f"{name} can only be {str(has_activation).lower()} for this model. Leave it out.")
+
+
+class EmbeddingBody(PoolingBody, kw_only=True):
     input: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    truncate_prompt_tokens: int | None = None
 
 
 class Document(Struct):
     text: str
 
 
-class RerankBody(Body, kw_only=True):
+class RerankBody(PoolingBody, kw_only=True):
     query: str
     documents: list[str | Document]
     top_n: Annotated[int, Meta(ge=0)] = 0
     return_documents: bool = True
-    truncate_prompt_tokens: int | None = None
 
 
 _ROUTED = CompletionBody, ChatBody, EmbeddingBody, RerankBody
-FIELDS = {name for body in _ROUTED for name in body.__struct_fields__}.union(_UNSUPPORTED)
+FIELDS = {name for body in _ROUTED for name in (*body.__struct_fields__, *body.UNSUPPORTED)}
 T = TypeVar("T")
+B = TypeVar("B", bound=Body)
 
 
-def decode(data: bytes | bytearray, kind: type[T]) -> T:
+def decode(data: bytes | bytearray, kind: type[B]) -> B:
     if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
         raise RequestError(f"The body may have up to {MAX_BRACKETS} opening brackets and braces.")
     if data.count(b":") > MAX_COLONS:
@@ -194,11 +226,13 @@ def decode(data: bytes | bytearray, kind: type[T]) -> T:
         raise RequestError("The body nests too deeply.") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"The body is not a JSON object of valid Unicode and finite numbers: {error}.") from None
-    for name in _UNSUPPORTED:
-        if fields.get(name) and name not in getattr(kind, "__struct_fields__", ()):
-            raise RequestError(f"{name} is not supported. Leave it out.")
+    refuse_unsupported(fields, kind.UNSUPPORTED)
     # A null max_tokens lifts the default limit.
-    return typed({name: value for name, value in fields.items() if value is not None or name == "max_tokens"}, kind)
+    body = typed({name: value for name, value in fields.items() if value is not None or name == "max_tokens"}, kind)
+    for name in kind.__struct_fields__:
+        if isinstance(fields.get(name), str) and not isinstance(getattr(body, name), str):
+            raise RequestError(f"{name} is invalid: it cannot be a string.")
+    return body
 
 
 def listed_prompts(given: str | list[Any], most: int) -> list[Prompt]:
@@ -208,8 +242,9 @@ def listed_prompts(given: str | list[Any], most: int) -> list[Prompt]:
 
 
 def typed(value: Any, kind: type[T], name: str = "") -> T:
+    """JSON has one kind of number, so 6.0 is the integer 6. That takes msgspec's lax mode."""
     try:
-        return msgspec.convert(value, kind, str_keys=True)
+        return msgspec.convert(value, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).rpartition(" - at ") if " - at " in str(error) else (str(error), "", "")
         where = (name + path.partition("$")[2].rstrip("`")).lstrip(".")

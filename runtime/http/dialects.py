@@ -1,17 +1,14 @@
 """Which of the ways to mark tool calls and reasoning a chat template shows. ServerOptions lists their names."""
 
-import re
-
 from hocket.runtime.frontend.harmony_prompt import is_harmony
-from hocket.runtime.http.named_calls import deepseek_tag
+from hocket.runtime.frontend.tags import DEEPSEEK_SEPARATOR, END_THINK, THINK
 
 
 def tool_call_parser_of(template: str) -> str:
     if is_harmony(template):
         return "openai"
     template = template.replace('\\"', '"')
-    # DeepSeek's own templates show earlier calls, and never tell the model of the tools.
-    if deepseek_tag("tool sep") in template and re.search(r"\btools\b", template):
+    if DEEPSEEK_SEPARATOR in template:
         return "deepseek_v3" if "```json" in template else "deepseek_v31"
     if "<|tool_call_argument_begin|>" in template:
         return "kimi_k2"
@@ -27,4 +24,4 @@ def tool_call_parser_of(template: str) -> str:
 def reasoning_parser_of(template: str) -> str:
     if is_harmony(template):
         return "openai_gptoss"
-    return "qwen3" if "</think>" in template else "none"
+    return "qwen3" if THINK in template or END_THINK in template else "none"

@@ -1,40 +1,42 @@
 """Reads gpt-oss's answers: a row of messages, each `<|start|>`, a header, `<|message|>`, a body and an end."""
 
 import re
-from collections.abc import Collection
 
 from hocket.runtime.frontend.harmony_prompt import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from hocket.runtime.frontend.tags import HARMONY_STOPS
+from hocket.runtime.http.arguments import read_json_arguments
 from hocket.runtime.http.message import Message
 from hocket.runtime.http.scanner import Emit, Reading, Scanner, ignore
 
-STOPS = ("<|call|>", "<|return|>")
-_ENDS, _OPENERS = (END, *STOPS), (START, CHANNEL, CONSTRAIN)
+_ENDS = (END, *HARMONY_STOPS)
+_OPENERS = (START, CHANNEL, CONSTRAIN)
 MARKS = (*_ENDS, *_OPENERS, MESSAGE)
-_CHANNEL, _RECIPIENT = re.compile(r"<\|channel\|>\s*(\w+)"), re.compile(r"\bto=([^\s<]+)")
+_CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")
+_RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 
-def open_header(prompt: str) -> str:
-    """That of the message which the answer continues, if there is one."""
-    header, opened, body = prompt.rpartition(START)[2].partition(MESSAGE)
-    return START + header + MESSAGE if opened and not any(end in body for end in _ENDS) else ""
-
-
-def read_harmony(scanner: Scanner, message: Message, names: Collection[str], thinks: bool) -> Reading[None]:
-    """A call is reasoning unless there are tools' `names`. Reasoning is content unless it `thinks`."""
-    reasoning, content = _Paragraphs(message.reasoning), _Paragraphs(message.content)
+def read_harmony(scanner: Scanner, message: Message, thinks: bool, constrained: bool) -> Reading[None]:
+    """A call is reasoning unless the message has tools. Reasoning is content unless it `thinks`."""
+    reasoning = _Paragraphs(message.reasoning)
+    content = _Paragraphs(message.content)
     mark: str | None = None
     while mark != "":
         header = mark if mark in _OPENERS else ""
         if header or (yield from _sees_header(scanner)):
-            mark, rest = yield from scanner.between(MESSAGE, *_ENDS)
-            if mark != MESSAGE:
-                continue
+            mark, rest = yield from scanner.between(MESSAGE, "{", *_ENDS)
             header += rest
-        channel, recipient = _found(_CHANNEL, header), _found(_RECIPIENT, header)
+            if mark == "{":  # The model left <|message|> out.
+                scanner.unread(mark)
+            elif mark != MESSAGE:
+                continue
+        channel = _found(_CHANNEL, header)
+        recipient = _found(_RECIPIENT, header)
         name = recipient.removeprefix("functions.")
-        if name and (name in names or (names and name != recipient)):
-            message.call(name)
-            mark = yield from _arguments(scanner, message)
+        if name and (name in message.tools or (message.tools and name != recipient)):
+            yield from read_json_arguments(scanner, message.call(name))
+            mark = yield from scanner.verbatim(ignore, *MARKS)
+        elif constrained and channel == "final":  # Its strings may spell a mark.
+            return (yield from scanner.rest(message.content))
         else:
             hidden = channel == "analysis" or (recipient and channel != "final")
             mark = yield from (reasoning if hidden and thinks else content).read(scanner)
@@ -42,23 +44,12 @@ def read_harmony(scanner: Scanner, message: Message, names: Collection[str], thi
 
 def _sees_header(scanner: Scanner) -> Reading[bool]:
     """The prompt has begun the first one. A model that writes none is taken to give its answer."""
-    for mark in (*_OPENERS, "to="):
-        if (yield from scanner.sees(mark)):
-            return True
-    return scanner.ends_with("to")
+    found = yield from scanner.sees(*_OPENERS, "to=", "assistant<|", "assistant to=", "commentary to=")
+    return bool(found) or scanner.ends_with("to")
 
 
 def _found(pattern: re.Pattern[str], header: str) -> str:
     return found[1] if (found := pattern.search(header)) else ""
-
-
-def _arguments(scanner: Scanner, message: Message) -> Reading[str]:
-    if (yield from scanner.sees("{")):
-        yield from scanner.value(message.arguments)  # Its strings may spell a mark.
-        return (yield from scanner.verbatim(ignore, *MARKS))
-    mark, text = yield from scanner.between(*MARKS)
-    message.arguments(text.strip() or "{}")
-    return mark
 
 
 class _Paragraphs:

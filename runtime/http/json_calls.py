@@ -1,60 +1,57 @@
 """Reads tool calls that are JSON objects with a name and arguments."""
 
-from collections.abc import Collection
+from typing import Any
 
-import msgspec
-
+from hocket.runtime.http.arguments import ArgumentWriter, read_json_arguments
+from hocket.runtime.http.lenient_json import QUOTES, dumps, read_string, read_value
 from hocket.runtime.http.message import Message
-from hocket.runtime.http.scanner import Reading, Scanner, ignore
+from hocket.runtime.http.scanner import Reading, Scanner, finish
 
-CALL, END_CALL = "<tool_call>", "</tool_call>"
 _ARGUMENTS = ("arguments", "parameters")
+_CALL_KEYS = (*_ARGUMENTS, "name", "type", "id")
 
 
-def read_json_calls(scanner: Scanner, message: Message, names: Collection[str] | None = None) -> Reading[bool]:
-    """One call, several in a row, or a list of them. Without tags, only `names` tell a call from an answer in JSON."""
+def read_json_calls(scanner: Scanner, message: Message, tagged: bool = True) -> Reading[bool]:
+    """One call, several in a row, or a list of them.
+
+    Without a tag before it, only the name of an offered tool tells a call from an answer in JSON.
+    """
     before = message.calls
+    yield from scanner.skips("```json", "```")
     yield from scanner.skips("[")
-    while (yield from _call(scanner, message, names)):
-        for separator in ("}", ",", ";", "]", CALL):
-            yield from scanner.skips(separator)
-        yield from scanner.drop_blank()
+    while (yield from _call(scanner, message, tagged)):
+        while (yield from scanner.skips("}", "]", ",", ";")):
+            pass
+        scanner.taken()
     return message.calls > before
 
 
-def _call(scanner: Scanner, message: Message, names: Collection[str] | None) -> Reading[bool]:
-    named = sent = False
-    held: list[str] = []
-    more = yield from scanner.skips("{")
-    while more and (key := (yield from _string(scanner))) and (yield from scanner.skips(":")):
-        if key == "name" and not named:
-            name = yield from _string(scanner)
-            if not name or not (names is None or name in names):
-                break
-            named = True
-            message.call(name)
-        elif key in _ARGUMENTS and not (sent or held):
-            sent = named and (yield from scanner.sees("{"))
-            yield from scanner.value(message.arguments if sent else held.append)
-        elif named or names is None or key == "type":
-            yield from scanner.value(ignore)
-        else:
+def _call(scanner: Scanner, message: Message, tagged: bool) -> Reading[bool]:
+    if not (yield from scanner.skips("{")):
+        return False
+    writer: ArgumentWriter | None = None
+    sent = False
+    held: dict[str, Any] = {}  # the members that could not be sent as they came
+    while (yield from scanner.peek()) in QUOTES:
+        key = yield from read_string(scanner)
+        if not (yield from scanner.skips(":")) or not (tagged or writer or key in _CALL_KEYS):
             break
-        more = yield from scanner.skips(",")
-    if named and not sent:  # They came before the name, or as a string, or not at all.
-        text = "".join(held)
-        message.arguments("{}" if text in ("", "null", '""') else _decoded(text) or text)
-    return named
-
-
-def _string(scanner: Scanner) -> Reading[str | None]:
-    pieces: list[str] = []
-    yield from scanner.value(pieces.append)
-    return _decoded("".join(pieces))
-
-
-def _decoded(text: str) -> str | None:
-    try:
-        return msgspec.json.decode(text, type=str)
-    except msgspec.DecodeError:
-        return None
+        if key == "name" and not writer:
+            name = yield from read_value(scanner)
+            if not name or not isinstance(name, str) or scanner.is_cut_off:
+                break
+            if not tagged and name not in message.tools:
+                break
+            writer = message.call(name)
+        elif key in _ARGUMENTS and writer and not sent:
+            yield from read_json_arguments(scanner, writer)
+            sent = True
+        else:
+            held[key] = yield from read_value(scanner)
+        yield from scanner.skips(",")
+    if writer and not sent and not scanner.is_cut_off:
+        # The arguments came before the name, or stand beside it, or there are none.
+        beside = {key: value for key, value in held.items() if key in writer.schema.keys}
+        arguments = next((held[key] for key in _ARGUMENTS if key in held), beside)
+        finish(read_json_arguments(Scanner.of(dumps(arguments)), writer))
+    return writer is not None

@@ -1,36 +1,16 @@
 """Splits a model's answer, as it arrives, into reasoning, content and tool calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from hocket.runtime.http.harmony import MARKS, open_header, read_harmony
-from hocket.runtime.http.json_calls import CALL, END_CALL, read_json_calls
+from hocket.runtime.frontend.framing import MAX_LINE_BREAKS_AFTER_REASONING, Reasoning, open_harmony_header
+from hocket.runtime.frontend.tags import CALL_TAGS, END_THINK, THINK
+from hocket.runtime.http.call_reader import CALL_READERS, CallReader
+from hocket.runtime.http.harmony import MARKS, read_harmony
+from hocket.runtime.http.json_calls import read_json_calls
 from hocket.runtime.http.message import Message
-from hocket.runtime.http.named_calls import deepseek_tag, read_deepseek_call, read_kimi_call
-from hocket.runtime.http.scanner import Reading, Scanner, ignore
-from hocket.runtime.http.xml_calls import read_glm_call, read_qwen_call
-
-THINK, END_THINK = "<think>", "</think>"
-
-
-class _Tagged(NamedTuple):
-    """A form whose calls stand between tags."""
-
-    read: Callable[[Scanner, Message, Mapping[str, Any]], Reading[bool]]
-    tags: tuple[str, ...]  # around a call, and then any around all the calls
-
-
-_DEEPSEEK = tuple(deepseek_tag(f"tool {part} {edge}") for part in ("call", "calls") for edge in ("begin", "end"))
-_KIMI = tuple(f"<|tool_{part}_{edge}|>" for part in ("call", "calls_section") for edge in ("begin", "end"))
-_TAGGED = {
-    "hermes": _Tagged(lambda scanner, message, tools: read_json_calls(scanner, message), (CALL, END_CALL)),
-    "qwen3_coder": _Tagged(read_qwen_call, (CALL, END_CALL)),
-    "glm45": _Tagged(read_glm_call, (CALL, END_CALL)),
-    "deepseek_v3": _Tagged(read_deepseek_call, _DEEPSEEK),
-    "deepseek_v31": _Tagged(read_deepseek_call, _DEEPSEEK),
-    "kimi_k2": _Tagged(read_kimi_call, _KIMI),
-}
+from hocket.runtime.http.scanner import Reading, Scanner
 
 
 @dataclass(frozen=True)
@@ -41,6 +21,7 @@ class Markup:
     tool_call_parser: str = "none"
     tools: Mapping[str, Any] = field(default_factory=dict)  # the schemas of their arguments, by name
     parallel_tool_calls: bool = True
+    constrained: bool = False  # The content follows a constraint, so it is passed on to the letter.
 
     @property
     def harmony(self) -> bool:
@@ -51,55 +32,97 @@ class Markup:
         """If these are special tokens, the text must keep them."""
         if self.harmony:
             return set(MARKS)
-        form = _TAGGED.get(self.tool_call_parser)
-        return {*(form.tags if form else ()), *([END_THINK] if self.reasoning_parser != "none" else ())}
+        tags = {END_THINK} if self.reasoning_parser != "none" or self.constrained else set()
+        if call_tags := CALL_TAGS.get(self.tool_call_parser):
+            tags.update([call_tags.begin, call_tags.end, *call_tags.section])
+        return tags
 
 
 class MessageParser:
-    """Whatever looks like a call and has no name is content."""
-
-    def __init__(self, markup: Markup, prompt: str) -> None:
-        self._markup, self._scanner, self._message = markup, Scanner(), Message(markup.parallel_tool_calls)
+    def __init__(self, markup: Markup, prompt: str = "", reasoning: Reasoning = Reasoning.OPTIONAL) -> None:
+        """`reasoning` tells where the prompt has left it."""
+        self._markup = markup
+        self._scanner = Scanner()
+        self._message = Message(markup.tools, markup.parallel_tool_calls)
+        self._call_reader = CALL_READERS.get(markup.tool_call_parser)
         if markup.harmony:
-            self._scanner.feed(open_header(prompt), False)
-            self._reading = read_harmony(self._scanner, self._message, markup.tools, markup.reasoning_parser != "none")
+            thinks = markup.reasoning_parser != "none"
+            self._scanner.feed(open_harmony_header(prompt), last=False)
+            self._reading = read_harmony(self._scanner, self._message, thinks, markup.constrained)
         else:
-            self._reading = self._read(prompt)
+            self._reading = self._read(reasoning)
 
     @property
     def calls(self) -> int:
         return self._message.calls
 
-    def add(self, text: str, last: bool) -> dict[str, Any]:
-        """What `text` adds to the message, as OpenAI's `delta`."""
-        self._scanner.feed(text, last)
+    @property
+    def has_whole_calls(self) -> bool:
+        """Whether there are calls, and a stop string has not cut the last one short."""
+        return self._message.last_call is not None and self._message.last_call.closed
+
+    def add(self, text: str, last: bool, cut: bool = False) -> dict[str, Any]:
+        """What `text` adds to the message, as OpenAI's `delta`. The answer was `cut` if the model did not end it."""
+        self._scanner.feed(text, last, cut)
         next(self._reading, None)
         return self._message.delta()
 
-    def _read(self, prompt: str) -> Reading[None]:
-        scanner, markup, message = self._scanner, self._markup, self._message
-        if markup.reasoning_parser != "none":
-            # Some templates open the reasoning themselves, and close it too when thinking is turned off.
-            opened = prompt.rstrip().endswith(THINK) or (
-                markup.reasoning_parser == "deepseek_r1" and not prompt.rstrip().endswith(END_THINK)
-            )
-            if (yield from scanner.skips(THINK)) or opened:
-                yield from scanner.drop_blank()
-                yield from scanner.until(message.reasoning, END_THINK)
-                yield from scanner.drop_blank()
-        if form := _TAGGED.get(markup.tool_call_parser):
-            begin, end, *around = form.tags
-            while tag := (yield from scanner.until(message.content, begin, *around)):
-                if tag in around:
-                    scanner.taken()
-                elif (yield from form.read(scanner, message, markup.tools)):
-                    yield from scanner.until(ignore, end)
-                    scanner.taken()
-                else:
-                    message.content(scanner.taken())
-        elif markup.tool_call_parser == "llama3_json":
-            yield from scanner.skips("<|python_tag|>")
-            yield from read_json_calls(scanner, message, markup.tools)
-        unread = scanner.taken()
-        message.content(unread.lstrip("]; \n") if message.calls else unread)
-        yield from scanner.rest(message.content)
+    def _read(self, reasoning: Reasoning) -> Reading[None]:
+        scanner = self._scanner
+        if self._markup.constrained:  # The grammar has decided. Left in the content, reasoning would break its form.
+            may_reason = reasoning is not Reasoning.OVER
+        else:
+            may_reason = self._markup.reasoning_parser != "none"
+        if may_reason:
+            opened = yield from scanner.skips(THINK)
+            if opened or reasoning is Reasoning.OPEN:
+                yield from self._read_reasoning()
+        if self._call_reader:
+            yield from self._read_calls(self._call_reader)
+        self._message.content(scanner.taken())
+        yield from scanner.rest(self._message.content)
+
+    def _read_reasoning(self) -> Reading[None]:
+        scanner = self._scanner
+        reader = self._call_reader
+        openers = reader.openers if reader else ()
+        pattern = reader.untagged_start if reader else ""
+        yield from scanner.drop_blank()
+        found = yield from scanner.until(self._message.reasoning, END_THINK, *openers, pattern=pattern)
+        if reader and found not in ("", END_THINK):
+            yield from self._read_reasoning_with_calls(reader)
+        else:
+            yield from self._skip_gap()
+
+    def _read_reasoning_with_calls(self, reader: CallReader) -> Reading[None]:
+        """A call within the reasoning is a draft, unless the model ends its turn with it. Only the end tells which."""
+        scanner = self._scanner
+        start = scanner.taken()
+        _, rest = yield from scanner.between(END_THINK)
+        text = start + rest
+        yield from self._skip_gap()
+        ends_the_turn = not (yield from scanner.ahead(1)) and not scanner.cut
+        num_reasoned = reader.start_of_last_calls(text, self._message) if ends_the_turn else len(text)
+        self._message.reasoning(text[:num_reasoned].rstrip())
+        if num_reasoned < len(text):
+            yield from reader.read(Scanner.of(text[num_reasoned:]), self._message)
+
+    def _skip_gap(self) -> Reading[None]:
+        """Drops the whitespace after the reasoning, but none that a constraint asks for."""
+        scanner = self._scanner
+        if self._markup.constrained:
+            for _ in range(MAX_LINE_BREAKS_AFTER_REASONING):
+                if (yield from scanner.ahead(1)) == "\n":
+                    scanner.skip(1)
+        else:
+            yield from scanner.blank()
+        scanner.taken()
+
+    def _read_calls(self, reader: CallReader) -> Reading[None]:
+        scanner = self._scanner
+        message = self._message
+        if self._markup.tool_call_parser == "llama3_json" and (yield from scanner.sees("{", "[")):
+            yield from read_json_calls(scanner, message, tagged=False)
+        # A constrained answer is either calls or content, and the content may quote a call.
+        if message.calls or not self._markup.constrained or (yield from scanner.sees(*reader.openers)):
+            yield from reader.read(scanner, message)

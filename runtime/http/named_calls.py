@@ -1,43 +1,35 @@
 """Reads tool calls that are a name, a tag, and the arguments in JSON."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from hocket.runtime.frontend.tags import DEEPSEEK_END_CALL, DEEPSEEK_SEPARATOR, KIMI_ARGUMENTS, KIMI_END_CALL
+from hocket.runtime.http.arguments import read_json_arguments
 from hocket.runtime.http.message import Message
 from hocket.runtime.http.scanner import Reading, Scanner
 
 
-def deepseek_tag(words: str) -> str:
-    return "<\uff5c" + words.replace(" ", "\u2581") + "\uff5c>"
-
-
-def read_deepseek_call(scanner: Scanner, message: Message, tools: Mapping[str, Any]) -> Reading[bool]:
+def read_deepseek_call(scanner: Scanner, message: Message) -> Reading[bool]:
     """V3.1 has the name before the tag. V3 has `function` there, then the name, and the JSON in a fence."""
     name = yield from scanner.word()
-    if not name or not (yield from scanner.skips(deepseek_tag("tool sep"))):
-        return False
-    if name == "function" and not (yield from scanner.sees("{")):
+    separated = yield from scanner.skips(DEEPSEEK_SEPARATOR)
+    if name == "function" and separated and not (yield from scanner.sees("{")):
         name = yield from scanner.word()
-        if not name or not (yield from scanner.skips("```json")):
-            return False
-    message.call(name)
-    yield from _arguments(scanner, message)
+        separated = yield from scanner.sees("```")
+    if not name or not (separated or (yield from _is_call(scanner, message, name, DEEPSEEK_END_CALL))):
+        return False
+    yield from read_json_arguments(scanner, message.call(name))
     return True
 
 
-def read_kimi_call(scanner: Scanner, message: Message, tools: Mapping[str, Any]) -> Reading[bool]:
+def read_kimi_call(scanner: Scanner, message: Message) -> Reading[bool]:
     """The name is in the id, as `functions.NAME:0`. The template writes the id back, so the client must get it."""
     call_id = yield from scanner.word()
     name = call_id.removeprefix("functions.").rsplit(":", 1)[0]
-    if not name or not (yield from scanner.skips("<|tool_call_argument_begin|>")):
+    separated = yield from scanner.skips(KIMI_ARGUMENTS)
+    if not name or not (separated or (yield from _is_call(scanner, message, name, KIMI_END_CALL))):
         return False
-    message.call(name, call_id)
-    yield from _arguments(scanner, message)
+    yield from read_json_arguments(scanner, message.call(name, call_id))
     return True
 
 
-def _arguments(scanner: Scanner, message: Message) -> Reading[None]:
-    if (yield from scanner.sees("{")):
-        yield from scanner.value(message.arguments)
-    else:
-        message.arguments("{}")
+def _is_call(scanner: Scanner, message: Message, name: str, end_tag: str) -> Reading[bool]:
+    """Whether a name without the tag after it is a call all the same."""
+    return name in message.tools and bool((yield from scanner.sees("{", "```", end_tag)))

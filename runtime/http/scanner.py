@@ -1,86 +1,169 @@
 """Reads text that arrives in pieces. A reading method is a generator, which yields when it needs the next piece."""
 
+import functools
 import re
 from collections.abc import Callable, Generator
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import regex
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], object]
-_BLANK, _WORD = re.compile(r"\s*"), re.compile(r'[^\s<>{"]*')
+_BLANK = re.compile(r"\s*")
+_WORD = re.compile(r'[^\s<>{"]*')
 
 
 def ignore(text: str) -> None:
     pass
 
 
+def finish(reading: Reading[T]) -> T:
+    """The result of a reading whose scanner already has all of its text."""
+    try:
+        next(reading)
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise AssertionError("A reading waits for more of a text that has ended.")
+
+
 class Scanner:
-    """What is read does not depend on where the pieces were cut. A tag's only `<` is its first character."""
+    """What is read does not depend on where the pieces were cut."""
 
     def __init__(self) -> None:
-        self._text, self._at, self._ended = "", 0, False
+        self.cut = False  # The text has ended before its writer had finished.
+        self._text = ""
+        self._at = 0
+        self._ended = False
         self._taken: list[str] = []
 
-    def feed(self, text: str, last: bool) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+    @classmethod
+    def of(cls, text: str, cut: bool = False) -> "Scanner":
+        scanner = cls()
+        scanner.feed(text, last=True, cut=cut)
+        return scanner
+
+    def feed(self, text: str, last: bool, cut: bool = False) -> None:
+        self._text = self._text[self._at :] + text
+        self._at = 0
+        self._ended = last
+        self.cut = cut
+
+    @property
+    def num_unread(self) -> int:
+        return len(self._text) - self._at
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the reading has reached the place where the text was cut short."""
+        return self.cut and not self.num_unread
 
     def taken(self) -> str:
         """What was read since the last call, less what `until` emitted: the text of what proved not to be markup."""
-        taken, self._taken = self._taken, []
-        return "".join(taken)
+        taken = "".join(self._taken)
+        self._taken = []
+        return taken
 
-    def sees(self, word: str) -> Reading[bool]:
-        """Reads whitespace, and tells whether `word` is next."""
+    def unread(self, text: str) -> None:
+        """Steps back over `text`, which must be what was read last."""
+        taken = self.taken()
+        if len(taken) > len(text):
+            self._taken.append(taken[: len(taken) - len(text)])
+        if len(text) <= self._at:
+            self._at -= len(text)
+        else:
+            self._text = text + self._text[self._at :]
+            self._at = 0
+
+    def ahead(self, count: int) -> Reading[str]:
+        """The next `count` characters, or all that are left. They stay unread."""
+        while self.num_unread < count and not self._ended:
+            yield
+        return self._text[self._at : self._at + count]
+
+    def skip(self, count: int) -> str:
+        """Reads characters that were seen ahead."""
+        piece = self._text[self._at : self._at + count]
+        self._at += len(piece)
+        if piece:
+            self._taken.append(piece)
+        return piece
+
+    def run(self, characters: re.Pattern[str], emit: Emit) -> Reading[None]:
+        """Reads and emits a run of characters. The pattern is a class of characters with a `*`."""
         while True:
-            self._take(_BLANK.match(self._text, self._at).end())  # type: ignore[union-attr]
-            ahead = self._text[self._at : self._at + len(word)]
-            if self._ended or ahead == word or not word.startswith(ahead):
-                return ahead == word
+            found = characters.match(self._text, self._at)
+            if found and found[0]:
+                emit(self.skip(len(found[0])))
+            if self.num_unread or self._ended:
+                return
             yield
 
-    def skips(self, word: str) -> Reading[bool]:
-        if found := (yield from self.sees(word)):
-            self._take(self._at + len(word))
-        return found
+    def collect(self, characters: re.Pattern[str]) -> Reading[str]:
+        """As `run`, but returns the characters together."""
+        pieces: list[str] = []
+        yield from self.run(characters, pieces.append)
+        return "".join(pieces)
 
-    def word(self) -> Reading[str]:
-        """Reads whitespace, and a name."""
-        yield from self.sees("{")
-        word = ""
-        while True:
-            word += self._take(_WORD.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or self._ended:
+    def blank(self) -> Reading[str]:
+        return (yield from self.collect(_BLANK))
+
+    def peek(self) -> Reading[str]:
+        """Reads whitespace, and returns the next character. At the end of the text that is ""."""
+        yield from self.blank()
+        return (yield from self.ahead(1))
+
+    def sees(self, *words: str) -> Reading[str]:
+        """Reads whitespace, and returns the one of `words` that is next, or ""."""
+        yield from self.blank()
+        for word in words:
+            while not self._ended and self._stops_within(word):
+                yield
+            if self._text.startswith(word, self._at):
                 return word
-            yield
+        return ""
 
-    def drop_blank(self) -> Reading[None]:
-        yield from self.sees("{")
-        self.taken()
+    def skips(self, *words: str) -> Reading[str]:
+        """As `sees`, but also reads the word."""
+        word = yield from self.sees(*words)
+        return self.skip(len(word))
+
+    def ends_within(self, *words: str) -> bool:
+        """Whether all that is left of the text is nothing, or the first part of one of `words`."""
+        return self._ended and any(map(self._stops_within, words))
 
     def ends_with(self, word: str) -> bool:
         """Whether `word` is all that is left."""
-        return self._ended and self._text[self._at :] == word
+        return self._ended and self.num_unread == len(word) and self._text.endswith(word)
 
-    def until(self, emit: Emit, *tags: str) -> Reading[str]:
-        """Reads through the first of `tags`, which it returns, or to the end.
+    def word(self) -> Reading[str]:
+        """Reads whitespace, and a name."""
+        yield from self.blank()
+        return (yield from self.collect(_WORD))
 
-        Emits what came before, less the whitespace at its end.
+    def drop_blank(self) -> Reading[None]:
+        yield from self.blank()
+        self.taken()
+
+    def until(self, emit: Emit, *tags: str, pattern: str = "") -> Reading[str]:
+        """Reads through the first of `tags` or match of `pattern`, which it returns, or to the end.
+
+        Emits what came before, less the whitespace at its end. Text that may yet become a match is searched again with
+        each piece, so the pattern's matches must be short. They must end in a fixed string, and hold none of the tags.
         """
-        pattern, longest = re.compile("|".join(map(re.escape, tags))), max(map(len, tags))
+        searched = _any_of(tags, pattern)
         while True:
-            text, start = self._text, self._at
-            if found := pattern.search(text, start):
-                end = found.start()
-            else:
-                end = text.rfind("<", max(start, len(text) - longest + 1))
-                if end < 0 or self._ended or not any(tag.startswith(text[end:]) for tag in tags):
-                    end = len(text)
-            if words := text[start:end].rstrip():
-                emit(self.taken() + words if self._taken else words)
+            found = searched.search(self._text, self._at, partial=not self._ended)
+            end = found.start() if found else len(self._text)
+            if words := self._text[self._at : end].rstrip():
+                emit(self.taken() + words)
                 self._at += len(words)
-            self._take(found.end() if found else end)
-            if found or self._ended:
-                return found[0] if found else ""
+            self.skip(end - self._at)
+            if found and not found.partial:
+                return self.skip(len(found[0]))
+            if self._ended:
+                return ""
             yield
 
     def verbatim(self, emit: Emit, *tags: str) -> Reading[str]:
@@ -100,32 +183,16 @@ class Scanner:
         while True:
             emit(self._text[self._at :])
             self._at = len(self._text)
-            yield
-
-    def value(self, emit: Emit) -> Reading[None]:
-        """Emits a JSON value's text, without checking it. A tag ends one that the model left open."""
-        yield from self.sees("{")
-        depth, quoted, escaped = 0, False, False
-        while True:
-            text, end = self._text, self._at
-            while end < len(text):
-                character = text[end]
-                if escaped:
-                    escaped = False
-                elif quoted:
-                    quoted, escaped = character != '"', character == "\\"
-                elif character == "<" or (not depth and character in ",:}] \t\r\n"):
-                    break
-                else:
-                    quoted, depth = character == '"', depth + (character in "{[") - (character in "}]")
-                end += 1
-            emit(self._take(end))
-            if end < len(text) or self._ended:
+            if self._ended:
                 return
             yield
 
-    def _take(self, end: int) -> str:
-        piece, self._at = self._text[self._at : end], end
-        if piece:
-            self._taken.append(piece)
-        return piece
+    def _stops_within(self, word: str) -> bool:
+        return self.num_unread < len(word) and word.startswith(self._text[self._at :])
+
+
+@functools.cache
+def _any_of(tags: tuple[str, ...], pattern: str) -> Any:
+    """Unlike `re`, `regex` can tell where a match may begin that the text has not finished."""
+    options = [*map(regex.escape, tags), pattern]
+    return regex.compile("|".join(filter(None, options)))

@@ -36,9 +36,9 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} 
 USER, ASKING = {"role": "user", "content": "a"}, f"{START}user{MESSAGE}a{NEXT}"
 
 
-def parsed(pieces, markup=HARMONY, prompt=ASKING):
+def parsed(pieces, markup=HARMONY, prompt=ASKING, cut=False):
     parser = MessageParser(markup, prompt)
-    deltas = [parser.add(piece, at == len(pieces)) for at, piece in enumerate(pieces, 1)]
+    deltas = [parser.add(piece, at == len(pieces), cut and at == len(pieces)) for at, piece in enumerate(pieces, 1)]
     calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
     return (
         *("".join(delta.get(key, "") for delta in deltas) for key in ("reasoning", "content")),
@@ -68,6 +68,9 @@ ANSWERS = {
     "typed-final": (f"{CHANNEL}final {CONSTRAIN}json{MESSAGE}{{}}{RETURN}", ("", "{}", [])),
     "start-missing": (f"{ANALYSIS}a{END}{FINAL}b", ("a", "b", [])),
     "end-missing": (f"{ANALYSIS}a{ASSISTANT}{FINAL}b", ("a", "b", [])),
+    "message-mark-missing": (f'{CHANNEL}commentary to=functions.f json{{"a": 1}}', ("", "", F)),
+    "channel-mark-missing": (f'{ANALYSIS}a{END}commentary to=functions.f{MESSAGE}{{"a": 1}}', ("a", "", F)),
+    "call-in-the-analysis": (f"{ANALYSIS}a{TO_F}{{'a': 1,}}", ("a", "", F)),
     "no-header": (" today", ("", " today", [])),
 }
 
@@ -83,8 +86,9 @@ def test_an_answer_that_ends_after_any_token_keeps_its_words_and_leaks_no_header
         [" to", "=functions", ".f", CHANNEL, "comment", "ary", " ", CONSTRAIN, "json", MESSAGE, '{"a', '":1}'],
     ):
         for said in (tokens[:count] for count in range(1, len(tokens) + 1)):
-            calls = [("f", "".join(said[10:]) or "{}")] if " to" in said and MESSAGE in said else []
-            assert_parsed_however_it_is_cut("".join(said), ("A" * ("A" in said), "B" * ("B" in said), calls))
+            calls = [("f", '{"a": 1}' * ('":1}' in said))] if " to" in said and MESSAGE in said else []
+            expected = ("A" * ("A" in said), "B" * ("B" in said), calls)
+            assert_parsed_however_it_is_cut("".join(said), expected, cut=True)
 
 
 @given(st.lists(st.sampled_from([*MARKS, ANALYSIS, FINAL, TO_F, " to", "=", *'{}"< a']), max_size=8).map("".join))
@@ -152,22 +156,23 @@ def test_marks_reach_the_parser_and_a_call_ends_the_answer(server):
 
 
 @pytest.mark.parametrize(
-    ("choice", "opening", "names"),
-    [({"type": "function", "function": {"name": "f"}}, TO_F, "f"), ("required", FINAL, "fg")],
+    ("choice", "names"),
+    [({"type": "function", "function": {"name": "f"}}, "f"), ("required", "fg")],
     ids=["named", "required"],
 )
-def test_a_demanded_call_follows_a_header_and_fits_its_schema(server, choice, opening, names):
-    prompt, choice = answer(server, tools=TOOLS, tool_choice=choice, parallel_tool_calls=False)
+def test_a_demanded_call_follows_a_header_and_fits_its_schema(server, choice, names):
+    prompt, choice = answer(server, tools=TOOLS, tool_choice=choice, reasoning_effort="none", max_tokens=100)
     [(name, arguments)] = functions_of(choice.message)
-    assert prompt == f"#=1#=1{ASKING}{opening}"
+    assert prompt == f"low#=1#=1{ASKING}{ANALYSIS}{NEXT}"
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
     assert name in names and json.loads(arguments) in ({"a": 1}, {"a": 2})
 
 
 def test_a_constrained_answer_is_in_the_final_channel(server):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": "to"}}}
-    prompt, choice = answer(server, response_format=form)
-    assert (prompt, json.loads(choice.message.content)) == (ASKING + FINAL, "to")
+    prompt, choice = answer(server, response_format=form, reasoning_effort="none")
+    assert server.service.frontend.text.decode(choice.token_ids).startswith(f"{CHANNEL}final")
+    assert (prompt, json.loads(choice.message.content)) == (f"low{ASKING}{ANALYSIS}{NEXT}", "to")
 
 
 def test_a_chat_outside_http_keeps_the_marks_and_opens_the_final_channel_for_a_constraint(server):

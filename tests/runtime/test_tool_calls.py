@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from transformers import AutoTokenizer
 
+from hocket.runtime.frontend.framing import Reasoning
 from hocket.runtime.frontend.text import Text
 from hocket.runtime.http.dialects import reasoning_parser_of, tool_call_parser_of
 from hocket.runtime.http.message_parser import Markup, MessageParser
 from support.checkpoints import TEMPLATE, VOCABULARY, byte_level_tokenizer, edited
 from support.http import MODEL, http_server, saying
+from support.parsing import assert_parsed_however_it_is_cut, parsed
 from support.threads import threaded_llm
 
 END_THINK = VOCABULARY  # a special token, added to the tiny tokenizer
@@ -36,35 +38,17 @@ def tagged(call):
     return f"<tool_call>\n{call}\n</tool_call>"
 
 
-def parsed(markup, pieces, prompt=""):
-    """Reasoning, content, and each call's name and arguments, joined as a client joins them."""
-    parser, reasoning, content, calls = MessageParser(markup, prompt), "", "", []
-    for at, piece in enumerate(pieces, 1):
-        delta = parser.add(piece, at == len(pieces))
-        reasoning, content = reasoning + delta.get("reasoning_content", ""), content + delta.get("content", "")
-        for call in delta.get("tool_calls", ()):
-            calls += [(call["function"]["name"], "")] if "id" in call else []
-            name, arguments = calls[call["index"]]
-            calls[call["index"]] = name, arguments + call["function"]["arguments"]
-    return reasoning, content, calls
-
-
-def assert_parsed_however_it_is_cut(markup, text, expected, prompt=""):
-    for pieces in ([text], [*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))):
-        assert parsed(markup, pieces, prompt) == expected, pieces
-
-
 @pytest.mark.parametrize(
     "arguments",
     [
         '{"a": "b", "c": 12}',
-        '{"a":-1.5e3}',
+        '{"a": -0.12345678901234567890}',
         '{"a": {"b": [1, {}]}}',
         "{}",
         None,
         r'{"a": "}\"</tool_call>\\", "é": "🎉"}',
     ],
-    ids=["number", "tight", "nested", "empty", "absent", "markup-in-a-string"],
+    ids=["number", "long-number", "nested", "empty", "absent", "markup-in-a-string"],
 )
 @pytest.mark.parametrize("form", ["hermes", "llama", "llama-tagged"])
 def test_calls_cut_at_every_position_join_to_the_whole_ones_and_leak_no_markup(form, arguments):
@@ -89,13 +73,11 @@ ODD = {
     "brace-extra": (HERMES, tagged(CALL + "}"), ("", "", F)),
     "end-tag-missing": (HERMES, f"<tool_call>{CALL}<tool_call>{CALL}", ("", "", F + F)),
     "cut-in-the-end-tag": (HERMES, tagged(CALL)[:-4], ("", "", F)),
-    "cut-in-the-arguments": (HERMES, f"<tool_call>{CALL[:-4]}", ("", "", [("f", '{"a":')])),
     "list": (LLAMA, f"[{CALL},\n {CALL}]", ("", "", F + F)),
     "typed": (LLAMA, '{"type": "function", ' + CALL[1:], ("", "", F)),
     "only-the-first": (Markup("none", "hermes", NAMES, False), tagged(CALL) + tagged('{"name": "g"}'), ("", "", F)),
     "reasoning": (HERMES, "\n<think>\na < b\n\nc\n</think>\n\nd </think> ", ("a < b\n\nc", "d </think> ", [])),
     "cut-in-the-reasoning": (HERMES, "<think>a </th", ("a </th", "", [])),
-    "reasoning-untagged": (Markup("deepseek_r1"), "a\n</think>b", ("a", "b", [])),
 }
 
 
@@ -112,7 +94,7 @@ def test_what_models_also_write_is_understood(markup, text, expected):
         (HERMES, tagged('{"arguments": {}, "name": 5}')),
         (LLAMA, '{"name": "Ada", "parameters": {}}'),
         (LLAMA, ' [{"a": 1}, {"name": "f"}]'),
-        (LLAMA, f"Call {CALL}"),
+        (LLAMA, f"Call `{CALL}`"),
         (Markup(), f"<think>a</think>{tagged(CALL)}"),
     ],
     ids=range(7),
@@ -121,10 +103,9 @@ def test_what_is_no_call_stays_content_to_the_letter(markup, text):
     assert_parsed_however_it_is_cut(markup, text, ("", text, []))
 
 
-@pytest.mark.parametrize("parser", ["qwen3", "deepseek_r1"])
-def test_a_prompt_that_opens_or_closes_the_reasoning_is_heeded(parser):
-    assert_parsed_however_it_is_cut(Markup(parser), "a</think>b", ("a", "b", []), prompt="x<think>\n")
-    assert_parsed_however_it_is_cut(Markup(parser), "a", ("", "a", []), prompt="x<think>\n\n</think>\n\n")
+def test_a_prompt_that_opens_or_closes_the_reasoning_is_heeded():
+    assert_parsed_however_it_is_cut(HERMES, "a</think>b", ("a", "b", []), reasoning=Reasoning.OPEN)
+    assert_parsed_however_it_is_cut(HERMES, "a", ("", "a", []), reasoning=Reasoning.OVER)
 
 
 def test_reasoning_and_arguments_are_sent_before_they_end():
@@ -160,7 +141,7 @@ def test_each_familys_calls_are_read_and_those_without_a_name_stay_content(form)
     text = "<think>a</think>b\n" + around % f"{call}\n{bare}"
     assert_parsed_however_it_is_cut(markup, text, ("a", "b", [*F, ("f", "{}")]))
     assert_parsed_however_it_is_cut(markup, prose := call[: call.index(">") + 1] + " is a tag.", ("", prose, []))
-    [(_, cut)] = parsed(markup, [call[: call.rindex("1") + 1]])[2]
+    [(_, cut)] = parsed(markup, [call[: call.rindex("1") + 1]], cut=True)[2]
     assert cut == '{"a": 1'
 
 
@@ -232,7 +213,7 @@ def test_any_arguments_come_out_as_they_went_in(arguments, indent):
         ("<tool_call><function={{ call.name }}>{{ call.arguments }}</think>", ("qwen3_coder", "qwen3")),
         ('<tool_call>{{ call.name }}<arg_key>{{ call["arguments"] }}', ("glm45", "none")),
         ("<|tool_call_argument_begin|>", ("kimi_k2", "none")),
-        (SEPARATOR + "```json</think>", ("none", "qwen3")),
+        (SEPARATOR + "```json</think>", ("deepseek_v3", "qwen3")),
         (SEPARATOR + "```json{{ tools }}", ("deepseek_v3", "none")),
         (SEPARATOR + "{{ tools }}", ("deepseek_v31", "none")),
         ('<|start_header_id|>{"name": {{ call.name }}, "parameters": {{ call.arguments }}}', ("llama3_json", "none")),
@@ -285,15 +266,11 @@ def test_the_client_gets_the_same_calls_and_reasoning_streamed_or_not(server):
     assert [choice.finish_reason for choice in both_ways(server, text[:70], "length")] == ["length"] * 2
 
 
-@pytest.mark.parametrize(
-    ("asked", "reasoning"),
-    [(dict(tool_choice="none"), "a"), (dict(tools=[]), "a"), (dict(response_format={"type": "json_object"}), None)],
-    ids=["none", "no-tools", "constrained"],
-)
-def test_calls_are_not_looked_for_unless_they_may_be_made(server, asked, reasoning):
-    for choice in both_ways(server, text := f"<think>a</think>{tagged(CALL)}", **asked):
-        assert (choice.message.content, choice.finish_reason) == (tagged(CALL) if reasoning else text, "stop")
-        assert (getattr(choice.message, "reasoning", None), choice.message.tool_calls) == (reasoning, None)
+@pytest.mark.parametrize("asked", [dict(tool_choice="none"), dict(tools=[])], ids=["none", "no-tools"])
+def test_calls_are_not_looked_for_unless_they_may_be_made(server, asked):
+    for choice in both_ways(server, f"<think>a</think>{tagged(CALL)}", **asked):
+        assert (choice.message.content, choice.finish_reason) == (tagged(CALL), "stop")
+        assert (choice.message.reasoning, choice.message.tool_calls) == ("a", None)
 
 
 def test_reasoning_that_the_template_opened_is_split_off_even_by_a_special_token(server):
@@ -349,6 +326,7 @@ def test_a_demanded_call_fits_its_tools_schema_even_from_a_random_model(server, 
     tools = [tool("f", [1, 2]), tool("g", ["</tool_call>", {"y": []}]), {"type": "function", "function": {"name": "h"}}]
     schemas = {one["function"]["name"]: one["function"].get("parameters", {"const": {}}) for one in tools}
     asked, state = ASKED | asked | dict(tools=tools, n=6, seed=0, temperature=100), ChatCompletionStreamState()
+    asked["reasoning_effort"] = "none"  # A random model would reason without end.
     for chunk in server.client.chat.completions.create(**asked, stream=True):
         state.handle_chunk(chunk)
     choices = state.current_completion_snapshot.choices

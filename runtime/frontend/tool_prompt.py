@@ -1,0 +1,63 @@
+"""Describes the tools to a model whose chat template leaves them out, as Gemma 3's and DeepSeek's do.
+
+The makers of these models have the caller put the tools in a message, in the layouts that are followed here.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hocket.runtime.frontend import tags
+
+_PROBE_NAME = "probe_of_the_template"
+
+
+def shows_tools(tokenizer: Any) -> bool:
+    """Whether the tokenizer's chat template writes `tools` into the prompt."""
+    parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "b"}}, "required": ["a"]}
+    tool = {"type": "function", "function": {"name": _PROBE_NAME, "description": "c", "parameters": parameters}}
+    try:
+        prompt = tokenizer.apply_chat_template([{"role": "user", "content": "d"}], tools=[tool], tokenize=False)
+    except Exception:  # A template can raise anything. One that wants more than this chat is judged by its text.
+        return "tools" in str(tokenizer.chat_template)
+    return _PROBE_NAME in prompt
+
+
+def with_tools_described(
+    messages: Sequence[dict[str, Any]], tools: Sequence[Mapping[str, Any]], template: str
+) -> list[dict[str, Any]]:
+    """The description follows the system message. Without one, it goes where the template is sure to show it."""
+    functions = [tool.get("function", tool) for tool in tools]
+    is_deepseek = tags.DEEPSEEK_SEPARATOR in template
+    description = _for_deepseek(functions, template) if is_deepseek else _for_any_model(functions)
+    first, *others = messages
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{description}"}, *others]
+    if first["role"] == "user" and not is_deepseek:  # Not every template has a system role.
+        return [first | {"content": f"{description}\n\n{first['content']}"}, *others]
+    return [{"role": "system", "content": description}, *messages]
+
+
+def _for_deepseek(functions: Sequence[Mapping[str, Any]], template: str) -> str:
+    sections = ["## Tools\nYou have access to the following tools:"]
+    for function in functions:
+        sections.append(f"### {function['name']}\nDescription: {function.get('description') or ''}")
+        sections.append(f"Parameters: {_json(function.get('parameters') or {})}")
+    if "```json" in template:
+        call = f"function{tags.DEEPSEEK_SEPARATOR}NAME\n```json\nARGUMENTS\n```"
+    else:
+        call = f"NAME{tags.DEEPSEEK_SEPARATOR}ARGUMENTS"
+    markup = f"{tags.DEEPSEEK_CALLS}{tags.DEEPSEEK_CALL}{call}{tags.DEEPSEEK_END_CALL}{tags.DEEPSEEK_END_CALLS}"
+    sections.append(f"To use a tool, write exactly this, with the tool's name and its arguments in JSON:\n{markup}")
+    return "\n\n".join(sections)
+
+
+def _for_any_model(functions: Sequence[Mapping[str, Any]]) -> str:
+    return (
+        "You can call the functions that are listed below. To call one, answer with nothing but "
+        f'{{"name": the function\'s name, "parameters": an object with its arguments}}.\n\n{_json(functions)}'
+    )
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,46 @@
+"""Follows a grammar's masks without an engine."""
+
+import numpy as np
+
+from hocket.runtime.frontend.grammar import Grammars, advance_grammars
+from hocket.runtime.frontend.text import Text
+from support.checkpoints import EOS, byte_level_tokenizer
+
+
+class Vocabulary:
+    """The tiny tokenizer, with `tags` as further tokens."""
+
+    def __init__(self, folder, tags=(), template=None):
+        tokenizer = byte_level_tokenizer()
+        tokenizer.add_tokens(list(tags))
+        tokenizer.chat_template = template or tokenizer.chat_template
+        tokenizer.save_pretrained(folder)
+        self.text = Text(folder)
+        self.grammars = Grammars(self.text, len(tokenizer), [EOS])
+
+    def admits(self, grammar, answer):
+        """Whether the masks let the model write `answer`, and end there."""
+        grammar = grammar.copy()
+        for token in [*self.text.backend.encode(answer, add_special_tokens=False).ids, EOS]:
+            if token not in allowed_tokens(grammar):
+                return False
+            if token != EOS:
+                advance_grammars([(grammar, token)])
+                assert grammar.error is None
+        return True
+
+    def random_answer(self, grammar, generator, max_tokens):
+        """Its text, or None if it did not end."""
+        grammar = grammar.copy()
+        for _ in range(max_tokens):
+            token = int(generator.choice(allowed_tokens(grammar)))
+            if token == EOS:
+                return self.text.decode(grammar.tokens)
+            advance_grammars([(grammar, token)])
+            assert grammar.error is None
+        return None
+
+
+def allowed_tokens(grammar):
+    bits = np.unpackbits(np.frombuffer(grammar.mask, np.uint8), bitorder="little")
+    return np.flatnonzero(bits)
