@@ -20,6 +20,7 @@ from hocket.runtime.frontend.harmony_prompt import (
 from hocket.runtime.frontend.history import SAMPLE_TOOLS, Abilities, find_abilities, fit_history
 from hocket.runtime.frontend.messages import Message, Messages, parsed_arguments, plain_messages
 from hocket.runtime.frontend.prompt_length import MESSAGES, chat_text, check_length, check_message_count, too_long
+from hocket.runtime.frontend.tool_prompt import shows_tools, with_tools_described
 
 # Parsing and guarding hold the interpreter for each bracket. A chat may have this many, and one more for each token.
 _SPARE_BRACKETS = 2**20
@@ -38,6 +39,7 @@ class ChatTemplate:
         self._arguments_as_text = "['arguments'] +" in self.source  # DeepSeek's join them to strings.
         self._control_tokens = ControlTokens(tokenizer.backend_tokenizer, self.source, tokenizer.unk_token_id)
         self._abilities = functools.cache(self._find_abilities)
+        self._shows_tools = functools.cache(functools.partial(shows_tools, tokenizer))
 
     def render(
         self, messages: Messages, template_kwargs: Mapping[str, Any] | None, most_tokens: int, constrained: bool = False
@@ -96,6 +98,8 @@ class ChatTemplate:
         template = self._tokenizer.get_chat_template(None, settings.get("tools"))
         turns = [self._control_tokens.guard_message(turn) for turn in turns]
         settings = self._guarded(settings)
+        if settings.get("tools") and not self._shows_tools(template):
+            turns = with_tools_described(turns, settings["tools"], template)
         turns = fit_history(turns, self._abilities(template))
         return self._apply(template, turns, settings)
 

@@ -4,12 +4,10 @@ A constraint applies to the content alone. The model reasons before it, and may 
 """
 
 import enum
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.harmony_prompt import CHANNEL, END, MESSAGE, START
 from hocket.runtime.frontend.tags import CALL, END_CALL, END_THINK, HARMONY_STOPS, THINK
 from hocket.runtime.frontend.text import Text
@@ -53,12 +51,15 @@ def asked_framing(prompt: Any) -> Framing | None:
 
 
 def framing_of(text: Text, prompt: Any, rendered: str) -> Framing:
-    """The framing that the prompt asks for, with the reasoning as the prompt's `rendered` text leaves it."""
+    """The framing that the prompt asks for, with the reasoning as the prompt's `rendered` text leaves it.
+
+    A chat's text is guarded, so a tag that a user or a tool wrote is not found in it.
+    """
     framing = asked_framing(prompt) or Framing()
     if text.harmony:
         return _harmony_framing(framing, rendered)
     is_chat = isinstance(prompt, Mapping) and prompt.get("messages") is not None
-    if _chat_is_in_reasoning(text, prompt, rendered) if is_chat else _text_is_in_reasoning(text, rendered):
+    if _ends_in_think(text, rendered) if is_chat else _text_is_in_reasoning(text, rendered):
         return replace(framing, reasoning=Reasoning.OPEN)
     answer = _rest_of_turn(text, rendered, END_THINK)
     if answer is not None and (not answer.strip() or (is_chat and _continues_an_answer(prompt))):
@@ -79,24 +80,6 @@ def _harmony_framing(framing: Framing, rendered: str) -> Framing:
         return replace(framing, reasoning=Reasoning.OPEN, harmony=True)
     # Within any other message, there is room for nothing but its body.
     return Framing() if header else framing
-
-
-def _chat_is_in_reasoning(text: Text, prompt: Mapping[str, Any], rendered: str) -> bool:
-    """Only the template and a continued answer can open the reasoning. A <think> anywhere else is mere text."""
-    if not _ends_in_think(text, rendered):
-        return False
-    settings = dict(prompt.get("chat_template_kwargs") or {})
-    messages = list(prompt["messages"])
-    continued = [messages.pop()] if _continues_an_answer(prompt) else []
-    written = [messages, settings.get("tools"), settings.get("documents")]
-    try:
-        encoded = json.dumps(written, default=str)
-    except RecursionError:
-        raise RequestError("messages or tools nest too deeply.") from None
-    if THINK not in encoded:
-        return True
-    messages, settings["tools"], settings["documents"] = json.loads(encoded.replace(THINK, "think"))
-    return _ends_in_think(text, text.render([*messages, *continued], settings))
 
 
 def _text_is_in_reasoning(text: Text, prompt: str) -> bool:

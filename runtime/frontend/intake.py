@@ -11,6 +11,7 @@ from typing import Any
 from hocket.runtime.engine.worker_messages import Sampling
 from hocket.runtime.errors import ContextLengthError, RequestError
 from hocket.runtime.frontend.callers import ANYONE, Caller, page_salt
+from hocket.runtime.frontend.control_tokens import unguarded
 from hocket.runtime.frontend.framing import Framing, asked_framing, framing_of
 from hocket.runtime.frontend.grammar import Grammar, Grammars
 from hocket.runtime.frontend.prompt_length import MESSAGES, PROMPT, too_long
@@ -102,7 +103,7 @@ class Intake:
         if is_chat and self._text and self._text.harmony:
             params = replace(params, skip_special_tokens=False)  # Only they part the channels.
         # A framing's grammar lets the model write its own header.
-        text, token_ids = self._tokenize(prompt, params.structured_outputs is not None and not asked_framing(prompt))
+        guarded, token_ids = self._tokenize(prompt, params.structured_outputs is not None and not asked_framing(prompt))
         if not token_ids:
             raise RequestError("The prompt is empty.")
         room = self._room(MESSAGES if is_chat else PROMPT, len(token_ids), params.min_tokens)
@@ -127,7 +128,7 @@ class Intake:
         stop_ids, bias = stop_ids if params.ignore_eos else stop_ids | self._eos, dict(params.logit_bias or {})
         framing = Framing()
         if self._text and (params.structured_outputs or asked_framing(prompt)):
-            framing = framing_of(self._text, prompt, text or self._text.decode(token_ids))
+            framing = framing_of(self._text, prompt, guarded or self._text.decode(token_ids))
         if params.structured_outputs or framing.calls:
             grammar = self._grammars.compile(params.structured_outputs, framing, known=grammar)
         seed = secrets.randbits(64) if params.seed is None else params.seed
@@ -155,7 +156,7 @@ class Intake:
         max_tokens = min(params.max_tokens or room, room)
         salt = page_salt(caller, None if isinstance(prompt, str) else prompt.get("cache_salt"))
         return Accepted(
-            text=text,
+            text=unguarded(guarded) if guarded else None,
             token_ids=token_ids,
             params=params,
             max_tokens=max_tokens,
@@ -176,6 +177,7 @@ class Intake:
         return room
 
     def _tokenize(self, prompt: Prompt, constrained: bool) -> tuple[str | None, list[int]]:
+        """The prompt's text, which for a chat is guarded, and its ids."""
         form, content = prompt_form(prompt)
         if form == "prompt_token_ids":
             self._room(PROMPT, operator.length_hint(content))  # before time goes into the ids
@@ -186,7 +188,7 @@ class Intake:
             template = self._text.chat_template
             chat = template.render(content, prompt.get("chat_template_kwargs"), self._max_model_len, constrained)
             token_ids = template.encode(chat, self._max_model_len)
-            return chat.text, checked_ids("The tokenized prompt", token_ids, self._vocabulary)
+            return chat.guarded, checked_ids("The tokenized prompt", token_ids, self._vocabulary)
         if not isinstance(content, str):
             raise RequestError(f"prompt must be a string, not {type(content).__name__}.")
         token_ids = self._text.encode(content, self._max_model_len, add_special_tokens=True) if content else []

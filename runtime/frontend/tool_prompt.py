@@ -12,29 +12,28 @@ from hocket.runtime.frontend import tags
 _PROBE_NAME = "probe_of_the_template"
 
 
-def shows_tools(tokenizer: Any) -> bool:
-    """Whether the tokenizer's chat template writes `tools` into the prompt."""
+def shows_tools(tokenizer: Any, template: str) -> bool:
+    """Whether the template writes `tools` into the prompt. `tokenizer` is transformers'."""
     parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "b"}}, "required": ["a"]}
     tool = {"type": "function", "function": {"name": _PROBE_NAME, "description": "c", "parameters": parameters}}
+    messages = [{"role": "user", "content": "d"}]
     try:
-        prompt = tokenizer.apply_chat_template([{"role": "user", "content": "d"}], tools=[tool], tokenize=False)
+        prompt = tokenizer.apply_chat_template(messages, tools=[tool], chat_template=template, tokenize=False)
     except Exception:  # A template can raise anything. One that wants more than this chat is judged by its text.
-        return "tools" in str(tokenizer.chat_template)
+        return "tools" in template
     return _PROBE_NAME in prompt
 
 
 def with_tools_described(
     messages: Sequence[dict[str, Any]], tools: Sequence[Mapping[str, Any]], template: str
 ) -> list[dict[str, Any]]:
-    """The description follows the system message. Without one, it goes where the template is sure to show it."""
+    """The description ends the first message, if that is a system message. Otherwise it becomes one."""
     functions = [tool.get("function", tool) for tool in tools]
     is_deepseek = tags.DEEPSEEK_SEPARATOR in template
     description = _for_deepseek(functions, template) if is_deepseek else _for_any_model(functions)
     first, *others = messages
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{description}"}, *others]
-    if first["role"] == "user" and not is_deepseek:  # Not every template has a system role.
-        return [first | {"content": f"{description}\n\n{first['content']}"}, *others]
     return [{"role": "system", "content": description}, *messages]
 
 

@@ -15,6 +15,9 @@ from hocket.runtime.structured_outputs import StructuredOutputsParams
 MAX_TOOLS = 1024
 # Decoding holds the interpreter, for seconds if a body is all empty lists or all keys.
 MAX_BRACKETS, MAX_COLONS = 2**19, 2**20
+# So does a long list of ids. The first limit is for one prompt, and the second for all together.
+MAX_COMMAS_A_BRACKET = 2**20
+MAX_COMMAS = 2**23 + 2**20
 
 
 class Body(Struct, kw_only=True):
@@ -216,10 +219,13 @@ B = TypeVar("B", bound=Body)
 
 
 def decode(data: bytes | bytearray, kind: type[B]) -> B:
-    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
+    num_brackets = data.count(b"[") + data.count(b"{")
+    if num_brackets > MAX_BRACKETS:
         raise RequestError(f"The body may have up to {MAX_BRACKETS} opening brackets and braces.")
     if data.count(b":") > MAX_COLONS:
         raise RequestError(f"The body may have up to {MAX_COLONS} colons.")
+    if data.count(b",") > min(MAX_COMMAS, MAX_COMMAS_A_BRACKET * num_brackets):
+        raise RequestError(f"The body may have up to {MAX_COMMAS} commas, and {MAX_COMMAS_A_BRACKET} for each bracket.")
     try:
         fields = msgspec.json.decode(data, type=dict[str, Any])
     except RecursionError:

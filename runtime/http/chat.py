@@ -102,8 +102,9 @@ def _check_fields(body: ChatBody, text: Text) -> None:
 
 def _template_settings(body: ChatBody, plan: AnswerPlan, text: Text) -> dict[str, Any]:
     settings = body.template_kwargs()
-    if text.harmony and body.tool_choice == "none":
-        settings.pop("tools", None)  # A call would take the place of the answer.
+    # With gpt-oss, a call would take the place of the answer. A template without tools gets no invitation to call.
+    if body.tool_choice == "none" and (text.harmony or "tools" not in text.templates):
+        settings.pop("tools", None)
     calls = plan.framing.calls
     if calls and calls.place == "alone":  # The call needs a message of its own.
         if not settings["add_generation_prompt"]:

@@ -56,7 +56,12 @@ def test_a_call_of_an_offered_tool_needs_none_of_its_tags(parser):
     check(parser, f"Saving.\n\n{call}{end}", PATH, content="Saving.")
     check(parser, f"{call}\n{call}", PATH, PATH)
     check(parser, f"{begin}{call}\n{call}{end}", PATH, PATH)
-    check(parser, f"{begin}{call}\nDone.", PATH, content="Done." if parser in ("hermes", "llama3_json") else "\nDone.")
+    check(
+        parser,
+        f"{begin}{call}\nDone.",
+        PATH,
+        content="Done." if parser in ("hermes", "llama3_json", "glm45") else "\nDone.",
+    )
 
 
 @pytest.mark.parametrize("parser", PARSERS)

@@ -22,8 +22,9 @@ TAGS = [
     *("<|python_tag|>", *DEEPSEEK, *KIMI, *HARMONY),
 ]
 TEMPLATE = (
-    "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{{ opening }}{% endif %}{# </think> #}"
+    "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% if thinks %}<think>{{ opening }}{% endif %}"
+    "{% if closes %}</think>\n\n{% endif %}{% endif %}"
 )
 USER = {"role": "user", "content": "a"}
 SCHEMA = {
@@ -124,22 +125,23 @@ CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 @pytest.mark.parametrize(
     ("messages", "settings", "expected"),
     [
-        ([USER], {"opening": "<think> \t\n"}, Reasoning.OPEN),
-        ([USER], {"opening": "<think>\nOkay, so"}, Reasoning.OPEN),
+        ([USER], {"thinks": True, "opening": " \t\n"}, Reasoning.OPEN),
+        ([USER], {"thinks": True, "opening": "\nOkay, so"}, Reasoning.OPEN),
         ([USER, said("assistant", "<think>Let me")], CONTINUED, Reasoning.OPEN),
-        ([said("user", "<think>")], {"opening": "<think>"}, Reasoning.OPEN),
+        ([said("user", "<think>")], {"thinks": True}, Reasoning.OPEN),
         ([said("user", "Is <think> a tag?")], {}, Reasoning.OPTIONAL),
         ([said("user", "<think>")], CONTINUED, Reasoning.OPTIONAL),
         ([USER, said("assistant", "<think>Cut"), USER], {}, Reasoning.OPTIONAL),
         ([USER], {"tools": tools(description="<think>")}, Reasoning.OPTIONAL),
-        ([USER], {"opening": "<think>\n\n</think>\n\n"}, Reasoning.OVER),
+        ([USER], {"thinks": True, "closes": True}, Reasoning.OVER),
         ([USER, said("assistant", "<think>a</think>It is")], CONTINUED, Reasoning.OVER),
     ],
     ids=range(10),
 )
 def test_only_the_template_or_a_continued_answer_opens_the_reasoning(vocabulary, messages, settings, expected):
     prompt = {"messages": messages, "chat_template_kwargs": settings, "framing": Framing(reasoning=Reasoning.OPTIONAL)}
-    assert framing_of(vocabulary.text, prompt, vocabulary.text.render(messages, settings)).reasoning is expected
+    chat = vocabulary.text.chat_template.render(messages, settings, most_tokens=1000)
+    assert framing_of(vocabulary.text, prompt, chat.guarded).reasoning is expected
 
 
 @pytest.mark.parametrize(
@@ -162,7 +164,7 @@ def llm(tiny, tmp_path_factory):
 
 @pytest.mark.parametrize("parser", ["qwen3", "none"])
 def test_a_client_gets_the_reasoning_and_then_the_constrained_content(llm, parser):
-    extra = dict(guided_choice=["yes", "no"], chat_template_kwargs={"opening": "<think>So"}, logit_bias={VOCABULARY: 5})
+    extra = dict(guided_choice=["yes", "no"], chat_template_kwargs={"thinks": True}, logit_bias={VOCABULARY: 5})
     with http_server(llm, reasoning_parser=parser) as server:
         reply = server.client.chat.completions.create(model=MODEL, messages=[USER], n=3, seed=0, extra_body=extra)
     assert all(choice.message.content in ("yes", "no") for choice in reply.choices)
@@ -173,7 +175,7 @@ def test_in_a_batch_only_the_prompts_that_end_in_the_reasoning_go_on_with_it(llm
     params = SamplingParams(
         structured_outputs={"choice": ["yes"]}, logit_bias={VOCABULARY: 100}, skip_special_tokens=False
     )
-    chat = {"messages": [USER], "chat_template_kwargs": {"opening": "<think>"}}
+    chat = {"messages": [USER], "chat_template_kwargs": {"thinks": True}}
     token_ids = {"prompt_token_ids": llm._frontend.text.backend.encode("a<think>").ids}
     results = llm.generate(["a", chat, token_ids, {"messages": [USER]}], params)
     assert [result.outputs[0].text.replace("\n", "") for result in results] == ["yes", *2 * ["</think>yes"], "yes"]
