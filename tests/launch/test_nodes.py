@@ -1,11 +1,14 @@
 """Replicas across two nodes of three CPUs each."""
 
+import contextlib
 import json
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support import hub
 from support.layouts import flags
 from support.nodes import ADDRESSES, HEAD, two_nodes
 from support.oracle import greedy, random_prompts
@@ -36,6 +39,23 @@ def test_a_model_on_both_nodes_answers_a_client_and_tensor_groups_stay_whole_if_
     assert [token for delta in deltas for token in delta["token_ids"]] == greedy(model, prompt, 8)
     held = [server.log.read_text().split(f"Ranks on node {address}: ")[1].splitlines()[0] for address in ADDRESSES]
     assert not placed or sorted(held) == placed
+
+
+def test_the_other_node_downloads_a_private_model_with_the_commands_token_which_is_never_shown(nodes, tiny, tmp_path):
+    head, other = nodes
+    token = "hf_" + "sesame" * 5
+    hub_command = [*head.run, f"HUB_TOKEN={token}", sys.executable, "-P", hub.__file__, ADDRESSES[0], "8080", tiny()]
+    with subprocess.Popen(hub_command, stdout=subprocess.PIPE) as private_hub, contextlib.ExitStack() as stack:
+        stack.callback(private_hub.kill)
+        assert private_hub.stdout.readline()
+        on_head = [*head.run, f"HF_TOKEN={token}", f"HF_ENDPOINT=http://{ADDRESSES[0]}:8080"]
+        with serving(tmp_path, "org/private", *JOIN, "--tp=4", "--skip-tokenizer-init", on=on_head) as server:
+            assert not any(token in " ".join(process.cmdline()) for process in server.processes())
+    assert f"Ranks on node {ADDRESSES[1]}" in server.log.read_text() and token not in server.log.read_text()
+    for node in nodes:  # Ray's logs are in the node's home. grep exits with 1 if it finds nothing.
+        search = [*node.run, "grep", "-r", "--devices=skip", "-l", token, node.home]
+        assert subprocess.run(search).returncode == 1
+    assert subprocess.check_output([*other.run, "find", other.home, "-name", "model.safetensors"])
 
 
 @pytest.mark.parametrize(("name", "replicas"), [("tp2", 2), ("tp2 pp2", 1)])

@@ -28,13 +28,14 @@ def two_nodes(cpus):
     with contextlib.ExitStack() as stack:
         home = stack.enter_context(tempfile.TemporaryDirectory())
         settings = dict(
-            HOME=home, RAY_TMPDIR=home, PYTHONPATH=ROOT, PATH=os.environ["PATH"] + ":/usr/sbin", HF_HUB_OFFLINE=1,
+            HOME=home, RAY_TMPDIR=home, PYTHONPATH=ROOT, PATH=os.environ["PATH"] + ":/usr/sbin",
             RAY_USAGE_STATS_ENABLED=0, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(16),
             # Ray gives a node up for good after a minute, and on a busy machine a test's cut may last longer.
             RAY_health_check_failure_threshold=100, RAY_gcs_rpc_server_reconnect_timeout_s=600,
         )  # fmt: skip
         environment = ["env", *(f"{name}={value}" for name, value in settings.items())]
-        environment[1:1] = (f"--unset={name}" for name in os.environ if name.startswith(("RAY_", "GLOO_", "NCCL_")))
+        foreign = ("RAY_", "GLOO_", "NCCL_", "HF_", "XDG_CACHE_HOME")
+        environment[1:1] = (f"--unset={name}" for name in os.environ if name.startswith(foreign))
         nodes = []
         for _ in ADDRESSES:  # A node lasts until its input closes.
             command = ["unshare", "--net", "--mount", "sh", "-c", "echo; cat"]
