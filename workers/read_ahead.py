@@ -61,9 +61,21 @@ class ReadAhead:
 
 
 def read_block(path: Path, offset: int) -> None:
-    """Sending pages to /dev/null waits for them without copying them, so a block that is cached costs little."""
-    # Where a file system refuses either call, the mapping still reads the block.
-    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file, open(os.devnull, "wb", 0) as nowhere:
-        for start in range(offset, offset + BLOCK_BYTES, _ADVICE_BYTES):
+    # Where a file system refuses these calls, the mapping still reads the block.
+    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:
+        pieces = range(offset, offset + BLOCK_BYTES, _ADVICE_BYTES)
+        if all(_is_cached(file.fileno(), start + _ADVICE_BYTES - 1) for start in pieces):
+            return
+        for start in pieces:
             os.posix_fadvise(file.fileno(), start, _ADVICE_BYTES, os.POSIX_FADV_WILLNEED)
-        os.sendfile(nowhere.fileno(), file.fileno(), offset, BLOCK_BYTES)
+        # Sending the pages to /dev/null waits for them, and copies nothing.
+        with open(os.devnull, "wb", buffering=0) as nowhere:
+            os.sendfile(nowhere.fileno(), file.fileno(), offset, BLOCK_BYTES)
+
+
+def _is_cached(descriptor: int, offset: int) -> bool:
+    """Whether that byte is in the page cache. False if the file system cannot tell."""
+    try:
+        return os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
+    except OSError:
+        return False

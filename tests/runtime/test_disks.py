@@ -7,10 +7,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from huggingface_hub import constants
 
 from hocket import ConfigError
 from hocket.launch.ray_cluster import embedded_ray
 from hocket.runtime.disks import explain_full_disk
+from hocket.runtime.model.checkpoint import open_checkpoint
+from hocket.runtime.options import EngineOptions
 
 NO_SPACE = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 COMPILER_FAILED = subprocess.CalledProcessError(1, "gcc")
@@ -51,3 +54,9 @@ def test_where_no_disk_looks_full_only_an_error_that_says_so_gets_the_folders(tm
     with filled(None):
         assert explain_full_disk(COMPILER_FAILED, "gcc failed") == "gcc failed"
         assert str(tmp_path) in explain_full_disk(NO_SPACE, str(NO_SPACE))
+
+
+def test_a_download_that_fills_the_disk_names_the_hubs_cache():
+    with mock.patch("huggingface_hub.snapshot_download", side_effect=NO_SPACE), pytest.raises(ConfigError) as caught:
+        open_checkpoint(EngineOptions("org/name"))
+    assert f"{constants.HF_HUB_CACHE}, which holds downloaded models, is on a full disk" in str(caught.value)

@@ -53,6 +53,9 @@ def plain_names(name: str) -> list[str]:
 def with_plain_experts(tensors: Slices) -> Slices:
     plain: Slices = {}
     for name, stored in tensors.items():
-        views = {half: partial(_View, name, stored, kind, outputs) for half, (kind, outputs) in _halves(name).items()}
-        plain |= views or {name: stored}
+        halves = _halves(name)
+        for half, (kind, outputs) in halves.items():
+            plain[half] = partial(_View, name, stored, kind, outputs)
+        if not halves:
+            plain[name] = stored
     return plain

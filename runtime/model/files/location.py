@@ -3,10 +3,12 @@
 The hub's client is imported late, because that is slow and a folder does not need it.
 """
 
+import textwrap
 from pathlib import Path
 
 from msgspec import Struct
 
+from hocket.runtime.disks import explain_full_disk, hub_folder
 from hocket.runtime.errors import ConfigError
 
 
@@ -27,7 +29,8 @@ class Location(Struct, frozen=True):
         try:
             return Path(snapshot_download(self.model, revision=self.commit, allow_patterns=patterns))
         except Exception as error:  # The hub client's errors share no base class.
-            raise _hub_error(self.model, error) from None
+            wanted = textwrap.shorten(", ".join(patterns), 200, placeholder=" ...")
+            raise _hub_error(f"The hub did not provide {wanted} of {self.model!r}", error) from None
 
 
 def locate(model: str, patterns: list[str]) -> Location:
@@ -44,6 +47,7 @@ def _locate_on_hub(model: str, patterns: list[str]) -> Location:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.errors import LocalEntryNotFoundError
 
+    not_found = f"{model!r} is not a folder, and the hub did not provide it"
     partial = False
     try:
         snapshot = Path(snapshot_download(model, allow_patterns=patterns))
@@ -51,15 +55,15 @@ def _locate_on_hub(model: str, patterns: list[str]) -> Location:
         # The hub is out of reach. Another tool may have cached the files that it needed, which are fewer.
         config = try_to_load_from_cache(model, "config.json")
         if not isinstance(config, str):
-            raise _hub_error(model, error) from None
+            raise _hub_error(not_found, error) from None
         snapshot = Path(config).parent
         partial = True
     except Exception as error:
-        raise _hub_error(model, error) from None
+        raise _hub_error(not_found, error) from None
     # The cache names each snapshot's folder for its commit.
     return Location(model=model, folder=str(snapshot), commit=snapshot.name, partial=partial)
 
 
-def _hub_error(model: str, error: Exception) -> ConfigError:
+def _hub_error(problem: str, error: Exception) -> ConfigError:
     reason = " ".join(str(error).split())
-    return ConfigError(f"{model!r} is not a folder, and the hub did not provide it: {reason}")
+    return ConfigError(explain_full_disk(error, f"{problem}: {reason}", written=hub_folder()))
