@@ -42,7 +42,8 @@ class Frontend:
     ) -> None:
         self.options, self.checkpoint, self.text, self.ready = options, checkpoint, text, readies[0]
         self.max_model_len = min(ready.plan.max_model_len for ready in readies)
-        self.accept = Intake(checkpoint, text, self.max_model_len, self.ready.plan.step_tokens).accept
+        self._intake = Intake(checkpoint, text, self.max_model_len, self.ready.plan.step_tokens)
+        self.accept = self._intake.accept
         self.bundles = Bundler(checkpoint.shape, text, self.ready.plan).bundles
         self.replicas = [Replica(index, ready) for index, ready in enumerate(readies)]
         self.failure: str | None = None  # why it has ended for good
@@ -167,6 +168,7 @@ class Frontend:
             for replica in self.replicas:
                 self._disconnect(replica, reason)
             self._changed()
+        self._intake.close()
 
     def connect(self, replica: Replica, channel: Channel, ready: Ready) -> None:
         with self.lock:

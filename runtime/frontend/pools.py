@@ -26,11 +26,11 @@ class Job(enum.Enum):
 
 
 # The threads of each class of size. Tokenizing and compiling release the GIL, while parsing and encoding hold it.
-# A short grammar can be slow to compile, so it takes many threads to keep one free.
+# A short grammar can be slow to compile, so grammars keep out of the other checks' pools.
 _THREADS = {
     Job.PARSE: (1, 1, 1, 1, 1),
     Job.CHECK: (8, 8, 4, 2, 1),
-    Job.COMPILE: (16, 8, 4, 2, 1),
+    Job.COMPILE: (8, 4, 2, 1, 1),
     Job.ENCODE: (1, 1, 1, 1, 1),
     Job.ASK_WORKERS: (1,),
 }

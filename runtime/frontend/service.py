@@ -15,6 +15,7 @@ from hocket.runtime.frontend.batches import checking_order, naming_prompt
 from hocket.runtime.frontend.bundles import Task
 from hocket.runtime.frontend.callers import Caller, authenticate
 from hocket.runtime.frontend.choice import Stream
+from hocket.runtime.frontend.framing import asked_framing
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.intake import MAX_COPIED_IDS, Accepted, Prompt
 from hocket.runtime.frontend.metrics import Metrics
@@ -87,7 +88,8 @@ class Service:
 
         Enter the result before the next `await`.
         """
-        job = Job.COMPILE if given.get("structured_outputs") else Job.CHECK
+        has_calls = any((framing := asked_framing(prompt)) and framing.calls for prompt in prompts)
+        job = Job.COMPILE if given.get("structured_outputs") or has_calls else Job.CHECK
         return await self._admit(job, size, lambda: self._check(prompts, given, caller))
 
     async def embed(self, prompts: Sequence[Prompt], truncate: int | None, size: int) -> list[Stream]:

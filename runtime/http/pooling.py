@@ -41,6 +41,8 @@ def embed(service: Service, body: EmbeddingBody) -> Response:
     shape = service.frontend.checkpoint.shape
     if shape.pooler and body.dimensions not in (None, size := shape.embedding_size):
         raise RequestError(f"dimensions can only be {size} for this model. Leave it out.")
+    if shape.pooler:
+        body.check_activation(shape.pooler.normalize)
 
     def write(streams: list[Stream]) -> dict[str, Any]:
         packed = body.encoding_format == "base64"
@@ -53,6 +55,8 @@ def embed(service: Service, body: EmbeddingBody) -> Response:
 
 
 def rerank(service: Service, body: RerankBody) -> Response:
+    if pooler := service.frontend.checkpoint.shape.pooler:
+        body.check_activation(pooler.sigmoid)
     texts = [one if isinstance(one, str) else one.text for one in body.documents]
 
     def write(streams: list[Stream]) -> dict[str, Any]:
