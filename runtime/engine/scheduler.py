@@ -19,7 +19,8 @@ from hocket.runtime.engine.worker_messages import NewRow, PromptSpan, Sampling, 
 
 # A prompt position's logprobs take a pass through the head and a search of the vocabulary, which can cost more than all
 # the layers. So that other streams do not wait long for it, a step scores at most this many, by the kind of device.
-MAX_SCORED_TOKENS = {"cpu": 512, "cuda": 2048}
+MAX_SCORED_TOKENS = {"cpu": 256, "cuda": 2048}
+MAX_PASSED_OVER = 16  # waiting requests, in the search for one that needs no scoring
 
 
 @dataclass(slots=True, eq=False)
@@ -294,15 +295,21 @@ class Scheduler:
             return False
         return self._tables.fits(request.pages, found, request.length)
 
+    def _first_that_can_be_scored(self) -> Request | None:
+        """Once the step scores all that it may, requests for prompt logprobs let those behind them go first."""
+        for _ in range(MAX_PASSED_OVER):
+            request = self._queue.first()
+            if self._scoring_budget or not request.needs_prompt_logprobs:
+                return request
+            self._queue.pass_turn(request)
+        return None
+
     def _admit(self, plan: StepPlan) -> Request | None:
         """Starts the first waiting request. While others run, its prefix returns from the host beside their steps."""
         if not self._waiting or not self._free_rows:
             return None
-        request = self._queue.first()
-        if request is self._short_of_pages:
-            return None
-        if not self._scoring_budget and request.needs_prompt_logprobs:
-            self._queue.pass_turn(request)  # Those behind it may need no scoring.
+        request = self._first_that_can_be_scored()
+        if request is None or request is self._short_of_pages:
             return None
         if request.length > len(request.token_ids):  # preempted, with its last token still in flight
             return None

@@ -8,8 +8,9 @@ import time
 from collections.abc import Sequence
 from typing import Self
 
-from hocket.runtime.errors import HocketError, RequestError
+from hocket.runtime.errors import HocketError, NonFiniteError, RequestError
 from hocket.runtime.frontend.answer_size import AnswerSize
+from hocket.runtime.frontend.batches import name_prompt
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.intake import Accepted
@@ -102,6 +103,9 @@ class Answers:
                     self._woken = True
                     break
                 self._outcome = "error"
+                is_bundle = bool(self.requests[prompt].choices[0].texts)  # Its index would mean nothing to the caller.
+                if isinstance(news, RequestError | NonFiniteError) and not is_bundle:
+                    name_prompt(news, prompt, len(self.requests))
                 raise news
             self._inbox.popleft()
             tokens += len(news.token_ids)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
-from hocket.runtime.errors import RequestError
+from hocket.runtime.errors import HocketError, RequestError
 from hocket.runtime.frontend.intake import Prompt
 
 _CHARACTERS_A_TOKEN = 4  # in ordinary text
@@ -20,12 +20,16 @@ def checking_order(prompts: Sequence[Prompt], max_model_len: int) -> list[int]:
     return sorted(range(len(prompts)), key=likely_fits)
 
 
+def name_prompt(error: HocketError, index: int, num_prompts: int) -> None:
+    """The error keeps its type and the start of its message, by which clients recognize it."""
+    if num_prompts > 1:
+        error.args = (f"{error} This concerns the prompt at index {index}.",)
+
+
 @contextlib.contextmanager
 def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
-    """The error keeps its type and the start of its message, by which clients recognize it."""
     try:
         yield
     except RequestError as error:
-        if num_prompts > 1:
-            error.args = (f"{error} This concerns the prompt at index {index}.",)
+        name_prompt(error, index, num_prompts)
         raise

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import pytest
 from hocket import AsyncClient, Client, RequestError, SamplingParams
 from hocket.runtime.frontend import answer_size
 from hocket.runtime.frontend.frontend import Frontend
-from hocket.runtime.frontend.grammar import Grammars
+from hocket.runtime.frontend.grammar import Grammar, Grammars
 from hocket.runtime.frontend.packed_logprobs import PackedLogprobs
 from hocket.runtime.http.lazy_json import PIECE_BYTES, LazyEncoder, LazyList
 from support.http import LEGACY_COMPLETIONS, MODEL, http_server, posted
@@ -192,7 +193,7 @@ def test_timed_out_calls_for_the_expert_load_hold_one_thread_and_no_request(rpc)
 def test_others_are_served_while_many_logprobs_are_unpacked_which_are_those_of_transformers(
     server, rpc, model, assert_served, way
 ):
-    (prompt,) = random_prompts(600)  # They are scored in two steps.
+    (prompt,) = random_prompts(600)  # They are scored in several steps.
 
     def top_logprobs():
         if way == "grpc":
@@ -254,3 +255,13 @@ def test_an_error_in_a_batch_names_the_prompt(server, llm, prompts, fields):
         server.client.completions.create(model=MODEL, prompt=prompts, extra_body=fields)
     with pytest.raises(RequestError, match="prompt at index 2"):
         llm.generate([one if isinstance(one, str) else {"prompt_token_ids": one} for one in prompts])
+
+
+def test_a_prompt_that_fails_in_mid_answer_is_named_too(server):
+    def error(grammar):
+        return RequestError("The test broke a grammar.") if grammar.tokens and next(advanced) == 1 else None
+
+    advanced = itertools.count()
+    with mock.patch.object(Grammar, "error", property(error)), pytest.raises(openai.BadRequestError) as caught:
+        server.client.completions.create(model=MODEL, prompt=["a", "b", "c"], extra_body={"guided_regex": "a{40}"})
+    assert "The test broke a grammar. This concerns the prompt at index 1." in caught.value.message

@@ -148,7 +148,7 @@ def test_prompt_logprobs_come_in_small_chunks_and_a_plain_request_passes_them():
     engine = Engine()
     scored = [engine.call(max_tokens=1, prompt_tokens=4000, prompt_logprobs=128)[0] for _ in range(3)]
     (plain,) = engine.call()
-    assert plain in engine.step(4)
+    assert plain in engine.step()
     engine.steps_until_finished(scored)
     scored_by_step = [sum(span.stop - span.start for span in plan.prompt_spans) for plan in engine.plans]
     assert max(scored_by_step) == MAX_SCORED_TOKENS["cpu"]
