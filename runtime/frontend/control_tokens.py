@@ -76,17 +76,18 @@ class Guard:
     def _guard_text(self, text: str) -> str:
         if len(text) < self._longest and text.lower() in self._known_words:
             return text
-        continues_a_token = self._may_continue_a_token(text.strip())
-        text = self._opening.sub(r"\g<0>" + _GUARD, text)
-        if continues_a_token:
-            after_first = len(text) - len(text.lstrip()) + 1
-            text = text[:after_first] + _GUARD + text[after_first:]
-        return text
+        stripped = text.strip()
+        guarded = self._opening.sub(r"\g<0>" + _GUARD, text)
+        # Templates write things like `<` + key + `>`, so a text may also hold the end or the middle of a token.
+        if self._begins_with_end_of_token(stripped):
+            position = len(guarded) - len(guarded.lstrip()) + 1
+        elif 0 < len(stripped) < self._longest and stripped in self._interiors:
+            position = len(guarded.rstrip())  # Here it keeps the order in which a template sorts keys.
+        else:
+            return guarded
+        return guarded[:position] + _GUARD + guarded[position:]
 
-    def _may_continue_a_token(self, text: str) -> bool:
-        """Templates write things like `<` + key + `>`."""
-        if 0 < len(text) < self._longest and text in self._interiors:
-            return True
+    def _begins_with_end_of_token(self, text: str) -> bool:
         ends = self._last_character.finditer(text, 0, self._longest)
         return any(text[: end.end()] in self._suffixes for end in ends)
 

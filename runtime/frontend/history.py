@@ -3,6 +3,7 @@
 What a template can show is found by rendering small samples. A history that it can show is left as it is.
 """
 
+import collections
 import hashlib
 import itertools
 import json
@@ -92,44 +93,35 @@ def joined_turn(messages: list[Message]) -> Message:
 
 def one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Several calls in a message become one call after another, each followed by its result."""
-    turns: list[Message] = []
-    waiting: list[dict[str, Any]] = []
-    for is_result, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            turns += _calls_with_results(turns, waiting, list(group))
-            waiting = []
-            continue
-        for message in group:
-            turns += _calls_with_results(turns, waiting, [])
-            turn = dict(message)
-            waiting = turn.pop("tool_calls", [])
-            turns.append(turn)
-    return turns + _calls_with_results(turns, waiting, [])
+    rounds: list[list[Message]] = []  # A round is a message and the results that follow it.
+    for message in messages:
+        if message["role"] == "tool" and rounds:
+            rounds[-1].append(message)
+        else:
+            rounds.append([message])
+    return [turn for caller, *results in rounds for turn in _calls_in_turn(caller, results)]
 
 
-def _calls_with_results(before: list[Message], calls: list[dict[str, Any]], results: list[Message]) -> list[Message]:
-    """Takes the turn that made `calls` from the end of `before`, and gives the turns that replace it."""
+def _calls_in_turn(caller: Message, results: list[Message]) -> list[Message]:
+    """A result belongs to the call that it names, or else to the earliest that has none."""
+    calls = caller.get("tool_calls")
     if not calls:
-        return results
-    unanswered = dict(enumerate(calls))
+        return [caller, *results]
+    unanswered = collections.OrderedDict(enumerate(calls))
     number_of_id = {str(call.get("id")): number for number, call in reversed(unanswered.items())}
-    numbers = iter(range(len(calls)))
-    caller = before.pop()
-    turns = []
+    turns: list[Message] = []
 
-    def make(number: int) -> None:
+    def make_call(number: int) -> None:
         turn = _turn("assistant", "") if turns else caller
         turns.append(turn | {"tool_calls": [unanswered.pop(number)]})
 
     for result in results:
-        number = number_of_id.get(str(result.get("tool_call_id")))
-        if number not in unanswered:
-            number = next((earliest for earliest in numbers if earliest in unanswered), None)
-        if number is not None:
-            make(number)
+        if unanswered:
+            named = number_of_id.get(str(result.get("tool_call_id")), -1)
+            make_call(named if named in unanswered else next(iter(unanswered)))
         turns.append(result)
     for number in list(unanswered):
-        make(number)
+        make_call(number)
     return turns
 
 

@@ -127,6 +127,13 @@ def test_a_chat_without_control_tokens_has_transformers_ids(kind, text):
         assert encode(template, messages, **variables) == expected
 
 
+def test_keys_that_occur_within_tokens_are_sorted_as_by_transformers():
+    tokenizer, template = loaded("{{ keys | dictsort }}")
+    keys = dict.fromkeys(["ends", "end", "each", "start", "size", "s"])
+    expected = tokenizer.apply_chat_template([turn("user", "a")], keys=keys)["input_ids"]
+    assert encode(template, [turn("user", "a")], keys=keys) == expected
+
+
 def test_ordinary_added_tokens_and_stripped_spaces_stay_as_they_are_beside_a_forged_token():
     tokenizer = chat_tokenizer("{{ messages[0].content }}<|stop|>  b")
     tokenizer.add_tokens([AddedToken("<|stop|>", rstrip=True)])
