@@ -60,7 +60,7 @@ def _read_entries(path: str | os.PathLike[str]) -> list[tuple[str, "Node"]]:
         raise ConfigError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
     if root is None or not root.value:
         raise ConfigError(f"{path} is empty. Put the options in it, or drop --config.")
-    if root.id != "mapping" or any(key.id != "scalar" for key, _ in root.value):
+    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key.value, str) for key, _ in root.value):
         raise ConfigError(f"{path} must hold lines such as `tensor-parallel-size: 2`.")
     return [(key.value, node) for key, node in root.value]
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from hocket.launch.child import Child, read_orders
 from hocket.launch.jobs import run_controller, run_worker
+from hocket.runtime.disks import explain_full_disk
 from hocket.runtime.engine.channel import Address
 from hocket.runtime.engine.deployment import Deployment
 from hocket.runtime.engine.network import listen
@@ -37,7 +38,8 @@ class LocalLauncher:
     def check(self) -> None:
         for name, child in self._children.items():
             if child.exit_status is not None:
-                raise EngineError(f"{name} exited with status {child.exit_status}.")
+                error = EngineError(f"{name} exited with status {child.exit_status}.")
+                raise EngineError(explain_full_disk(error, str(error)))
 
     def dismiss(self) -> None:
         for child in self._children.values():

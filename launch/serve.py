@@ -52,9 +52,10 @@ def _recover_model(arguments: argparse.Namespace) -> None:
     stored_model = arguments.configured.get_default("model")
     if arguments.model is not stored_model:
         return
-    lists = [getattr(arguments, name) for name in sorted(getattr(arguments, "given_once", ())) if name != "config"]
-    candidates = [words for words in lists if len(words) > 1 and not is_origin(words[-1])]
-    for words in candidates:
+    for words in (arguments.allowed_origins, arguments.api_key):
+        # The command line gives a list, where the config file gives a string or a tuple.
+        if not isinstance(words, list) or len(words) < 2 or is_origin(words[-1]):
+            continue
         if stored_model is None or words[-1] == stored_model or _looks_like_model(words[-1]):
             arguments.model = words.pop()
             return
@@ -150,7 +151,7 @@ async def serve(frontend: Frontend, options: EngineOptions, server: ServerOption
             endings.put_nowait(None)
 
     service.watch(end_if_no_replica)
-    end_if_no_replica()
+    end_if_no_replica()  # It may be gone already.
     finishing = asyncio.create_task(finish(patience + LAST_WORDS_SECONDS))
     await asyncio.sleep(0)
     if frontend.load:

@@ -145,8 +145,10 @@ def test_status_and_chat_find_the_key_where_the_server_does(parse, line, stored,
         ("--host localhost", None),
     ],
 )
-def test_an_open_server_says_so_before_it_loads_the_model(parse, caplog, flags, warning):
+def test_an_open_server_says_so_before_it_loads_the_model(parse, monkeypatch, caplog, flags, warning):
+    monkeypatch.setattr(serve.log, "propagate", True)  # Any `hocket` command run in this process turns that off.
     with pytest.raises(ConfigError, match="is not a folder"):
         serve.run(parse(f"/nonexistent --port 0 --grpc-port 0 {flags}"))
     warnings = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
-    assert [warning in text for text in warnings] == [True] if warning else not warnings
+    assert len(warnings) == (1 if warning else 0)
+    assert all(warning in text for text in warnings)
