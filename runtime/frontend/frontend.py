@@ -83,7 +83,10 @@ class Frontend:
 
     def sampling_params(self, **given: Any) -> SamplingParams:
         """What is not given comes from the checkpoint's generation_config.json."""
-        return SamplingParams(**self.checkpoint.sampling_defaults | given)
+        defaults = self.checkpoint.sampling_defaults
+        if given.get("max_tokens") is None and "max_tokens" in defaults:  # The servers pass None for no limit given.
+            given["max_tokens"] = max(defaults["max_tokens"], given.get("min_tokens", 0))
+        return SamplingParams(**defaults | given)
 
     def load_up_to(self, choices: int) -> int:
         """`load`, with each group counted as at most that many choices."""
