@@ -34,7 +34,8 @@ def answer_grammar(lark: Lark, content: Content | None, framing: Framing) -> str
     answer = lark.rule(_calls_or_content(lark, framing.calls, constrained)) if framing.calls else constrained
     assert answer
     if framing.reasoning is Reasoning.OVER:
-        return lark.source(answer)
+        # The model knows how it splits its own markup into tokens. A schema's keys may be new to it.
+        return lark.source(answer, any_tokenization=framing.calls is not None)
     reasoned = _reasoned(lark, answer, framing.calls)
     if framing.reasoning is Reasoning.OPEN:
         return lark.source(reasoned)

@@ -14,6 +14,7 @@ from hocket.runtime.frontend.subschema import listed_values, referred
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": True}
 _WITH_SUBSCHEMAS = ("items", "additionalItems", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _WITH_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_LARGEST_BOUND = 2**63 - 1024  # the last float64 below 2**63
 
 _UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 _BASE64 = "^([A-Za-z0-9%s]{4})*([A-Za-z0-9%s]{2}==|[A-Za-z0-9%s]{3}=)?$"
@@ -40,6 +41,7 @@ def enforceable(schema_text: str) -> str:
         pending += [(child, base) for child in _subschemas(schema)]
         _prefer_enforceable_options(schema)
         _rewrite_string(schema)
+        _narrow_bounds(schema)
         _rewrite_property_names(schema, base)
     own_options = root.get("x-guidance")
     root["x-guidance"] = _OPTIONS | (own_options if isinstance(own_options, dict) else {})
@@ -79,6 +81,16 @@ def _rewrite_string(schema: dict[str, Any]) -> None:
             schema["pattern"] = pattern
     if pattern := _FORMAT_PATTERNS.get(str(schema.get("format"))):
         schema.setdefault("pattern", pattern)
+
+
+def _narrow_bounds(schema: dict[str, Any]) -> None:
+    """Generators write the limits of uint64 or float64, which llguidance cannot express. A part of the range fits."""
+    for keyword in ("maximum", "exclusiveMaximum"):
+        if isinstance(schema.get(keyword), int | float) and schema[keyword] >= 2**63:
+            schema[keyword] = _LARGEST_BOUND
+    for keyword in ("minimum", "exclusiveMinimum"):
+        if isinstance(schema.get(keyword), int | float) and schema[keyword] <= -(2**63):
+            schema[keyword] = -_LARGEST_BOUND
 
 
 def _rust_pattern(pattern: str) -> str | None:

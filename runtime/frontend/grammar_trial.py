@@ -6,6 +6,7 @@ grammar that has passed here is compiled in the front end.
 
 import contextlib
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -21,12 +22,15 @@ from hocket.runtime.frontend.answer_grammar import Content, answer_grammar
 from hocket.runtime.frontend.framing import Framing
 from hocket.runtime.frontend.lark import Lark
 
-MAX_CPU_SECONDS = 1
+# A trial's time grows with the size of its job, up to 1 MiB.
+CPU_SECONDS = 0.8
+CPU_SECONDS_A_MIB = 1.0
 MAX_MEMORY_BYTES = 2**29
 # What one mask may cost. Either allows some tens of milliseconds, and ambiguous regexes need a good part of that.
 STEP_LEXER_FUEL = 2_000_000
 STEP_PARSER_ITEMS = 500_000
 _MAX_IDLE_CHILDREN = 2
+_GRAMMAR_IN_AN_ERROR = re.compile(r"^at \d+\(\d+\): |^ *\d* \| .*|<non-verbose/>", re.MULTILINE)
 _Child = subprocess.Popen[bytes]
 
 
@@ -58,10 +62,7 @@ class GrammarTrials:
             raise RequestError(f"{subject} is not valid Unicode.") from None
         result = self._ask(job)
         if result is None:
-            raise RequestError(
-                f"{subject} is too complex: it may take {MAX_CPU_SECONDS} s and {MAX_MEMORY_BYTES >> 20} MiB "
-                "to compile. Simplify it."
-            )
+            raise RequestError(f"{subject} is too complex: compiling it takes too much time or memory. Simplify it.")
         if result.error:
             raise RequestError(f"{subject} cannot be followed: {one_line(result.error)}")
         return result.source
@@ -129,7 +130,8 @@ def parser_limits(**overrides: Any) -> Any:
 
 
 def one_line(error: str) -> str:
-    return " ".join(error.split())[:500]
+    """llguidance's message, without its places in a grammar that the user never saw."""
+    return " ".join(_GRAMMAR_IN_AN_ERROR.sub("", error).split())[:500]
 
 
 def _run(job: _Job) -> _Result:
@@ -148,7 +150,8 @@ def _main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     while line := sys.stdin.buffer.readline().strip():
-        signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)  # Its signal ends the process.
+        seconds = CPU_SECONDS + CPU_SECONDS_A_MIB * min(len(line) / 2**20, 1)
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process.
         try:
             reply = msgspec.json.encode(_run(msgspec.json.decode(line, type=_Job)))
         except MemoryError:

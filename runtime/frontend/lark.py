@@ -20,9 +20,11 @@ class Lark:
         self._special_tokens = special_tokens
         self._names: dict[tuple[str, str], str] = {}  # by the rule's options and body
 
-    def source(self, start: str) -> str:
+    def source(self, start: str, any_tokenization: bool = True) -> str:
+        """Without `any_tokenization`, forced text must come in the tokens that the tokenizer gives it."""
+        settings = json.dumps({"no_forcing": any_tokenization})
         rules = [f"{name}{options}: {body}" for (options, body), name in self._names.items()]
-        return "\n".join([f"start: {start}", *rules])
+        return "\n".join([f"%llguidance {settings}", f"start: {start}", *rules])
 
     def rule(self, body: str, options: str = "") -> str:
         return self._names.setdefault((options, body), f"rule_{len(self._names)}")

@@ -74,13 +74,15 @@ def test_pydantics_schemas_admit_what_pydantic_does_alone_and_as_a_tool(vocabula
         ({"type": "object", "propertyNames": {"pattern": "^x"}}, {"xy": 1}, {"y": 1}),
         ({"type": "integer", "not": {"const": 3}, "if": {"minimum": 5}, "then": {"multipleOf": 2}}, 4, "a"),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, 1.5, "a"),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**64 - 1}, -(2**62), 2**64),
+        ({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}, 1.5, "a"),
         (
             {"properties": {"pattern": {"const": {"pattern": "(?=a)"}}}},
             {"pattern": {"pattern": "(?=a)"}},
             {"pattern": {}},
         ),
     ],
-    ids=["lookahead", "class", "option", "key-pattern", "unknown", "oneOf", "data"],
+    ids=["lookahead", "class", "option", "key-pattern", "unknown", "oneOf", "uint64", "float64", "data"],
 )
 def test_beside_a_keyword_that_cannot_be_enforced_the_others_are(vocabulary, schema, right, wrong):
     grammar = compiled(vocabulary, json=schema)

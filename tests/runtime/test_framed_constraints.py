@@ -56,7 +56,7 @@ def judge(vocabulary, parser, reasoning, **fields):
     body = decode(json.dumps({"messages": [USER]} | fields).encode(), ChatBody)
     plan = plan_answer(body, body.sampling().get("structured_outputs"), Markup("qwen3", parser), parser == "openai")
     grammar = vocabulary.grammars.compile(plan.constraint, replace(plan.framing, reasoning=reasoning))
-    return lambda answer: vocabulary.admits(grammar, answer)
+    return lambda *pieces: vocabulary.admits(grammar, *pieces)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +99,17 @@ def test_a_strict_tools_arguments_fit_its_schema_and_words_stay_free(vocabulary,
     assert admits("<think>a</think>{free} words") and admits(words + written_call(parser, "f", FITTING))
     for wrong in (FITTING | {"mode": "x"}, FITTING | {"count": "many"}, {"mode": "r"}):
         assert not admits(words + written_call(parser, "f", wrong))
+
+
+def test_the_model_may_split_the_markup_of_a_call_into_any_tokens(vocabulary):
+    admits = judge(
+        vocabulary,
+        "qwen3_coder",
+        Reasoning.OVER,
+        tools=[{"type": "function", "function": {"name": "abcdef"}}],
+        **FORMAT,
+    )
+    assert admits("<tool_call>\n<function=", *"abcdef", ">\n</function>\n</tool_call>")
 
 
 def test_gpt_oss_analyzes_and_then_answers_or_calls(vocabulary):

@@ -18,10 +18,11 @@ class Vocabulary:
         self.text = Text(folder)
         self.grammars = Grammars(self.text, len(tokenizer), [EOS])
 
-    def admits(self, grammar, answer):
-        """Whether the masks let the model write `answer`, and end there."""
+    def admits(self, grammar, *pieces):
+        """Whether the masks let the model write `pieces`, which are tokenized one by one, and end there."""
         grammar = grammar.copy()
-        for token in [*self.text.backend.encode(answer, add_special_tokens=False).ids, EOS]:
+        encodings = self.text.backend.encode_batch(list(pieces), add_special_tokens=False)
+        for token in [*(token for encoding in encodings for token in encoding.ids), EOS]:
             if token not in allowed_tokens(grammar):
                 return False
             if token != EOS:
