@@ -100,7 +100,7 @@ class ChatTemplate:
         settings = self._guarded(settings)
         if settings.get("tools") and not self._shows_tools(template):
             turns = with_tools_described(turns, settings["tools"], template)
-        turns = fit_history(turns, self._abilities(template))
+        turns = fit_history(turns, template, self._abilities(template))
         return self._apply(template, turns, settings)
 
     def _render_harmony(self, turns: list[Message], settings: dict[str, Any], constrained: bool) -> str:

@@ -6,7 +6,6 @@ What a template can show is found by rendering small samples. A history that it 
 import collections
 import hashlib
 import itertools
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any
 
 from hocket.runtime.frontend.control_tokens import unguarded
 from hocket.runtime.frontend.messages import INSTRUCTION_ROLES, Message
+from hocket.runtime.frontend.tool_prompt import calls_as_text
 
 _SHORT_ID_LENGTH = 9  # Mistral's templates take no other.
 _SAMPLE_WORD = re.compile(r"sample\d")
@@ -68,12 +68,12 @@ def find_abilities(render: Callable[[list[Message]], str]) -> Abilities:
     )
 
 
-def fit_history(messages: list[Message], abilities: Abilities) -> list[Message]:
+def fit_history(messages: list[Message], template: str, abilities: Abilities) -> list[Message]:
     messages = _fit_instructions(messages, abilities)
     if not abilities.tool_results:
         messages = _results_as_user_turns(messages)
     if not abilities.tool_calls:
-        messages = [_calls_as_content(message) for message in messages]
+        messages = [_calls_as_content(message, template) for message in messages]
     elif not abilities.parallel_tool_calls:
         messages = one_call_a_turn(messages)
     if not abilities.any_call_id:
@@ -167,16 +167,12 @@ def _results_as_user_turns(messages: list[Message]) -> list[Message]:
     return turns
 
 
-def _calls_as_content(message: Message) -> Message:
-    """In the form in which such a model is told to write its calls."""
+def _calls_as_content(message: Message, template: str) -> Message:
     if "tool_calls" not in message:
         return message
     turn = dict(message)
-    lines = [turn["content"]] if turn["content"] else []
-    for call in turn.pop("tool_calls"):
-        written = {"name": call["function"]["name"], "parameters": call["function"]["arguments"]}
-        lines.append(json.dumps(written, ensure_ascii=False))
-    return turn | {"content": "\n".join(lines)}
+    calls = calls_as_text([call["function"] for call in turn.pop("tool_calls")], template)
+    return turn | {"content": "\n".join(filter(None, [turn["content"], calls]))}
 
 
 def _with_short_ids(message: Message) -> Message:

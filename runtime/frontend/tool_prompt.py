@@ -37,18 +37,31 @@ def with_tools_described(
     return [{"role": "system", "content": description}, *messages]
 
 
+def calls_as_text(functions: Sequence[Mapping[str, Any]], template: str) -> str:
+    """Earlier calls, in the form in which the description tells the model to write them."""
+    if tags.DEEPSEEK_SEPARATOR in template:
+        return _deepseek_calls([(function["name"], _json(function["arguments"])) for function in functions], template)
+    return "\n".join(_json({"name": function["name"], "parameters": function["arguments"]}) for function in functions)
+
+
 def _for_deepseek(functions: Sequence[Mapping[str, Any]], template: str) -> str:
     sections = ["## Tools\nYou have access to the following tools:"]
     for function in functions:
         sections.append(f"### {function['name']}\nDescription: {function.get('description') or ''}")
         sections.append(f"Parameters: {_json(function.get('parameters') or {})}")
-    if "```json" in template:
-        call = f"function{tags.DEEPSEEK_SEPARATOR}NAME\n```json\nARGUMENTS\n```"
-    else:
-        call = f"NAME{tags.DEEPSEEK_SEPARATOR}ARGUMENTS"
-    markup = f"{tags.DEEPSEEK_CALLS}{tags.DEEPSEEK_CALL}{call}{tags.DEEPSEEK_END_CALL}{tags.DEEPSEEK_END_CALLS}"
+    markup = _deepseek_calls([("NAME", "ARGUMENTS")], template)
     sections.append(f"To use a tool, write exactly this, with the tool's name and its arguments in JSON:\n{markup}")
     return "\n\n".join(sections)
+
+
+def _deepseek_calls(calls: Sequence[tuple[str, str]], template: str) -> str:
+    """Each call is a name and the text of its arguments."""
+    if "```json" in template:
+        bodies = [f"function{tags.DEEPSEEK_SEPARATOR}{name}\n```json\n{arguments}\n```" for name, arguments in calls]
+    else:
+        bodies = [f"{name}{tags.DEEPSEEK_SEPARATOR}{arguments}" for name, arguments in calls]
+    markup = "\n".join(f"{tags.DEEPSEEK_CALL}{body}{tags.DEEPSEEK_END_CALL}" for body in bodies)
+    return f"{tags.DEEPSEEK_CALLS}{markup}{tags.DEEPSEEK_END_CALLS}"
 
 
 def _for_any_model(functions: Sequence[Mapping[str, Any]]) -> str:

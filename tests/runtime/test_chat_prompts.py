@@ -89,6 +89,6 @@ def test_an_overflow_has_openais_code_and_wording(server, length):
 
 def test_tokenize_counts_a_prompt_that_is_too_long_for_the_model_but_not_any_prompt(server, tokenizer):
     assert tokenize(server, prompt="b" * 60_000) == tokenizer.encode("b" * 60_000)
-    for body in ({"prompt": "b" * 200_000}, {"messages": [turn("user", "b" * 200_000)]}):
+    for body in ({"prompt": "b" * 500_000}, {"messages": [turn("user", "b" * 500_000)]}):
         with pytest.raises(openai.BadRequestError, match="counts up to 65536"):
             tokenize(server, **body)

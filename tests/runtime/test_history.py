@@ -67,6 +67,16 @@ def test_a_template_without_tools_gets_calls_and_results_as_text():
     )
 
 
+def test_an_early_deepseek_template_gets_a_call_in_deepseeks_own_form():
+    def tag(name):
+        return f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
+
+    # It shows calls only where the content is None, and transformers drops such a key.
+    source = "{% for m in messages %}{{ m.content }}{% if m.content is none %}" + tag("sep") + "```json{% endif %}"
+    expected = f"{tag('calls begin')}{tag('call begin')}function{tag('sep')}f\n```json\n{{}}\n```{tag('call end')}"
+    assert expected in rendered(source + "{% endfor %}", [USER, calling("{}")])
+
+
 def test_each_result_follows_its_own_call_where_a_turn_holds_one():
     messages = [USER, calling('{"a": 1}', '{"a": 2}'), result(SECOND, "two"), result(FIRST, "one")]
     assert rendered(SINGLE_CALL, messages) == '[user]word1[assistant]f{"a": 2};[tool]two[assistant]f{"a": 1};[tool]one'
