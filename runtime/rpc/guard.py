@@ -30,6 +30,8 @@ def connection_limits() -> list[tuple[str, int]]:
         ("grpc.absolute_max_metadata_size", MAX_METADATA_BYTES),
         ("grpc.server_handshake_timeout_ms", int(READ_SECONDS * 1000)),
         ("grpc.max_connection_idle_ms", int(IDLE_SECONDS * 1000)),
+        # gRPC would widen every stream's window to the link's capacity, and so buffer messages that no one asked for.
+        ("grpc.http2.bdp_probe", 0),
     ]
 
 
