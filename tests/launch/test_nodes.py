@@ -108,6 +108,14 @@ def test_the_node_that_lacks_the_checkpoint_is_named(nodes, tiny):
     assert f"On node {ADDRESSES[1]}: '{model}' is not a folder" in refusal(nodes[0], model, "tp2 pp2")
 
 
+def test_the_node_that_holds_other_weights_at_the_same_path_is_named(nodes, tiny):
+    model = nodes[0].home / "two models"
+    for node, source in zip(nodes, (tiny(), tiny(mlp_bias=False)), strict=True):
+        subprocess.run([*node.run, "cp", "-r", source, model], check=True)
+    message = refusal(nodes[0], model, "tp2 pp2")
+    assert f"On node {ADDRESSES[1]}: The weights in {model}/model.safetensors differ" in message
+
+
 def test_an_interface_that_does_not_connect_or_exist_is_named(nodes, tiny):
     message = refusal(nodes[0], tiny(), "tp2 pp2", "GLOO_SOCKET_IFNAME=loose")
     assert all(
