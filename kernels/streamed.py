@@ -23,6 +23,7 @@ from hocket.kernels.unpacking import nibble_offset, raw_nibbles, scaled_nibbles
 
 BK = constexpr(128)  # the depth of a stage
 BAND = constexpr(8)  # tiles of tokens that stay in L2 while all the weights pass
+_tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)  # Later Tritons have only the first name.
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def _fetch(
                 row, k = ((tile if TOKENS else block) * COUNT + i) * ROWS, step * ring.shape[2]
                 for half in gl.static_range(HALVES):
                     room = ring.index(stage * COUNT + i).slice(half * ROWS, ROWS)
-                    tma.async_copy_global_to_shared(source, [half * C.N + row, k], full.index(stage), room)
+                    _tma_load(source, [half * C.N + row, k], full.index(stage), room)
             turn += 1
 
 

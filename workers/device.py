@@ -16,6 +16,8 @@ def open_device(wanted: str, index: int) -> torch.device:
     # Without this, blocks freed by steps of one size pile up unused beside those of another.
     if "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    # The kernels are tuned with fused multiply-adds. Triton 3.9 warns that it will stop making them by default.
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     if wanted == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
