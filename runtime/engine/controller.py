@@ -8,7 +8,7 @@ from hocket.runtime.engine.crew import FRONTEND, Crew
 from hocket.runtime.engine.frontend_messages import Cancel, Masks, Outputs, Ready, Submit, WorkerInfo
 from hocket.runtime.engine.lanes import Lanes
 from hocket.runtime.engine.packer import Packer
-from hocket.runtime.engine.scheduler import Scheduler
+from hocket.runtime.engine.scheduler import MAX_SCORED_TOKENS, Scheduler
 from hocket.runtime.engine.watchdog import SlowestStep, Watchdog
 from hocket.runtime.engine.worker_messages import (
     Allocate,
@@ -118,6 +118,7 @@ def _start(crew: Crew) -> tuple[Lanes, Plan]:
             plan.cache.windows,
             plan.host_pages,
             plan.snapshots,
+            scored_tokens=MAX_SCORED_TOKENS[hardware[0].kind],
         )
         for _ in range(options.grid.lanes)
     ]
