@@ -55,10 +55,10 @@ def _reasoned(lark: Lark, answer: str, calls: Calls | None) -> str:
     """The rest of an open reasoning, and the answer."""
     gap = rf"/\n{{1,{MAX_LINE_BREAKS_AFTER_REASONING}}}/?"
     ending = f"{lark.through(tags.END_THINK)} {gap} {answer}"
-    call_tags = tags.CALL_TAGS.get(calls.parser) if calls else None
+    call_tags = tags.CALL_TAGS.get(calls.parser) if calls and calls.place != "alone" else None
     if not call_tags:
         return f"{lark.free_text(tags.END_THINK)} {ending}"
-    # A model may also end its turn with a call, without having closed the reasoning.
+    # A model may also end its turn with a call, without having closed the reasoning. That call is not checked.
     last_tag = call_tags.section[-1] if call_tags.section else call_tags.end
     text = lark.free_text(tags.END_THINK, last_tag)
     call = lark.through(last_tag)
@@ -74,7 +74,7 @@ def _calls_or_content(lark: Lark, calls: Calls, content: str | None) -> str:
         return f"{content} | {lark.tag(tags.LLAMA_CALL)}? {call} {more}"
     call_tags = tags.CALL_TAGS[calls.parser]
     rest_of_call = f"{call_body(lark, calls)} {lark.tag(call_tags.end)}"
-    if content is None:
+    if calls.place == "among free text":
         text = lark.free_text(call_tags.begin)
         return f"({text} {lark.through(call_tags.begin)} {rest_of_call})* {text} {lark.last_text()}"
     call = f"{lark.tag(call_tags.begin)} {rest_of_call}"
@@ -82,7 +82,8 @@ def _calls_or_content(lark: Lark, calls: Calls, content: str | None) -> str:
     if call_tags.section:
         begin, end = map(lark.tag, call_tags.section)
         row = f"{begin} {row} {end}"
-    return f"{content} | {LINE_BREAK}? {row}"
+    row = f"{LINE_BREAK}? {row}"
+    return f"{content} | {row}" if content else row
 
 
 def _harmony_answer(lark: Lark, content: str | None, framing: Framing) -> str:

@@ -23,8 +23,8 @@ from hocket.runtime.frontend.framing import Framing
 from hocket.runtime.frontend.lark import Lark
 
 # A trial's time grows with the size of its job, up to 1 MiB.
-CPU_SECONDS = 0.8
-CPU_SECONDS_A_MIB = 1.0
+CPU_SECONDS = 0.6
+CPU_SECONDS_A_MIB = 0.9
 MAX_MEMORY_BYTES = 2**29
 # What one mask may cost. Either allows some tens of milliseconds, and ambiguous regexes need a good part of that.
 STEP_LEXER_FUEL = 2_000_000
@@ -120,7 +120,7 @@ def _end_all(children: list[_Child]) -> None:
 def parser_limits(**overrides: Any) -> Any:
     from llguidance import LLParserLimits
 
-    limits = {
+    limits: dict[str, Any] = {
         "step_lexer_fuel": STEP_LEXER_FUEL,
         "step_max_items": STEP_PARSER_ITEMS,
         "max_items_in_row": STEP_PARSER_ITEMS,

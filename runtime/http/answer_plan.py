@@ -10,6 +10,9 @@ from hocket.runtime.http.message_parser import Markup
 from hocket.runtime.http.tools import arguments_schema, calls_schema
 from hocket.runtime.structured_outputs import MAX_CONSTRAINT_CHARACTERS, StructuredOutputsParams
 
+# A required call is written in the model's own form if that has tags, and its arguments are in JSON.
+_ENFORCEABLE_FORMS = ("hermes", "deepseek_v3", "deepseek_v31", "kimi_k2", "openai")
+
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerPlan:
@@ -48,7 +51,7 @@ def plan_answer(
     )
     framing = Framing(reasoning=_usual_reasoning(markup), harmony=markup.harmony)
     calls = None
-    if choice.required and markup.harmony:
+    if choice.required and markup.tool_call_parser in _ENFORCEABLE_FORMS:
         constraint = None
         calls = _calls(choice, markup, place="alone")
     elif choice.required:
@@ -91,8 +94,10 @@ def _call_parser(choice: _ToolChoice, dialect: Markup) -> str:
         return "openai"
     if not choice.functions:
         return "none"
-    # Under a grammar, any model can write a call in plain JSON.
-    return "llama3_json" if choice.required or dialect.tool_call_parser == "none" else dialect.tool_call_parser
+    parser = dialect.tool_call_parser
+    if parser == "none" or (choice.required and parser not in _ENFORCEABLE_FORMS):
+        return "llama3_json"  # Under a grammar, any model can write a call in plain JSON.
+    return parser
 
 
 def _usual_reasoning(markup: Markup) -> Reasoning:

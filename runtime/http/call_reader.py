@@ -83,7 +83,8 @@ class CallReader:
             scanner.taken()
         while (yield from scanner.skips(*closers)):
             scanner.taken()
-        if scanner.ends_within(*closers, *self.openers):
+        opens_another = yield from scanner.sees(*self.openers)
+        if not opens_another and scanner.ends_within(*closers, *self.openers):  # The answer ends within a tag.
             scanner.skip(scanner.num_unread)
             scanner.taken()
 

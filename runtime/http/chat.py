@@ -106,7 +106,7 @@ def _template_settings(body: ChatBody, plan: AnswerPlan, text: Text) -> dict[str
     if body.tool_choice == "none" and (text.harmony or "tools" not in text.templates):
         settings.pop("tools", None)
     calls = plan.framing.calls
-    if calls and calls.place == "alone":  # The call needs a message of its own.
+    if plan.markup.harmony and calls and calls.place == "alone":  # The call needs a message of its own.
         if not settings["add_generation_prompt"]:
             raise RequestError("tool_choice cannot ask this model for a call without add_generation_prompt.")
         settings.pop("channel", None)

@@ -159,6 +159,12 @@ def test_a_call_that_was_cut_short_never_passes_for_whole(parser):
                 json.loads(sent)
 
 
+@pytest.mark.parametrize("parser", PARSERS)
+def test_the_start_of_a_next_calls_tag_is_no_content(parser):
+    call = written_call(parser, "save", PATH)
+    check(parser, call + call[:5], PATH, cut=True)
+
+
 def test_a_constrained_answer_may_quote_a_call_and_keeps_its_leading_space():
     text = " " + json.dumps({"example": written_call("qwen3_coder", "save", PATH)})
     constrained = Markup("qwen3", "qwen3_coder", TOOLS, constrained=True)

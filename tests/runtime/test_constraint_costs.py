@@ -94,11 +94,9 @@ def test_an_object_may_have_thousands_of_optional_properties(vocabulary):
     assert vocabulary.admits(compiled(vocabulary, json=schema), '{"key7": 1, "key2400": 2}')
 
 
-LINES = r"(.{1,80}\n?){1,10}"
-
-
 def test_an_ambiguous_regex_runs_to_its_end_with_the_whole_vocabulary(vocabulary):
-    assert vocabulary.admits(compiled(vocabulary, regex=LINES), "abc def ghi é jkl. " * 42)
+    """With this small vocabulary, it takes longer lines than with a real one to pass llguidance's default limits."""
+    assert vocabulary.admits(compiled(vocabulary, regex=r"(.{1,160}\n?){1,20}"), "abc def ghi é jkl. " * 30)
 
 
 def test_an_answer_whose_masks_exceed_the_limits_goes_on_in_single_bytes(tmp_path, monkeypatch):

@@ -72,7 +72,7 @@ def judge(vocabulary, parser, reasoning, **fields):
 )
 def test_the_constraint_begins_where_the_reasoning_ends(vocabulary, fields, answer):
     opened, optional, over = (
-        judge(vocabulary, "hermes", reasoning, **fields)
+        judge(vocabulary, "qwen3_coder", reasoning, **fields)
         for reasoning in (Reasoning.OPEN, Reasoning.OPTIONAL, Reasoning.OVER)
     )
     reasoned = f"{THOUGHT}</think>\n\n{answer}"
@@ -99,6 +99,14 @@ def test_a_strict_tools_arguments_fit_its_schema_and_words_stay_free(vocabulary,
     assert admits("<think>a</think>{free} words") and admits(words + written_call(parser, "f", FITTING))
     for wrong in (FITTING | {"mode": "x"}, FITTING | {"count": "many"}, {"mode": "r"}):
         assert not admits(words + written_call(parser, "f", wrong))
+
+
+@pytest.mark.parametrize("parser", ["hermes", "deepseek_v3", "deepseek_v31", "kimi_k2"])
+def test_a_required_call_follows_the_reasoning_in_the_models_own_form(vocabulary, parser):
+    admits = judge(vocabulary, parser, Reasoning.OPEN, tools=tools(), tool_choice="required")
+    call = written_call(parser, "f", FITTING)
+    assert admits(f"Perhaps {call}</think>\n\n{call}")
+    assert not admits(call) and not admits("</think>words") and not admits(f"</think>{written_call(parser, 'f', {})}")
 
 
 def test_the_model_may_split_the_markup_of_a_call_into_any_tokens(vocabulary):

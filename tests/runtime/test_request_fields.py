@@ -81,6 +81,18 @@ def test_an_option_of_a_constraint_is_refused_by_its_name():
     assert given["structured_outputs"].regex == ""
 
 
+@pytest.mark.parametrize("name", ["use_activation", "normalize"])
+def test_an_activation_other_than_the_checkpoints_is_refused(name):
+    decoded(EmbeddingBody, **{name: True}).check_activation(has_activation=True)
+    with pytest.raises(RequestError, match=f"{name} can only be true"):
+        decoded(EmbeddingBody, **{name: False}).check_activation(has_activation=True)
+
+
+def test_a_list_that_no_context_holds_is_refused_before_it_is_decoded():
+    with pytest.raises(RequestError, match="commas"):
+        decode(b'{"prompt": [' + b"5," * 2**22 + b"not JSON", CompletionBody)
+
+
 def test_a_whole_float_is_an_integer_and_a_tools_numbers_stay_as_they_are():
     tools = [{"type": "function", "function": {"name": "f", "parameters": {"minimum": 1.0}}}]
     chat = decoded(ChatBody, max_tokens=6.0, n=2.0, seed=1e3, top_logprobs=1.0, stop_token_ids=[5.0], tools=tools)
@@ -112,6 +124,11 @@ def chat(server, messages=MESSAGES, stream=False, **fields):
     return server.client.chat.completions.create(model=MODEL, messages=messages, stream=stream, extra_body=fields)
 
 
+def no_reasoning(server):
+    """A logit_bias that makes `<t` go on as <tool_call>, not as <think>. A random model would reason without end."""
+    return {server.service.frontend.text.backend.token_to_id("o"): 30}
+
+
 def test_a_seed_of_minus_one_gives_another_answer_each_time(server):
     def answer(seed):
         return chat(server, seed=seed, max_tokens=8, ignore_eos=True, return_token_ids=True).choices[0].token_ids
@@ -138,8 +155,7 @@ def test_allowed_tools_limit_a_required_call(server):
     tools = [{"type": "function", "function": {"name": name}} for name in "fgh"]
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}}
     settings = dict(parallel_tool_calls=False, n=8, seed=0, temperature=2)
-    no_reasoning = {server.service.frontend.text.backend.token_to_id(piece): -100 for piece in "<Ċ"}
-    reply = chat(server, tools=tools, tool_choice=choice, logit_bias=no_reasoning, **settings)
+    reply = chat(server, tools=tools, tool_choice=choice, logit_bias=no_reasoning(server), **settings)
     assert {choice.message.tool_calls[0].function.name for choice in reply.choices} == {"g", "h"}
 
 
@@ -150,8 +166,7 @@ def test_a_stop_string_within_a_call_does_not_end_it_as_a_whole_one(server):
             "function": {"name": "f", "parameters": {"properties": {"a": {"const": "xyz"}}, "required": ["a"]}},
         }
     ]
-    no_reasoning = {server.service.frontend.text.backend.token_to_id(piece): -100 for piece in "<Ċ"}
-    (choice,) = chat(server, tools=tools, tool_choice=tools[0], stop="y", logit_bias=no_reasoning).choices
+    (choice,) = chat(server, tools=tools, tool_choice=tools[0], stop="y", logit_bias=no_reasoning(server)).choices
     assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("stop", '{"a": "x')
 
 
