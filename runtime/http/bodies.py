@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hocket.runtime.errors import RequestError
+from hocket.runtime.frontend.chat_template import ChatTemplate
 from hocket.runtime.frontend.intake import Prompt
 from hocket.runtime.http import unsupported_fields
 from hocket.runtime.http.unsupported_fields import Unsupported, refuse_unsupported
@@ -140,6 +141,7 @@ class Conversation(Generation, kw_only=True):
 
     messages: list[dict[str, Any]] | None = None
     tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None  # as sent, for the template
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | AllowedToolsChoice = "auto"
     documents: list[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -147,7 +149,7 @@ class Conversation(Generation, kw_only=True):
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     add_special_tokens: bool | None = None
 
-    def template_kwargs(self) -> dict[str, Any]:
+    def template_kwargs(self, template: ChatTemplate) -> dict[str, Any]:
         adds = not self.continue_final_message if self.add_generation_prompt is None else self.add_generation_prompt
         given = {
             "add_generation_prompt": adds,
@@ -157,7 +159,11 @@ class Conversation(Generation, kw_only=True):
             "reasoning_effort": self.reasoning_effort,
             "enable_thinking": self.reasoning_effort != "none" if self.reasoning_effort else None,
         }
-        return {name: value for name, value in given.items() if value is not None} | self.chat_template_kwargs
+        settings = {name: value for name, value in given.items() if value is not None} | self.chat_template_kwargs
+        # With gpt-oss, a call would take the place of the answer. A template without tools gets no invitation to call.
+        if self.tool_choice == "none" and (template.harmony or "tools" not in template.source):
+            settings.pop("tools", None)
+        return settings
 
 
 class ChatBody(Conversation, kw_only=True):
@@ -165,7 +171,6 @@ class ChatBody(Conversation, kw_only=True):
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] = 0
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     return_prompt_text: bool = False

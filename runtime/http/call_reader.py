@@ -64,6 +64,7 @@ class CallReader:
     def _read_markup(self, scanner: Scanner, message: Message, opener: str) -> Reading[None]:
         if opener in self.tags.section:
             scanner.taken()
+            yield from self._drop_cut_tag(scanner)
             return
         if untagged := re.fullmatch(self.untagged_start, opener):
             if untagged["name"] not in message.tools or message.in_code:
@@ -83,8 +84,12 @@ class CallReader:
             scanner.taken()
         while (yield from scanner.skips(*closers)):
             scanner.taken()
-        opens_another = yield from scanner.sees(*self.openers)
-        if not opens_another and scanner.ends_within(*closers, *self.openers):  # The answer ends within a tag.
+        yield from self._drop_cut_tag(scanner)
+
+    def _drop_cut_tag(self, scanner: Scanner) -> Reading[None]:
+        """Drops the rest of the answer if it is only the first part of a tag."""
+        markup = (*self.openers, self.tags.end, tags.QWEN_END_FUNCTION)
+        if not (yield from scanner.sees(*markup)) and scanner.ends_within(*markup):
             scanner.skip(scanner.num_unread)
             scanner.taken()
 

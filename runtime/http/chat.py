@@ -101,10 +101,7 @@ def _check_fields(body: ChatBody, text: Text) -> None:
 
 
 def _template_settings(body: ChatBody, plan: AnswerPlan, text: Text) -> dict[str, Any]:
-    settings = body.template_kwargs()
-    # With gpt-oss, a call would take the place of the answer. A template without tools gets no invitation to call.
-    if body.tool_choice == "none" and (text.harmony or "tools" not in text.templates):
-        settings.pop("tools", None)
+    settings = body.template_kwargs(text.chat_template)
     calls = plan.framing.calls
     if plan.markup.harmony and calls and calls.place == "alone":  # The call needs a message of its own.
         if not settings["add_generation_prompt"]:

@@ -35,7 +35,7 @@ def _token_ids(text: Text, body: TokenizeBody, most_tokens: int) -> list[int]:
     form, content = prompt_form({"prompt": body.prompt, "messages": body.messages})
     if form == "prompt":
         return text.encode(content, most_tokens, body.add_special_tokens is not False)
-    chat = text.chat_template.render(content, body.template_kwargs(), most_tokens)
+    chat = text.chat_template.render(content, body.template_kwargs(text.chat_template), most_tokens)
     token_ids = text.chat_template.encode(chat, most_tokens)
     return text.with_special_tokens(token_ids) if body.add_special_tokens else token_ids
 

@@ -106,7 +106,7 @@ def test_a_whole_float_is_an_integer_and_a_tools_numbers_stay_as_they_are():
 
 def test_over_grpc_only_a_seed_of_minus_one_is_none():
     def seed_at_the_server(seed):
-        *_, given = decode_request(encode_request("a", {"seed": seed}).SerializeToString())
+        *_, given = decode_request(encode_request("a", {"seed": seed}).SerializeToString(), max_model_len=100)
         return SamplingParams(**given).seed
 
     assert seed_at_the_server(-1) is None
@@ -149,6 +149,16 @@ def test_the_prompts_text_is_returned_on_request(server):
         first, second, *_ = chat(server, stream=True, return_prompt_text=True)
         assert chat(server, return_prompt_text=True).prompt_text == first.prompt_text == "<s>user: a\nassistant:"
     assert "prompt_text" not in second.to_dict()
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "none"])
+def test_tokenize_and_a_chat_describe_the_tools_alike_and_only_if_they_may_be_called(server, tool_choice):
+    fields = dict(tools=[{"type": "function", "function": {"name": "weather"}}], tool_choice=tool_choice)
+    with saying(server, "b"):
+        reply = chat(server, return_token_ids=True, return_prompt_text=True, **fields)
+    tokenized = server.client.post(f"{server.url}/tokenize", body=fields | {"messages": MESSAGES}, cast_to=object)
+    assert tokenized["tokens"] == reply.prompt_token_ids
+    assert ("weather" in reply.prompt_text) == (tool_choice == "auto")
 
 
 def test_allowed_tools_limit_a_required_call(server):
