@@ -97,11 +97,15 @@ class GrammarTrials:
                 if child.poll() is None:
                     return child
                 _end(child)
+        environment = {
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "RUST_BACKTRACE": "0",  # Running out of memory is an expected end.
+        }
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,  # The child leaves when this closes.
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=os.environ | environment,
             start_new_session=True,  # Ctrl-C is the parent's to handle.
         )
 
