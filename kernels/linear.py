@@ -79,7 +79,9 @@ def _gemv(
 
 def gemv_tile(rows: int, depth: int, itemsize: int, chip: Chip) -> Tile:
     k = min(1024, triton.next_power_of_2(depth))
-    return measured_tile(1, rows, depth, itemsize, chip) or Tile(1, 2, k, max(1, k // 256))
+    # Triton 3.9 takes 76 registers where 3.6 took 72, and one program fewer fits. A deeper product would spill.
+    registers = 72 if itemsize == 2 and depth <= 4096 else None
+    return measured_tile(1, rows, depth, itemsize, chip) or Tile(1, 2, k, max(1, k // 256), registers=registers)
 
 
 def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:

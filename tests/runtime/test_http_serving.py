@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hocket import ConfigError, Delta, EngineError
 from hocket.runtime.errors import OverloadedError
 from hocket.runtime.frontend.answers import Answers
-from hocket.runtime.frontend.grammar import Grammars
+from hocket.runtime.frontend.grammar_trial import GrammarTrials
 from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, MAX_TEXTS, Service
 from support.http import KEY, LEGACY_COMPLETIONS, MODEL, dictating, http_server, posted
 from support.oracle import random_prompts
@@ -141,10 +141,10 @@ def test_other_refusals_have_openais_shape(server, path, body, status, words):
 
 
 def test_a_batch_of_prompts_compiles_its_constraint_once(server):
-    body = {"prompt": ["a", "b", "c"], "guided_choice": ["abc"]}
-    with mock.patch.object(Grammars, "compile", autospec=True, side_effect=Grammars.compile) as compiling:
+    body = {"prompt": ["a", "b", "c"], "guided_choice": ["cab"]}
+    with mock.patch.object(GrammarTrials, "source", autospec=True, side_effect=GrammarTrials.source) as compiling:
         _, content = call(server, TEXT, body)
-    assert [choice["text"] for choice in json.loads(content)["choices"]] == ["abc"] * 3 and compiling.call_count == 1
+    assert [choice["text"] for choice in json.loads(content)["choices"]] == ["cab"] * 3 and compiling.call_count == 1
 
 
 def test_too_many_inputs_to_embed_are_refused_before_a_prompt_is_made_of_each(server):

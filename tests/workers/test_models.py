@@ -47,7 +47,7 @@ def test_a_gpus_plan_matches_in_the_interpreter_with_padded_steps(tiny, family):
     choose, load = planner.choose_kernels, runner.Batcher.load
     with (
         mock.patch.object(planner, "choose_kernels", lambda shape, _, *rest: choose(shape, PROFILES["h100"], *rest)),
-        mock.patch.object(runner.Batcher, "load", lambda self, plan, _: load(self, plan, True)),
+        mock.patch.object(runner.Batcher, "load", lambda self, plan, for_graph: load(self, plan, True)),
         threaded_llm(tiny(family, vocab_size=64), max_num_batched_tokens=32, max_num_seqs=4) as llm,
     ):
         assert llm._frontend.ready.plan.kernels["dense"][0].kernel == "gemv"
