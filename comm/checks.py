@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hocket.comm.group import Group
-from hocket.comm.links import Links
+from hocket.comm.groups import Links
+from hocket.comm.process_group import Group
 
 # Some fabrics carry small messages and stall on large ones, as where nodes disagree on the MTU. NCCL also connects
 # each of its algorithms at the first size that needs it, and that takes GPU memory, so it must precede the cache.

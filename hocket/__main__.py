@@ -1,4 +1,4 @@
-from hocket.launch.cli import main
+from hocket.launch.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.attending import LOG2_E
-from hocket.kernels.chip import await_inputs, dependent_launch
+from hocket.kernels.attention.inner_loops import LOG2_E
+from hocket.kernels.device.info import await_inputs, dependent_launch
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,

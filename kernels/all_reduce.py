@@ -17,9 +17,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.chip import await_inputs
+from hocket.kernels.device.info import await_inputs
 from hocket.kernels.norm import Norm, normalized, rms_norm_twin, row_launch
-from hocket.kernels.rounding import Rounded, in_groups, rounding_arguments, store_rounded
+from hocket.kernels.quant.activations import Rounded, in_groups, rounding_arguments, store_rounded
 
 
 class Mailbox(NamedTuple):

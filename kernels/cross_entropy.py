@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.chip import await_inputs, dependent_launch
-from hocket.kernels.products import tile_product, weight_rows
-from hocket.kernels.softmax import losses_twin
-from hocket.kernels.tiles import Tile
+from hocket.kernels.device.info import await_inputs, dependent_launch
+from hocket.kernels.gemm.inner_loops import tile_product, weight_rows
+from hocket.kernels.gemm.tiles import Tile
+from hocket.kernels.standalone.softmax import losses_twin
 
 MOST_SPLITS = 32  # of the vocabulary
 TWIN_TOKENS = 128  # whose logits the twin holds at once

@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.packed import CHUNK, Weight, dense_weight, weight_arguments
-from hocket.kernels.paging import Tokens
-from hocket.kernels.unpacking import unpack_tile
+from hocket.kernels.kv_cache.layout import Tokens
+from hocket.kernels.quant.matrix import CHUNK, Weight, dense_weight, weight_arguments
+from hocket.kernels.quant.unpacking import unpack_tile
 
 
 @triton.jit

@@ -9,9 +9,8 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.activation import activate, activate_twin
-from hocket.kernels.chip import await_inputs, dependent_launch
-from hocket.kernels.packed import CHUNK
-from hocket.kernels.rounding import (
+from hocket.kernels.device.info import await_inputs, dependent_launch
+from hocket.kernels.quant.activations import (
     Rounded,
     in_groups,
     round_rows,
@@ -20,6 +19,7 @@ from hocket.kernels.rounding import (
     store_rounded,
     store_rounded_twin,
 )
+from hocket.kernels.quant.matrix import CHUNK
 
 WIDEST = 32768  # row that a program can hold
 

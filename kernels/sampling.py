@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.chip import await_inputs, dependent_launch
+from hocket.kernels.device.info import await_inputs, dependent_launch
 
 IN_PROMPT, IS_STOP, COUNT = constexpr(1 << 30), constexpr(1 << 29), constexpr((1 << 29) - 1)
 NO_TOKEN = constexpr(-1)  # It is reported for a request whose logits hold a NaN or an infinity.

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from hocket.launch.supervisor import Supervisor
-from hocket.runtime.engine.deployment import Deployment, Job
-from hocket.runtime.engine.network import describe_transports
 from hocket.runtime.frontend.frontend import Frontend
-from hocket.runtime.frontend.text import Text
+from hocket.runtime.frontend.text.tokenizer import Text
 from hocket.runtime.model.checkpoint import Checkpoint, open_checkpoint
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
+from hocket.runtime.protocol.deployment import Deployment, Job
+from hocket.runtime.protocol.network import describe_transports
 
 log = logging.getLogger("hocket")
 

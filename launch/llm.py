@@ -15,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from hocket.launch.config import ENGINE_OPTIONS, read_config
+from hocket.launch.cli.config import ENGINE_OPTIONS, read_config
 from hocket.launch.engine import start_engine
 from hocket.runtime.errors import HocketError, RequestError
 from hocket.runtime.frontend.batches import checking_order, naming_prompt
 from hocket.runtime.frontend.bundles import Task, pooled, vectors_of
+from hocket.runtime.frontend.chat.messages import Messages
 from hocket.runtime.frontend.choice import Stream
-from hocket.runtime.frontend.intake import Accepted, Prompt
-from hocket.runtime.frontend.messages import Messages
+from hocket.runtime.frontend.input_processor import Accepted, Prompt
 from hocket.runtime.options import parse_options
 from hocket.runtime.outputs import (
     Delta,

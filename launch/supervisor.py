@@ -10,13 +10,13 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from hocket.launch.replica import attach, launch
-from hocket.runtime.engine.deployment import Deployment
-from hocket.runtime.engine.frontend_messages import Ready
-from hocket.runtime.engine.worker_messages import Failure
+from hocket.launch.launchers.launcher import attach, launch
 from hocket.runtime.errors import HocketError
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.replica import Replica
+from hocket.runtime.protocol.deployment import Deployment
+from hocket.runtime.protocol.frontend_messages import Ready
+from hocket.runtime.protocol.worker_messages import Failure
 
 log = logging.getLogger("hocket")
 LONGEST_PAUSE = 30  # seconds between starts that fail

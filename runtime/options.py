@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.parallel_layout import Grid
 
 MOST_RANKS = 1024
 MOST_REPLICAS = 256

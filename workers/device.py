@@ -6,9 +6,9 @@ import socket
 import psutil
 import torch
 
-from hocket.runtime.engine.deployment import Deployment
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.planning.hardware import Hardware, detect_cpu, detect_gpu, free_host_bytes
+from hocket.runtime.protocol.deployment import Deployment
 from hocket.workers.toolchain import check_c_compiler, why_torch_finds_no_gpu
 
 

@@ -7,9 +7,9 @@ import time
 import psutil
 import torch
 
-from hocket.kernels.chip import enter_device
-from hocket.runtime.engine.channel import Channel
-from hocket.runtime.engine.worker_messages import Heartbeat
+from hocket.kernels.device.info import enter_device
+from hocket.runtime.protocol.channel import Channel
+from hocket.runtime.protocol.worker_messages import Heartbeat
 from hocket.workers.device import used_bytes
 
 # Less than these in one period is noise, such as the heartbeats themselves.

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from hocket.comm.links import Links
-from hocket.comm.reductions import REDUCTIONS, Finish
-from hocket.kernels.attention_work import AttentionWork
-from hocket.kernels.delta_net import State
-from hocket.kernels.dispatch import Shipment
-from hocket.kernels.experts import Experts
-from hocket.kernels.linear import Linear, Stack, gemv
-from hocket.kernels.packed import Packed
-from hocket.kernels.paging import Cache, Tokens
-from hocket.kernels.preparing import Prologue
-from hocket.kernels.table import EIGHT_BIT_EXPERTS, KERNELS
+from hocket.comm.all_reduce import REDUCTIONS, Finish
+from hocket.comm.groups import Links
+from hocket.kernels.attention.work import AttentionWork
+from hocket.kernels.gated_delta.forward import State
+from hocket.kernels.gemm.linear import Linear, Stack, gemv
+from hocket.kernels.kv_cache.layout import Cache, Tokens
+from hocket.kernels.moe.dispatch import Shipment
+from hocket.kernels.moe.experts import Experts
+from hocket.kernels.quant.matrix import Packed
+from hocket.kernels.quant.prologue import Prologue
+from hocket.kernels.registry import EIGHT_BIT_EXPERTS, KERNELS
 from hocket.runtime.planning.planner import Plan
 
 OPERATIONS: dict[str, Callable[..., Any]] = KERNELS | REDUCTIONS

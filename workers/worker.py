@@ -7,26 +7,26 @@ from typing import Any
 
 import torch
 
-from hocket.kernels.chip import enter_device
-from hocket.kernels.precompile import warm_up
-from hocket.runtime.engine.worker_messages import Allocated, AskLoad, ExpertLoad, Loaded, StepMasks
+from hocket.kernels.device.info import enter_device
+from hocket.kernels.device.precompile import warm_up
 from hocket.runtime.errors import ConfigError, EngineError
-from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.parallel_layout import Grid
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.planning.memory import GRAPH_BYTES_A_LAYER
 from hocket.runtime.planning.planner import Plan, check_weights_fit
+from hocket.runtime.protocol.worker_messages import Allocated, AskLoad, ExpertLoad, Loaded, StepMasks
+from hocket.workers.context import Member
 from hocket.workers.device import free_bytes
-from hocket.workers.encoding_runner import EncodingRunner
-from hocket.workers.host_cache import check_host_cache_fits
-from hocket.workers.member import Member
+from hocket.workers.kv_cache.host import check_host_cache_fits
+from hocket.workers.loading.weights import SafetensorsSource, Weights, open_source
 from hocket.workers.models.decoder import Decoder
 from hocket.workers.models.encoder import Encoder
 from hocket.workers.models.encoder_decoder import EncoderDecoder
-from hocket.workers.pooling_runner import PoolingRunner
-from hocket.workers.results import PendingResult
-from hocket.workers.runner import Runner
-from hocket.workers.weights import SafetensorsSource, Weights, open_source
+from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.encoder_decoder import EncodingRunner
+from hocket.workers.runners.pooling import PoolingRunner
+from hocket.workers.runners.results import PendingResult
 
 MARGIN_BYTES = 256 * 2**20  # for kernels that cuBLAS and torch load late
 

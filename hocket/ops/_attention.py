@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from hocket.kernels.chip import chip_of
-from hocket.kernels.flash_attention import Scoring, Sequences, flash_attention, flash_attention_twin
-from hocket.kernels.latent_paged import latent_paged, latent_paged_twin, slot_stride
-from hocket.kernels.merging import Result, empty_result, merge_results, merge_results_twin
+from hocket.kernels.attention.flash import Scoring, Sequences, flash_attention, flash_attention_twin
+from hocket.kernels.attention.merge import Result, empty_result, merge_results, merge_results_twin
+from hocket.kernels.device.info import chip_of
+from hocket.kernels.mla.paged import latent_paged, latent_paged_twin, slot_stride
 from hocket.ops._caches import cache_views, check_latent_caches
 from hocket.ops._checks import FLOATS, INDICES, check
 from hocket.ops._operator import choose, operator

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from hocket.kernels.cache_slots import store_slots, store_slots_twin
-from hocket.kernels.turning import turn, turn_twin
+from hocket.kernels.kv_cache.store import store_slots, store_slots_twin
+from hocket.kernels.standalone.rope import turn, turn_twin
 from hocket.ops._checks import INDICES, check
 from hocket.ops._operator import choose, operator
 

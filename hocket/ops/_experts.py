@@ -5,11 +5,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from hocket.kernels import permuting
-from hocket.kernels.expert_groups import follow_grouped_routes
-from hocket.kernels.experts import Experts, follow_grouped_routes_twin
-from hocket.kernels.linear import Linear
-from hocket.kernels.routing import Choice, Routes, route, route_twin
+from hocket.kernels.gemm.linear import Linear
+from hocket.kernels.moe.experts import Experts, follow_grouped_routes_twin
+from hocket.kernels.moe.grouped_gemm import follow_grouped_routes
+from hocket.kernels.moe.routing import Choice, Routes, route, route_twin
+from hocket.kernels.standalone import permute as permuting
 from hocket.ops._checks import INDICES, check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._weights import Flat, QuantizedWeight, flatten

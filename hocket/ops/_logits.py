@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from hocket.kernels import sampling
-from hocket.kernels import softmax as rows
 from hocket.kernels.cross_entropy import head_losses, head_losses_twin
+from hocket.kernels.standalone import softmax as rows
 from hocket.ops._checks import FLOATS, INDICES, check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._rows import as_rows, check_rows

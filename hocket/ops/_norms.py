@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from hocket.kernels import group_norm as groups
 from hocket.kernels.activation import ACTIVATIONS
 from hocket.kernels.norm import WIDEST, FusedNorm, norm_rows, norm_rows_twin
-from hocket.kernels.rounding import CODE_NAMES, Rounded
+from hocket.kernels.quant.activations import CODE_NAMES, Rounded
+from hocket.kernels.standalone import group_norm as groups
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._rows import as_rows, check_rows

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from hocket.kernels.chip import independent_launches
+from hocket.kernels.device.info import independent_launches
 
 P = ParamSpec("P")
 R = TypeVar("R")

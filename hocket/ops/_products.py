@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hocket.kernels import linear as layers
-from hocket.kernels import matmul as products
 from hocket.kernels.activation import ACTIVATIONS
-from hocket.kernels.chip import chip_of
-from hocket.kernels.convolution import convolve, convolve_twin, convolved_shape
+from hocket.kernels.device.info import chip_of
+from hocket.kernels.gemm import linear as layers
+from hocket.kernels.gemm import matmul as products
+from hocket.kernels.standalone.convolution import convolve, convolve_twin, convolved_shape
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._rows import as_rows

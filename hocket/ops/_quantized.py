@@ -7,16 +7,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hocket.kernels import linear as layers
-from hocket.kernels import preparing
-from hocket.kernels.chip import chip_of
-from hocket.kernels.packed import Packed, dense_weight, depth_of, takes_eight_bits
+from hocket.kernels.device.info import chip_of
+from hocket.kernels.gemm import linear as layers
+from hocket.kernels.quant import prologue as preparing
+from hocket.kernels.quant.matrix import Packed, dense_weight, depth_of, takes_eight_bits
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._products import BACKENDS, Backend
 from hocket.ops._rows import as_rows
 from hocket.ops._weights import Flat, QuantizedWeight, flatten
-from hocket.runtime.model.schemes import Scheme
+from hocket.runtime.model.quantization.schemes import Scheme
 from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.planning.kernel_choice import KernelChoice, for_eight_bits, for_packed_weights
 

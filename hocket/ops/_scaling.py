@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hocket.kernels import scaling
-from hocket.kernels.rounding import CODE_NAMES
+from hocket.kernels.quant.activations import CODE_NAMES
+from hocket.kernels.standalone import scaling
 from hocket.ops._checks import FLOATS, check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._rows import as_rows

@@ -9,17 +9,17 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from hocket.kernels.packed import TENSORS, Packed, Weight
+from hocket.kernels.quant.matrix import TENSORS, Packed, Weight
 from hocket.ops._checks import FLOATS, check, check_choice
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile
-from hocket.runtime.model.quantization_methods import read_rules
-from hocket.runtime.model.quantization_rules import EMBEDDING, HEAD, PROJECTIONS, SECONDS, Patterns
-from hocket.runtime.model.schemes import AT_LOAD, Scheme
-from hocket.workers.formats.stored import Stored
-from hocket.workers.formats.table import read
-from hocket.workers.packing import join, layout_of, pack
-from hocket.workers.quantizers import quantize
+from hocket.runtime.model.quantization.methods import read_rules
+from hocket.runtime.model.quantization.rules import EMBEDDING, HEAD, PROJECTIONS, SECONDS, Patterns
+from hocket.runtime.model.quantization.schemes import AT_LOAD, Scheme
+from hocket.workers.loading.formats.stored import Stored
+from hocket.workers.loading.formats.table import read
+from hocket.workers.loading.packing import join, layout_of, pack
+from hocket.workers.loading.quantizers import quantize
 
 _SCHEMES = AT_LOAD | {
     "fp8-blocks": Scheme("fp8", 128, 128, "32"),

@@ -8,8 +8,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 import hocket
-from hocket.launch.bench import comm, embed, frontend, offline, prefixes, serve
-from hocket.launch.bench.report import Figure, add_output_flag, output_name, publish, read_report, show
+from hocket.launch.bench.comm import command as comm
+from hocket.launch.bench.engine import embed, frontend, offline, prefixes
+from hocket.launch.bench.report.report import Figure, add_output_flag, output_name, publish, read_report, show
+from hocket.launch.bench.serving import serve
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.planning.hardware import Hardware, detect, detect_gpu
 
@@ -29,36 +31,36 @@ def _gpu() -> Hardware:
 
 def _kernels(arguments: argparse.Namespace) -> None:
     gpu = _gpu()
-    from hocket.launch.bench.kernel_cases import measure_kernels  # imports torch
-    from hocket.launch.bench.operators.table import measure_operators
+    from hocket.launch.bench.kernels.kernel_cases import measure_kernels  # imports torch
+    from hocket.launch.bench.kernels.operators.table import measure_operators
 
     _publish(arguments, gpu, itertools.chain(measure_kernels(gpu), measure_operators(gpu)))
 
 
 def _formats(arguments: argparse.Namespace) -> None:
     gpu = _gpu()
-    from hocket.launch.bench.format_cases import measure_formats  # imports torch
+    from hocket.launch.bench.kernels.format_cases import measure_formats  # imports torch
 
     _publish(arguments, gpu, measure_formats(gpu))
 
 
 def _cache(arguments: argparse.Namespace) -> None:
     gpu = _gpu()
-    from hocket.launch.bench.cache_cases import measure_cache  # imports torch
+    from hocket.launch.bench.kernels.cache_cases import measure_cache  # imports torch
 
     _publish(arguments, gpu, measure_cache(gpu))
 
 
 def _layers(arguments: argparse.Namespace) -> None:
     gpu = _gpu()
-    from hocket.launch.bench.delta_cases import measure_delta  # imports torch
-    from hocket.launch.bench.latent_cases import measure_latent
+    from hocket.launch.bench.kernels.gated_delta_cases import measure_delta  # imports torch
+    from hocket.launch.bench.kernels.mla_cases import measure_latent
 
     _publish(arguments, gpu, itertools.chain(measure_latent(gpu), measure_delta(gpu)))
 
 
 def _host(arguments: argparse.Namespace) -> None:
-    from hocket.launch.bench.host_cases import measure_host  # imports torch
+    from hocket.launch.bench.engine.host_cases import measure_host  # imports torch
 
     hardware = detect("auto")
     _publish(arguments, hardware, measure_host(hardware))

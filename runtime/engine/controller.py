@@ -4,13 +4,12 @@ import os
 
 import msgspec
 
-from hocket.runtime.engine.crew import FRONTEND, Crew
-from hocket.runtime.engine.frontend_messages import Cancel, Masks, Outputs, Ready, Submit, WorkerInfo
-from hocket.runtime.engine.lanes import Lanes
-from hocket.runtime.engine.packer import Packer
-from hocket.runtime.engine.scheduler import MAX_SCORED_TOKENS, Scheduler
+from hocket.runtime.engine.connections import FRONTEND, Crew
 from hocket.runtime.engine.watchdog import SlowestStep, Watchdog
-from hocket.runtime.engine.worker_messages import (
+from hocket.runtime.planning.planner import Plan, fit_cache, make_plan
+from hocket.runtime.planning.slowest_step import slowest_step_seconds
+from hocket.runtime.protocol.frontend_messages import Cancel, Masks, Outputs, Ready, Submit, WorkerInfo
+from hocket.runtime.protocol.worker_messages import (
     Allocate,
     Allocated,
     AskLoad,
@@ -20,8 +19,9 @@ from hocket.runtime.engine.worker_messages import (
     StepPlan,
     StepResult,
 )
-from hocket.runtime.planning.planner import Plan, fit_cache, make_plan
-from hocket.runtime.planning.slowest_step import slowest_step_seconds
+from hocket.runtime.scheduler.pooling import Packer
+from hocket.runtime.scheduler.replica_scheduler import Lanes
+from hocket.runtime.scheduler.scheduler import MAX_SCORED_TOKENS, Scheduler
 
 POOLING_STEPS_AHEAD = 4  # Its vectors take longer to travel than a step does, and no step needs those of another.
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import grpc
 
-from hocket.runtime.engine.channel import Address
-from hocket.runtime.engine.network import host_port
+from hocket.runtime.protocol.channel import Address
+from hocket.runtime.protocol.network import host_port
 
 _SERVICE, _METHOD = "hocket.internal.Controller", "Attach"
 _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.so_reuseport", 0)]

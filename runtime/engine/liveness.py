@@ -2,7 +2,7 @@
 
 import time
 
-from hocket.runtime.engine.worker_messages import Heartbeat
+from hocket.runtime.protocol.worker_messages import Heartbeat
 
 
 class Liveness:

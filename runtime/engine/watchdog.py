@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from hocket.runtime.engine.liveness import Liveness
-from hocket.runtime.engine.worker_messages import StepPlan
 from hocket.runtime.errors import EngineError
 from hocket.runtime.options import EngineOptions
+from hocket.runtime.protocol.worker_messages import StepPlan
 
 # Gives the most seconds that a working GPU could need for one lane's step.
 SlowestStep = Callable[[StepPlan], float]

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from hocket.runtime.errors import HocketError, RequestError
-from hocket.runtime.frontend.intake import Prompt
+from hocket.runtime.frontend.input_processor import Prompt
 
 _CHARACTERS_A_TOKEN = 4  # in ordinary text
 

@@ -8,11 +8,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from hocket.runtime.engine.worker_messages import Sampling
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.choice import Stream
-from hocket.runtime.frontend.intake import Accepted, checked_ids, prompt_form
-from hocket.runtime.frontend.prompt_length import (
+from hocket.runtime.frontend.input_processor import Accepted, checked_ids, prompt_form
+from hocket.runtime.frontend.text.prompt_length import (
     CHARACTERS_PER_TOKEN,
     USUAL_BYTES_PER_TOKEN,
     as_utf8,
@@ -20,10 +19,11 @@ from hocket.runtime.frontend.prompt_length import (
     sufficient_prefix,
     too_long,
 )
-from hocket.runtime.frontend.text import Text
+from hocket.runtime.frontend.text.tokenizer import Text
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.outputs import RerankResult
 from hocket.runtime.planning.planner import Plan
+from hocket.runtime.protocol.worker_messages import Sampling
 from hocket.runtime.sampling_params import SamplingParams
 
 Task = Literal["embed", "rerank"]

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hocket.runtime.engine.frontend_messages import NewRequest
-from hocket.runtime.engine.worker_messages import Scores
 from hocket.runtime.errors import HocketError
-from hocket.runtime.frontend.detokenizer import Detokenizer, StopStrings
-from hocket.runtime.frontend.intake import Accepted
+from hocket.runtime.frontend.crash_record import Suspicion
+from hocket.runtime.frontend.input_processor import Accepted
 from hocket.runtime.frontend.packed_logprobs import PackedLogprobs, PackedPromptLogprobs
-from hocket.runtime.frontend.suspicion import Suspicion
-from hocket.runtime.frontend.text import Text
+from hocket.runtime.frontend.text.detokenizer import Detokenizer, StopStrings
+from hocket.runtime.frontend.text.tokenizer import Text
 from hocket.runtime.outputs import Delta, Usage
+from hocket.runtime.protocol.frontend_messages import NewRequest
+from hocket.runtime.protocol.worker_messages import Scores
 
 # Called on the front end's threads, under its lock, so it must not block.
 Sink = Callable[[Delta | HocketError], None]

@@ -15,19 +15,19 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from hocket.runtime.engine.channel import Channel
-from hocket.runtime.engine.frontend_messages import Beat, Cancel, Masks, NewRequest, Outputs, Ready, Stats, Submit
-from hocket.runtime.engine.worker_messages import AskLoad, ExpertLoad, Failure
 from hocket.runtime.errors import EngineError, HocketError, NonFiniteError
 from hocket.runtime.frontend.bundles import Bundler
 from hocket.runtime.frontend.choice import Choice, Stream
-from hocket.runtime.frontend.grammar import advance_grammars
-from hocket.runtime.frontend.intake import Intake
+from hocket.runtime.frontend.grammar.masks import advance_grammars
+from hocket.runtime.frontend.input_processor import Intake
 from hocket.runtime.frontend.replica import Outbox, Replica
 from hocket.runtime.frontend.router import Router
-from hocket.runtime.frontend.text import Text
+from hocket.runtime.frontend.text.tokenizer import Text
 from hocket.runtime.model.checkpoint import Checkpoint
 from hocket.runtime.options import EngineOptions
+from hocket.runtime.protocol.channel import Channel
+from hocket.runtime.protocol.frontend_messages import Beat, Cancel, Masks, NewRequest, Outputs, Ready, Stats, Submit
+from hocket.runtime.protocol.worker_messages import AskLoad, ExpertLoad, Failure
 from hocket.runtime.sampling_params import SamplingParams
 
 log = logging.getLogger("hocket")

@@ -7,9 +7,9 @@ import struct
 from collections.abc import Sequence
 from typing import Any, Self
 
-from hocket.runtime.engine.worker_messages import Scores
-from hocket.runtime.frontend.text import Text
+from hocket.runtime.frontend.text.tokenizer import Text
 from hocket.runtime.outputs import Logprob, TokenLogprobs
+from hocket.runtime.protocol.worker_messages import Scores
 
 
 class PackedLogprobs(Sequence[TokenLogprobs]):

@@ -6,10 +6,10 @@ import queue
 import threading
 from dataclasses import dataclass, field
 
-from hocket.runtime.engine.channel import Channel
-from hocket.runtime.engine.frontend_messages import Outputs, Ready, Stats, WorkerInfo
-from hocket.runtime.engine.worker_messages import Message
 from hocket.runtime.frontend.choice import Choice, Stream
+from hocket.runtime.protocol.channel import Channel
+from hocket.runtime.protocol.frontend_messages import Outputs, Ready, Stats, WorkerInfo
+from hocket.runtime.protocol.worker_messages import Message
 
 
 class Outbox:

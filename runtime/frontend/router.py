@@ -6,7 +6,7 @@ What each has cached is estimated from what it was sent, so a burst with a new p
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from hocket.runtime.engine.page_pool import extend_hashes
+from hocket.runtime.scheduler.page_pool import extend_hashes
 
 # Overloaded is more requests than this many times the idlest replica's, and this many more.
 LOAD_RATIO, LOAD_SLACK = 1.5, 8

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hocket.runtime.errors import RequestError
-from hocket.runtime.frontend.framing import CallPlace, Calls, Framing, Reasoning
+from hocket.runtime.frontend.grammar.framing import CallPlace, Calls, Framing, Reasoning
 from hocket.runtime.http.bodies import AllowedToolsChoice, ChatBody, Function, NamedToolChoice, Tool, typed
-from hocket.runtime.http.message_parser import Markup
+from hocket.runtime.http.parsers.message_parser import Markup
 from hocket.runtime.http.tools import arguments_schema, calls_schema
 from hocket.runtime.structured_outputs import MAX_CONSTRAINT_CHARACTERS, StructuredOutputsParams
 

@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hocket.runtime.errors import RequestError
-from hocket.runtime.frontend.chat_template import ChatTemplate
-from hocket.runtime.frontend.intake import Prompt
+from hocket.runtime.frontend.chat.template import ChatTemplate
+from hocket.runtime.frontend.input_processor import Prompt
 from hocket.runtime.http import unsupported_fields
 from hocket.runtime.http.unsupported_fields import Unsupported, refuse_unsupported
 from hocket.runtime.sampling_params import MAX_LOGPROBS, SamplingParams

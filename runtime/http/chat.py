@@ -6,16 +6,16 @@ from typing import Any
 from msgspec.json import encode
 
 from hocket.runtime.errors import RequestError
-from hocket.runtime.frontend.framing import Reasoning
-from hocket.runtime.frontend.service import Service
-from hocket.runtime.frontend.tags import HARMONY_STOPS
-from hocket.runtime.frontend.text import Text
+from hocket.runtime.frontend.chat.tags import HARMONY_STOPS
+from hocket.runtime.frontend.grammar.framing import Reasoning
+from hocket.runtime.frontend.text.tokenizer import Text
 from hocket.runtime.http.answer_plan import AnswerPlan, plan_answer
 from hocket.runtime.http.bodies import ChatBody
 from hocket.runtime.http.logprobs import LogprobWriter
-from hocket.runtime.http.message_parser import Markup, MessageParser
+from hocket.runtime.http.parsers.message_parser import Markup, MessageParser
 from hocket.runtime.http.reply import News, Part, Reply
 from hocket.runtime.http.unsupported_fields import IN_A_MESSAGE, refuse_unsupported
+from hocket.runtime.service.service import Service
 
 
 class Chat(Reply):

@@ -4,13 +4,13 @@ from typing import Any
 
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.batches import checking_order, naming_prompt
-from hocket.runtime.frontend.intake import MAX_PROMPT_LOGPROBS, Prompt
-from hocket.runtime.frontend.service import Service
+from hocket.runtime.frontend.input_processor import MAX_PROMPT_LOGPROBS, Prompt
 from hocket.runtime.http.bodies import CompletionBody, listed_prompts
 from hocket.runtime.http.logprobs import LogprobWriter, ScoredTokens
 from hocket.runtime.http.reply import News, Part, Reply
 from hocket.runtime.outputs import Delta
 from hocket.runtime.sampling_params import MAX_CHOICES
+from hocket.runtime.service.service import Service
 
 
 def complete(service: Service, body: CompletionBody) -> Reply:

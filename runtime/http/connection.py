@@ -13,8 +13,8 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from hocket.runtime.frontend.service import MAX_REQUEST_BYTES
 from hocket.runtime.http.failures import failure
+from hocket.runtime.service.service import MAX_REQUEST_BYTES
 
 MAX_HEAD_BYTES = 2**16  # of the request line and the headers
 MAX_HEADER_FIELDS = 256  # with the trailers

@@ -7,8 +7,8 @@ from fastapi import Response
 from starlette.exceptions import HTTPException
 
 from hocket.runtime.errors import ContextLengthError, EngineError, NonFiniteError, OverloadedError, RequestError
-from hocket.runtime.frontend.service import UnknownModel
 from hocket.runtime.http.bodies import FIELDS
+from hocket.runtime.service.service import UnknownModel
 
 # status: type, code, headers
 _KINDS: dict[int, tuple[str, str | None, dict[str, str]]] = {

@@ -10,8 +10,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hocket.runtime.frontend.callers import ANYONE
-from hocket.runtime.frontend.service import Service
 from hocket.runtime.http.failures import failure
+from hocket.runtime.service.service import Service
 
 OPEN_PATHS = ("/health", "/metrics")
 # A name that no DNS server can point at another machine, with any port.

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hocket.runtime.frontend.text import Text
+from hocket.runtime.frontend.text.tokenizer import Text
 from hocket.runtime.http.lazy_json import LazyList
 from hocket.runtime.outputs import Logprob, TokenLogprobs
 

@@ -12,10 +12,10 @@ from starlette.types import Receive, Scope, Send
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.bundles import pooled, ranked
 from hocket.runtime.frontend.choice import Stream
-from hocket.runtime.frontend.service import MAX_TEXTS, Service
 from hocket.runtime.http.bodies import EmbeddingBody, RerankBody, listed_prompts
 from hocket.runtime.http.lazy_json import LazyList
 from hocket.runtime.http.responses import Attended, send_json
+from hocket.runtime.service.service import MAX_TEXTS, Service
 
 _JSON_BYTES_A_VECTOR_BYTE = 5
 

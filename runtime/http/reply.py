@@ -12,16 +12,16 @@ from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
 from hocket.runtime.errors import HocketError
-from hocket.runtime.frontend.answer_size import encoded_size
-from hocket.runtime.frontend.answers import Answers, extended
-from hocket.runtime.frontend.intake import Accepted, Prompt
-from hocket.runtime.frontend.pools import Job, in_pool_if_large
-from hocket.runtime.frontend.service import Service
+from hocket.runtime.frontend.input_processor import Accepted, Prompt
 from hocket.runtime.http.bodies import Generation
 from hocket.runtime.http.failures import failure
 from hocket.runtime.http.lazy_json import LazyEncoder, LazyList
 from hocket.runtime.http.responses import Attended, send_json, send_pieces
 from hocket.runtime.outputs import Delta, TokenLogprobs
+from hocket.runtime.service.answer_size import encoded_size
+from hocket.runtime.service.output_stream import Answers, extended
+from hocket.runtime.service.pools import Job, in_pool_if_large
+from hocket.runtime.service.service import Service
 
 News = list[tuple[int, Delta]]
 Part = Delta  # of one choice: what it gained, or all of it

@@ -9,8 +9,8 @@ from fastapi import Response
 from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
-from hocket.runtime.frontend.pools import Job, in_pool_if_large
 from hocket.runtime.http.lazy_json import PIECE_BYTES, LazyEncoder
+from hocket.runtime.service.pools import Job, in_pool_if_large
 
 
 def json_response(value: Any) -> Response:

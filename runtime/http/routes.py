@@ -12,14 +12,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
 from hocket.runtime.errors import EngineError, HocketError
-from hocket.runtime.frontend.service import Service, decoded
 from hocket.runtime.http import bodies, pooling, tokens
 from hocket.runtime.http.chat import Chat
 from hocket.runtime.http.completions import complete
 from hocket.runtime.http.failures import failure
-from hocket.runtime.http.message_parser import Markup
+from hocket.runtime.http.parsers.message_parser import Markup
 from hocket.runtime.http.responses import json_response
 from hocket.runtime.http.uploads import Uploads
+from hocket.runtime.service.service import Service, decoded
 
 B = TypeVar("B", bound=bodies.Body)
 

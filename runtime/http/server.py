@@ -10,12 +10,12 @@ import uvicorn
 from uvicorn.lifespan.off import LifespanOff
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.frontend.service import Service
 from hocket.runtime.http.connection import IDLE_SECONDS, Connection, WaitingConnections
-from hocket.runtime.http.dialects import reasoning_parser_of, tool_call_parser_of
 from hocket.runtime.http.guard import guarded
-from hocket.runtime.http.message_parser import Markup
+from hocket.runtime.http.parsers.dialects import reasoning_parser_of, tool_call_parser_of
+from hocket.runtime.http.parsers.message_parser import Markup
 from hocket.runtime.http.routes import application
+from hocket.runtime.service.service import Service
 
 
 class HttpServer:

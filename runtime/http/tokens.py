@@ -3,12 +3,12 @@
 from fastapi import Response
 
 from hocket.runtime.errors import ContextLengthError, RequestError
-from hocket.runtime.frontend.intake import prompt_form
-from hocket.runtime.frontend.prompt_length import CHARACTERS_PER_TOKEN
-from hocket.runtime.frontend.service import Service
-from hocket.runtime.frontend.text import Text
+from hocket.runtime.frontend.input_processor import prompt_form
+from hocket.runtime.frontend.text.prompt_length import CHARACTERS_PER_TOKEN
+from hocket.runtime.frontend.text.tokenizer import Text
 from hocket.runtime.http.bodies import DetokenizeBody, TokenizeBody
 from hocket.runtime.http.responses import json_response
+from hocket.runtime.service.service import Service
 
 # Clients count a prompt's tokens to learn how much to cut, so the route takes more than the context does.
 _TOKENS_ALWAYS_COUNTED = 2**17

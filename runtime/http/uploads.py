@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from hocket.runtime.errors import OverloadedError
-from hocket.runtime.frontend.service import MAX_REQUEST_BYTES
+from hocket.runtime.service.service import MAX_REQUEST_BYTES
 
 MAX_TOTAL_BYTES = 2**29  # of the bodies that are being read or parsed
 ALWAYS_READ_BYTES = 2**18  # A body up to this size is read however many large ones there are.

@@ -18,8 +18,8 @@ from hocket.runtime.model.files.pinning import PinnedWeights, pin_weights
 from hocket.runtime.model.files.tied_head import Tensors, check_one_embedding, has_own_head
 from hocket.runtime.model.generation_config import eos_token_ids, sampling_defaults, with_start_token
 from hocket.runtime.model.pooling import POOLING_FILES, read_pooling, refuse_embedding_decoder
-from hocket.runtime.model.quantization_rules import HEAD, PROJECTIONS, Rules, resolve
-from hocket.runtime.model.schemes import AT_LOAD
+from hocket.runtime.model.quantization.rules import HEAD, PROJECTIONS, Rules, resolve
+from hocket.runtime.model.quantization.schemes import AT_LOAD
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.tensor_names import other_parts, own_name
 from hocket.runtime.options import EngineOptions

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from hocket.runtime.model.quantization import Quantization
+from hocket.runtime.model.quantization.resolved import Quantization
 
 
 class RopeShape(Struct, frozen=True):

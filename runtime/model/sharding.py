@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.grid import Grid
-from hocket.runtime.model.layer_schemes import MlpSchemes, model_schemes
 from hocket.runtime.model.mixers import Mixer, mixer
+from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.quantization.layer_schemes import MlpSchemes, model_schemes
 from hocket.runtime.model.shape import ModelShape
 
 LEAST_GROUP = 32  # A cut inside a group makes smaller groups that repeat its scale, of at least this many inputs.

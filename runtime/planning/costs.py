@@ -4,8 +4,8 @@ import collections
 import math
 from typing import NamedTuple
 
-from hocket.runtime.model.grid import Grid
-from hocket.runtime.model.layer_schemes import model_schemes
+from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.quantization.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
 from hocket.runtime.planning.hardware import Hardware
@@ -15,7 +15,7 @@ from hocket.runtime.planning.work import Load, RankWork, busiest_lane
 
 
 class Achieved(NamedTuple):
-    """Fitted to the H100's results in docs/results, by tests/runtime/test_costs.py."""
+    """Fitted to the H100's results in docs/results, by tests/runtime/planning/test_costs.py."""
 
     bandwidth: float  # This and the next are shares of the GPU's rates.
     flops: float

@@ -5,9 +5,9 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from hocket.runtime.model.layer_schemes import LayerSchemes, MlpSchemes, model_schemes
 from hocket.runtime.model.mixers import whole_mixer
-from hocket.runtime.model.schemes import Scheme
+from hocket.runtime.model.quantization.layer_schemes import LayerSchemes, MlpSchemes, model_schemes
+from hocket.runtime.model.quantization.schemes import Scheme
 from hocket.runtime.model.shape import EncoderShape, ExpertsShape, ModelShape, PoolerShape
 from hocket.runtime.model.sharding import Shard
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.schemes import Code, Scheme
+from hocket.runtime.model.quantization.schemes import Code, Scheme
 
 GIB = 2**30
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from hocket.runtime.model.schemes import Scheme
+from hocket.runtime.model.quantization.schemes import Scheme
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes, is_eight_bit
 

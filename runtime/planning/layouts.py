@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.parallel_layout import Grid
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import MOST_RANKS, MOST_REPLICAS, EngineOptions

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 from hocket.runtime.model.cache_layout import CacheLayout
-from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.parallel_layout import Grid
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
 from hocket.runtime.planning.memory import ITEMSIZES

@@ -3,10 +3,10 @@
 from msgspec import Struct
 
 from hocket.runtime.model.cache_layout import CacheLayout
-from hocket.runtime.model.grid import Grid
-from hocket.runtime.model.layer_schemes import model_schemes
 from hocket.runtime.model.mixers import state_bytes
-from hocket.runtime.model.schemes import Code
+from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.quantization.layer_schemes import model_schemes
+from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
 from hocket.runtime.planning.footprint import held_weights

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.cache_layout import CacheLayout, cache_layout, context_length
-from hocket.runtime.model.schemes import Code
+from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions

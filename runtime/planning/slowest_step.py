@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.parallel_layout import Grid
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.planning.memory import ITEMSIZES

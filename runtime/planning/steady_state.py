@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.parallel_layout import Grid
 from hocket.runtime.planning.costs import Costs
 from hocket.runtime.planning.planner import Plan
 from hocket.runtime.planning.work import Load

@@ -4,8 +4,8 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hocket.runtime.model.grid import Grid
-from hocket.runtime.model.schemes import Code
+from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard, shard_model
 from hocket.runtime.planning.footprint import held_weights

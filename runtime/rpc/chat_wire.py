@@ -7,8 +7,8 @@ from google.protobuf import json_format
 
 from hocket.runtime.entries import MAX_ENTRIES, bounded
 from hocket.runtime.errors import RequestError
-from hocket.runtime.frontend.messages import Message, plain_messages
-from hocket.runtime.frontend.prompt_length import check_message_count
+from hocket.runtime.frontend.chat.messages import Message, plain_messages
+from hocket.runtime.frontend.text.prompt_length import check_message_count
 from hocket.runtime.rpc import inference_pb2 as pb
 
 MAX_VARIABLE_BYTES = 8 * 2**20

@@ -16,8 +16,8 @@ from typing import Any, Self
 import grpc
 
 from hocket.runtime.errors import ConfigError, EngineError, OverloadedError, RequestError
-from hocket.runtime.frontend.intake import Prompt
-from hocket.runtime.frontend.messages import Messages
+from hocket.runtime.frontend.chat.messages import Messages
+from hocket.runtime.frontend.input_processor import Prompt
 from hocket.runtime.options import check_api_key
 from hocket.runtime.outputs import Delta, EmbeddingRequestOutput, RequestOutput, RerankResult, join_deltas
 from hocket.runtime.rpc import inference_pb2 as pb

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from hocket.runtime.frontend.service import Service
+from hocket.runtime.service.service import Service
 
 MAX_METADATA_BYTES = 2**16
 READ_SECONDS = 20  # for a connection's handshake, and for each message of a call without a key

@@ -11,16 +11,16 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from hocket.runtime.errors import ConfigError, HocketError, NonFiniteError, OverloadedError, RequestError
-from hocket.runtime.frontend.answer_size import encoded_size
 from hocket.runtime.frontend.bundles import pooled, ranked
 from hocket.runtime.frontend.choice import Stream
-from hocket.runtime.frontend.pools import Job, in_pool_if_large
-from hocket.runtime.frontend.service import MAX_REQUEST_BYTES, MAX_TEXTS, Service, UnknownModel, decoded
 from hocket.runtime.outputs import Delta
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.rpc import wire
 from hocket.runtime.rpc.guard import Guard, connection_limits
 from hocket.runtime.sampling_params import SamplingParams
+from hocket.runtime.service.answer_size import encoded_size
+from hocket.runtime.service.pools import Job, in_pool_if_large
+from hocket.runtime.service.service import MAX_REQUEST_BYTES, MAX_TEXTS, Service, UnknownModel, decoded
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),

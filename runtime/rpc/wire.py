@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 
 from hocket.runtime.entries import bounded
 from hocket.runtime.errors import RequestError
-from hocket.runtime.frontend.intake import Prompt, prompt_form
+from hocket.runtime.frontend.input_processor import Prompt, prompt_form
 from hocket.runtime.outputs import (
     Delta,
     EmbeddingOutput,

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from hocket import SamplingParams
-from hocket.kernels.shared_pages import SharedPages
+from hocket.kernels.attention.cascade import SharedPages
 from support.collectives import Fabric, RecordedGraphs, recorded_llm
 from support.layouts import layout, slow
 from support.oracle import generate, greedy, random_prompts
@@ -24,9 +24,9 @@ SIZES = dict(dtype="float32", page_size=16, kv_cache_tokens=1024, max_num_seqs=3
 @pytest.fixture(autouse=True)
 def small_steps_cross_every_limit(monkeypatch):
     """Short prefixes then repay sharing, and steps of over 96 tokens exchange their counts outside graphs."""
-    monkeypatch.setattr("hocket.kernels.shared_pages.PREFIX_COST", 8)
-    monkeypatch.setattr("hocket.kernels.shared_pages.LAUNCH_COST", 16)
-    monkeypatch.setattr("hocket.runtime.engine.joint_step.LEAST_SHARED_TOKENS", 16)
+    monkeypatch.setattr("hocket.kernels.attention.cascade.PREFIX_COST", 8)
+    monkeypatch.setattr("hocket.kernels.attention.cascade.LAUNCH_COST", 16)
+    monkeypatch.setattr("hocket.runtime.scheduler.joint_step.LEAST_SHARED_TOKENS", 16)
     monkeypatch.setattr("hocket.runtime.planning.traffic.GRAPH_TOKENS", 96)
 
 

@@ -10,13 +10,13 @@ import torch
 
 from hocket import EngineError
 from hocket.comm import checks
-from hocket.comm.group import Group
 from hocket.comm.nccl_log import NcclLog, transports_in
+from hocket.comm.process_group import Group
 from hocket.comm.settings import apply_settings
-from hocket.runtime.engine.crew import Crew
-from hocket.runtime.engine.network import describe_transports
-from hocket.runtime.engine.worker_messages import Hello
+from hocket.runtime.engine.connections import Crew
 from hocket.runtime.options import EngineOptions
+from hocket.runtime.protocol.network import describe_transports
+from hocket.runtime.protocol.worker_messages import Hello
 from hocket.workers.device import count_neighbours
 from support.collectives import Distributed, recorded_llm
 from support.layouts import layout

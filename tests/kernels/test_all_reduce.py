@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from hocket.comm.group import Group
-from hocket.comm.peers import agrees_with_the_library
+from hocket.comm.process_group import Group
+from hocket.comm.symmetric_memory import agrees_with_the_library
 from hocket.kernels.all_reduce import all_reduce_twin, finish, mailbox_bytes, open_mailbox, publish, relay
 from hocket.kernels.norm import Norm
-from hocket.kernels.rounding import room_to_round
+from hocket.kernels.quant.activations import room_to_round
 from support.packed import EIGHT_BITS, assert_rounded, random_packed
 from support.tensors import DEVICE, assert_close, every_dtype, exact, on_gpu, randn
 

@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hocket.kernels.attention_work import split_contexts
+from hocket.kernels.attention.work import split_contexts
+from hocket.kernels.kv_cache.rope import Rope, rope_and_store, rope_and_store_twin
 from hocket.kernels.norm import Norm
-from hocket.kernels.rope import Rope, rope_and_store, rope_and_store_twin
-from hocket.workers.batch import Batcher
+from hocket.workers.runners.batch import Batcher
 from support.attention import check, scene
 from support.tensors import assert_close, every_dtype, exact, on_gpu, randn
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hocket.kernels.cache_reading import load_heads_twin
-from hocket.kernels.cache_writing import rotate_twin, store_heads_twin
+from hocket.kernels.kv_cache.dequantize import load_heads_twin
+from hocket.kernels.kv_cache.quantize import rotate_twin, store_heads_twin
+from hocket.kernels.kv_cache.rope import Rope, rope_and_store, rope_and_store_twin
 from hocket.kernels.norm import Norm
-from hocket.kernels.rope import Rope, rope_and_store, rope_and_store_twin
 from support.attention import check, poisoned_cache, scene
 from support.cache import hadamard, rounded_heads
 from support.layouts import slow

@@ -24,7 +24,7 @@ def test_every_kernel_is_launched_and_compiles_within_the_chips_limits(capabilit
     )
     variants = [json.loads(line) for line in output.splitlines()]
 
-    nodes = [node for path in (ROOT / "kernels").glob("*.py") for node in ast.parse(path.read_text()).body]
+    nodes = [node for path in (ROOT / "kernels").rglob("*.py") for node in ast.parse(path.read_text()).body]
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
     written = {node.name for node in functions if (ast.get_docstring(node) or "").startswith("One program")}
     assert {variant["name"] for variant in variants} == written - (set() if capability == 90 else HOPPER_ONLY)

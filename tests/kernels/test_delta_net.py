@@ -4,11 +4,11 @@ import pytest
 import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, Qwen3_5TextConfig
 
-from hocket.kernels.delta_net import DeltaNet, State, delta_net, delta_net_twin
+from hocket.kernels.gated_delta.forward import DeltaNet, State, delta_net, delta_net_twin
+from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.norm import Norm
-from hocket.kernels.paging import Tokens
-from hocket.runtime.engine.worker_messages import StepPlan
-from hocket.workers.batch import Batcher
+from hocket.runtime.protocol.worker_messages import StepPlan
+from hocket.workers.runners.batch import Batcher
 from support.tensors import DEVICE, assert_close, every_dtype, exact, on_gpu, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about what padding holds

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from hocket.kernels.dispatch import combine, combine_twin, dispatch, dispatch_twin, unpack
-from hocket.kernels.expert_groups import follow_grouped_routes
-from hocket.kernels.experts import Experts, experts_twin
-from hocket.kernels.linear import Linear
+from hocket.kernels.gemm.linear import Linear
+from hocket.kernels.moe.dispatch import combine, combine_twin, dispatch, dispatch_twin, unpack
+from hocket.kernels.moe.experts import Experts, experts_twin
+from hocket.kernels.moe.grouped_gemm import follow_grouped_routes
 from hocket.runtime.model.sharding import split
 from support.tensors import DEVICE, assert_close, every_dtype, exact, ints, on_gpu, randn
 

@@ -4,9 +4,9 @@ import torch.nn.functional as F
 
 from hocket.kernels.activation import gated, gated_twin
 from hocket.kernels.embedding import embed, embed_twin
+from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
-from hocket.kernels.paging import Tokens
-from hocket.kernels.rounding import room_to_round
+from hocket.kernels.quant.activations import room_to_round
 from support.packed import EIGHT_BITS, assert_rounded, random_packed
 from support.tensors import assert_close, every_dtype, exact, ints, randn
 

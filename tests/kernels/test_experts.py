@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from hocket.kernels.expert_gemvs import experts_gemv
-from hocket.kernels.expert_groups import experts_grouped
-from hocket.kernels.experts import Experts, experts_twin
-from hocket.kernels.linear import Linear
+from hocket.kernels.gemm.linear import Linear
+from hocket.kernels.moe.experts import Experts, experts_twin
+from hocket.kernels.moe.gemv import experts_gemv
+from hocket.kernels.moe.grouped_gemm import experts_grouped
+from hocket.kernels.moe.routing import Choice, group, group_twin, route, route_twin
 from hocket.kernels.norm import Norm
-from hocket.kernels.routing import Choice, group, group_twin, route, route_twin
 from support.tensors import DEVICE, assert_close, every_dtype, exact, ints, on_gpu, randn
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hocket.kernels.cache_slots import store_tokens, store_tokens_twin
-from hocket.kernels.flash_attention import packed_attention, packed_attention_twin, span_attention, span_attention_twin
-from hocket.kernels.paging import Cache, Tokens
+from hocket.kernels.attention.flash import packed_attention, packed_attention_twin, span_attention, span_attention_twin
+from hocket.kernels.kv_cache.layout import Cache, Tokens
+from hocket.kernels.kv_cache.store import store_tokens, store_tokens_twin
 from support.tensors import DEVICE, GPU, assert_close, every_dtype, ints, randn
 
 HEADS, SIZE, REACH = (12, 64, 128) if GPU else (2, 16, 5)

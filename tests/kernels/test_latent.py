@@ -3,10 +3,11 @@ import torch
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention, DeepseekV3RotaryEmbedding
 
-from hocket.kernels.cache_reading import load_heads_twin
-from hocket.kernels.cache_writing import store_heads_twin
-from hocket.kernels.chip import chip_of
-from hocket.kernels.latent import (
+from hocket.kernels.device.info import chip_of
+from hocket.kernels.kv_cache.dequantize import load_heads_twin
+from hocket.kernels.kv_cache.layout import Cache, Tokens
+from hocket.kernels.kv_cache.quantize import store_heads_twin
+from hocket.kernels.mla.forward import (
     Latent,
     latent_attention,
     latent_attention_twin,
@@ -14,9 +15,8 @@ from hocket.kernels.latent import (
     latent_tile_sizes,
 )
 from hocket.kernels.norm import Norm
-from hocket.kernels.paging import Cache, Tokens
-from hocket.runtime.engine.worker_messages import StepPlan
-from hocket.workers.batch import Batcher
+from hocket.runtime.protocol.worker_messages import StepPlan
+from hocket.workers.runners.batch import Batcher
 from support.attention import poisoned_cache
 from support.tensors import DEVICE, assert_close, every_dtype, exact, on_gpu, randn
 

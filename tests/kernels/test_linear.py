@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hocket.kernels.linear import Linear, cublas_gemm, gemv, linear_twin, skinny_gemm
+from hocket.kernels.gemm.linear import Linear, cublas_gemm, gemv, linear_twin, skinny_gemm
 from hocket.kernels.norm import Norm
 from support.tensors import assert_close, every_dtype, exact, on_gpu, randn
 

@@ -4,10 +4,7 @@ import pytest
 import torch
 
 from hocket.kernels.embedding import embed, embed_twin
-from hocket.kernels.expert_gemvs import follow_each_route
-from hocket.kernels.expert_groups import follow_grouped_routes
-from hocket.kernels.experts import Experts, follow_grouped_routes_twin
-from hocket.kernels.linear import (
+from hocket.kernels.gemm.linear import (
     Linear,
     cublas_eight_bit_gemm,
     cublas_gemm,
@@ -18,14 +15,17 @@ from hocket.kernels.linear import (
     skinny_gemm,
     streamed_gemm,
 )
+from hocket.kernels.gemm.quantized_tiles import Teams
+from hocket.kernels.kv_cache.layout import Tokens
+from hocket.kernels.moe.experts import Experts, follow_grouped_routes_twin
+from hocket.kernels.moe.gemv import follow_each_route
+from hocket.kernels.moe.grouped_gemm import follow_grouped_routes
+from hocket.kernels.moe.routing import route_twin
 from hocket.kernels.norm import Norm
-from hocket.kernels.packed import dense_weight
-from hocket.kernels.packed_tiles import Teams
-from hocket.kernels.paging import Tokens
-from hocket.kernels.routing import route_twin
-from hocket.runtime.model.schemes import CODE_BITS
-from hocket.workers.packing import join, pack
-from hocket.workers.quantizers import quantize
+from hocket.kernels.quant.matrix import dense_weight
+from hocket.runtime.model.quantization.schemes import CODE_BITS
+from hocket.workers.loading.packing import join, pack
+from hocket.workers.loading.quantizers import quantize
 from support.packed import EIGHT_BITS, SCHEMES, random_packed
 from support.tensors import DEVICE, GPU, assert_close, every_dtype, exact, ints, on_gpu, randn
 
@@ -108,7 +108,7 @@ def test_the_streamed_kernel_matches_the_twin_on_ragged_shapes(name, dtype, gate
 @pytest.mark.parametrize(("m", "pieces"), [on_gpu(64, 1), on_gpu(128, 1), on_gpu(64, 3)])
 @pytest.mark.parametrize(("teams", "splits"), [(2, 1), (3, 1), (2, 4), (3, 2)])
 def test_each_kind_of_streamed_job_matches_the_twin_and_repeats_its_bits(m, pieces, teams, splits):
-    with mock.patch("hocket.kernels.linear.streamed_teams", return_value=Teams(m, pieces, teams, splits)):
+    with mock.patch("hocket.kernels.gemm.linear.streamed_teams", return_value=Teams(m, pieces, teams, splits)):
         check(streamed_gemm, "int4", 1700, 1003, 2048, HALF, gated=teams == 3)
         layer, x = Linear(random_packed("int4", 4096, 2048, HALF)), randn(200, 2048, dtype=HALF)
         first = streamed_gemm(x, layer)

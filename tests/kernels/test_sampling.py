@@ -4,8 +4,8 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from hocket.kernels.sampling import NO_TOKEN, plain_rows, sample, sample_twin
-from hocket.runtime.engine.worker_messages import NewRow, Sampling, StepPlan
-from hocket.workers.rows import Rows
+from hocket.runtime.protocol.worker_messages import NewRow, Sampling, StepPlan
+from hocket.workers.runners.request_states import Rows
 from support.tensors import DEVICE, GPU, ints, on_gpu, randn
 
 SETTINGS = [

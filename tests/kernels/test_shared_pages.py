@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hocket.kernels import shared_pages
-from hocket.kernels.shared_pages import SharedPages
+from hocket.kernels.attention import cascade as shared_pages
+from hocket.kernels.attention.cascade import SharedPages
 from support.attention import check
 from support.layouts import slow
 from support.tensors import every_dtype, on_gpu

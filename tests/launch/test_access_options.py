@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 
 from hocket import ConfigError
-from hocket.launch import connect, serve
-from hocket.launch.api_keys import KEY_VARIABLES
-from hocket.launch.flags import parse_flags
+from hocket.launch.cli import connect, serve
+from hocket.launch.cli.api_keys import KEY_VARIABLES
+from hocket.launch.cli.flags import parse_flags
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 from hocket import EngineError, ops
-from hocket.comm.group import Group
-from hocket.launch.bench import comm
-from hocket.launch.bench.comm_checks import verify_everywhere
-from hocket.launch.bench.report import Figure, output_name
+from hocket.comm.process_group import Group
+from hocket.launch.bench.comm import command as comm
+from hocket.launch.bench.comm.checks import verify_everywhere
+from hocket.launch.bench.report.report import Figure, output_name
 from support.layouts import DEVICES
 from support.processes import ROOT, hocket
 from support.threads import ThreadLauncher, ThreadWorld
@@ -115,11 +115,11 @@ def test_comm_fails_on_a_wrong_result_and_names_it(monkeypatch):
         return all_reduce(group, x).add_(1) if x.nbytes > 10**6 else all_reduce(group, x)
 
     monkeypatch.setattr(Group, "all_reduce", wrong_when_large)
-    monkeypatch.setattr("hocket.launch.replica.LocalLauncher", ThreadLauncher)
-    monkeypatch.setattr("hocket.workers.member.join_world", functools.partial(ThreadWorld, dist.HashStore()))
+    monkeypatch.setattr("hocket.launch.launchers.launcher.LocalLauncher", ThreadLauncher)
+    monkeypatch.setattr("hocket.workers.context.join_world", functools.partial(ThreadWorld, dist.HashStore()))
     # Threads cannot send to each other.
-    monkeypatch.setattr("hocket.launch.bench.comm_checks.checks.send_check", lambda pair, x, sender: None)
-    monkeypatch.setattr("hocket.launch.bench.comm_cases.verify_everywhere", lambda c: verify_everywhere(c) if c else 0)
+    monkeypatch.setattr("hocket.launch.bench.comm.checks.checks.send_check", lambda pair, x, sender: None)
+    monkeypatch.setattr("hocket.launch.bench.comm.cases.verify_everywhere", lambda c: verify_everywhere(c) if c else 0)
     comm.add_flags(parser := argparse.ArgumentParser())
     arguments = parser.parse_args(["--gpus=2", "--max-tokens=16", "--device=cpu", "--launcher=local"])
     arguments.benchmark = "comm"

@@ -23,14 +23,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hocket import ConfigError, EngineError
-from hocket.launch.bench import serve
-from hocket.launch.bench.datasets import Dataset
-from hocket.launch.bench.exchange import Outcome, Request
-from hocket.launch.bench.generator import deal
-from hocket.launch.bench.offline import WORKLOADS
-from hocket.launch.bench.plot import plot
-from hocket.launch.bench.points import summarize
-from hocket.launch.bench.report import read_report
+from hocket.launch.bench.engine.offline import WORKLOADS
+from hocket.launch.bench.report.plot import plot
+from hocket.launch.bench.report.report import read_report
+from hocket.launch.bench.serving import serve
+from hocket.launch.bench.serving.datasets import Dataset
+from hocket.launch.bench.serving.exchange import Outcome, Request
+from hocket.launch.bench.serving.generator import deal
+from hocket.launch.bench.serving.points import summarize
 from hocket.runtime.rpc import inference_pb2 as pb
 from support import http
 from support.nodes import ADDRESSES, HEAD, two_nodes
@@ -49,7 +49,7 @@ def parsed(*flags):
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
     """Runs in this process, without the plot, and gives the saved points."""
-    monkeypatch.setattr("hocket.launch.bench.plot.plot", lambda reports, path: None)
+    monkeypatch.setattr("hocket.launch.bench.report.plot.plot", lambda reports, path: None)
     monkeypatch.setattr(logging.getLogger("hocket"), "propagate", True)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
@@ -376,7 +376,7 @@ def test_a_number_out_of_range_is_named(flag, capsys):
 
 
 def test_other_commands_start_without_its_libraries():
-    program = "import sys, hocket.launch.cli; print(*{'aiohttp', 'grpc', 'matplotlib', 'ray'} & set(sys.modules))"
+    program = "import sys, hocket.launch.cli.main; print(*{'aiohttp', 'grpc', 'matplotlib', 'ray'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).strip() == ""
 
 

@@ -4,7 +4,7 @@ import socket
 import pytest
 from transformers import AutoTokenizer
 
-from hocket.launch.status import print_status
+from hocket.launch.cli.status import print_status
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.rpc.wire import decode_status
 from support.checkpoints import edited

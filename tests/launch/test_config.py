@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from hocket import ConfigError
-from hocket.launch import serve
-from hocket.launch.config import read_config
-from hocket.launch.flags import engine_options, parse_flags
+from hocket.launch.cli import serve
+from hocket.launch.cli.config import read_config
+from hocket.launch.cli.flags import engine_options, parse_flags
 from support.threads import threaded_llm
 
 TEXT = """# Büro

@@ -17,8 +17,8 @@ import yaml
 from ray.autoscaler._private.util import parse_usage, prepare_config, validate_config
 from ray.scripts import scripts as ray_commands
 
-from hocket.launch import serve
-from hocket.launch.flags import engine_options
+from hocket.launch.cli import serve
+from hocket.launch.cli.flags import engine_options
 from support.processes import ROOT, marked
 
 DEPLOY = ROOT / "deploy"

@@ -12,10 +12,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from hocket import ConfigError
-from hocket.launch import eval_run, eval_scores
-from hocket.launch.eval_text import cut_windows, read_text
-from hocket.launch.evaluate import add_flags, evaluate, reference_options, run
-from hocket.runtime.frontend.text import Text
+from hocket.launch.eval import run as eval_run
+from hocket.launch.eval import scores as eval_scores
+from hocket.launch.eval.command import add_flags, evaluate, reference_options, run
+from hocket.launch.eval.text import cut_windows, read_text
+from hocket.runtime.frontend.text.tokenizer import Text
 from hocket.runtime.options import EngineOptions
 from support.cache import logprobs_through
 from support.checkpoints import BOS, edited

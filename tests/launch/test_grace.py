@@ -3,7 +3,7 @@
 import pytest
 from ray._private.runtime_env.constants import RAY_JOB_CONFIG_JSON_ENV_VAR
 
-from hocket.launch.grace import drain_seconds
+from hocket.launch.cli.grace import drain_seconds
 
 RAY_JOB = {RAY_JOB_CONFIG_JSON_ENV_VAR: "{}"}
 

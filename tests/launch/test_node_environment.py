@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from huggingface_hub import constants
 
-from hocket.launch.node_environment import adopt, hub_settings, library_settings
+from hocket.launch.launchers.node_environment import adopt, hub_settings, library_settings
 
 
 def on_node(settings, raylet, **set_by_ray):

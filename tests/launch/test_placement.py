@@ -2,8 +2,8 @@
 
 import pytest
 
-from hocket.launch.placement import bundle_sizes, order_ranks, room
-from hocket.launch.ray_driver import gpu_views
+from hocket.launch.launchers.ray.driver import gpu_views
+from hocket.launch.launchers.ray.placement import bundle_sizes, order_ranks, room
 
 
 def test_a_node_holds_as_many_ranks_as_its_scarcest_resource_allows():

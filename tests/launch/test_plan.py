@@ -7,8 +7,8 @@ import sys
 import msgspec
 import pytest
 
-from hocket.launch import serve
-from hocket.launch.flags import engine_options
+from hocket.launch.cli import serve
+from hocket.launch.cli.flags import engine_options
 from hocket.runtime.planning.hardware import PROFILES
 from support.configs import DEEPSEEK_V3, LLAMA_405B, QWEN3_8B, QWEN3_30B, QWEN3_235B
 from support.layouts import slow
@@ -64,7 +64,7 @@ def test_a_quantized_cache_is_described_and_raises_the_limit_of_long_contexts(mo
 
 
 def test_the_tables_give_memory_kernels_and_limits_without_loading_torch(model):
-    program = "import sys; from hocket.launch.cli import main; main(); assert 'torch' not in sys.modules"
+    program = "import sys; from hocket.launch.cli.main import main; main(); assert 'torch' not in sys.modules"
     text = subprocess.check_output([sys.executable, "-c", program, "plan", model, "--gpu", "H100"], cwd=ROOT, text=True)
     for expected in (
         "1 x H100",

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from hocket import ops
-from hocket.kernels.chip import Chip
-from hocket.launch.bench.operators.case import Inputs
-from hocket.launch.bench.operators.table import FAMILIES
+from hocket.kernels.device.info import Chip
+from hocket.launch.bench.kernels.operators.case import Inputs
+from hocket.launch.bench.kernels.operators.table import FAMILIES
 from support.processes import ROOT
 
 REFERENCE = (ROOT / "docs/kernels.md").read_text()
@@ -26,7 +26,9 @@ def test_the_references_examples_hold(example):
 @pytest.mark.slow
 def test_every_operator_is_in_the_reference_and_in_the_benchmark(monkeypatch):
     for family in "quantized", "attention":
-        monkeypatch.setattr(f"hocket.launch.bench.operators.{family}.chip_of", lambda _: Chip(90, 132, 227 * 1024))
+        monkeypatch.setattr(
+            f"hocket.launch.bench.kernels.operators.{family}.chip_of", lambda _: Chip(90, 132, 227 * 1024)
+        )
     timed = {case.operator for family in FAMILIES for case in family.cases(Inputs(torch.device("meta")))}
     assert timed == set(ops.__all__) - {"QuantizedWeight", "register_with_transformers"}
     assert not [name for name in ops.__all__ if not re.search(rf"`{name}[(.]", REFERENCE)]

@@ -112,8 +112,8 @@ def test_groups_that_lie_in_one_piece_are_read_once(shape, groups, lag, dtype):
     expected = F.silu(F.group_norm(x.float() + residual, groups, weight.float(), bias.float()))
     with (
         triton_kernels(),
-        mock.patch("hocket.kernels.trailing_norm.LAG_BYTES", lag),
-        mock.patch("hocket.kernels.group_norm._channel_moments", None),
+        mock.patch("hocket.kernels.standalone.group_norm_one_pass.LAG_BYTES", lag),
+        mock.patch("hocket.kernels.standalone.group_norm._channel_moments", None),
     ):
         got = ops.group_norm(x, groups, weight, bias, residual=residual, activation="silu")
     assert_close(got.view(shape[0] * groups, -1), expected.view(shape[0] * groups, -1), dtype)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from transformers import ResNetConfig, ResNetForImageClassification
 
 from hocket import ops
-from hocket.kernels.tiles import Tile
+from hocket.kernels.gemm.tiles import Tile
 from support.ops import both_ways, triton_kernels
 from support.rows import TORCH_ACTIVATIONS, few
 from support.tensors import DEVICE, GPU, assert_close, every_dtype, on_gpu, randn
@@ -184,7 +184,7 @@ def test_a_resnet_50_gives_torchs_logits(dtype, tolerance):
 @pytest.mark.slow
 @pytest.mark.skipif(GPU, reason="its tiles are for the interpreter, whose time goes by their number")
 def test_a_resnet_50_gives_torchs_logits_for_a_tiny_image():
-    with mock.patch("hocket.kernels.convolution.matmul_tile", return_value=Tile(64, 256, 256, 4)):
+    with mock.patch("hocket.kernels.standalone.convolution.matmul_tile", return_value=Tile(64, 256, 256, 4)):
         assert_resnet_matches(1, 32, torch.float32, 1e-4)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from hocket import ops
-from hocket.kernels import linear
+from hocket.kernels.gemm import linear
 from hocket.ops import QuantizedWeight
 from support.ops import both_ways, triton_kernels
 from support.quantized import FIXTURES, projections, rounded

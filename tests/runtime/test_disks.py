@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from hocket import ConfigError
-from hocket.launch.ray_cluster import embedded_ray
+from hocket.launch.launchers.ray.cluster import embedded_ray
 from hocket.runtime.disks import explain_full_disk
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.options import EngineOptions

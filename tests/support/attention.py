@@ -2,16 +2,16 @@
 
 import torch
 
-from hocket.kernels.attention import prefill_attention, prefill_attention_twin
-from hocket.kernels.attention_work import share_target, split_target, tile_sizes
-from hocket.kernels.cache_writing import store_heads_twin
-from hocket.kernels.chip import chip_of
-from hocket.kernels.decode_attention import decode_attention, decode_attention_twin
-from hocket.kernels.paging import Cache, Tokens
-from hocket.kernels.shared_pages import SharedPages
-from hocket.runtime.engine.worker_messages import NewRow, Sampling, StepPlan
-from hocket.workers.batch import Batcher
-from hocket.workers.page_mirror import PageMirror
+from hocket.kernels.attention.cascade import SharedPages
+from hocket.kernels.attention.decode import decode_attention, decode_attention_twin
+from hocket.kernels.attention.prefill import prefill_attention, prefill_attention_twin
+from hocket.kernels.attention.work import share_target, split_target, tile_sizes
+from hocket.kernels.device.info import chip_of
+from hocket.kernels.kv_cache.layout import Cache, Tokens
+from hocket.kernels.kv_cache.quantize import store_heads_twin
+from hocket.runtime.protocol.worker_messages import NewRow, Sampling, StepPlan
+from hocket.workers.runners.batch import Batcher
+from hocket.workers.runners.cascade import PageMirror
 from support.tensors import DEVICE, assert_close, exact, randn
 
 HOLDERS = dict(fp8=torch.float8_e4m3fn, int8=torch.uint8, int4=torch.int16)

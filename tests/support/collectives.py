@@ -16,12 +16,12 @@ from unittest import mock
 import torch
 from msgspec.structs import replace
 
-from hocket.comm.group import Group
-from hocket.comm.links import World
+from hocket.comm.groups import World
+from hocket.comm.process_group import Group
 from hocket.runtime.planning import traffic
 from hocket.runtime.planning.memory import GRAPH_TOKENS
 from hocket.runtime.planning.planner import make_plan
-from hocket.workers.batch import Layout
+from hocket.workers.runners.batch import Layout
 from support.threads import threaded_llm
 
 PATIENCE = 120  # Seconds that a rank waits for its peers.
@@ -184,10 +184,10 @@ def recorded_llm(model, **options):
         return RecordedWorld(rank, barriers.setdefault(size, threading.Barrier(size, timeout=PATIENCE)))
 
     with (
-        mock.patch("hocket.comm.group.dist", distributed),
-        mock.patch("hocket.comm.group._all_gather", distributed.all_gather),
-        mock.patch("hocket.workers.runner.Graphs", RecordedGraphs),
-        mock.patch("hocket.workers.pooling_runner.Graphs", RecordedGraphs),
+        mock.patch("hocket.comm.process_group.dist", distributed),
+        mock.patch("hocket.comm.process_group._all_gather", distributed.all_gather),
+        mock.patch("hocket.workers.runners.decoder.Graphs", RecordedGraphs),
+        mock.patch("hocket.workers.runners.pooling.Graphs", RecordedGraphs),
         mock.patch("hocket.runtime.engine.controller.make_plan", plan_with_graphs),
         threaded_llm(model, join_world=join_world, **options) as llm,
     ):

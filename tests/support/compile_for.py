@@ -18,15 +18,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hocket.comm.group import Group
-from hocket.comm.links import Links
+from hocket.comm.groups import Links
+from hocket.comm.process_group import Group
 from hocket.kernels.all_reduce import mailbox_bytes, open_mailbox
 from hocket.kernels.copying import copy_pages
 from hocket.kernels.cross_entropy import Logits, cross_entropy
-from hocket.kernels.precompile import missing_variants
-from hocket.launch.bench.operators import table
-from hocket.launch.bench.operators.case import Inputs
-from hocket.runtime.engine.worker_messages import NewRow, Sampling, StepPlan
+from hocket.kernels.device.precompile import missing_variants
+from hocket.launch.bench.kernels.operators import table
+from hocket.launch.bench.kernels.operators.case import Inputs
 from hocket.runtime.model.checkpoint import quantize_at_load
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.table import read_shape
@@ -34,8 +33,9 @@ from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
 from hocket.runtime.planning.planner import make_plan
-from hocket.workers import results
-from hocket.workers.weights import Weights
+from hocket.runtime.protocol.worker_messages import NewRow, Sampling, StepPlan
+from hocket.workers.loading.weights import Weights
+from hocket.workers.runners import results
 from hocket.workers.worker import classes_for
 from support.configs import BERT_BASE, DEEPSEEK_V2_LITE, GPT_OSS_20B, QWEN3_30B, QWEN35_35B, T5_BASE, two_layers
 from support.layouts import layout

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from hocket.runtime.frontend.grammar import Grammars, advance_grammars
-from hocket.runtime.frontend.text import Text
+from hocket.runtime.frontend.grammar.masks import Grammars, advance_grammars
+from hocket.runtime.frontend.text.tokenizer import Text
 from support.checkpoints import EOS, byte_level_tokenizer
 
 

@@ -13,8 +13,8 @@ import pytest
 import uvloop
 
 from hocket import Delta, Usage
-from hocket.runtime.frontend.service import Service
 from hocket.runtime.http.server import HttpServer
+from hocket.runtime.service.service import Service
 
 MODEL, KEY = "org/tiny", "sesame"
 LEGACY_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # from OpenAI's client

@@ -2,10 +2,10 @@
 
 import torch
 
-from hocket.kernels.rounding import rounded_values
-from hocket.runtime.model.schemes import AT_LOAD, Scheme
-from hocket.workers.packing import pack
-from hocket.workers.quantizers import quantize
+from hocket.kernels.quant.activations import rounded_values
+from hocket.runtime.model.quantization.schemes import AT_LOAD, Scheme
+from hocket.workers.loading.packing import pack
+from hocket.workers.loading.quantizers import quantize
 from support.tensors import DEVICE
 
 SCHEMES = AT_LOAD | {

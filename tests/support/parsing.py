@@ -1,7 +1,7 @@
 """Runs a text through the parser of answers, whole and in pieces."""
 
-from hocket.runtime.frontend.framing import Reasoning
-from hocket.runtime.http.message_parser import MessageParser
+from hocket.runtime.frontend.grammar.framing import Reasoning
+from hocket.runtime.http.parsers.message_parser import MessageParser
 
 
 def parsed(markup, pieces, reasoning=Reasoning.OPTIONAL, cut=False):

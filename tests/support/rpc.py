@@ -5,8 +5,8 @@ import contextlib
 import threading
 from types import SimpleNamespace
 
-from hocket.runtime.frontend.service import Service
 from hocket.runtime.rpc.server import GrpcServer
+from hocket.runtime.service.service import Service
 
 
 @contextlib.contextmanager

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from hocket import LLM
-from hocket.comm.group import Group
-from hocket.comm.links import World
-from hocket.launch.jobs import run_controller, run_worker
+from hocket.comm.groups import World
+from hocket.comm.process_group import Group
+from hocket.launch.launchers.jobs import run_controller, run_worker
 from support.processes import wait_for
 
 
@@ -78,7 +78,7 @@ def wait_until_idle(llm):
 def threaded_llm(model, join_world=None, **options):
     join_world = join_world or functools.partial(ThreadWorld, dist.HashStore())
     with (
-        mock.patch("hocket.launch.replica.LocalLauncher", ThreadLauncher),
-        mock.patch("hocket.workers.member.join_world", join_world),
+        mock.patch("hocket.launch.launchers.launcher.LocalLauncher", ThreadLauncher),
+        mock.patch("hocket.workers.context.join_world", join_world),
     ):
         return LLM(model, **{"device": "cpu", "launcher": "local", "page_size": 16, "recovery_timeout": 0} | options)

@@ -10,9 +10,9 @@ from unittest import mock
 import torch
 from triton import knobs
 
-from hocket.launch import local
-from hocket.launch.child import Child
-from hocket.workers.runner import Runner
+from hocket.launch.launchers import local
+from hocket.launch.launchers.child import Child
+from hocket.workers.runners.decoder import Runner
 
 
 class Kernel(NamedTuple):

@@ -8,8 +8,8 @@ import torch
 from triton import knobs
 
 from hocket import LLM, ConfigError
-from hocket.workers.graphs import Graphs
-from hocket.workers.runner import Runner
+from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.graphs import Graphs
 from support import oracle
 from support.cache import logprobs_through
 from support.layouts import DEVICES, layout, slow

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from hocket import ConfigError
-from hocket.workers.states import States
+from hocket.workers.kv_cache.recurrent_states import States
 from support import oracle
 from support.cache import logprobs_through
 from support.checkpoints import edited

@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from hocket.runtime.planning import planner
-from hocket.workers.weights import RandomSource
+from hocket.workers.loading.weights import RandomSource
 from support import configs
 from support.oracle import generate, random_prompts
 from support.threads import threaded_llm

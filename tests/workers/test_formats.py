@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from hocket import ConfigError
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.options import parse_options
-from hocket.workers.formats.table import CACHE_SCALES, READERS, read
+from hocket.workers.loading.formats.table import CACHE_SCALES, READERS, read
 from support.quantized import FIXTURES, DictModule, dequantize, projections
 
 LAYER = "model.layers.0."

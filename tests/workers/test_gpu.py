@@ -13,10 +13,10 @@ from triton import knobs
 from triton.runtime import build
 
 from hocket import LLM, Client, SamplingParams, ops
-from hocket.kernels.precompile import compile_variants, missing_variants
+from hocket.kernels.device.precompile import compile_variants, missing_variants
 from hocket.runtime.planning.hardware import detect_gpu
-from hocket.workers.graphs import Graphs
-from hocket.workers.runner import Runner
+from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.graphs import Graphs
 from hocket.workers.staging import Conveyor
 from support.accuracy import assert_as_near_as_bfloat16, assert_same_until_rounding_decides, load_references
 from support.checkpoints import BEYOND_PLAIN, SMOLLM2

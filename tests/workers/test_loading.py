@@ -7,12 +7,12 @@ from safetensors.torch import load_file, save_file
 
 from hocket import ConfigError
 from hocket.runtime.model.checkpoint import open_checkpoint
-from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.parallel_layout import Grid
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import parse_options
 from hocket.runtime.planning.memory import weight_count
+from hocket.workers.loading.weights import SafetensorsSource, Weights
 from hocket.workers.models.decoder import Decoder
-from hocket.workers.weights import SafetensorsSource, Weights
 from support.checkpoints import FAMILIES, edited
 from support.oracle import assert_matches, random_prompts
 from support.threads import threaded_llm

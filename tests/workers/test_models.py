@@ -7,7 +7,7 @@ import torch
 
 from hocket.runtime.planning import planner
 from hocket.runtime.planning.hardware import PROFILES
-from hocket.workers import runner
+from hocket.workers.runners import decoder as runner
 from support import oracle
 from support.checkpoints import BEYOND_PLAIN, FAMILIES, edited
 from support.layouts import layout, slow

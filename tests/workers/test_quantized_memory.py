@@ -5,13 +5,13 @@ import torch
 from safetensors.torch import load_file
 
 from hocket.runtime.model.checkpoint import open_checkpoint
-from hocket.runtime.model.grid import Grid
-from hocket.runtime.model.schemes import AT_LOAD
+from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.quantization.schemes import AT_LOAD
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import parse_options
 from hocket.runtime.planning.memory import weight_bytes
+from hocket.workers.loading.weights import SafetensorsSource, Weights
 from hocket.workers.models.decoder import Decoder
-from hocket.workers.weights import SafetensorsSource, Weights
 from support.quantized import FIXTURES
 
 

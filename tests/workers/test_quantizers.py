@@ -5,11 +5,11 @@ from unittest import mock
 import pytest
 import torch
 
-from hocket.kernels.packed import dense_weight
-from hocket.runtime.model.schemes import AT_LOAD
-from hocket.workers import matrices
-from hocket.workers.packing import pack
-from hocket.workers.quantizers import quantize
+from hocket.kernels.quant.matrix import dense_weight
+from hocket.runtime.model.quantization.schemes import AT_LOAD
+from hocket.workers.loading import matrices
+from hocket.workers.loading.packing import pack
+from hocket.workers.loading.quantizers import quantize
 from support import oracle
 from support.layouts import layout
 from support.quantized import FIXTURES, SMALL, assert_gives, logprob_errors, write_rounded

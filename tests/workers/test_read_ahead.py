@@ -5,12 +5,12 @@ import torch
 
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.model.files.headers import read_header
-from hocket.runtime.model.grid import Grid
+from hocket.runtime.model.parallel_layout import Grid
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import parse_options
-from hocket.workers import read_ahead
+from hocket.workers.loading import read_ahead
+from hocket.workers.loading.weights import SafetensorsSource, Weights
 from hocket.workers.models.decoder import Decoder
-from hocket.workers.weights import SafetensorsSource, Weights
 from support.processes import wait_for
 from support.quantized import FIXTURES
 from support.threads import threaded_llm

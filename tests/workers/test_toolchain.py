@@ -77,7 +77,7 @@ def test_a_worker_leaves_the_number_of_threads_to_omp_num_threads(tiny, monkeypa
 
 def test_a_workers_threads_wait_passively():
     """OpenMP's runtime prints the settings that it started with."""
-    program = "import hocket.launch.jobs as jobs; jobs.run_worker(None, 0, '', None)"
+    program = "import hocket.launch.launchers.jobs as jobs; jobs.run_worker(None, 0, '', None)"
     environment = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
     environment["OMP_DISPLAY_ENV"] = "verbose"
     printed = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True).stderr

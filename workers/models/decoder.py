@@ -4,21 +4,21 @@ from typing import Any
 
 from torch import Tensor
 
-from hocket.comm.group import Group
-from hocket.kernels.linear import Linear
+from hocket.comm.process_group import Group
+from hocket.kernels.gemm.linear import Linear
+from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.norm import Norm
-from hocket.kernels.paging import Tokens
-from hocket.runtime.model.layer_schemes import model_schemes
+from hocket.runtime.model.quantization.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
-from hocket.workers.models.attention import Attention
-from hocket.workers.models.latent_attention import LatentAttention
-from hocket.workers.models.layers import load_mlp, load_norm, load_norms, load_table, rope_angles
-from hocket.workers.models.mixture import Mixture
-from hocket.workers.models.recurrence import Recurrence
-from hocket.workers.models.residual import Residual
+from hocket.workers.layers.attention import Attention
+from hocket.workers.layers.gated_delta_net import Recurrence
+from hocket.workers.layers.mla import LatentAttention
+from hocket.workers.layers.moe import Mixture
+from hocket.workers.layers.parameters import load_mlp, load_norm, load_norms, load_table, rope_angles
+from hocket.workers.layers.residual import Residual
+from hocket.workers.loading.weights import Weights
 from hocket.workers.step import Kernels, Step
-from hocket.workers.weights import Weights
 
 
 class Mlp:

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hocket.comm.group import Group
+from hocket.comm.process_group import Group
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
-from hocket.workers.models.layers import scaled, split_inputs, split_outputs
+from hocket.workers.layers.parameters import scaled, split_inputs, split_outputs
+from hocket.workers.loading.weights import Part, Weights
 from hocket.workers.step import Kernels
-from hocket.workers.weights import Part, Weights
 
 
 class Texts(NamedTuple):

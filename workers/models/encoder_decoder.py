@@ -9,15 +9,15 @@ import math
 import torch
 from torch import Tensor
 
-from hocket.kernels.linear import Linear
-from hocket.kernels.paging import Cache, Tokens
+from hocket.kernels.gemm.linear import Linear
+from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.runtime.model.shape import EncoderShape, ModelShape
 from hocket.runtime.model.sharding import Shard
+from hocket.workers.layers.parameters import load_norm, load_table, scaled, split_inputs, split_outputs
+from hocket.workers.layers.residual import Residual
+from hocket.workers.loading.weights import Part, Weights
 from hocket.workers.models.decoder import Decoder
-from hocket.workers.models.layers import load_norm, load_table, scaled, split_inputs, split_outputs
-from hocket.workers.models.residual import Residual
 from hocket.workers.step import Kernels, Step
-from hocket.workers.weights import Part, Weights
 
 
 class Projections:

@@ -20,8 +20,8 @@ from hocket.runtime.model.families import (
     qwen_next,
     t5,
 )
-from hocket.runtime.model.quantization_methods import read_rules
-from hocket.runtime.model.quantization_rules import resolve
+from hocket.runtime.model.quantization.methods import read_rules
+from hocket.runtime.model.quantization.rules import resolve
 from hocket.runtime.model.shape import ModelShape
 
 FAMILIES: dict[str, Callable[[ConfigFile], ModelShape]] = {

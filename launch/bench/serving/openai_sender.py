@@ -1,0 +1,137 @@
+"""Sends a load's requests to any server with OpenAI's completions or chat completions."""
+
+import contextlib
+import re
+import ssl
+from collections.abc import AsyncIterator
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from hocket.launch.bench.serving.exchange import Clock, Failed, Outcome, Request, Target
+from hocket.runtime.frontend.input_processor import prompt_form
+
+IDLE_SECONDS = 1  # A server that closes an idle connection just as it is reused would fail that request.
+
+
+class _Choice(msgspec.Struct, gc=False):
+    text: str | None = None
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+    @property
+    def has_tokens(self) -> bool:
+        """Without a tokenizer, tokens have no text. So only an empty opening or closing is taken to have none."""
+        delta = self.delta or {}
+        if self.text or not (delta.get("role") or self.finish_reason):
+            return True
+        return any(value for name, value in delta.items() if name != "role")
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+
+class _Chunk(msgspec.Struct, gc=False):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    object: str | None = None
+
+
+_CHUNK = msgspec.json.Decoder(_Chunk)
+
+
+class OpenAiSender:
+    def __init__(self, target: Target) -> None:
+        self._target, self._model, self._root = target, target.model, target.url
+        if not re.search(r"/v\d", urlsplit(target.url).path):
+            self._root += "/v1"
+        trusted = ssl.create_default_context(cafile=target.ca_file) if target.ca_file else True
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS, ssl=trusted),
+            headers={"Authorization": f"Bearer {target.api_key}"} if target.api_key else None,
+            timeout=aiohttp.ClientTimeout(),
+            json_serialize=lambda body: msgspec.json.encode(body).decode(),
+        )
+
+    async def identify(self) -> tuple[str, str]:
+        owner = None
+        try:
+            async with self._call("GET", "/models") as response:
+                first = (await response.json(content_type=None))["data"][0]
+            owner, self._model = first.get("owned_by"), self._model or str(first["id"])
+        except Failed as error:
+            if not (self._model and error.args[0].startswith("HTTP")):  # Not every server has the list.
+                raise
+        except (ValueError, LookupError, TypeError, AttributeError):
+            if not self._model:
+                raise Failed("no list of models", "Give --model.") from None
+        return f"{owner or urlsplit(self._root).netloc} over HTTP", self._model
+
+    async def send(self, request: Request, outcome: Outcome, clock: Clock) -> None:
+        form, content = prompt_form(request.prompt)
+        path, field = ("/chat/completions", form) if form == "messages" else ("/completions", "prompt")
+        body = {"model": self._model, field: content, "max_tokens": request.max_tokens, **self._target.sampling}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        reason, rest = None, b""
+        async with self._call("POST", path, json=body) as response:
+            async for block in response.content.iter_any():
+                *lines, rest = (rest + block).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"[DONE]", b""):
+                        reason = _take(data, outcome, clock()) or reason
+        if not reason:
+            raise Failed("broken stream", "It ended without a finish_reason.")
+        if reason in ("abort", "error"):
+            raise Failed(f"finish_reason {reason}", "The server gave up on it.")
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    @contextlib.asynccontextmanager
+    async def _call(self, method: str, path: str, **body: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.request(method, self._root + path, allow_redirects=False, **body) as response:
+                if response.status != 200:
+                    raise Failed(f"HTTP {response.status}", _complaint(await response.read()))
+                yield response
+        except aiohttp.ClientConnectorError as error:
+            raise Failed("no connection", str(error)) from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise Failed("broken stream", str(error)) from None
+
+
+def _take(data: bytes, outcome: Outcome, now: float) -> str | None:
+    """Enters one event into the outcome. Returns its finish_reason."""
+    try:
+        chunk = _CHUNK.decode(data)
+    except (msgspec.DecodeError, UnicodeError):
+        raise Failed("unreadable event", _complaint(data)) from None
+    if chunk.error or chunk.object == "error":
+        raise Failed("error event", _complaint(data))
+    if usage := chunk.usage:
+        outcome.prompt_tokens, outcome.output_tokens = usage.prompt_tokens, usage.completion_tokens
+        outcome.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens
+    if not chunk.choices:
+        return None
+    choice = chunk.choices[0]
+    if choice.has_tokens or (choice.finish_reason and not outcome.arrivals):
+        outcome.arrivals.append(now)
+    return choice.finish_reason
+
+
+def _complaint(body: bytes) -> str:
+    try:
+        found = msgspec.json.decode(body)
+        return str(found.get("error", found)["message"])
+    except (msgspec.DecodeError, UnicodeError, AttributeError, LookupError, TypeError):
+        return body.decode(errors="replace")

@@ -1,0 +1,117 @@
+"""`hocket bench serve`: a running server's latency and throughput under load, over gRPC or OpenAI's HTTP."""
+
+import argparse
+import contextlib
+import itertools
+import math
+import os
+import ssl
+from typing import Any
+from urllib.parse import urlsplit
+
+from hocket.launch.bench.engine.offline import add_sampling_flags, sampling_of
+from hocket.launch.bench.ranges import COUNT, POSITIVE, SIZE
+from hocket.launch.bench.report.report import add_output_flag, output_name, publish
+from hocket.launch.bench.serving import datasets
+from hocket.launch.bench.serving.exchange import Target
+from hocket.launch.bench.serving.generator import Generator
+from hocket.launch.bench.serving.sweep import Sweep
+from hocket.launch.cli.api_keys import client_key
+from hocket.runtime.errors import ConfigError, EngineError
+from hocket.runtime.options import check_api_key
+
+LOCAL_SERVER = "grpc://127.0.0.1:50051"
+_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--base-url", default=LOCAL_SERVER, metavar="URL", help=f"grpc, grpcs, http or https (default: {LOCAL_SERVER})")
+    add("--endpoint", choices=[_COMPLETIONS, _CHAT], default=_COMPLETIONS, help="chat sends prompts as messages")
+    add("--model", metavar="NAME", help="by default the first that the server lists")
+    add("--api-key", metavar="KEY", help="by default $OPENAI_API_KEY, $HOCKET_API_KEY or $VLLM_API_KEY")
+    add("--ssl-ca-certs", metavar="FILE", help="trust these authorities, not the system's")
+
+    add = parser.add_argument_group("load; several values make a sweep").add_argument
+    add("--request-rate", type=POSITIVE, nargs="+", metavar="X", help="Poisson arrivals a second (default: inf)")
+    add("--max-concurrency", type=COUNT, nargs="+", metavar="N", help="the most requests in flight")
+    add("--num-warmups", type=SIZE, default=1, metavar="N", help="unmeasured requests of each generator (default: 1)")
+    add("--request-timeout", type=POSITIVE, default=3600.0, metavar="S", help="seconds until one fails (default: 3600)")
+    add("--generators", type=COUNT, metavar="N", help="processes that share the load; by default one a node")
+    add("--ray-address", metavar="ADDRESS", help="HOST:PORT or auto: spread the generators over that cluster")
+
+    datasets.add_flags(parser)
+    add = parser.add_argument
+    add("--ignore-eos", action=argparse.BooleanOptionalAction, help="on by default, except for a file's prompts")
+    add_sampling_flags(parser)
+    add("--goodput", type=_objective, nargs="+", default=[], metavar="NAME:MS", help="the SLO: ttft, tpot or e2el")
+    add("--label", metavar="TEXT", help="names the run in tables and plots; by default the engine and protocol")
+    add_output_flag(parser)
+
+
+def _objective(text: str) -> tuple[str, float]:
+    name, _, most = text.partition(":")
+    with contextlib.suppress(ValueError):
+        if name in ("ttft", "tpot", "e2el") and 0 < float(most) < math.inf:
+            return name, float(most)
+    raise argparse.ArgumentTypeError(f"must be ttft, tpot or e2el with milliseconds, as in ttft:200, not {text!r}")
+
+
+def _target(arguments: argparse.Namespace, sampling: dict[str, Any]) -> Target:
+    """No message repeats the URL or the key before they are checked: either may hold a secret."""
+    try:
+        url = urlsplit(arguments.base_url.rstrip("/"))
+        valid = url.hostname and url.port != 0 and (url.scheme in ("http", "https") or not url.path)
+    except ValueError:
+        valid = False
+    if not valid or url.scheme not in ("grpc", "grpcs", "http", "https"):
+        raise ConfigError(f"--base-url must be like {LOCAL_SERVER} or http://127.0.0.1:8000; grpcs and https use TLS.")
+    if "@" in url.netloc or url.query or url.fragment:
+        raise ConfigError("--base-url is saved with the results, so it takes no password or query. Use --api-key.")
+    if url.path.endswith("/completions"):
+        raise ConfigError(f"--base-url ends before {_COMPLETIONS} or {_CHAT}. Give that part as --endpoint.")
+    key = client_key(arguments.api_key or os.environ.get("OPENAI_API_KEY", "").strip() or None)
+    check_api_key(key)
+    if ca_file := arguments.ssl_ca_certs and os.path.abspath(arguments.ssl_ca_certs):
+        if not url.scheme.endswith("s"):
+            raise ConfigError("--ssl-ca-certs needs a --base-url with grpcs or https.")
+        try:
+            ssl.create_default_context(cafile=ca_file)
+        except OSError as error:
+            raise ConfigError(f"--ssl-ca-certs must be a PEM file, and {ca_file} is not: {error}.") from None
+    return Target(url.geturl(), arguments.model, key, ca_file, sampling, arguments.request_timeout)
+
+
+def _generators(arguments: argparse.Namespace) -> contextlib.AbstractContextManager[list[tuple[str, Any]]]:
+    if not arguments.ray_address and arguments.generators in (None, 1):
+        return contextlib.nullcontext([("", Generator())])
+    from hocket.launch.bench.serving.ray_generators import ray_generators
+
+    return ray_generators(arguments.ray_address, arguments.generators)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    import uvloop
+
+    rates = [None if rate == math.inf else rate for rate in arguments.request_rate or [math.inf]]
+    loads = [(rate, most) for most, rate in itertools.product(arguments.max_concurrency or [None], rates)]
+    output, dataset = output_name(arguments), datasets.Dataset(arguments, len(loads), arguments.endpoint == _CHAT)
+    ignore_eos = dataset.name != "custom" if arguments.ignore_eos is None else arguments.ignore_eos
+    sampling = sampling_of(arguments) | {"ignore_eos": ignore_eos}
+    # OpenAI's API lacks these two, and strict servers refuse them.
+    sent = {name: value for name, value in sampling.items() if value or name not in ("top_k", "ignore_eos")}
+    target, slo = _target(arguments, sent), dict(arguments.goodput)
+
+    sweep = Sweep(target, dataset, slo, arguments.seed or 0)
+    settings = dataset.settings | sampling | {"base_url": target.url, "goodput": slo}
+    settings |= {name: getattr(arguments, name) for name in ("endpoint", "seed", "vocab_size", "num_warmups")}
+    try:
+        with _generators(arguments) as generators:
+            settings["generators"] = [node or "local" for node, _ in generators]
+            uvloop.run(sweep.run(generators, loads, arguments.num_warmups))
+    finally:
+        if sweep.points:  # also of a sweep that was interrupted
+            settings["model"] = sweep.model
+            publish(output, "serve", arguments.label or sweep.engine, None, settings, [], sweep.points)
+    if not any(point.completed for point in sweep.points):
+        raise EngineError("Every request failed.")

@@ -1,0 +1,269 @@
+"""A controller's connections, to the front end and to every worker, from the first word until one of them ends."""
+
+import collections
+import contextlib
+import selectors
+import socket
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+
+from hocket.runtime.engine.liveness import Liveness
+from hocket.runtime.errors import ConfigError, EngineError, HocketError
+from hocket.runtime.protocol.channel import BATCH_BYTES, Channel
+from hocket.runtime.protocol.deployment import Deployment
+from hocket.runtime.protocol.frontend_messages import Attach, Beat, FromFrontend, Moved
+from hocket.runtime.protocol.network import name_nodes
+from hocket.runtime.protocol.worker_messages import Failure, FromWorker, Heartbeat, Hello, Join, Joined, Progress
+
+FRONTEND = -1
+# The start's deadlines all count time without progress.
+CONNECT_SECONDS = 600  # for a worker to import torch and open its device
+JOIN_SECONDS = 180  # for the first collectives, in which NCCL connects
+STALL_SECONDS = 300  # for all that follows
+_Reply = TypeVar("_Reply")
+
+
+class _FrontendGone(Exception):
+    pass
+
+
+class Connections(NamedTuple):
+    unmapped: str | None  # why some ranks cannot map each other's memory, if they were to
+    transports: list[str]  # of NCCL
+
+
+class Crew:
+    """It never waits for one worker, which may be frozen. It does wait for a front end that has fallen behind."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment, self._ranks = deployment, deployment.options.grid.ranks
+        self.hellos: list[Hello] = []
+        self.liveness = Liveness(self._ranks, deployment.options.beat_seconds)
+        self.silence_seconds = deployment.options.start_silence_seconds
+        self._peers: dict[int, Channel] = {}  # by rank
+        self._selector = selectors.DefaultSelector()
+        self._backlogged: set[int] = set()  # the workers whose sockets have not yet taken all that was sent
+        self._room = memoryview(bytearray(BATCH_BYTES))
+        self._beat_at = 0.0
+        self._stage = "Starting"
+
+    def run(self, listener: socket.socket, job: Callable[["Crew"], None]) -> None:
+        """Returns when the front end has left. If anything else ends the job, the front end is told why."""
+        try:
+            with listener:
+                self._meet(listener)
+            job(self)
+        except _FrontendGone:
+            pass
+        except Exception as error:
+            if not isinstance(error, HocketError):
+                traceback.print_exc()
+            with contextlib.suppress(OSError, KeyError):
+                self._peers[FRONTEND].send(Failure.of(error, "The controller"))
+                while True:  # Leaving first could cut the message off, or let the launcher report a mere exit.
+                    self._peers[FRONTEND].receive_batch(self._room)
+        finally:
+            self._selector.close()
+            for peer in self._peers.values():
+                peer.close()
+
+    @property
+    def sharers(self) -> list[int]:
+        """How many ranks use each rank's device."""
+        users = collections.Counter(hello.device_id for hello in self.hellos)
+        return [users[hello.device_id] + hello.neighbours for hello in self.hellos]
+
+    def join(self, dtype: str, peer_tokens: int) -> Connections:
+        """Has the workers connect to each other."""
+        endpoints = [hello.endpoint for hello in self.hellos]
+        for hello, sharers in zip(self.hellos, self.sharers, strict=True):
+            join = Join(
+                store_port=self.hellos[0].store_port,
+                endpoints=endpoints,
+                sharers=sharers,
+                own_sharers=sharers - hello.neighbours,
+                dtype=dtype,
+                peer_tokens=peer_tokens,
+            )
+            self.send(hello.rank, join)
+        replies = self._gather_while_progressing(Joined, JOIN_SECONDS)
+        if len(replies) < self._ranks:
+            raise ConfigError(
+                f"The first collectives made no progress in {JOIN_SECONDS} s for {self._name_missing(replies)}. "
+                "NCCL_DEBUG=INFO on those nodes shows what it tried."
+            )
+        return Connections(
+            unmapped=next((reply.unmapped for reply in replies.values() if reply.unmapped), None),
+            transports=sorted({transport for reply in replies.values() for transport in reply.transports}),
+        )
+
+    def gather(self, kind: type[_Reply]) -> dict[int, _Reply]:
+        """Every rank's reply, by rank. Their progress goes on to the front end meanwhile."""
+        replies = self._gather_while_progressing(kind, STALL_SECONDS)
+        if len(replies) < self._ranks:
+            raise EngineError(
+                f"No rank made progress for {STALL_SECONDS} s, at or after the stage {self._stage!r}. "
+                f"It waits for {self._name_missing(replies)}."
+            )
+        return replies
+
+    def receive(self) -> list[tuple[int, Any]]:
+        """The next messages, or none if they take long, each with its sender. Raises if a rank is lost.
+
+        A rank's death comes before the failures that it causes in others.
+        """
+        events = self._selector.select(self.deployment.options.beat_seconds / 4)
+        self.liveness.tick()
+        messages = []
+        for key, event in events:
+            if event & selectors.EVENT_WRITE:
+                self._flush(key.data)
+            if event & selectors.EVENT_READ:
+                messages += self._read(key.data)
+        for _, message in messages:
+            if isinstance(message, Failure):
+                raise message.error()
+        if self._beat():
+            self._check_silence()
+        return messages
+
+    def broadcast(self, message: msgspec.Struct, ranks: list[int] | None = None) -> None:
+        """To workers."""
+        encoded = msgspec.msgpack.encode(message)
+        for rank in range(self._ranks) if ranks is None else ranks:
+            self._peers[rank].enqueue(encoded)
+            self._flush(rank)
+
+    def send(self, rank: int, message: msgspec.Struct) -> None:
+        if rank != FRONTEND:
+            return self.broadcast(message, [rank])
+        try:
+            self._peers[FRONTEND].send(message)
+        except OSError:
+            raise _FrontendGone from None
+
+    def _read(self, sender: int) -> list[tuple[int, Any]]:
+        try:
+            batch = self._peers[sender].receive_batch(self._room)
+        except ConnectionError:
+            raise _lost(sender) from None
+        if sender != FRONTEND:
+            self.liveness.heard(sender)
+        messages = []
+        for message in batch:
+            if isinstance(message, Heartbeat):
+                self.liveness.take(sender, message)
+            else:
+                messages.append((sender, message))
+        return messages
+
+    def _flush(self, rank: int) -> None:
+        peer = self._peers[rank]
+        try:
+            flushed = peer.flush()
+        except OSError:
+            raise _lost(rank) from None
+        if flushed and rank in self._backlogged:
+            self._backlogged.remove(rank)
+            self._selector.modify(peer, selectors.EVENT_READ, rank)
+        elif not flushed and rank not in self._backlogged:
+            self._backlogged.add(rank)
+            self._selector.modify(peer, selectors.EVENT_READ | selectors.EVENT_WRITE, rank)
+
+    def _beat(self) -> bool:
+        """Shows the front end that the controller is alive, if that is due. Returns whether it was."""
+        elapsed = self.liveness.now - self._beat_at
+        if elapsed < self.deployment.options.beat_seconds / 2:
+            return False
+        self._beat_at = self.liveness.now
+        if FRONTEND in self._peers:
+            progressed = self.liveness.seconds_without_progress <= elapsed
+            self.send(FRONTEND, Beat(self.liveness.used_bytes, progressed))
+        return True
+
+    def _check_silence(self) -> None:
+        rank = self.liveness.silent_rank(self.silence_seconds)
+        if rank is not None:
+            raise EngineError(
+                f"The worker of rank {rank} was silent for over {self.silence_seconds:g} s (--step-timeout): "
+                "it is frozen or cut off."
+            )
+
+    def _gather_while_progressing(self, kind: type[_Reply], seconds: float) -> dict[int, _Reply]:
+        replies: dict[int, _Reply] = {}
+        self.liveness.progressed()
+        while len(replies) < self._ranks and self.liveness.seconds_without_progress < seconds:
+            for rank, message in self.receive():
+                self.liveness.progressed()
+                if isinstance(message, kind):
+                    replies[rank] = message
+                elif isinstance(message, Progress):
+                    self._stage = message.stage
+                    self.send(FRONTEND, message)
+        return dict(sorted(replies.items()))
+
+    def _name_missing(self, replies: dict[int, Any]) -> str:
+        missing = [hello.endpoint for hello in self.hellos if hello.rank not in replies]
+        return f"{len(missing)} of {self._ranks} ranks, on {name_nodes(missing)}"
+
+    def _meet(self, listener: socket.socket) -> None:
+        """Waits until the front end and every worker have connected, and have said who they are."""
+        failure = None
+        unnamed: list[Channel] = []
+        while len(self._peers) <= self._ranks and not (failure and FRONTEND in self._peers):
+            for peer, first in self._arrivals(listener, unnamed):
+                self.liveness.progressed()
+                if isinstance(first, Failure):
+                    failure = first.error()
+                    self._peers[FRONTEND - 1 - len(self._peers)] = peer  # kept open, so that the worker waits
+                else:
+                    self._admit(peer, first, listener.getsockname()[0])
+            self.liveness.tick()
+            self._beat()
+            missing = set(range(self._ranks)) - self._peers.keys()
+            if missing and not failure and self.liveness.seconds_without_progress > CONNECT_SECONDS:
+                failure = EngineError(f"The worker of rank {min(missing)} did not start in {CONNECT_SECONDS} s.")
+        if failure:
+            raise failure
+        self.hellos.sort(key=lambda hello: hello.rank)
+        for rank in range(self._ranks):
+            self.liveness.heard(rank)
+
+    def _arrivals(self, listener: socket.socket, unnamed: list[Channel]) -> list[tuple[Channel, Any]]:
+        """Takes new connections into `unnamed`, and returns those of them whose first message has come."""
+        arrivals = []
+        waiting = {channel.fileno(): channel for channel in unnamed}
+        for ready in wait([listener, *waiting], self.deployment.options.beat_seconds / 4):
+            with contextlib.suppress(ConnectionError):  # It is a stranger, or a process whose end the launcher reports.
+                if isinstance(ready, int):
+                    unnamed.remove(waiting[ready])
+                    arrivals.append((waiting[ready], waiting[ready].receive()))
+                else:
+                    link, _ = listener.accept()
+                    unnamed.append(Channel(link, self.deployment.key, FromFrontend | FromWorker, accepted=True))
+        return arrivals
+
+    def _admit(self, peer: Channel, first: Attach | Hello, host: str) -> None:
+        if isinstance(first, Hello):
+            self.hellos.append(first)
+        elif self.deployment.options.replicas > 1:
+            peer = self._move(peer, host)
+        rank = first.rank if isinstance(first, Hello) else FRONTEND
+        self._peers[rank] = peer
+        self._selector.register(peer, selectors.EVENT_READ, rank)
+
+    def _move(self, router: Channel, host: str) -> Channel:
+        from hocket.runtime.engine.gateway import Gateway  # one replica starts without gRPC
+
+        self._gateway = Gateway(host)
+        with contextlib.closing(router), contextlib.closing(self._gateway):
+            router.send(Moved(self._gateway.port))
+            return Channel.accept(self._gateway.accept, self.deployment.key, FromFrontend)
+
+
+def _lost(rank: int) -> Exception:
+    return _FrontendGone() if rank == FRONTEND else EngineError(f"The worker of rank {rank} died.")

@@ -1,0 +1,192 @@
+"""Which tokens may come next in a constrained answer, by llguidance."""
+
+import functools
+import os
+import threading
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from hocket.runtime.errors import RequestError
+from hocket.runtime.frontend.grammar.answer_grammar import Content
+from hocket.runtime.frontend.grammar.framing import Framing
+from hocket.runtime.frontend.grammar.trial import GrammarTrials, one_line, parser_limits
+from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.structured_outputs import StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# All that the lexer of an answer in single bytes may spend, before it is built anew.
+_BYTEWISE_LEXER_FUEL = 50_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Vocabulary:
+    tokenizer: "LLTokenizer"
+    special_tokens: dict[str, int]  # those that the model can draw, and that do not end an answer
+    byte_tokens: list[int]  # those of a single byte
+
+    @property
+    def mask_bytes(self) -> int:
+        return -(-self.tokenizer.vocab_size // 32) * 4  # llguidance's own mask may have a spare word
+
+
+class _Compiled:
+    """A grammar at its start. Requests share it, and advance only copies of its matchers."""
+
+    def __init__(self, content: Content | None, source: str, vocabulary: _Vocabulary) -> None:
+        self.content = content
+        self.vocabulary = vocabulary
+        self._source = source
+        self.matcher = self._matcher()
+        self.mask = self.matcher.compute_bitmask()[: vocabulary.mask_bytes]
+
+    @functools.cached_property
+    def bytewise_matcher(self) -> "LLMatcher":
+        """It never computes a mask, so the limits of a mask do not apply to it."""
+        return self._matcher(initial_lexer_fuel=_BYTEWISE_LEXER_FUEL)
+
+    def _matcher(self, **limits: int) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        grammar = LLMatcher.grammar_from_lark(self._source)
+        return LLMatcher(self.vocabulary.tokenizer, grammar, log_level=0, limits=parser_limits(**limits))
+
+
+@dataclass(kw_only=True)
+class Grammar:
+    """One answer's place in its grammar.
+
+    A mask takes a walk over the whole vocabulary, which can exceed llguidance's limits in mid-answer. The answer then
+    goes on `bytewise`, in tokens of a single byte, which are few enough to be tried one by one.
+    """
+
+    compiled: _Compiled
+    matcher: "LLMatcher"
+    mask: bytes  # for the next token, as in StepMasks
+    tokens: list[int] = field(default_factory=list)
+    bytewise: bool = False
+
+    def copy(self) -> "Grammar":
+        return Grammar(
+            compiled=self.compiled,
+            matcher=self.matcher.deep_copy(),
+            mask=self.mask,
+            tokens=list(self.tokens),
+            bytewise=self.bytewise,
+        )
+
+    @property
+    def error(self) -> RequestError | None:
+        if not self.matcher.is_error():
+            return None
+        return RequestError(f"structured_outputs cannot be followed: {one_line(self.matcher.get_error())}")
+
+    def recover(self) -> None:
+        """Finds the mask with a new matcher. In a long answer, it may only be the old one's states that ran out."""
+        if not self.bytewise:
+            self._replay(self.compiled.matcher)
+            self.mask = self.matcher.compute_bitmask()[: len(self.mask)]
+            self.bytewise = self.matcher.is_error()
+        if self.bytewise:
+            self._replay(self.compiled.bytewise_matcher)
+            self.find_bytewise_mask()
+
+    def find_bytewise_mask(self) -> None:
+        vocabulary = self.compiled.vocabulary
+        candidates = [*vocabulary.byte_tokens, *vocabulary.special_tokens.values()]
+        allowed = [token for token in candidates if self.matcher.validate_tokens([token])]
+        if self.matcher.is_accepting():
+            allowed += vocabulary.tokenizer.eos_tokens
+        mask = bytearray(vocabulary.mask_bytes)
+        for token in allowed:
+            mask[token // 8] |= 1 << token % 8
+        self.mask = bytes(mask)
+
+    def _replay(self, start: "LLMatcher") -> None:
+        self.matcher = start.deep_copy()
+        self.matcher.consume_tokens(self.tokens)
+
+
+class Grammars:
+    """Compiles constraints for one model. Most requests have none, so nothing is loaded before the first that does."""
+
+    def __init__(self, text: Text | None, vocabulary: int, eos: Collection[int]) -> None:
+        self._text = text
+        self._vocabulary_size = vocabulary
+        self._eos = sorted(eos)
+        self._loading = threading.Lock()
+        self._trials = GrammarTrials()
+        self._compiled = functools.lru_cache(64)(self._compile)
+
+    def compile(
+        self, constraint: StructuredOutputsParams | None, framing: Framing, known: Grammar | None = None
+    ) -> Grammar:
+        """The result is shared: advance only its copies. `known` is a grammar of this constraint, in any framing."""
+        if known:
+            return self._compiled(known.compiled.content, framing)
+        return self._compiled(Content.of(constraint) if constraint else None, framing)
+
+    def close(self) -> None:
+        self._trials.close()
+
+    def _compile(self, content: Content | None, framing: Framing) -> Grammar:
+        with self._loading:
+            vocabulary = self._vocabulary
+        source = self._trials.source(content, framing, vocabulary.special_tokens)
+        compiled = _Compiled(content, source, vocabulary)
+        grammar = Grammar(compiled=compiled, matcher=compiled.matcher, mask=compiled.mask)
+        if error := grammar.error:
+            raise error
+        return grammar
+
+    @functools.cached_property
+    def _vocabulary(self) -> _Vocabulary:
+        from llguidance import LLTokenizer
+
+        if not self._text or not self._eos:
+            raise RequestError("structured_outputs needs the tokenizer, and a token that ends an answer.")
+        backend = self._text.backend
+        size = max(self._vocabulary_size, backend.get_vocab_size())  # Either may be the larger.
+        tokenizer = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self._eos)
+        drawn = [token for token in range(self._vocabulary_size) if token not in self._eos]
+        special = set(filter(tokenizer.is_special_token, drawn))
+        added = backend.get_added_tokens_decoder()
+        return _Vocabulary(
+            tokenizer=tokenizer,
+            special_tokens={added[token].content: token for token in special & added.keys()},
+            byte_tokens=[token for token in drawn if len(tokenizer.decode_bytes([token])) == 1],
+        )
+
+
+def advance_grammars(moves: Sequence[tuple[Grammar, int]]) -> None:
+    """Gives each its token and finds its next mask. Afterwards each may have an `error`."""
+    for grammar, token in moves:
+        grammar.tokens.append(token)
+        grammar.matcher.consume_token(token)
+        if grammar.bytewise:
+            grammar.find_bytewise_mask()
+    if usual := [grammar for grammar, _ in moves if not grammar.bytewise]:
+        _find_masks(usual)
+    for grammar, _ in moves:
+        if grammar.matcher.is_error():
+            grammar.recover()
+
+
+def _find_masks(grammars: Sequence[Grammar]) -> None:
+    """On several cores."""
+    import numpy as np
+    from llguidance.numpy import fill_next_token_bitmask_par
+
+    masks = np.empty((len(grammars), len(grammars[0].mask) // 4), np.int32)
+    fill_next_token_bitmask_par(_executor(), [(grammar.matcher, row) for row, grammar in enumerate(grammars)], masks)
+    for grammar, mask in zip(grammars, masks, strict=True):
+        grammar.mask = mask.tobytes()
+
+
+@functools.cache
+def _executor() -> Any:
+    from llguidance import LLExecutor
+
+    return LLExecutor(min(8, len(os.sched_getaffinity(0))))

@@ -1,0 +1,270 @@
+"""The scheduler against a worker made of dicts, whose next token depends on all that it finds in its pages."""
+
+import collections
+import itertools
+import zlib
+from unittest import mock
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hocket.runtime.model.cache_layout import window_pages
+from hocket.runtime.protocol.frontend_messages import NewRequest
+from hocket.runtime.protocol.worker_messages import Sampling, StepResult
+from hocket.runtime.scheduler import page_tables
+from hocket.runtime.scheduler.page_pool import PagePool
+from hocket.runtime.scheduler.replica_scheduler import Lanes
+from hocket.runtime.scheduler.scheduler import Request, Scheduler
+
+PAGE, STOP = 4, 6
+
+
+def following(context):
+    return zlib.crc32(bytes(context)) % 7
+
+
+class PaperWorker:
+    """Copies that the step does not wait for end after it, and meanwhile their pages may hold anything."""
+
+    def __init__(self, windows=(None,), recurrent=False):
+        self.ids, self.table, self.drew_at, self.windows = {}, {}, {}, windows
+        self.pages, self.host, self.loaded = collections.defaultdict(dict), {}, 0
+        self.states = {} if recurrent else None
+
+    def copy(self, copies):
+        self.host |= {slot: dict(self.pages[page]) for page, slot in copies.saves}
+        self.pages |= {page: dict(self.host[slot]) for page, slot in copies.loads}
+        self.loaded += len(copies.loads)
+
+    def run(self, plan):
+        self.drew_at |= {new.row: 0 for new in plan.new_rows}
+        assert all(self.drew_at[row] <= plan.ripe < plan.number for row in plan.rows)
+        self.ids |= {new.row: list(new.token_ids) for new in plan.new_rows}
+        for new in plan.new_rows:
+            for table, pages in enumerate(new.pages):
+                self.table |= {(new.row, table, place): page for place, page in enumerate(pages)}
+        self.table |= {(row, table, place): page for row, table, place, page in plan.new_pages}
+        work, copies = list(zip(plan.rows, plan.starts, plan.counts, strict=True)), plan.copies
+        busy = {page for page, _ in copies.saves + copies.loads} if copies and not copies.awaited else set()
+        if copies and copies.awaited:
+            self.copy(copies)
+        for (row, start, count), table in itertools.product(work, range(len(self.windows))):
+            for at in range(start, start + count):
+                self.pages[self.table[row, table, at // PAGE]][at % PAGE] = table, self.ids[row][: at + 1]
+        for (row, start, count), (table, window) in itertools.product(work, enumerate(self.windows)):
+            for at in range(max(0, start + 1 - window) if window else 0, start + count):
+                page = self.table[row, table, at // PAGE]
+                assert page not in busy and self.pages[page][at % PAGE] == (table, self.ids[row][: at + 1])
+        if busy:
+            self.copy(copies)
+        if self.states is not None:
+            self.states |= {to: self.states[source] for to, source in plan.restores}
+            for row, start, count in work:
+                assert not start or self.states[row] == self.ids[row][:start]
+                self.states[row] = self.ids[row][: start + count]
+            self.states |= {to: self.states[source] for to, source in plan.saves}
+        for index in plan.samples:
+            row, start, count = work[index]
+            assert len(self.ids[row]) == start + count
+            self.ids[row].append(following(self.ids[row]))
+            self.drew_at[row] = plan.number
+        spans = [list(range(span.start, span.stop)) for span in plan.prompt_spans]
+        return StepResult([self.ids[plan.rows[index]][-1] for index in plan.samples], prompt_logprobs=spans)
+
+
+requests = st.fixed_dictionaries(
+    dict(
+        prompt=st.builds(
+            lambda n, tail: [1] * n + tail, st.integers(0, 12), st.lists(st.integers(0, 1), min_size=1, max_size=6)
+        ),
+        max_tokens=st.integers(1, 14),
+        stops=st.booleans(),
+        scored=st.booleans(),
+        group=st.sampled_from([0, 0, 0, 1, 1, 2, 3]),
+        arrives=st.integers(0, 12),
+        cancelled_after=st.none() | st.integers(0, 12),
+    )
+)
+
+
+@mock.patch("hocket.runtime.scheduler.scheduler.turn_size", lambda rows: 1 + rows // 4)
+@settings(max_examples=1000)
+@given(
+    st.lists(requests, min_size=1, max_size=8),
+    st.integers(8, 14),
+    st.integers(1, 6),
+    st.integers(1, 20),
+    st.integers(1, 3),
+    st.booleans(),
+    st.sampled_from([1, 1, 2, 3]),
+    st.sampled_from([1, 1, 2, 4]),
+    st.sampled_from([(None,), (None,), (1,), (5,), (None, 3), (None, None, 8), (None, 2, 6)]),
+    st.sampled_from([0, 0, 1, 3, 40]),
+    st.sampled_from([0, 0, 1, 5]),
+)
+def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
+    load, pages, rows, budget, depth, caching, lanes, stages, windows, host, snapshots
+):
+    rows, in_flight = min(rows, budget), collections.deque()
+    workers = [PaperWorker(windows, recurrent=snapshots > 0) for _ in range(lanes)]
+    pages += sum(min(8, window_pages(window, budget, PAGE) or 8) for window in windows) - 8  # The longest just fits.
+    each = [
+        Scheduler(pages, PAGE, rows, budget, caching, windows, host, snapshots * caching, scored_tokens=5)
+        for _ in workers
+    ]
+    scheduler = Lanes(each, stages, depth + stages - 1)
+    tokens, scored, reasons = collections.defaultdict(list), collections.defaultdict(list), {}
+    for tick in range(3000):
+        for number, request in enumerate(load):
+            if tick == request["arrives"]:
+                stops = frozenset([STOP] if request["stops"] else [])
+                sampling = Sampling(stop_token_ids=stops, prompt_logprobs=0 if request["scored"] else None)
+                prompt = list(request["prompt"])
+                scheduler.add(NewRequest(number, prompt, request["max_tokens"], sampling, group=request["group"]))
+            if tick - request["arrives"] == request["cancelled_after"]:
+                scheduler.cancel(number)
+                reasons.setdefault(number, "cancelled")
+        while plans := scheduler.schedule():
+            for lane, plan in enumerate(plans):
+                assert sum(plan.counts) <= budget and all(plan.counts)
+                assert len(set(plan.rows)) == len(plan.rows) and set(plan.rows) <= set(range(rows))
+                in_flight.append((lane, workers[lane].run(plan)))
+        if in_flight:
+            outputs = scheduler.retire(*in_flight.popleft())
+            for number, token in zip(outputs.ids, outputs.token_ids, strict=True):
+                assert number not in reasons
+                tokens[number].append(token)
+            for number, positions in outputs.prompt_logprobs.items():
+                scored[number] += positions
+            reasons |= outputs.finished
+        elif tick > 24:
+            break
+
+    stats = scheduler.stats
+    assert (stats.running, stats.waiting, stats.used_pages) == (0, 0, 0)
+    for number, request in enumerate(load):
+        expected, stopped = [], False
+        while len(expected) < request["max_tokens"] and not stopped:
+            expected.append(following(request["prompt"] + expected))
+            stopped = request["stops"] and expected[-1] == STOP
+        if reasons[number] == "cancelled":
+            assert tokens[number] == expected[: len(tokens[number])]
+        else:
+            assert (tokens[number], reasons[number]) == (expected, "stop" if stopped else "length")
+            assert scored[number] == list(range(len(request["prompt"]) - 1) if request["scored"] else [])
+
+
+def test_a_second_step_is_planned_before_the_first_one_ends():
+    scheduler = Scheduler(8, PAGE, 2, 5, True)
+    scheduler.add(Request.of(NewRequest(0, [1, 2, 3], 9, Sampling())))
+    scheduler.add(Request.of(NewRequest(1, [4] * 9, 9, Sampling())))
+    first, second = scheduler.schedule(), scheduler.schedule()
+    assert (first.starts, first.counts, first.samples) == ([0, 0], [3, 2], [0])
+    assert (second.starts, second.counts, second.samples) == ([2, 3], [4, 1], [1])
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4])
+def test_a_pipeline_has_a_step_for_every_stage_and_none_waits_for_another_in_it(stages):
+    lanes, worker = Lanes([Scheduler(999, PAGE, 12, 99, True)], stages, stages + 1), PaperWorker()
+    for number in range(12):
+        lanes.add(NewRequest(number, [number], 60, Sampling()))
+    in_flight = collections.deque()
+    for tick in range(50):
+        while plans := lanes.schedule():
+            in_flight.append((plans[0], worker.run(plans[0])))
+        plan, result = in_flight.popleft()
+        if tick > 3 * stages:
+            assert len(in_flight) == stages
+            assert len(plan.rows) == 12 // stages and plan.ripe <= plan.number - stages
+        lanes.retire(0, result)
+
+
+def test_requests_spread_over_the_lanes_and_follow_their_prefix():
+    lanes, workers = Lanes([Scheduler(99, PAGE, 9, 99, True) for _ in range(3)], 1, 1), [PaperWorker() for _ in "abc"]
+
+    def started(*prompts):
+        for prompt in prompts:
+            lanes.add(NewRequest(sum(prompt), prompt, 1, Sampling()))
+        plans = lanes.schedule()
+        for lane, plan in enumerate(plans):
+            lanes.retire(lane, workers[lane].run(plan))
+        return [plan.starts for plan in plans]
+
+    assert started([1] * 5, [2] * 5, [3] * 5) == [[0], [0], [0]]
+    assert started([3] * 6) == [[], [], [4]]
+    assert max(map(len, started(*([3] * n for n in range(5, 14))))) <= 4
+
+
+def test_the_pool_takes_blank_pages_first_and_then_evicts_a_prefix_from_its_end():
+    pool, names = PagePool(4), [b"a", b"b", b"c"]
+    pages = pool.take([], 3)
+    for page, name in zip(pages, names, strict=True):
+        pool.publish(page, name)
+    pool.release(pages)
+    assert len(pool.take([], 2)) == 2
+    assert [name in pool for name in names] == [True, True, False]
+    assert not pool.fits(names[:2], 1) and pool.free == 2 and pool.take(names[:2], 0) == pages[:2]
+
+
+class Bench:
+    def __init__(self, pages, budget, windows=(None,), host=0):
+        self.lanes = Lanes([Scheduler(pages, PAGE, 4, budget, True, windows, host)], 1, 1)
+        self.worker = PaperWorker(windows)
+        self.cached, self.plans, self.used, self.numbers = {}, [], [], itertools.count()
+
+    def add(self, prompt, tokens=1):
+        self.lanes.add(NewRequest(number := next(self.numbers), list(prompt), tokens, Sampling()))
+        return number
+
+    def step(self):
+        self.plans += self.lanes.schedule()
+        self.used.append(self.lanes.stats.used_pages)
+        self.cached |= self.lanes.retire(0, self.worker.run(self.plans[-1])).cached_tokens
+
+    def cached_tokens(self, prompt, tokens=1):
+        number = self.add(prompt, tokens)
+        while number not in self.cached or (tokens > 1 and self.lanes.stats.running):
+            self.step()
+        return self.cached[number]
+
+
+def test_a_window_holds_few_pages_however_long_its_request_and_its_end_is_found_again():
+    bench, prompt = Bench(8, 8, windows=(6,)), [n % 251 for n in range(1000)]
+    assert bench.cached_tokens(prompt, 4) == 0 and max(bench.used) <= 5 and max(bench.used[-3:]) <= 3
+    assert bench.cached_tokens([*prompt, 7]) == 1000
+    assert bench.cached_tokens(prompt[:500]) == 0
+
+
+def test_pages_behind_a_window_go_to_the_layers_without_one():
+    bench = Bench(100 + 3 * 5, 8, windows=(None, 6, 6, 6))
+    bench.cached_tokens([n % 251 for n in range(300)], 100)
+    assert bench.lanes.stats.preemptions == 0 and max(bench.used) == (100 + 3 * 3 + 3) // 4
+
+
+@pytest.mark.parametrize(("host", "found"), [(0, 0), (64, 40)])
+def test_an_evicted_prefix_returns_from_the_host(host, found):
+    bench = Bench(12, 64, host=host)
+    assert [bench.cached_tokens([token] * 41) for token in (1, 2, 3, 1, 2)] == [0, 0, 0, found, found]
+    assert bench.worker.loaded == found // 2
+
+
+def test_others_decode_without_waiting_while_a_prefix_returns(monkeypatch):
+    monkeypatch.setattr(page_tables, "COPIED_TOKENS", 8)
+    bench = Bench(40, 64, host=200)
+    for token in range(1, 6):
+        bench.cached_tokens([token] * 41)
+    bench.add([9], 30)
+    bench.step()
+    bench.plans.clear()
+    assert bench.cached_tokens([1] * 41) == 40
+    loading = [plan for plan in bench.plans if plan.copies and plan.copies.loads]
+    assert len(loading) == 5 and all(plan.counts == [1] and not plan.copies.awaited for plan in loading)
+
+
+def test_pages_are_saved_before_a_step_needs_them():
+    bench = Bench(80, 16, host=200)
+    for token in range(40):
+        bench.cached_tokens([token] * 16)
+    copies = [plan.copies for plan in bench.plans if plan.copies]
+    assert sum(len(each.saves) for each in copies) >= 80 and not any(each.awaited for each in copies)

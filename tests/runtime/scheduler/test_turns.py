@@ -1,0 +1,186 @@
+"""Calls take turns in the schedulers, and a large call that is alone loses nothing by it."""
+
+import collections
+import itertools
+
+import msgspec
+import pytest
+
+from hocket.runtime.protocol.frontend_messages import NewRequest, Submit
+from hocket.runtime.protocol.worker_messages import Sampling, Scores, StepResult
+from hocket.runtime.scheduler.pooling import Packer
+from hocket.runtime.scheduler.replica_scheduler import Lanes
+from hocket.runtime.scheduler.scheduler import MAX_SCORED_TOKENS, Scheduler
+
+PAGE, ENDLESS = 4, 10_000
+
+
+class Engine:
+    """The real schedulers, with two steps in flight, and a worker that always draws the same token."""
+
+    def __init__(self, rows=256, pages=100_000, step_tokens=8192, lanes=1, stages=1):
+        schedulers = [Scheduler(pages, PAGE, rows, step_tokens, True) for _ in range(lanes)]
+        self.lanes = Lanes(schedulers, stages, stages + 1)
+        self.plans = []
+        self.finished = []
+        self.started = []  # the ids, in the order of their first tokens
+        self.cached_tokens = {}
+        self._in_flight = collections.deque()
+        self._ids = itertools.count()
+        self._groups = itertools.count()
+
+    def call(self, n=1, max_tokens=ENDLESS, prompt_tokens=5, **sampling):
+        """Returns the ids of its choices."""
+        group = next(self._groups)
+        ids = list(itertools.islice(self._ids, n))
+        for request_id in ids:
+            prompt = [group] * prompt_tokens
+            self.lanes.add(NewRequest(request_id, prompt, max_tokens, Sampling(**sampling), group=group))
+        return ids
+
+    def step(self, count=1):
+        """Returns the ids that gained a token in the last of those steps."""
+        for _ in range(count):
+            while plans := self.lanes.schedule():
+                self._in_flight.append(plans)
+                self.plans += plans
+            drew = []
+            for lane, plan in enumerate(self._in_flight.popleft()):
+                scores = [Scores(width=0, rows=b"")] * len(plan.prompt_spans)
+                outputs = self.lanes.retire(lane, StepResult([7] * len(plan.samples), prompt_logprobs=scores))
+                drew += outputs.ids
+                self.finished += outputs.finished
+                self.started += outputs.cached_tokens
+                self.cached_tokens |= outputs.cached_tokens
+        return drew
+
+    def steps_until_finished(self, ids, most=1000):
+        for steps in range(most):
+            if set(ids) <= set(self.finished):
+                return steps
+            self.step()
+        pytest.fail(f"They had not finished after {most} steps.")
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        dict(),
+        dict(rows=2),
+        dict(step_tokens=256),  # Decoding takes the whole budget.
+        dict(pages=200),  # Pages run out before rows do.
+        dict(rows=32, lanes=3),
+        dict(rows=32, stages=2),
+    ],
+    ids=str,
+)
+def test_a_one_token_request_is_answered_at_once_beside_1024_long_answers(engine):
+    engine = Engine(**engine)
+    engine.call(n=1024)
+    engine.step(20)
+    assert engine.steps_until_finished(engine.call(max_tokens=1, prompt_tokens=30)) <= 5
+
+
+def test_it_is_also_answered_at_once_beside_many_large_calls_of_which_some_wait():
+    engine = Engine()
+    for _ in range(40):
+        engine.call(n=100)
+    engine.step(5)
+    assert engine.steps_until_finished(engine.call(max_tokens=1)) <= 3
+
+
+def test_a_small_request_keeps_its_pages_while_a_large_call_outgrows_the_cache():
+    engine = Engine(pages=300)
+    engine.call(n=1024)
+    engine.step(5)
+    small = engine.call(max_tokens=100)
+    assert engine.steps_until_finished(small) <= 103
+    assert engine.lanes.stats.preemptions > 100
+
+
+def test_a_large_call_that_is_alone_has_every_row_and_starts_in_order():
+    engine = Engine()
+    ids = engine.call(n=1024, max_tokens=10)
+    assert len(engine.step()) == 256
+    assert engine.steps_until_finished(ids) <= 4 * 11
+    assert engine.started == ids
+    assert engine.lanes.stats.preemptions == 0
+
+
+def test_a_large_call_gets_its_rows_back():
+    engine = Engine()
+    large = engine.call(n=1024)
+    engine.step(5)
+    engine.steps_until_finished(engine.call(n=10, max_tokens=20))
+    assert sorted(engine.step(3)) == large[:256]
+
+
+def test_two_large_calls_share_the_rows_and_then_stop_preempting_each_other():
+    engine = Engine()
+    first = engine.call(n=1024)
+    engine.step(5)
+    engine.call(n=1024)
+    drew = engine.step(200)
+    assert len(drew) == 256
+    assert len(set(drew) & set(first)) == 128
+    assert engine.lanes.stats.preemptions == 128
+
+
+def test_small_calls_start_in_order_of_arrival_with_their_choices_together():
+    engine = Engine(pages=700)  # too few to keep a prompt until the rest of the queue has had a turn
+    calls = [engine.call(n=8, max_tokens=3, prompt_tokens=41) for _ in range(200)]
+    ids = list(itertools.chain(*calls))
+    engine.steps_until_finished(ids)
+    assert engine.started == ids
+    assert sum(engine.cached_tokens.values()) == 200 * 7 * 40
+
+
+def test_a_large_call_is_served_while_small_ones_overload_the_engine():
+    engine = Engine(rows=16)
+    for _ in range(2000):
+        engine.call(max_tokens=4)
+    engine.step(5)
+    engine.steps_until_finished(engine.call(n=40, max_tokens=4))
+    assert engine.lanes.stats.waiting > 1700
+
+
+def test_prompt_logprobs_come_in_small_chunks_and_a_plain_request_passes_them():
+    engine = Engine()
+    scored = [engine.call(max_tokens=1, prompt_tokens=4000, prompt_logprobs=128)[0] for _ in range(3)]
+    (plain,) = engine.call()
+    assert plain in engine.step()
+    engine.steps_until_finished(scored)
+    scored_by_step = [sum(span.stop - span.start for span in plan.prompt_spans) for plan in engine.plans]
+    assert max(scored_by_step) == MAX_SCORED_TOKENS["cpu"]
+    assert sum(scored_by_step) == 3 * 3999
+
+
+def test_what_a_prompts_choices_share_travels_to_the_controller_once():
+    prompt = list(range(8000))
+    shared = dict(logit_bias=dict.fromkeys(prompt, 1.0), stop_token_ids=frozenset(prompt))
+    choices = []
+    for index in range(100):
+        answer = [index] * ((index + 1) % 3)
+        sampling = Sampling(noise_key=(index, 0), **shared)
+        choices.append(NewRequest(index, prompt + answer, 9, sampling, answered=len(answer)))
+    encoded = msgspec.msgpack.encode(Submit.of([choices]))
+    assert len(encoded) < 2 * len(msgspec.msgpack.encode(choices[0]))
+    assert list(msgspec.msgpack.decode(encoded, type=Submit).requests) == choices
+
+
+def test_a_text_to_embed_waits_for_no_large_batch_whose_bundles_keep_their_order():
+    lanes = Lanes([Packer(rows=8, step_tokens=64)], 1, 1)
+
+    def add(request_id, group):
+        lanes.add(NewRequest(request_id, [5] * 16, 0, Sampling(texts=[(16, 16)]), group=group))
+
+    def step():
+        (plan,) = lanes.schedule()
+        vectors = dict.fromkeys(plan.rows, bytes(4))
+        return list(lanes.retire(0, StepResult([], prompt_states=vectors)).finished)
+
+    for request_id in range(100):
+        add(request_id, group=0)
+    assert step() == [0, 1, 2, 3]
+    add(100, group=1)
+    assert step() == [100, 4, 5, 6]
