@@ -7,11 +7,11 @@ from torch import Tensor
 from hocket.comm.process_group import Group
 from hocket.kernels.all_reduce import finish, publish, relay
 from hocket.kernels.norm import Norm
-from hocket.kernels.quant.activations import Rounded
+from hocket.kernels.quant.activations import QuantizedActivations
 
 # Adds the sum to the residual in place, and returns that normalized. It fills any room for the same in 8 bits.
-Finish = Callable[[Tensor, Norm, Rounded | None], Tensor]
-AddAndNorm = Callable[[Tensor, Norm, Tensor, Rounded | None], Tensor]
+Finish = Callable[[Tensor, Norm, QuantizedActivations | None], Tensor]
+AddAndNorm = Callable[[Tensor, Norm, Tensor, QuantizedActivations | None], Tensor]
 
 
 def all_reduce(part: Tensor, group: Group, add_and_norm: AddAndNorm) -> Finish:
@@ -22,7 +22,7 @@ def all_reduce(part: Tensor, group: Group, add_and_norm: AddAndNorm) -> Finish:
 def overlapped_all_reduce(part: Tensor, group: Group, add_and_norm: AddAndNorm) -> Finish:
     wait = group.start_all_reduce(part)
 
-    def arrive(x: Tensor, norm: Norm, rounded: Rounded | None) -> Tensor:
+    def arrive(x: Tensor, norm: Norm, rounded: QuantizedActivations | None) -> Tensor:
         wait()
         return add_and_norm(x, norm, part, rounded)
 
@@ -30,14 +30,14 @@ def overlapped_all_reduce(part: Tensor, group: Group, add_and_norm: AddAndNorm) 
 
 
 def one_shot_all_reduce(part: Tensor, group: Group, add_and_norm: AddAndNorm) -> Finish:
-    box = group.mailbox
+    box = group.symmetric_buffer
     assert box
     publish(part, box, two_shot=False)
     return lambda x, norm, rounded: finish(x, norm, box, False, rounded)
 
 
 def two_shot_all_reduce(part: Tensor, group: Group, add_and_norm: AddAndNorm) -> Finish:
-    box = group.mailbox
+    box = group.symmetric_buffer
     assert box
     publish(part, box, two_shot=True)
     relay(len(part), box)

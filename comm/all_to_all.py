@@ -6,22 +6,22 @@ import torch
 from torch import Tensor
 
 from hocket.comm.process_group import Group
-from hocket.kernels.moe.dispatch import Shipment
+from hocket.kernels.moe.dispatch import DispatchBuffer
 
 
-class Exchange:
+class AllToAll:
     """Each method returns while its transfer is on its way, so that another exchange can compute meanwhile.
 
     Padded, every lane sends the same number of parcels, and the host need not know what is in them. Otherwise the
     lanes first tell each other their counts, and the host waits for those.
     """
 
-    def __init__(self, shipment: Shipment, lanes: Group, padded: bool) -> None:
-        self.places, self._lanes, parcels = shipment.places, lanes, shipment.parcels
+    def __init__(self, dispatched: DispatchBuffer, lanes: Group, padded: bool) -> None:
+        self.places, self._lanes, parcels = dispatched.places, lanes, dispatched.parcels
         self._outgoing = self._incoming = [len(parcels) // lanes.size] * lanes.size
         if not padded:
-            lanes.start_all_to_all(incoming := torch.empty_like(shipment.counts), shipment.counts)()
-            self._outgoing, self._incoming = torch.stack([shipment.counts, incoming]).tolist()
+            lanes.start_all_to_all(incoming := torch.empty_like(dispatched.counts), dispatched.counts)()
+            self._outgoing, self._incoming = torch.stack([dispatched.counts, incoming]).tolist()
         self._start(parcels[: sum(self._outgoing)], self._outgoing, self._incoming)
 
     def answer(self, compute: Callable[[Tensor], Tensor]) -> None:

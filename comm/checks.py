@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hocket.comm.groups import Links
+from hocket.comm.groups import Groups
 from hocket.comm.process_group import Group
 
 # Some fabrics carry small messages and stall on large ones, as where nodes disagree on the MTU. NCCL also connects
@@ -99,19 +99,19 @@ def send_check(pair: Group, x: Tensor, sender: int) -> Check:
     )
 
 
-def check_links(links: Links, dtype: torch.dtype, device: torch.device, progress: Callable[[int, int], None]) -> None:
+def check_links(groups: Groups, dtype: torch.dtype, device: torch.device, progress: Callable[[int, int], None]) -> None:
     """Runs each link's collectives at small and large sizes, which also makes NCCL connect."""
 
     def buffer(group: Group, size: int) -> Tensor:
         return torch.empty(group.size, -(-size // (group.size * dtype.itemsize)), dtype=dtype, device=device)
 
     for trial, size in enumerate(START_CHECK_BYTES, 1):
-        if links.parts.size > 1:
-            all_reduce_check(links.parts, buffer(links.parts, size)).verify(trial)
-            all_gather_check(links.parts, buffer(links.parts, size)).verify(trial)
-        if links.lanes.size > 1:
-            all_to_all_check(links.lanes, buffer(links.lanes, size)).verify(trial)
-        for pair, sender in (links.before, 0), (links.after, 0), (links.ends, 1):
+        if groups.tp.size > 1:
+            all_reduce_check(groups.tp, buffer(groups.tp, size)).verify(trial)
+            all_gather_check(groups.tp, buffer(groups.tp, size)).verify(trial)
+        if groups.ep.size > 1:
+            all_to_all_check(groups.ep, buffer(groups.ep, size)).verify(trial)
+        for pair, sender in (groups.pp_prev, 0), (groups.pp_next, 0), (groups.pp_ends, 1):
             if pair.size > 1:
                 send_check(pair, buffer(pair, size), sender).verify(trial)
         progress(trial, len(START_CHECK_BYTES))

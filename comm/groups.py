@@ -16,14 +16,14 @@ from hocket.comm.settings import apply_settings
 _PATIENCE = datetime.timedelta(days=7)
 
 
-class Links(NamedTuple):
+class Groups(NamedTuple):
     """Each has a communicator and a stream of its own, so that none waits in line behind another."""
 
-    parts: Group = Group()  # of a layer
-    lanes: Group = Group()
-    before: Group = Group()  # the previous stage, and this one
-    after: Group = Group()  # this stage, and the next
-    ends: Group = Group()  # the first stage, and the last
+    tp: Group = Group()  # The ranks that share a layer.
+    ep: Group = Group()  # The ranks that exchange routed tokens.
+    pp_prev: Group = Group()  # The previous stage, and this one.
+    pp_next: Group = Group()  # This stage, and the next.
+    pp_ends: Group = Group()  # The first stage, and the last.
 
 
 def join_world(
@@ -67,13 +67,13 @@ class World(NamedTuple):
         mine = (Group(ranks.index(self.rank), len(ranks), handle) for ranks, handle in handles if self.rank in ranks)
         return next(mine, Group())
 
-    def links(self, parts: list[range], lanes: list[range], pipelines: list[range]) -> Links:
+    def groups(self, tp_groups: list[range], ep_groups: list[range], pipelines: list[range]) -> Groups:
         hops = [hop for pipeline in pipelines for hop in itertools.pairwise(pipeline)]
         pairs = [pair for hop in hops if (pair := self.group([hop])).size > 1]
-        return Links(
-            parts=self.group(parts),
-            lanes=self.group(lanes),
-            before=next((pair for pair in pairs if pair.rank == 1), Group()),
-            after=next((pair for pair in pairs if pair.rank == 0), Group()),
-            ends=self.group((ranks[0], ranks[-1]) for ranks in pipelines if len(ranks) > 1),
+        return Groups(
+            tp=self.group(tp_groups),
+            ep=self.group(ep_groups),
+            pp_prev=next((pair for pair in pairs if pair.rank == 1), Group()),
+            pp_next=next((pair for pair in pairs if pair.rank == 0), Group()),
+            pp_ends=self.group((ranks[0], ranks[-1]) for ranks in pipelines if len(ranks) > 1),
         )

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from hocket.kernels.all_reduce import Mailbox
+from hocket.kernels.all_reduce import SymmetricBuffer
 
 Wait = Callable[[], object]  # On a GPU it makes the stream wait, and not the host.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed after torch 2.11
@@ -17,7 +17,7 @@ class Group:
 
     def __init__(self, rank: int = 0, size: int = 1, handle: Any = None) -> None:
         self.rank, self.size, self.handle = rank, size, handle
-        self.mailbox: Mailbox | None = None
+        self.symmetric_buffer: SymmetricBuffer | None = None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sums in place."""

@@ -6,7 +6,7 @@ import torch
 
 from hocket.comm.all_reduce import all_reduce, one_shot_all_reduce, two_shot_all_reduce
 from hocket.comm.process_group import Group
-from hocket.kernels.all_reduce import mailbox_bytes, open_mailbox
+from hocket.kernels.all_reduce import open_symmetric_buffer, symmetric_buffer_bytes
 from hocket.kernels.device.precompile import compile_variants, missing_variants
 from hocket.kernels.norm import Norm, rms_norm
 
@@ -30,7 +30,7 @@ def map_peers(
     # A rank that failed alone would leave the others waiting in the next collective, so they agree after each step.
     trouble = None
     try:
-        size = mailbox_bytes(group.size, tokens, hidden, dtype)
+        size = symmetric_buffer_bytes(group.size, tokens, hidden, dtype)
         memory = symmetric_memory.empty(size, dtype=torch.uint8, device=device).zero_()
     except RuntimeError as error:
         trouble = str(error)
@@ -42,10 +42,10 @@ def map_peers(
     if anywhere(trouble):
         return f"the GPUs cannot map each other's memory ({(trouble or 'on another rank').splitlines()[0]})"
 
-    box = open_mailbox(memory, addresses, group.rank, tokens, hidden, dtype, seconds)
-    group.mailbox = box._replace(patience=CHECK_SECONDS * 1000)
+    box = open_symmetric_buffer(memory, addresses, group.rank, tokens, hidden, dtype, seconds)
+    group.symmetric_buffer = box._replace(patience=CHECK_SECONDS * 1000)
     agreed = not anywhere(not agrees_with_the_library(group))
-    group.mailbox = box if agreed else None
+    group.symmetric_buffer = box if agreed else None
     return None if agreed else "sums over the GPUs' shared memory differ from NCCL's, or never arrive"
 
 
@@ -60,7 +60,7 @@ def has_atomics(gpu: int, other: int) -> bool:
 
 def agrees_with_the_library(group: Group) -> bool:
     """On small integers, whose sums are exact in any order. Each way runs twice, for both sides of the mailbox."""
-    box = group.mailbox
+    box = group.symmetric_buffer
     assert box
     like, ways = box.inbox[0, 0], (one_shot_all_reduce, two_shot_all_reduce)
     norm, generator = Norm(torch.ones_like(like[0]), 1.0), torch.Generator(like.device).manual_seed(group.rank)

@@ -64,7 +64,7 @@ def activate(x: tensor, ACTIVATION: constexpr) -> tensor:
     return x
 
 
-def activate_twin(x: Tensor, activation: str | None) -> Tensor:
+def activate_torch(x: Tensor, activation: str | None) -> Tensor:
     return ACTIVATIONS[activation](x) if activation else x
 
 
@@ -99,10 +99,10 @@ def activated(x: Tensor, activation: str | None, bias: Tensor | None = None, res
     return out
 
 
-def activated_twin(
+def activated_torch(
     x: Tensor, activation: str | None, bias: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    value = activate_twin(x.float() + (0 if bias is None else bias), activation)
+    value = activate_torch(x.float() + (0 if bias is None else bias), activation)
     return (value if residual is None else value + residual).to(x.dtype)
 
 
@@ -124,7 +124,7 @@ def gated(x: Tensor, gate: str) -> Tensor:
     return out
 
 
-def gated_twin(x: Tensor, gate: str) -> Tensor:
+def gated_torch(x: Tensor, gate: str) -> Tensor:
     gates, ups = torch.chunk(x.float(), 2, dim=-1)
     return (_TORCH_GATES[gate](gates) * (ups.clamp(-7, 7) + 1 if gate == "clamped" else ups)).to(x.dtype)
 
@@ -149,5 +149,5 @@ def sigmoid_gated(x: Tensor, gates: Tensor) -> Tensor:
     return x
 
 
-def sigmoid_gated_twin(x: Tensor, gates: Tensor) -> Tensor:
+def sigmoid_gated_torch(x: Tensor, gates: Tensor) -> Tensor:
     return x.mul_(gates.float().sigmoid())

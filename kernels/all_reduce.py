@@ -18,11 +18,11 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.device.info import await_inputs
-from hocket.kernels.norm import Norm, normalized, rms_norm_twin, row_launch
-from hocket.kernels.quant.activations import Rounded, in_groups, rounding_arguments, store_rounded
+from hocket.kernels.norm import Norm, normalized, rms_norm_torch, row_launch
+from hocket.kernels.quant.activations import QuantizedActivations, in_groups, rounding_arguments, store_rounded
 
 
-class Mailbox(NamedTuple):
+class SymmetricBuffer(NamedTuple):
     inbox: Tensor  # [2, ranks, tokens, hidden]
     arrivals: Tensor  # [2, tokens] int32
     distances: Tensor  # [ranks] int64: bytes from these two to the same in each rank's mailbox
@@ -32,7 +32,7 @@ class Mailbox(NamedTuple):
     patience: int  # milliseconds
 
 
-def mailbox_bytes(ranks: int, tokens: int, hidden: int, dtype: torch.dtype) -> int:
+def symmetric_buffer_bytes(ranks: int, tokens: int, hidden: int, dtype: torch.dtype) -> int:
     return _counter_bytes(tokens) + -(-2 * ranks * tokens * hidden * dtype.itemsize // 256) * 256
 
 
@@ -40,12 +40,12 @@ def _counter_bytes(tokens: int) -> int:
     return -(-8 * tokens // 256) * 256
 
 
-def open_mailbox(
+def open_symmetric_buffer(
     memory: Tensor, addresses: list[int], rank: int, tokens: int, hidden: int, dtype: torch.dtype, seconds: float
-) -> Mailbox:
-    """`memory` is `mailbox_bytes` of zeros, and `addresses` are where this rank sees each rank's."""
+) -> SymmetricBuffer:
+    """`memory` is `symmetric_buffer_bytes` of zeros, and `addresses` are where this rank sees each rank's."""
     shape = torch.Size((2, len(addresses), tokens, hidden))
-    return Mailbox(
+    return SymmetricBuffer(
         inbox=memory[_counter_bytes(tokens) :].view(dtype)[: shape.numel()].view(shape),
         arrivals=memory[: 8 * tokens].view(torch.int32).view(2, tokens),
         distances=torch.tensor([address - addresses[rank] for address in addresses], device=memory.device),
@@ -153,26 +153,28 @@ def _finish(
         store_rounded(value, token, 0, codes, scales, room, N, GROUP, LARGEST, SM)
 
 
-def _shapes(box: Mailbox) -> dict[str, Any]:
+def _shapes(box: SymmetricBuffer) -> dict[str, Any]:
     _, ranks, tokens, hidden = box.inbox.shape
     return dict(RANKS=ranks, TOKENS=tokens, N=hidden, **row_launch(hidden, box.inbox.device))
 
 
-def publish(part: Tensor, box: Mailbox, two_shot: bool) -> None:
+def publish(part: Tensor, box: SymmetricBuffer, two_shot: bool) -> None:
     """Every rank must publish the same number of tokens, and finish before it publishes again."""
     _publish[len(part), 1 if two_shot else len(box.distances)](
         part, box.inbox, box.arrivals, box.distances, box.sides, box.rank, TWO_SHOT=two_shot, **_shapes(box)
     )
 
 
-def relay(tokens: int, box: Mailbox) -> None:
+def relay(tokens: int, box: SymmetricBuffer) -> None:
     ranks = len(box.distances)
     _relay[(len(range(box.rank, tokens, ranks)),)](
         *box, BR=triton.next_power_of_2(ranks), GPU=not box.inbox.is_cpu, **_shapes(box)
     )
 
 
-def finish(x: Tensor, norm: Norm, box: Mailbox, two_shot: bool, rounded: Rounded | None = None) -> Tensor:
+def finish(
+    x: Tensor, norm: Norm, box: SymmetricBuffer, two_shot: bool, rounded: QuantizedActivations | None = None
+) -> Tensor:
     """Adds the sum to `x` in place, and returns the normalized `x`, which also fills `rounded`."""
     out = torch.empty_like(x)
     _finish[(len(x),)](
@@ -182,5 +184,5 @@ def finish(x: Tensor, norm: Norm, box: Mailbox, two_shot: bool, rounded: Rounded
     return out
 
 
-def all_reduce_twin(x: Tensor, norm: Norm, parts: list[Tensor]) -> Tensor:
-    return rms_norm_twin(x, norm, torch.stack(parts).float().sum(0))
+def all_reduce_torch(x: Tensor, norm: Norm, parts: list[Tensor]) -> Tensor:
+    return rms_norm_torch(x, norm, torch.stack(parts).float().sum(0))

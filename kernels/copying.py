@@ -130,7 +130,7 @@ def fill(out: Tensor, value: float) -> None:
         _launch(_Side(out), None, bits=int(bits))
 
 
-def fill_twin(out: Tensor, value: float) -> None:
+def fill_torch(out: Tensor, value: float) -> None:
     out.fill_(value)
 
 
@@ -140,7 +140,7 @@ def copy(out: Tensor, source: Tensor, out_offset: Tensor | None = None, source_o
         _launch(_movable(out, out_offset), _movable(source, source_offset))
 
 
-def copy_twin(
+def copy_torch(
     out: Tensor, source: Tensor, out_offset: Tensor | None = None, source_offset: Tensor | None = None
 ) -> None:
     moved = []
@@ -163,7 +163,7 @@ def copy_pages(out: Tensor, source: Tensor, out_pages: Tensor | None, source_pag
         _launch(next(sides), next(sides), count)
 
 
-def copy_pages_twin(out: Tensor, source: Tensor, out_pages: Tensor | None, source_pages: Tensor | None) -> None:
+def copy_pages_torch(out: Tensor, source: Tensor, out_pages: Tensor | None, source_pages: Tensor | None) -> None:
     to, at = (
         range(len(x)) if pages is None else pages.tolist() for x, pages in ((out, out_pages), (source, source_pages))
     )

@@ -11,7 +11,7 @@ from triton.language import constexpr, tensor
 from hocket.kernels.device.info import await_inputs, dependent_launch
 from hocket.kernels.gemm.inner_loops import tile_product, weight_rows
 from hocket.kernels.gemm.tiles import Tile
-from hocket.kernels.standalone.softmax import losses_twin
+from hocket.kernels.standalone.softmax import losses_torch
 
 MOST_SPLITS = 32  # of the vocabulary
 TWIN_TOKENS = 128  # whose logits the twin holds at once
@@ -108,9 +108,9 @@ def head_losses(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     return ((peaks + totals.log()).logsumexp(0) - chosen.sum(0)).float()
 
 
-def head_losses_twin(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+def head_losses_torch(states: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
     head, parts = weight.float().T, zip(states.split(TWIN_TOKENS), targets.split(TWIN_TOKENS), strict=True)
-    return torch.cat([losses_twin(part.float() @ head, wanted) for part, wanted in parts])
+    return torch.cat([losses_torch(part.float() @ head, wanted) for part, wanted in parts])
 
 
 def cross_entropy(model: Logits, reference: Logits, targets: Tensor) -> Comparison:
@@ -123,7 +123,7 @@ def cross_entropy(model: Logits, reference: Logits, targets: Tensor) -> Comparis
     return Comparison(normalizers - chosen.sum(0), likeliest, gap + normalizers[0] - normalizers[1])
 
 
-def cross_entropy_twin(model: Logits, reference: Logits, targets: Tensor) -> Comparison:
+def cross_entropy_torch(model: Logits, reference: Logits, targets: Tensor) -> Comparison:
     heads, parts = [(side, side.weight.float().T) for side in (model, reference)], []
     for start in range(0, len(targets), TWIN_TOKENS):
         cut = slice(start, start + TWIN_TOKENS)

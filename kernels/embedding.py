@@ -41,15 +41,15 @@ def embed(ids: Tensor, tokens: Tokens, weight: Weight, first: int, scale: float)
     dependent launch behind it starts.
     """
     held, hidden = weight.shape
-    out = torch.empty(len(tokens.rows), hidden, dtype=weight.dtype, device=ids.device)
+    out = torch.empty(len(tokens.slots), hidden, dtype=weight.dtype, device=ids.device)
     _embed[(len(out),)](
-        ids, tokens.rows, tokens.positions, out, ids.stride(0), scale,
+        ids, tokens.slots, tokens.positions, out, ids.stride(0), scale,
         first, held, hidden, max(CHUNK, triton.next_power_of_2(hidden)), **weight_arguments(weight),
     )  # fmt: skip
     return out
 
 
-def embed_twin(ids: Tensor, tokens: Tokens, weight: Weight, first: int, scale: float) -> Tensor:
-    local = ids[tokens.rows, tokens.positions] - first
-    here = (tokens.rows >= 0) & (local >= 0) & (local < len(weight))
+def embed_torch(ids: Tensor, tokens: Tokens, weight: Weight, first: int, scale: float) -> Tensor:
+    local = ids[tokens.slots, tokens.positions] - first
+    here = (tokens.slots >= 0) & (local >= 0) & (local < len(weight))
     return (dense_weight(weight, weight.dtype)[local * here] * scale).where(here[:, None], 0)

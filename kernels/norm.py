@@ -8,16 +8,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.activation import activate, activate_twin
+from hocket.kernels.activation import activate, activate_torch
 from hocket.kernels.device.info import await_inputs, dependent_launch
 from hocket.kernels.quant.activations import (
-    Rounded,
+    QuantizedActivations,
     in_groups,
     round_rows,
-    round_rows_twin,
+    round_rows_torch,
     rounding_arguments,
     store_rounded,
-    store_rounded_twin,
+    store_rounded_torch,
 )
 from hocket.kernels.quant.matrix import CHUNK
 
@@ -79,7 +79,7 @@ def _norm(
             tl.store(scales + token, scale, token < room)
 
 
-def rms_norm(x: Tensor, norm: Norm, add: Tensor | None = None, rounded: Rounded | None = None) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm, add: Tensor | None = None, rounded: QuantizedActivations | None = None) -> Tensor:
     """Adds `add` to `x` in place, if given, and returns the normalized `x`, which also fills `rounded`."""
     out = torch.empty_like(x)
     _norm[(len(x),)](
@@ -89,14 +89,16 @@ def rms_norm(x: Tensor, norm: Norm, add: Tensor | None = None, rounded: Rounded 
     return out
 
 
-def rms_norm_twin(x: Tensor, norm: Norm, add: Tensor | None = None, rounded: Rounded | None = None) -> Tensor:
+def rms_norm_torch(
+    x: Tensor, norm: Norm, add: Tensor | None = None, rounded: QuantizedActivations | None = None
+) -> Tensor:
     value = x.float()
     if add is not None:
         value = value + add
         x.copy_(value)
     value = value * torch.rsqrt(value.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
     if rounded:
-        store_rounded_twin(value, rounded)
+        store_rounded_torch(value, rounded)
     return value.to(x.dtype)
 
 
@@ -109,12 +111,14 @@ class FusedNorm(NamedTuple):
     def finish(self, value: Tensor) -> Tensor:
         """For twins: all that follows the division, along the last dimension."""
         value = value if self.weight is None else value * self.weight
-        return activate_twin(value if self.bias is None else value + self.bias, self.activation)
+        return activate_torch(value if self.bias is None else value + self.bias, self.activation)
 
 
-def norm_rows(x: Tensor, norm: FusedNorm, center: bool, add: Tensor | None, keep: bool, out: Tensor | Rounded) -> None:
+def norm_rows(
+    x: Tensor, norm: FusedNorm, center: bool, add: Tensor | None, keep: bool, out: Tensor | QuantizedActivations
+) -> None:
     """Normalizes `x + add`, and may `keep` that sum in `x`. Codes have no padding here, and a scale for each token."""
-    (tokens, width), rounded = x.shape, out if isinstance(out, Rounded) else None
+    (tokens, width), rounded = x.shape, out if isinstance(out, QuantizedActivations) else None
     block = triton.next_power_of_2(width)
     rows = max(1, 2048 // block)
     _norm[(triton.cdiv(tokens, rows),)](
@@ -125,8 +129,8 @@ def norm_rows(x: Tensor, norm: FusedNorm, center: bool, add: Tensor | None, keep
     )  # fmt: skip
 
 
-def norm_rows_twin(
-    x: Tensor, norm: FusedNorm, center: bool, add: Tensor | None, keep: bool, out: Tensor | Rounded
+def norm_rows_torch(
+    x: Tensor, norm: FusedNorm, center: bool, add: Tensor | None, keep: bool, out: Tensor | QuantizedActivations
 ) -> None:
     value = x.float() if add is None else x.float() + add
     if keep:
@@ -134,8 +138,8 @@ def norm_rows_twin(
     if center:
         value = value - value.mean(-1, keepdim=True)
     value = norm.finish(value * torch.rsqrt(value.square().mean(-1, keepdim=True) + norm.eps))
-    if isinstance(out, Rounded):
-        out.codes[:], out.scales[:] = round_rows_twin(value, out.code)
+    if isinstance(out, QuantizedActivations):
+        out.codes[:], out.scales[:] = round_rows_torch(value, out.code)
     else:
         out.copy_(value)
 
@@ -146,6 +150,6 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add: 
     return out
 
 
-def layer_norm_twin(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add: Tensor | None = None) -> Tensor:
-    norm_rows_twin(x, FusedNorm(weight, bias, eps), True, add, False, out := torch.empty_like(x))
+def layer_norm_torch(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, add: Tensor | None = None) -> Tensor:
+    norm_rows_torch(x, FusedNorm(weight, bias, eps), True, add, False, out := torch.empty_like(x))
     return out

@@ -59,13 +59,15 @@ def _scores(
 
 
 @triton.jit
-def _weigh(values: tensor, count: tensor, cut: tensor, top: tensor, coldness: tensor, BLOCK: constexpr) -> tensor:
+def _weigh(
+    values: tensor, count: tensor, cut: tensor, top: tensor, inv_temperature: tensor, BLOCK: constexpr
+) -> tensor:
     """The sum of exp((value - top) * coldness) over values of at least `cut`. With coldness 0, that counts them."""
     total = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, count, BLOCK):
         i = start + tl.arange(0, BLOCK)
         value = tl.load(values + i, i < count, _LOW)
-        total += tl.where((value >= cut) & (value > _LOW), tl.exp((value - top) * coldness), 0)
+        total += tl.where((value >= cut) & (value > _LOW), tl.exp((value - top) * inv_temperature), 0)
     return tl.sum(total)
 
 
@@ -77,12 +79,12 @@ def _nth_float(n: tensor) -> tensor:
 
 @triton.jit
 def _highest_cut(
-    values: tensor, count: tensor, want: tensor, top: tensor, coldness: tensor, BLOCK: constexpr
+    values: tensor, count: tensor, want: tensor, top: tensor, inv_temperature: tensor, BLOCK: constexpr
 ) -> tensor:
     """The highest cut that keeps a weight of `want`, found bit by bit; minus infinity if there is none."""
     found, bit = tl.zeros((), tl.int64), tl.full((), 2**31, tl.int64)
     for _ in range(32):
-        enough = _weigh(values, count, _nth_float(found + bit), top, coldness, BLOCK) >= want
+        enough = _weigh(values, count, _nth_float(found + bit), top, inv_temperature, BLOCK) >= want
         found, bit = tl.where(enough, found + bit, found), bit // 2
     return tl.where(found == 0, _LOW, _nth_float(found))
 
@@ -105,7 +107,7 @@ def _cutoff(
         maxima = tl.full((BLOCK,), _LOW, tl.float32)
         for start in range(0, V, BLOCK):
             maxima = tl.maximum(maxima, _scores(logits, floats, ints, marks, bias, row, position, start + lanes, V))
-        top, coldness = tl.max(maxima), 1 / temperature
+        top, inv_temperature = tl.max(maxima), 1 / temperature
         if min_p > 0:
             cut = top + temperature * tl.log(min_p)
         if top_k > 0:  # The k-th highest of the lanes' maxima is no higher than the k-th highest score.
@@ -118,7 +120,7 @@ def _cutoff(
             count, masses = 0, tl.zeros((BLOCK,), tl.float32)
             for start in range(0, V, BLOCK):
                 scores = _scores(logits, floats, ints, marks, bias, row, position, start + lanes, V)
-                masses += tl.where(scores >= cut, tl.exp((scores - top) * coldness), 0)
+                masses += tl.where(scores >= cut, tl.exp((scores - top) * inv_temperature), 0)
                 keep = ((scores >= tl.maximum(cut, floor)) & (scores > _LOW)).to(tl.int32)
                 tl.store(scratch + count + tl.cumsum(keep) - 1, scores, keep != 0)
                 count += tl.sum(keep)
@@ -126,9 +128,11 @@ def _cutoff(
             mass = tl.sum(masses)
             if top_k > 0:
                 cut = tl.maximum(cut, _highest_cut(scratch, count, top_k, top, 0.0, BLOCK))
-                mass = _weigh(scratch, count, cut, top, coldness, BLOCK)
+                mass = _weigh(scratch, count, cut, top, inv_temperature, BLOCK)
             if top_p < 1:  # The best token weighs 1, so any smaller want keeps just that one.
-                cut = tl.maximum(cut, _highest_cut(scratch, count, tl.maximum(top_p * mass, 0.5), top, coldness, BLOCK))
+                cut = tl.maximum(
+                    cut, _highest_cut(scratch, count, tl.maximum(top_p * mass, 0.5), top, inv_temperature, BLOCK)
+                )
     tl.store(cutoffs + sample, cut)
 
 
@@ -216,7 +220,7 @@ def sample(
     )  # fmt: skip
 
 
-def sample_twin(
+def sample_torch(
     logits: Tensor, state: SamplingRows, rows: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
 ) -> None:
     for index, (row, position) in enumerate(zip(rows.tolist(), (positions + 1).tolist(), strict=True)):
@@ -233,8 +237,8 @@ def sample_twin(
             if position < may_stop_at:
                 scores = scores.masked_fill(marks & IS_STOP.value != 0, -torch.inf)
         if temperature > 0:
-            noise = _gumbel_twin(low, high, position, torch.arange(len(scores), device=scores.device))
-            cut = _cutoff_twin(scores, temperature, top_k, top_p, min_p)
+            noise = _gumbel_torch(low, high, position, torch.arange(len(scores), device=scores.device))
+            cut = _cutoff_torch(scores, temperature, top_k, top_p, min_p)
             scores = torch.where(scores >= cut, scores + temperature * noise, -torch.inf)
         out[index] = state.ids[row, position] = token = int(scores.argmax())
         marks[token] += adjusted
@@ -242,7 +246,7 @@ def sample_twin(
             checked[index] = token if logits[index].isfinite().all() else NO_TOKEN.value
 
 
-def _cutoff_twin(scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> float:
+def _cutoff_torch(scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> float:
     if not top_k and top_p == 1 and not min_p:
         return -torch.inf
     ranked = scores.topk(min(top_k or len(scores), len(scores))).values
@@ -254,7 +258,7 @@ def _cutoff_twin(scores: Tensor, temperature: float, top_k: int, top_p: float, m
     return float(ranked[kept - 1]) if kept else -torch.inf
 
 
-def _gumbel_twin(low: int, high: int, position: int, ids: Tensor) -> Tensor:
+def _gumbel_torch(low: int, high: int, position: int, ids: Tensor) -> Tensor:
     def mix(x: Tensor) -> Tensor:
         x = x & 0xFFFFFFFF
         x = (x ^ (x >> 16)) * 0x85EBCA6B & 0xFFFFFFFF

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from hocket.launch.supervisor import Supervisor
 from hocket.runtime.frontend.frontend import Frontend
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.model.checkpoint import Checkpoint, open_checkpoint
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
@@ -25,7 +25,7 @@ def start_engine(
 ) -> Iterator[Frontend]:
     """Every replica must start. Only later failures are repaired."""
     checkpoint, options = checkpoint or open_checkpoint(options), dataclasses.replace(options, api_key=None)
-    shard_model(checkpoint.shape, options.grid)  # fails before any start
+    shard_model(checkpoint.shape, options.parallel)  # fails before any start
     supervisors: list[Supervisor] = []
     try:
         with ThreadPoolExecutor(options.replicas) as pool, contextlib.ExitStack() as on_error:
@@ -40,7 +40,7 @@ def start_engine(
                     replica=index,
                 )
                 supervisors.append(Supervisor(deployment))
-            text = None if options.skip_tokenizer_init else Text(checkpoint.folder)
+            text = None if options.skip_tokenizer_init else Tokenizer(checkpoint.folder)
             starts = [pool.submit(each.attach, quiet=each is not supervisors[0]) for each in supervisors]
             for start in as_completed(starts):
                 start.result()

@@ -22,7 +22,7 @@ from hocket.runtime.frontend.batches import checking_order, naming_prompt
 from hocket.runtime.frontend.bundles import Task, pooled, vectors_of
 from hocket.runtime.frontend.chat.messages import Messages
 from hocket.runtime.frontend.choice import Stream
-from hocket.runtime.frontend.input_processor import Accepted, Prompt
+from hocket.runtime.frontend.input_processor import Prompt, TokenizedRequest
 from hocket.runtime.options import parse_options
 from hocket.runtime.outputs import (
     Delta,
@@ -75,7 +75,7 @@ class LLM:
                 ends.put(None)
 
         collected: list[list[Delta]] = [[] for _ in prompts]
-        requests: dict[int, Accepted] = {}
+        requests: dict[int, TokenizedRequest] = {}
         for index in checking_order(prompts, self._frontend.max_model_len):
             with naming_prompt(index, len(prompts)):
                 requests[index] = self._frontend.accept(prompts[index], each[index])
@@ -151,7 +151,7 @@ class LLM:
         bundles = self._frontend.bundles(task, inputs, truncate)
         running: deque[tuple[Stream, queue.SimpleQueue[Delta | HocketError]]] = deque()
 
-        def take() -> list[Accepted]:
+        def take() -> list[TokenizedRequest]:
             return list(itertools.islice(bundles, _SUBMITTED_AT_ONCE))
 
         def finish() -> Stream:

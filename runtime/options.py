@@ -9,7 +9,7 @@ from typing import Any, Literal
 import msgspec
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 
 MOST_RANKS = 1024
 MOST_REPLICAS = 256
@@ -93,8 +93,8 @@ class EngineOptions:
             check_api_key(key)
             _refuse_placeholder(key)
         _check_numbers(self)
-        if self.grid.ranks > MOST_RANKS:
-            raise ConfigError(f"--tp, --pp and --dp make {self.grid.ranks} ranks, and the most is {MOST_RANKS}.")
+        if self.parallel.ranks > MOST_RANKS:
+            raise ConfigError(f"--tp, --pp and --dp make {self.parallel.ranks} ranks, and the most is {MOST_RANKS}.")
         if self.quantize_head and not self.quantization:
             raise ConfigError("--quantize-head needs --quantization.")
         if self.ray_address and self.launcher == "local":
@@ -117,9 +117,9 @@ class EngineOptions:
         return [int(number) for number in (self.kv_cache_8bit_layers or "").split(",") if number]
 
     @property
-    def grid(self) -> Grid:
+    def parallel(self) -> ParallelLayout:
         sizes = self.tensor_parallel_size, self.data_parallel_size, self.pipeline_parallel_size
-        return Grid(*sizes, self.enable_expert_parallel)
+        return ParallelLayout(*sizes, self.enable_expert_parallel)
 
     @property
     def most_steps_in_flight(self) -> int:
@@ -144,7 +144,7 @@ class EngineOptions:
     def uses_ray(self) -> bool:
         if self.launcher:
             return self.launcher == "ray"
-        return self.replicas * self.grid.ranks > 1 or bool(self.ray_address)
+        return self.replicas * self.parallel.ranks > 1 or bool(self.ray_address)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from hocket.comm.checks import check_links
-from hocket.comm.groups import Links, World, join_world
+from hocket.comm.groups import Groups, World, join_world
 from hocket.comm.nccl_log import NcclLog
 from hocket.comm.symmetric_memory import map_peers
 from hocket.runtime.errors import ConfigError, EngineError, HocketError
@@ -26,18 +26,18 @@ from hocket.workers.heartbeat import HeartbeatSender
 PEER_WAIT_SECONDS = 1800
 
 
-class Member:
+class WorkerContext:
     def __init__(
         self, deployment: Deployment, rank: int, node: str, controller: Address, gpu: int | None = None
     ) -> None:
         """`gpu` is this rank's among those that it can see; by default all replicas' ranks take them in turn."""
         self.deployment, self.rank, self._node = deployment, rank, node
-        self._gpu = deployment.replica * deployment.options.grid.ranks + rank if gpu is None else gpu
+        self._gpu = deployment.replica * deployment.options.parallel.ranks + rank if gpu is None else gpu
         try:
             self.channel = Channel.connect(controller, deployment.key, ToWorker)
         except OSError as error:
             raise ConfigError(f"Node {node} cannot reach the controller at {controller[0]}: {error}.") from None
-        self.links, self._next_progress = Links(), 0.0
+        self.groups, self._next_progress = Groups(), 0.0
         self.world: World | None = None
         self._heartbeat: HeartbeatSender | None = None
         self._nccl_log: NcclLog | None = None
@@ -47,7 +47,7 @@ class Member:
         """Of the connections that NCCL has made so far."""
         return self._nccl_log.transports() if self._nccl_log else []
 
-    def run(self, job: Callable[["Member"], None]) -> None:
+    def run(self, job: Callable[["WorkerContext"], None]) -> None:
         """Returns when the controller has left."""
         try:
             with torch.inference_mode():
@@ -89,7 +89,7 @@ class Member:
     def _meet(self) -> None:
         self.device = open_device(self.deployment.options.device, self._gpu)
         self.hardware, device_id = describe(self.device)
-        alone = self.deployment.options.grid.ranks == 1
+        alone = self.deployment.options.parallel.ranks == 1
         interface, address = ("", self._node) if alone else choose_interface(self._node, self.device.type == "cuda")
         store = listen(self._node) if self.rank == 0 and not alone else None
         with listen(address) as probed:
@@ -114,18 +114,18 @@ class Member:
 
     def _link(self, store: socket.socket | None) -> None:
         options, endpoints = self.deployment.options, self.join.endpoints
-        grid, mine = options.grid, endpoints[self.rank]
+        parallel, mine = options.parallel, endpoints[self.rank]
         probe_nodes(self.rank, endpoints)
-        lanes = grid.lane_groups() if self.deployment.shape.experts else []
+        lanes = parallel.ep_groups() if self.deployment.shape.experts else []
         if self.device.type == "cuda":
             self._nccl_log = NcclLog()
         meeting = (endpoints[0].node, self.join.store_port)
         shares_gpu = self.device.type == "cuda" and self.join.own_sharers > 1
         try:
-            self.world = join_world(self.rank, grid.ranks, meeting, store, mine.interface, self.device, shares_gpu)
-            self.links = self.world.links(grid.tensor_groups(), lanes, grid.pipelines())
+            self.world = join_world(self.rank, parallel.ranks, meeting, store, mine.interface, self.device, shares_gpu)
+            self.groups = self.world.groups(parallel.tp_groups(), lanes, parallel.pipelines())
             progress = functools.partial(self.progress, "Checking links")
-            check_links(self.links, getattr(torch, self.join.dtype), self.device, progress)
+            check_links(self.groups, getattr(torch, self.join.dtype), self.device, progress)
         except RuntimeError as error:
             raise EngineError(
                 f"The worker of rank {self.rank} failed in its first collectives, among {name_nodes(endpoints)}: "
@@ -136,8 +136,8 @@ class Member:
         options, join = self.deployment.options, self.join
         if not join.peer_tokens:
             return None
-        if any(len({join.endpoints[rank].node for rank in ranks}) > 1 for ranks in options.grid.tensor_groups()):
+        if any(len({join.endpoints[rank].node for rank in ranks}) > 1 for ranks in options.parallel.tp_groups()):
             return "a tensor-parallel group spans nodes"
         seconds = max(PEER_WAIT_SECONDS, options.silence_seconds * (options.most_steps_in_flight + 1))
-        hidden, dtype = self.deployment.shape.hidden, getattr(torch, join.dtype)
-        return map_peers(self.links.parts, join.peer_tokens, hidden, dtype, self.device, seconds)
+        hidden, dtype = self.deployment.shape.hidden_size, getattr(torch, join.dtype)
+        return map_peers(self.groups.tp, join.peer_tokens, hidden, dtype, self.device, seconds)

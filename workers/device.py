@@ -45,8 +45,8 @@ def describe(device: torch.device) -> tuple[Hardware, str]:
 def count_neighbours(device: torch.device, deployment: Deployment) -> int:
     """On one machine the ranks of all replicas take the devices in turn. How many of other replicas take this one."""
     options, devices = deployment.options, torch.cuda.device_count() if device.type == "cuda" else 1
-    ranks = range(device.index or 0, 0 if options.ray_address else options.replicas * options.grid.ranks, devices)
-    return sum(rank // options.grid.ranks != deployment.replica for rank in ranks)
+    ranks = range(device.index or 0, 0 if options.ray_address else options.replicas * options.parallel.ranks, devices)
+    return sum(rank // options.parallel.ranks != deployment.replica for rank in ranks)
 
 
 def used_bytes(device: torch.device) -> int:

@@ -17,7 +17,7 @@ def upload(values: Any, dtype: Any, device: torch.device) -> Tensor:
     return staged(values, dtype, device).to(device, non_blocking=True)
 
 
-class Conveyor:
+class PinnedUploader:
     """Moves tensors of any size to a GPU through two pinned buffers: one fills from disk while the other uploads."""
 
     def __init__(self, dtype: torch.dtype, buffer_bytes: int = 64 * 2**20) -> None:

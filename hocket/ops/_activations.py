@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hocket.kernels.activation import ACTIVATIONS, activated, activated_twin, gated, gated_twin
+from hocket.kernels.activation import ACTIVATIONS, activated, activated_torch, gated, gated_torch
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._rows import as_rows, check_rows
@@ -44,12 +44,12 @@ def _gate(x: Tensor, gate: str) -> Tensor:
 
 @operator(lambda x, _: x.new_empty(x.shape[0], x.shape[1] // 2))
 def _gated(x: Tensor, gate: str) -> Tensor:
-    return choose(x, gated, gated_twin)(x, gate) if x.numel() else x.new_empty(len(x), x.shape[1] // 2)
+    return choose(x, gated, gated_torch)(x, gate) if x.numel() else x.new_empty(len(x), x.shape[1] // 2)
 
 
 @operator(lambda x, *_: x.new_empty(x.shape))
 def _activated(x: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None) -> Tensor:
     if not x.numel():
         return x.new_empty(x.shape)
-    run = choose(x, activated, activated_twin)
+    run = choose(x, activated, activated_torch)
     return run(as_rows(x), activation, bias, None if residual is None else as_rows(residual)).view(x.shape)

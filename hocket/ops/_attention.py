@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from hocket.kernels.attention.flash import Scoring, Sequences, flash_attention, flash_attention_twin
-from hocket.kernels.attention.merge import Result, empty_result, merge_results, merge_results_twin
-from hocket.kernels.device.info import chip_of
-from hocket.kernels.mla.paged import latent_paged, latent_paged_twin, slot_stride
+from hocket.kernels.attention.flash import Scoring, Sequences, flash_attention, flash_attention_torch
+from hocket.kernels.attention.merge import Result, empty_result, merge_results, merge_results_torch
+from hocket.kernels.device.info import device_info
+from hocket.kernels.mla.paged import latent_paged, latent_paged_torch, slot_stride
 from hocket.ops._caches import cache_views, check_latent_caches
 from hocket.ops._checks import FLOATS, INDICES, check
 from hocket.ops._operator import choose, operator
@@ -157,9 +157,14 @@ def _scoring(
     for name, number in ("window", window), ("softcap", softcap):
         if number is not None and number <= 0:
             raise ValueError(f"{name} must be positive or None, not {number}.")
-    reach, cap = None if window is None else min(window - 1, 2**30), None if softcap is None else float(softcap)
+    max_distance, cap = None if window is None else min(window - 1, 2**30), None if softcap is None else float(softcap)
     return Scoring(
-        size**-0.5 if scale is None else float(scale), reach, 0 if causal else reach, cap, alibi_slopes, sinks
+        size**-0.5 if scale is None else float(scale),
+        max_distance,
+        0 if causal else max_distance,
+        cap,
+        alibi_slopes,
+        sinks,
     )
 
 
@@ -175,7 +180,7 @@ def _cudnn_is_faster(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causa
 
     It gets no float mask, since it would take the least finite number for minus infinity.
     """
-    if not q.is_cuda or chip_of(q.device).capability < 90 or q.itemsize != 2:
+    if not q.is_cuda or device_info(q.device).capability < 90 or q.itemsize != 2:
         return False
     aligned = all(x.data_ptr() % 16 == 0 and all(n and n % 8 == 0 for n in x.stride()[:3]) for x in (q, k, v))
     (batch, heads, length, size), cuda = q.shape, torch.backends.cuda
@@ -207,7 +212,7 @@ def _batch_attention(
         result: Tensor = cudnn(*by_head, added, False, 0.0, causal, False, scale=scale)[0].transpose(1, 2)
         return result if result.stride() == out.stride() else out.copy_(result)
     scoring = Scoring(scale, ahead=0 if causal else None, cap=cap, sinks=sinks, bias=bias, top_left=True)
-    choose(q, flash_attention, flash_attention_twin)(q, k, v, Sequences(), scoring, (out, lse))
+    choose(q, flash_attention, flash_attention_torch)(q, k, v, Sequences(), scoring, (out, lse))
     return out
 
 
@@ -220,7 +225,7 @@ def _attention(
     out, where = empty_result(q, v.shape[3]), Sequences(query_bounds, key_bounds, table, rows, None, stops)
     if q.numel() and (query_bounds is None or len(query_bounds) > 1):
         scoring = Scoring(scale, behind, ahead, cap, slopes, sinks, None, bias)
-        choose(q, flash_attention, flash_attention_twin)(q, k, v, where, scoring, out)
+        choose(q, flash_attention, flash_attention_torch)(q, k, v, where, scoring, out)
     return out
 
 
@@ -231,7 +236,7 @@ def _latent_attention(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     out = empty_result(q, q.shape[2])
     if q.numel():
-        choose(q, latent_paged, latent_paged_twin)(q, turned, latents, ropes, table, rows, stops, scale, out)
+        choose(q, latent_paged, latent_paged_torch)(q, turned, latents, ropes, table, rows, stops, scale, out)
     return out
 
 
@@ -239,5 +244,5 @@ def _latent_attention(
 def _merge_attention(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor) -> tuple[Tensor, Tensor]:
     out = empty_result(a, a.shape[-1])
     if a.numel():
-        choose(a, merge_results, merge_results_twin)(out, (a, a_lse.contiguous()), (b, b_lse.contiguous()))
+        choose(a, merge_results, merge_results_torch)(out, (a, a_lse.contiguous()), (b, b_lse.contiguous()))
     return out

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from hocket.kernels.kv_cache.store import store_slots, store_slots_twin
-from hocket.kernels.standalone.rope import turn, turn_twin
+from hocket.kernels.kv_cache.store import store_slots, store_slots_torch
+from hocket.kernels.standalone.rope import turn, turn_torch
 from hocket.ops._checks import INDICES, check
 from hocket.ops._operator import choose, operator
 
@@ -66,10 +66,10 @@ def check_latent_caches(latents: Tensor, ropes: Tensor, latent: Tensor, rope: Te
 @operator(lambda *_: None, writes=["q", "k"])
 def _apply_rope(q: Tensor, k: Tensor | None, angles: Tensor, positions: Tensor, interleaved: bool) -> None:
     if q.numel():
-        choose(q, turn, turn_twin)(q, k, angles, positions, interleaved)
+        choose(q, turn, turn_torch)(q, k, angles, positions, interleaved)
 
 
 @operator(lambda *_: None, writes=["keys", "values"])
 def _write_cache(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     if k.numel() and keys.numel():
-        choose(k, store_slots, store_slots_twin)(k, v, keys, values, slots)
+        choose(k, store_slots, store_slots_torch)(k, v, keys, values, slots)

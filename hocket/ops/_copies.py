@@ -53,7 +53,7 @@ def scatter_pages(out: Tensor, source: Tensor, pages: Tensor, *, dim: int = 0) -
 @operator(lambda *_: None, writes=["out"], refuses_backward=False)
 def _fill(out: Tensor, value: Number) -> None:
     _check(out, out)
-    _run(copying.fill, copying.fill_twin, out, value)
+    _run(copying.fill, copying.fill_torch, out, value)
 
 
 @operator(lambda *_: None, writes=["out"], refuses_backward=False)
@@ -65,7 +65,7 @@ def _copy(out: Tensor, source: Tensor, out_offset: Tensor | None, source_offset:
         n not in (1, m) for n, m in zip(source.shape[::-1], out.shape[::-1], strict=False)
     ):
         raise ValueError(f"source is {list(source.shape)}, which does not broadcast to out's {list(out.shape)}.")
-    _run(copying.copy, copying.copy_twin, out, source.expand(out.shape), out_offset, source_offset)
+    _run(copying.copy, copying.copy_torch, out, source.expand(out.shape), out_offset, source_offset)
 
 
 @operator(lambda *_: None, writes=["out"], refuses_backward=False)
@@ -79,7 +79,7 @@ def _copy_pages(out: Tensor, source: Tensor, out_pages: Tensor | None, source_pa
     written, read = len(to if out_pages is None else out_pages), len(at if source_pages is None else source_pages)
     if written != read:
         raise ValueError(f"{read} pages would be read, and {written} written.")
-    _run(copying.copy_pages, copying.copy_pages_twin, to, at, out_pages, source_pages)
+    _run(copying.copy_pages, copying.copy_pages_torch, to, at, out_pages, source_pages)
 
 
 def _check(out: Tensor, source: Tensor, **indices: Tensor | None) -> None:

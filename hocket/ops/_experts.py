@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from hocket.kernels.gemm.linear import Linear
-from hocket.kernels.moe.experts import Experts, follow_grouped_routes_twin
+from hocket.kernels.moe.experts import Experts, follow_grouped_routes_torch
 from hocket.kernels.moe.grouped_gemm import follow_grouped_routes
-from hocket.kernels.moe.routing import Choice, Routes, route, route_twin
+from hocket.kernels.moe.routing import Routes, RoutingRule, route, route_torch
 from hocket.kernels.standalone import permute as permuting
 from hocket.ops._checks import INDICES, check, check_choice
 from hocket.ops._operator import choose, operator
@@ -52,8 +52,8 @@ def _moe_route(
 ) -> tuple[Tensor, Tensor]:
     if not len(logits):
         return _new_routes(logits, top_k)
-    held, choice = range(logits.shape[1]), Choice(bias, groups, top_groups)
-    routes = choose(logits, route, route_twin)(logits.contiguous(), None, top_k, normalize, held, None, choice)
+    held, choice = range(logits.shape[1]), RoutingRule(bias, groups, top_groups)
+    routes = choose(logits, route, route_torch)(logits.contiguous(), None, top_k, normalize, held, None, choice)
     return routes.weights, routes.experts
 
 
@@ -75,7 +75,7 @@ def _new_permuted(x: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tenso
 def _moe_permute(x: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
     if not experts.numel():
         return _new_permuted(x, experts, count)
-    return choose(x, permuting.permute, permuting.permute_twin)(x.contiguous(), experts.int().contiguous(), count)
+    return choose(x, permuting.permute, permuting.permute_torch)(x.contiguous(), experts.int().contiguous(), count)
 
 
 def grouped_gemm(
@@ -107,7 +107,9 @@ def _grouped_gemm(
     if not len(x):
         return _new_rows(x, counts, bias, gate, data)
     bank = Linear(Flat(data, others, code, sizes).weight(x.dtype), bias, gate)
-    return choose(x, permuting.sorted_gemm, permuting.sorted_gemm_twin)(x.contiguous(), bank, counts.int().contiguous())
+    return choose(x, permuting.sorted_gemm, permuting.sorted_gemm_torch)(
+        x.contiguous(), bank, counts.int().contiguous()
+    )
 
 
 def moe_combine(x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
@@ -122,7 +124,7 @@ def moe_combine(x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
 def _moe_combine(x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     if not (x.numel() and places.numel()):
         return x.new_zeros(len(places), x.shape[1])
-    kernel = choose(x, permuting.unpermute, permuting.unpermute_twin)
+    kernel = choose(x, permuting.unpermute, permuting.unpermute_torch)
     return kernel(x.contiguous(), places.contiguous(), weights.contiguous())
 
 
@@ -159,4 +161,4 @@ def _fused_moe(
     down, router = Flat(data, others, code, sizes).weight(x.dtype), Linear(data)  # Only the router's size is read.
     layer = Experts(router, [gate_up], [down], range(len(down)), experts.shape[1], False, gate)
     routes = Routes(experts.int().contiguous(), weights.contiguous())
-    return choose(x, follow_grouped_routes, follow_grouped_routes_twin)(x.contiguous(), layer, routes)
+    return choose(x, follow_grouped_routes, follow_grouped_routes_torch)(x.contiguous(), layer, routes)

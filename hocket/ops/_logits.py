@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hocket.kernels import sampling
-from hocket.kernels.cross_entropy import head_losses, head_losses_twin
+from hocket.kernels.cross_entropy import head_losses, head_losses_torch
 from hocket.kernels.standalone import softmax as rows
 from hocket.ops._checks import FLOATS, INDICES, check, check_choice
 from hocket.ops._operator import choose, operator
@@ -88,18 +88,18 @@ def _empty_losses(x: Tensor, *_: Tensor) -> Tensor:
 
 @operator(lambda x, _: x.new_empty(x.shape))
 def _softmax(x: Tensor, log: bool) -> Tensor:
-    return choose(x, rows.softmax, rows.softmax_twin)(x, log) if x.numel() else x.new_empty(x.shape)
+    return choose(x, rows.softmax, rows.softmax_torch)(x, log) if x.numel() else x.new_empty(x.shape)
 
 
 @operator(_empty_losses)
 def _losses(logits: Tensor, target: Tensor) -> Tensor:
-    run = choose(logits, rows.losses, rows.losses_twin)
+    run = choose(logits, rows.losses, rows.losses_torch)
     return run(logits, target.flatten().contiguous()) if len(logits) else _empty_losses(logits)
 
 
 @operator(_empty_losses)
 def _head_losses(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    run = choose(x, head_losses, head_losses_twin)
+    run = choose(x, head_losses, head_losses_torch)
     return run(x, weight, target.flatten().contiguous()) if len(x) else _empty_losses(x)
 
 
@@ -110,7 +110,7 @@ def _sample(logits: Tensor, seeds: Tensor, temperature: Tensor, top_p: Tensor, m
     for start in range(0, len(out), _MOST_DRAWS):
         end = min(start + _MOST_DRAWS, len(out))
         numbers = torch.arange(start, end, dtype=torch.int32, device=out.device)
-        choose(logits, sampling.sample, sampling.sample_twin)(
+        choose(logits, sampling.sample, sampling.sample_torch)(
             logits[start:end], state, numbers, torch.full_like(numbers, -1), out[start:end]
         )
     return out

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from hocket.kernels.activation import ACTIVATIONS
-from hocket.kernels.norm import WIDEST, FusedNorm, norm_rows, norm_rows_twin
-from hocket.kernels.quant.activations import CODE_NAMES, Rounded
+from hocket.kernels.norm import WIDEST, FusedNorm, norm_rows, norm_rows_torch
+from hocket.kernels.quant.activations import CODE_NAMES, QuantizedActivations
 from hocket.kernels.standalone import group_norm as groups
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
@@ -96,10 +96,10 @@ def _row_norm(
     out, scales = _row_results(x, dtype)
     if x.numel():
         first, second = (x, residual) if updated is None else (updated, x)
-        choose(x, norm_rows, norm_rows_twin)(
+        choose(x, norm_rows, norm_rows_torch)(
             as_rows(first), FusedNorm(weight, bias, eps, activation), center,
             None if second is None else as_rows(second), updated is not None,
-            Rounded(as_rows(out).view(torch.int8), as_rows(scales), CODE_NAMES[dtype], 0) if dtype else as_rows(out),
+            QuantizedActivations(as_rows(out).view(torch.int8), as_rows(scales), CODE_NAMES[dtype], 0) if dtype else as_rows(out),
         )  # fmt: skip
     return out, scales
 
@@ -111,7 +111,7 @@ def _group_norm(
 ) -> Tensor:  # fmt: skip
     out, shape = torch.empty_like(x), (*x.shape[:2], -1)
     if x.numel():
-        choose(x, groups.group_norm, groups.group_norm_twin)(
+        choose(x, groups.group_norm, groups.group_norm_torch)(
             x.view(shape), num_groups, FusedNorm(weight, bias, eps, activation),
             None if residual is None else residual.view(shape), out.view(shape),
         )  # fmt: skip

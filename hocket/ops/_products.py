@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hocket.kernels.activation import ACTIVATIONS
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 from hocket.kernels.gemm import linear as layers
 from hocket.kernels.gemm import matmul as products
-from hocket.kernels.standalone.convolution import convolve, convolve_twin, convolved_shape
+from hocket.kernels.standalone.convolution import convolve, convolve_torch, convolved_shape
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._rows import as_rows
@@ -50,11 +50,11 @@ def _check_epilogue(bias: Tensor | None, weight: Tensor, outputs: int, activatio
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, backend: str) -> Tensor:
     if not (len(x) and len(weight)):
         return x.new_empty(len(x), len(weight))
-    return choose(x, _planned_linear, _linear_twin)(x, weight, bias, activation, backend)
+    return choose(x, _planned_linear, _linear_torch)(x, weight, bias, activation, backend)
 
 
 def _planned_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, backend: str) -> Tensor:
-    _, skinny, _ = for_dense_weights(chip_of(x.device).capability, str(x.dtype).removeprefix("torch."))
+    _, skinny, _ = for_dense_weights(device_info(x.device).capability, str(x.dtype).removeprefix("torch."))
     if len(x) <= (skinny.most_tokens or 0) and weight.is_contiguous() and weight.numel() and not activation:
         kernel = layers.gemv if len(x) == 1 else layers.skinny_gemm
         return kernel(x.contiguous(), layers.Linear(weight, bias, concurrent=True))
@@ -63,8 +63,8 @@ def _planned_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: 
     return products.activated_linear(x, weight, bias, activation)
 
 
-def _linear_twin(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, _: str) -> Tensor:
-    return products.activated_linear_twin(x, weight, bias, activation)
+def _linear_torch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, _: str) -> Tensor:
+    return products.activated_linear_torch(x, weight, bias, activation)
 
 
 def matmul(
@@ -111,7 +111,7 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, b
     if 0 in (*a.shape[:2], b.shape[2]):
         return _new_product(a, b)
     if backend == "triton" or activation:
-        return choose(a, products.matmul, products.matmul_twin)(a, b, bias, activation)
+        return choose(a, products.matmul, products.matmul_torch)(a, b, bias, activation)
     if len(a) == 1:
         return F.linear(a[0], b[0].T, bias)[None]
     return torch.bmm(a, b) if bias is None else torch.baddbmm(bias, a, b)
@@ -175,5 +175,5 @@ def _conv2d(
 ) -> Tensor:  # fmt: skip
     if not len(x):
         return _new_image(x, weight, bias, stride, padding, dilation)
-    kernel = choose(x, convolve, convolve_twin) if backend == "triton" else convolve_twin
+    kernel = choose(x, convolve, convolve_torch) if backend == "triton" else convolve_torch
     return kernel(x, weight, bias, stride, padding, dilation, groups).contiguous(memory_format=_layout(x, weight))

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 from hocket.kernels.gemm import linear as layers
 from hocket.kernels.quant import prologue as preparing
-from hocket.kernels.quant.matrix import Packed, dense_weight, depth_of, takes_eight_bits
+from hocket.kernels.quant.matrix import QuantizedMatrix, dense_weight, depth_of, takes_eight_bits
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._products import BACKENDS, Backend
@@ -61,14 +61,14 @@ def _quantized_linear(
         return x.new_empty(0, len(data))
     layer = layers.Linear(Flat(data, others, code, sizes).weight(x.dtype), bias, concurrent=True)
     planned = functools.partial(_planned, eight_bits=eight_bits, backend=backend)
-    twin = layers.eight_bit_gemm_twin if eight_bits else layers.linear_twin
+    twin = layers.eight_bit_gemm_torch if eight_bits else layers.linear_torch
     kernel: Callable[..., Tensor] = choose(x, planned, twin)
     return kernel(x, layer)
 
 
 def _planned(x: Tensor, layer: layers.Linear, eight_bits: bool, backend: str) -> Tensor:
-    weight, capability = layer.weight, chip_of(x.device).capability
-    assert isinstance(weight, Packed)
+    weight, capability = layer.weight, device_info(x.device).capability
+    assert isinstance(weight, QuantizedMatrix)
     if eight_bits and weight.code == "fp8" and 0 < capability < 89:
         raise ValueError(f"quantize_activations needs sm_89 for FP8, and this GPU is sm_{capability}.")
     scheme = None if depth_of(weight) % 8 else Scheme(weight.code, weight.group)  # type: ignore[arg-type]
@@ -97,10 +97,10 @@ def _dequantize_weight(
     dtype: torch.dtype, data: Tensor, others: list[Tensor | None], code: str, sizes: list[int]
 ) -> Tensor:
     weight = Flat(data, others, code, sizes).weight(dtype)
-    assert isinstance(weight, Packed)
+    assert isinstance(weight, QuantizedMatrix)
     return choose(data, _unpacked, lambda weight: dense_weight(weight, dtype).contiguous())(weight)
 
 
-def _unpacked(weight: Packed) -> Tensor:
+def _unpacked(weight: QuantizedMatrix) -> Tensor:
     order = None if weight.order is None else weight.order.argsort()[-weight.inputs :].int()
     return preparing.reorder(preparing.dequantize(weight), dataclasses.replace(weight, order=order))

@@ -65,18 +65,18 @@ def _new_scales(x: Tensor, dim: int | None) -> Tensor:
 def _absmax(x: Tensor, dim: int | None) -> Tensor:
     if not x.numel():
         return _new_scales(x, dim).zero_()
-    return choose(x, scaling.absmax, scaling.absmax_twin)(x.contiguous(), dim)
+    return choose(x, scaling.absmax, scaling.absmax_torch)(x.contiguous(), dim)
 
 
 @operator(lambda x, dim, dtype: (x.new_empty(x.shape, dtype=dtype), _new_scales(x, dim)))
 def _quantize(x: Tensor, dim: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if not x.numel():
         return x.new_empty(x.shape, dtype=dtype), _new_scales(x, dim).zero_()
-    return choose(x, scaling.scale_to_fit, scaling.scale_to_fit_twin)(x.contiguous(), dim, dtype)
+    return choose(x, scaling.scale_to_fit, scaling.scale_to_fit_torch)(x.contiguous(), dim, dtype)
 
 
 @operator(lambda x, scales, dtype: x.new_empty(x.shape, dtype=dtype))
 def _rescale(x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     if not x.numel():
         return x.new_empty(x.shape, dtype=dtype)
-    return choose(x, scaling.rescale, scaling.rescale_twin)(x.contiguous(), scales.contiguous(), dtype)
+    return choose(x, scaling.rescale, scaling.rescale_torch)(x.contiguous(), scales.contiguous(), dtype)

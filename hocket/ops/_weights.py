@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from hocket.kernels.quant.matrix import TENSORS, Packed, Weight
+from hocket.kernels.quant.matrix import TENSORS, QuantizedMatrix, Weight
 from hocket.ops._checks import FLOATS, check, check_choice
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile
@@ -33,7 +33,7 @@ _SCHEMES = AT_LOAD | {
 class QuantizedWeight:
     """[outputs, inputs], or a stack of them, in the layout that the kernels read."""
 
-    _packed: Packed
+    _packed: QuantizedMatrix
 
     @classmethod
     def from_dense(cls, weight: Tensor, scheme: str, *, group_size: int | None = None) -> Self:
@@ -102,7 +102,7 @@ class QuantizedWeight:
         return f"QuantizedWeight({list(self.shape)} in {self._packed.code}, for {self.dtype} on {self.device})"
 
 
-def _pack(stored: Stored, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> Packed:
+def _pack(stored: Stored, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> QuantizedMatrix:
     """The caller decides about 8-bit activations, so they are open to every weight whose layout allows them."""
     scheme = stored.scheme
     able = scheme.code == "fp8" or (scheme.code == "int8" and not scheme.group)
@@ -146,7 +146,9 @@ class Flat(NamedTuple):
         if not self.code:
             return self.data
         (inputs, group, span, activations), (scales, zeros, gains, order) = self.sizes, self.others
-        return Packed(self.code, inputs, dtype, self.data, scales, zeros, gains, order, group, span, bool(activations))
+        return QuantizedMatrix(
+            self.code, inputs, dtype, self.data, scales, zeros, gains, order, group, span, bool(activations)
+        )
 
 
 def flatten(name: str, weight: Tensor | QuantizedWeight, shape: Sequence[int | str], x: Tensor | None = None) -> Flat:

@@ -12,7 +12,7 @@ MOST_LEVELS = 4  # of prefixes within prefixes. Each costs its requests another 
 PREFIX_COST, LAUNCH_COST = 512, 4096
 
 
-class Sharing(NamedTuple):
+class PrefixGroups(NamedTuple):
     """`skipped` and `counts` are in the order in which the requests were given."""
 
     skipped: Ints  # leading tokens that shares cover
@@ -21,7 +21,7 @@ class Sharing(NamedTuple):
     shares: Ints  # as in `AttentionWork`
 
 
-class SharedPages(NamedTuple):
+class CascadeFinder(NamedTuple):
     """A share is up to `queries` queries of one KV head, times some pages."""
 
     group: int  # the queries that a request has for a KV head
@@ -35,7 +35,7 @@ class SharedPages(NamedTuple):
         shares = requests + MOST_LEVELS * requests * self.group // self.queries + self.programs
         return shares, MOST_LEVELS * requests + self.programs * -(-self.queries // self.group)
 
-    def find(self, page_table: Ints, rows: Ints, positions: Ints) -> Sharing | None:
+    def find(self, page_table: Ints, rows: Ints, positions: Ints) -> PrefixGroups | None:
         """For requests that each compute the token at one position. Only whole pages before it count."""
         whole = positions // self.page_size
         _, kinds, users = np.unique(page_table[rows, 0], return_inverse=True, return_counts=True)
@@ -62,7 +62,7 @@ class SharedPages(NamedTuple):
             ]
             skipped[members], counts[members] = end * self.page_size, before + parts
         shares.sort(key=lambda share: share[3] - share[4])
-        return Sharing(skipped, counts, sharers, np.array(shares, np.int32))
+        return PrefixGroups(skipped, counts, sharers, np.array(shares, np.int32))
 
     def _tiles(self, requests: int) -> int:
         return -(-requests * self.group // self.queries)

@@ -7,9 +7,9 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.attention.inner_loops import NO_SCORE, attend, attend_planes, no_state, slot_of, with_sink
-from hocket.kernels.attention.prefill import attend_rows_twin, cache_blocks, copy_engine_reads, prefill_tile, shapes_of
+from hocket.kernels.attention.prefill import attend_rows_torch, cache_blocks, copy_engine_reads, prefill_tile, shapes_of
 from hocket.kernels.attention.work import AttentionWork, share_target, split_target, tile_sizes
-from hocket.kernels.device.info import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import prefetch
 from hocket.kernels.gemm.tiles import Tile
 from hocket.kernels.kv_cache.dequantize import planes_of
@@ -126,18 +126,18 @@ def _merge(
         tl.store(out + (token * HEADS + head) * D + d, total / mass, d < D)
 
 
-def decode_tile(group: int, head_size: int, itemsize: int, tma: bool) -> Tile:
-    m, k = max(16, triton.next_power_of_2(group)), max(16, triton.next_power_of_2(head_size))
+def decode_tile(group: int, head_dim: int, itemsize: int, tma: bool) -> Tile:
+    m, k = max(16, triton.next_power_of_2(group)), max(16, triton.next_power_of_2(head_dim))
     if k == 256 and itemsize == 2:
         return Tile(m, 32, k, 4, 2)
     return Tile(m, 128, k, 4, 2) if tma else Tile(m, 64 if k * itemsize <= 256 else 16, k, 4, 3)
 
 
-def quantized_decode_tile(group: int, cache: Cache, itemsize: int, alone: bool, chip: Chip) -> Tile:
+def quantized_decode_tile(group: int, cache: Cache, itemsize: int, alone: bool, gpu_info: DeviceInfo) -> Tile:
     """`n` keys go to each warp. More warps take longer to sum their results, which only a lone request repays."""
     size, slot_bytes = cache.shape[3], sum(data.shape[3] * data.itemsize for data, _ in cache.sides)
     m = max(8, triton.next_power_of_2(group))
-    if size * itemsize > 256 or slot_bytes > 256 or not chip.roomy:
+    if size * itemsize > 256 or slot_bytes > 256 or not gpu_info.roomy:
         return Tile(m, 16, size, 2, 3 if slot_bytes <= 512 else 2)
     return Tile(m, 32, size, 4 if alone else 2, 3 if slot_bytes <= 128 else 4)
 
@@ -149,20 +149,20 @@ def decode_attention(
     """Writes `out` for the tokens of `work.splits`. `q` and `out` are [tokens, heads, size]; the keys are cached."""
     if not len(work.splits):
         return
-    (_, heads, size), (_, kv_heads, page_size, _), chip = q.shape, cache.shape, chip_of(q.device)
+    (_, heads, size), (_, kv_heads, page_size, _), gpu_info = q.shape, cache.shape, device_info(q.device)
     sums, shapes = q.new_empty(work.results, heads, dtype=torch.float32), shapes_of(q, cache, tokens, scale, window)
     partial, launch = sums.new_empty(work.results, heads, size), dependent_launch(q.device)
     if shared := len(work.shares) > 0 and window is None:
-        tile, tma = prefill_tile(tile_sizes(size, q.itemsize)[1], cache, chip), copy_engine_reads(cache)
-        _decode_shared[kv_heads, min(len(work.shares), share_target(kv_heads, chip))](
+        tile, tma = prefill_tile(tile_sizes(size, q.itemsize)[1], cache, gpu_info), copy_engine_reads(cache)
+        _decode_shared[kv_heads, min(len(work.shares), share_target(kv_heads, gpu_info))](
             q, *cache.arguments(), *cache_blocks(cache, tile.n, tma), tokens.page_table, work.shares, len(work.shares),
             work.sharers, partial, sums, *shapes, tile.m, tile.k, tile.n, tma,
             num_warps=tile.warps, num_stages=tile.stages, **launch,
         )  # fmt: skip
     # A lone request has few programs, which gain from large blocks. With more, each one's last block would cost more.
-    tma = len(q) == 1 and size <= 128 and chip.roomy and copy_engine_reads(cache)
+    tma = len(q) == 1 and size <= 128 and gpu_info.roomy and copy_engine_reads(cache)
     if cache.quantized:
-        tile = quantized_decode_tile(heads // kv_heads, cache, q.itemsize, len(q) == 1, chip)
+        tile = quantized_decode_tile(heads // kv_heads, cache, q.itemsize, len(q) == 1, gpu_info)
     else:
         tile = decode_tile(heads // kv_heads, size, q.itemsize, tma)
     block = min(tile.n, page_size)
@@ -173,15 +173,15 @@ def decode_attention(
     )  # fmt: skip
     if len(work.merges):
         # A few contexts have many splits each, which are read at once. With many, starting programs is what costs.
-        at_once = triton.next_power_of_2(split_target(kv_heads, chip)) if len(work.merges) <= 16 else 8
+        at_once = triton.next_power_of_2(split_target(kv_heads, gpu_info)) if len(work.merges) <= 16 else 8
         block = min(tile.k, max(16, 4096 // at_once))
         _merge[heads, len(work.merges), triton.cdiv(size, block)](
             partial, sums, work.merges, out, heads, size, at_once, block, shared, **launch
         )
 
 
-def decode_attention_twin(
+def decode_attention_torch(
     q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor,
     sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
-    attend_rows_twin(q, cache, tokens, work.splits[work.splits[:, 4] > 0, 1], scale, window, out, sinks)
+    attend_rows_torch(q, cache, tokens, work.splits[work.splits[:, 4] > 0, 1], scale, window, out, sinks)

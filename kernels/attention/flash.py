@@ -16,7 +16,7 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.attention.inner_loops import LOG2_E, NO_SCORE, fold, no_state, with_sink
 from hocket.kernels.attention.merge import Result, empty_result, log_sum_exp, merge_results, split_results
-from hocket.kernels.device.info import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import block_of, load_rows
 from hocket.kernels.gemm.tiles import Tile
 from hocket.kernels.kv_cache.layout import channels_of, run_of
@@ -93,7 +93,7 @@ def _flash(
     v_batch: tensor, v_token: tensor, v_head: tensor, out_batch: tensor, out_token: tensor, out_head: tensor,
     query_bounds: tensor, key_bounds: tensor, table: tensor, rows: tensor, starts: tensor, stops: tensor,
     scale: tensor, behind: tensor, ahead: tensor, cap: tensor, slopes: tensor, sinks: tensor, relative: tensor,
-    bias: tensor, TOP_LEFT: constexpr, SCALE_FIRST: constexpr, reach: tensor, bias_queries: tensor, bias_keys: tensor,
+    bias: tensor, TOP_LEFT: constexpr, SCALE_FIRST: constexpr, max_distance: tensor, bias_queries: tensor, bias_keys: tensor,
     bias_batch: tensor, bias_head: tensor, bias_query: tensor, bias_key: tensor,
     table_rows: tensor, table_stride: tensor, page_count: tensor, sequences: tensor, tiles: tensor,
     query_count: tensor, key_count: tensor, results: tensor, kv_heads: tensor, group: tensor,
@@ -168,8 +168,8 @@ def _flash(
             if slopes is not None:
                 scores -= slope * tl.abs(seen - positions)
             if relative is not None:
-                apart = tl.minimum(tl.maximum(seen - positions, -reach), reach)
-                scores += tl.load(relative + (heads * (2 * reach + 1) + reach)[:, None] + apart) * LOG2_E
+                apart = tl.minimum(tl.maximum(seen - positions, -max_distance), max_distance)
+                scores += tl.load(relative + (heads * (2 * max_distance + 1) + max_distance)[:, None] + apart) * LOG2_E
             if bias is not None:
                 held = (i < bias_queries)[:, None] & (seen < bias_keys)
                 added = tl.load(biases[:, None] + seen.to(tl.int64) * bias_key, held, 0)
@@ -196,7 +196,7 @@ def _flash(
         tl.store(logs + at, log_sum_exp(top, mass), live)
 
 
-def flash_tile(queries: int, size: int, itemsize: int, plain: bool, chip: Chip) -> Tile:
+def flash_tile(queries: int, size: int, itemsize: int, plain: bool, gpu_info: DeviceInfo) -> Tile:
     """For so many `queries` of a sequence and KV head. Scores are `plain` if nothing is loaded for each."""
     width = block_of(size) * itemsize
     if queries <= 16 or width > 512:
@@ -205,9 +205,9 @@ def flash_tile(queries: int, size: int, itemsize: int, plain: bool, chip: Chip) 
         return Tile(32, 32 if width <= 256 else 16, 0, 4, 2)
     if width == 512:
         return Tile(64, 32, 0, 4, 2)
-    if queries >= 1024 and plain and chip.roomy:
+    if queries >= 1024 and plain and gpu_info.roomy:
         return Tile(128, 64, 0, 8, 3)
-    return Tile(64, 64, 0, 4, 3 if plain and (chip.roomy or width <= 128) else 2)
+    return Tile(64, 64, 0, 4, 3 if plain and (gpu_info.roomy or width <= 128) else 2)
 
 
 def _strides(x: Tensor) -> list[int]:
@@ -232,7 +232,7 @@ def flash_attention(
     straight = unit > 1 and not any(runs) and not any(x.storage_offset() % unit for x in (k, v))
     queries = (typical or triton.cdiv(batch * count, sequences)) * group if straight else 1
     plain = bias is None and relative is None
-    tile = flash_tile(queries, max(size, value_size), q.itemsize, plain, chip_of(q.device))
+    tile = flash_tile(queries, max(size, value_size), q.itemsize, plain, device_info(q.device))
     tiles = triton.cdiv(count * group, tile.m) if where.query_bounds is None else count * group // tile.m + sequences
     programs = batch * kv_heads * tiles
     splits, parts = split_results(out, programs, 0 if typical or queries > 64 else key_count)
@@ -252,7 +252,7 @@ def flash_attention(
         merge_results(out, parts)
 
 
-def _attend_twin(q: Tensor, k: Tensor, v: Tensor, i: Tensor, apart: Tensor, sequence: int, scoring: Scoring) -> Result:
+def _attend_torch(q: Tensor, k: Tensor, v: Tensor, i: Tensor, apart: Tensor, sequence: int, scoring: Scoring) -> Result:
     """For the queries `i` of a sequence. `apart` is [queries, keys]: key position less query position."""
     scale, behind, ahead, cap, slopes, sinks, relative, bias, _ = scoring
     scores = torch.einsum("qhgd,khd->hgqk", q.unflatten(1, (k.shape[1], -1)), k).flatten(0, 1) * scale
@@ -261,8 +261,8 @@ def _attend_twin(q: Tensor, k: Tensor, v: Tensor, i: Tensor, apart: Tensor, sequ
     if slopes is not None:
         scores -= slopes[:, None, None] * apart.abs()
     if relative is not None:
-        reach = relative.shape[1] // 2
-        scores += relative[:, apart.clamp(-reach, reach) + reach]
+        max_distance = relative.shape[1] // 2
+        scores += relative[:, apart.clamp(-max_distance, max_distance) + max_distance]
     if bias is not None:
         bias = bias[sequence, :, i, : len(k)]
         scores += torch.where(bias, 0, -torch.inf) if bias.dtype == torch.bool else bias
@@ -277,7 +277,7 @@ def _attend_twin(q: Tensor, k: Tensor, v: Tensor, i: Tensor, apart: Tensor, sequ
     return torch.einsum("hgqk,khd->qhgd", weights.unflatten(0, (k.shape[1], -1)), v).flatten(1, 2), logs.T
 
 
-def flash_attention_twin(
+def flash_attention_torch(
     q: Tensor, k: Tensor, v: Tensor, where: Sequences, scoring: Scoring, out: Result, typical: int | None = None
 ) -> None:
     query_bounds, key_bounds, table, rows, starts, stops = where
@@ -299,11 +299,11 @@ def flash_attention_twin(
             length, seen = len(keys), torch.arange(len(keys), device=q.device)
         for i in torch.arange(stop - token, device=q.device).split(256) if stop > token else ():
             apart = seen - i[:, None] - (0 if scoring.top_left else length - (stop - token))
-            means, logs = _attend_twin(q[entry, token + i].float(), keys.float(), values.float(), i, apart, s, scoring)
+            means, logs = _attend_torch(q[entry, token + i].float(), keys.float(), values.float(), i, apart, s, scoring)
             out[0][entry, token + i], out[1][entry, token + i] = means.to(q.dtype), logs
 
 
-def packed_attention(
+def varlen_attention(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, relative: Tensor | None = None,
     attend: Callable[..., None] = flash_attention,
 ) -> Tensor:  # fmt: skip
@@ -324,14 +324,14 @@ def span_attention(
     return out[0][:, 0]
 
 
-def packed_attention_twin(
+def varlen_attention_torch(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, relative: Tensor | None = None
 ) -> Tensor:
-    return packed_attention(q, k, v, bounds, scale, relative, flash_attention_twin)
+    return varlen_attention(q, k, v, bounds, scale, relative, flash_attention_torch)
 
 
-def span_attention_twin(
+def span_attention_torch(
     q: Tensor, keys: Tensor, values: Tensor, page_table: Tensor, rows: Tensor, starts: Tensor, stops: Tensor,
     scale: float, relative: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    return span_attention(q, keys, values, page_table, rows, starts, stops, scale, relative, flash_attention_twin)
+    return span_attention(q, keys, values, page_table, rows, starts, stops, scale, relative, flash_attention_torch)

@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.attention.inner_loops import LOG2_E, NO_SCORE
 from hocket.kernels.attention.work import SHORTEST_SPLIT
-from hocket.kernels.device.info import await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import await_inputs, dependent_launch, device_info
 
 Result = tuple[Tensor, Tensor]  # [..., size], and its log-sum-exps in base e, [...] float32. Both contiguous
 
@@ -78,7 +78,7 @@ def merge_results(out: Result, a: Result, b: Result | None = None) -> None:
     )  # fmt: skip
 
 
-def merge_results_twin(out: Result, a: Result, b: Result) -> None:
+def merge_results_torch(out: Result, a: Result, b: Result) -> None:
     means, logs = (torch.stack(pair).float() for pair in zip(a, b, strict=True))
     empty = logs.isinf()
     logs = logs.masked_fill(empty, -torch.inf)
@@ -88,7 +88,7 @@ def merge_results_twin(out: Result, a: Result, b: Result) -> None:
 
 def split_results(out: Result, programs: int, most_keys: int) -> tuple[int, Result]:
     """Into how many splits to cut the keys, so that all `programs` fill the GPU, and where their results go."""
-    splits = min(2 * chip_of(out[0].device).multiprocessors // programs, most_keys // SHORTEST_SPLIT)
+    splits = min(2 * device_info(out[0].device).multiprocessors // programs, most_keys // SHORTEST_SPLIT)
     if splits < 2:
         return 1, out
     return splits, (out[1].new_empty(splits, *out[0].shape), out[1].new_empty(splits, *out[1].shape))

@@ -13,9 +13,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hocket.kernels.attention.inner_loops import attend, no_state, with_sink
 from hocket.kernels.attention.work import AttentionWork
-from hocket.kernels.device.info import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.gemm.tiles import Tile
-from hocket.kernels.kv_cache.dequantize import load_heads_twin
+from hocket.kernels.kv_cache.dequantize import load_heads_torch
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 
 
@@ -57,13 +57,13 @@ def _prefill(
 def shapes_of(q: Tensor, cache: Cache, tokens: Tokens, scale: float, window: int | None) -> tuple[object, ...]:
     _, kv_heads, page_size, size = cache.shape
     strides, sizes = (q.stride(0), tokens.page_table.stride(0)), (kv_heads, q.shape[1] // kv_heads, size, page_size)
-    return *strides, scale * math.log2(math.e), window, *sizes, chip_of(q.device).capability
+    return *strides, scale * math.log2(math.e), window, *sizes, device_info(q.device).capability
 
 
 def copy_engine_reads(cache: Cache) -> bool:
     size = cache.shape[3]
     whole = size == max(16, triton.next_power_of_2(size)) and not cache.quantized
-    return chip_of(cache.keys.device).capability >= 90 and whole and cache.keys.itemsize == 2
+    return device_info(cache.keys.device).capability >= 90 and whole and cache.keys.itemsize == 2
 
 
 def cache_blocks(cache: Cache, block: int, tma: bool) -> Sequence[object]:
@@ -72,16 +72,16 @@ def cache_blocks(cache: Cache, block: int, tma: bool) -> Sequence[object]:
     return [TensorDescriptor.from_tensor(data.flatten(0, 2), [block, cache.shape[3]]) for data, _ in cache.sides]
 
 
-def prefill_tile(queries: int, cache: Cache, chip: Chip) -> Tile:
+def prefill_tile(queries: int, cache: Cache, gpu_info: DeviceInfo) -> Tile:
     _, _, page_size, size = cache.shape
     k = max(16, triton.next_power_of_2(size))
     if k == 256 and queries > 32:
-        n = (64 if queries == 128 and not cache.quantized else 32) if chip.roomy else 16
+        n = (64 if queries == 128 and not cache.quantized else 32) if gpu_info.roomy else 16
         tile = Tile(queries, n, k, queries // 16, 2)
     elif queries == 128:
-        tile = Tile(queries, 128 if chip.roomy else 32, k, 8, 3)
+        tile = Tile(queries, 128 if gpu_info.roomy else 32, k, 8, 3)
     else:
-        tile = Tile(queries, 64, k, 4, 3 if chip.roomy else 2) if queries == 64 else Tile(queries, 16, k, 4, 2)
+        tile = Tile(queries, 64, k, 4, 3 if gpu_info.roomy else 2) if queries == 64 else Tile(queries, 16, k, 4, 2)
     return tile._replace(n=min(tile.n, page_size))
 
 
@@ -92,7 +92,7 @@ def prefill_attention(
     """Writes `out` for the tokens of `work.tiles`. `q` and `out` are [tokens, heads, size]; the keys are cached."""
     if not len(work.tiles):
         return
-    tile, tma = prefill_tile(work.tile_tokens, cache, chip_of(q.device)), copy_engine_reads(cache)
+    tile, tma = prefill_tile(work.tile_tokens, cache, device_info(q.device)), copy_engine_reads(cache)
     _prefill[q.shape[1], len(work.tiles)](
         q, *cache.arguments(), *cache_blocks(cache, tile.n, tma), tokens.page_table, work.tiles, out, sinks,
         *shapes_of(q, cache, tokens, scale, window), tile.m, tile.k, tile.n, tma,
@@ -100,26 +100,26 @@ def prefill_attention(
     )  # fmt: skip
 
 
-def prefill_attention_twin(
+def prefill_attention_torch(
     q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor,
     sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
-    attend_rows_twin(q, cache, tokens, work.tiles[work.tiles[:, 3] > 0, 1], scale, window, out, sinks)
+    attend_rows_torch(q, cache, tokens, work.tiles[work.tiles[:, 3] > 0, 1], scale, window, out, sinks)
 
 
-def attend_rows_twin(
+def attend_rows_torch(
     q: Tensor, cache: Cache, tokens: Tokens, rows: Tensor, scale: float, window: int | None, out: Tensor,
     sinks: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Takes only the rows from the work lists, so comparing it with the kernels checks the rest of those too."""
     page_size = cache.shape[2]
     for row in rows.unique().tolist():
-        for mine in (tokens.rows == row).nonzero()[:, 0].split(1024):
+        for mine in (tokens.slots == row).nonzero()[:, 0].split(1024):
             positions = tokens.positions[mine, None]
             stop = int(positions[-1]) + 1
             seen = torch.arange(max(0, int(positions[0]) + 1 - (window or stop)), stop, device=q.device)
             where = tokens.page_table[row, seen // page_size], seen % page_size
-            k, v = (load_heads_twin(*side, *where).to(q.dtype).transpose(0, 1)[None] for side in cache.sides)
+            k, v = (load_heads_torch(*side, *where).to(q.dtype).transpose(0, 1)[None] for side in cache.sides)
             visible = (seen <= positions) & (seen > positions - (window or stop))
             queries = q[mine].transpose(0, 1)[None]
             if sinks is not None:  # as a key and a value of zeros, whose score the mask gives

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hocket.kernels.device.info import Chip
+from hocket.kernels.device.info import DeviceInfo
 
 Ints = NDArray[np.int32]
 SHORTEST_SPLIT = 64
@@ -29,20 +29,20 @@ class AttentionWork(NamedTuple):
     tile_tokens: int  # the most that a tile has
 
 
-def split_target(kv_heads: int, chip: Chip) -> int:
+def split_target(kv_heads: int, gpu_info: DeviceInfo) -> int:
     """How many splits fill the GPU. A step has at most this many more splits than requests, and this many merges."""
-    return max(1, 2 * chip.multiprocessors // kv_heads)
+    return max(1, 2 * gpu_info.multiprocessors // kv_heads)
 
 
-def share_target(kv_heads: int, chip: Chip) -> int:
+def share_target(kv_heads: int, gpu_info: DeviceInfo) -> int:
     """The same for shares, each of which takes a whole multiprocessor."""
-    return max(1, chip.multiprocessors // kv_heads)
+    return max(1, gpu_info.multiprocessors // kv_heads)
 
 
-def tile_sizes(head_size: int, itemsize: int) -> tuple[int, int]:
+def tile_sizes(head_dim: int, itemsize: int) -> tuple[int, int]:
     """Queries in a tile for short contexts, where two programs on a multiprocessor hide each other's start and end, and
     for long ones."""
-    return (64, 128) if itemsize == 2 or head_size <= 64 else (32, 32)
+    return (64, 128) if itemsize == 2 or head_dim <= 64 else (32, 32)
 
 
 def split_contexts(

@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
-class Chip(NamedTuple):
+class DeviceInfo(NamedTuple):
     capability: int  # 90 for sm_90
     multiprocessors: int
     shared_bytes: int  # the most that one program may use
@@ -24,11 +24,11 @@ class Chip(NamedTuple):
 
 
 @functools.cache
-def chip_of(device: torch.device) -> Chip:
+def device_info(device: torch.device) -> DeviceInfo:
     if device.type == "cpu":  # Triton's interpreter
-        return Chip(0, 4, 0)
+        return DeviceInfo(0, 4, 0)
     gpu: Any = torch.cuda.get_device_properties(device)
-    return Chip(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    return DeviceInfo(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
 def enter_device(device: torch.device) -> None:
@@ -52,7 +52,7 @@ def independent_launches() -> Iterator[None]:
 
 def dependent_launch(device: torch.device) -> dict[str, bool]:
     """Launch options that let a kernel start while the one before it still runs."""
-    supported = chip_of(device).capability >= 90 and _DEPENDENT.get()
+    supported = device_info(device).capability >= 90 and _DEPENDENT.get()
     return {"PDL": supported, "launch_pdl": supported}
 
 

@@ -57,13 +57,13 @@ def compile_variants(variants: list[Variant], device: torch.device, progress: Ca
 
 
 def warm_up(
-    rehearse: Callable[[], None],
+    warm_up_steps: Callable[[], None],
     device: torch.device,
     progress: Callable[[int, int], None],
     barrier: Callable[[], None],
 ) -> None:
     """Compiles and loads every kernel. Waits on peers have a limit, so the ranks line up before each rehearsal."""
     barrier()
-    compile_variants(missing_variants(rehearse), device, progress)
+    compile_variants(missing_variants(warm_up_steps), device, progress)
     barrier()
-    rehearse()
+    warm_up_steps()

@@ -6,16 +6,16 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.attention.work import AttentionWork
-from hocket.kernels.device.info import await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import prefetch
 from hocket.kernels.gated_delta.inputs import gates, inverse_length
-from hocket.kernels.gated_delta.layer import DeltaNet, State, sizes_of
+from hocket.kernels.gated_delta.layer import GatedDeltaWeights, State, sizes_of
 from hocket.kernels.kv_cache.layout import Tokens
 
 
 @triton.jit
 def _convolved(
-    x: tensor, taps: tensor, recent: tensor, first: tensor, begun: tensor,
+    x: tensor, conv_kernel_size: tensor, recent: tensor, first: tensor, begun: tensor,
     D: constexpr, CHANNELS: constexpr, WIDTH: constexpr,
 ) -> tensor:  # fmt: skip
     """The D channels from `first` of one token."""
@@ -23,7 +23,7 @@ def _convolved(
     total, c, live = tl.zeros(d.shape, tl.float32), first + d, d < D
     for tap in tl.static_range(WIDTH):
         inputs = tl.load(x + c, live, 0) if tap == WIDTH - 1 else tl.load(recent + tap * CHANNELS + c, live & begun, 0)
-        total += inputs.to(tl.float32) * tl.load(taps + c * WIDTH + tap, live, 0).to(tl.float32)
+        total += inputs.to(tl.float32) * tl.load(conv_kernel_size + c * WIDTH + tap, live, 0).to(tl.float32)
     return total * tl.sigmoid(total)
 
 
@@ -44,7 +44,7 @@ def _request(
 
 @triton.jit(do_not_specialize=["listed"])
 def _recur(
-    x: tensor, taps: tensor, rates: tensor, recent: tensor, memory: tensor, rows: tensor, positions: tensor,
+    x: tensor, conv_kernel_size: tensor, rates: tensor, recent: tensor, memory: tensor, rows: tensor, positions: tensor,
     splits: tensor, listed: tensor, out: tensor,
     KEY_HEADS: constexpr, HEADS: constexpr, K: constexpr, V: constexpr, CHANNELS: constexpr, COLUMNS: constexpr,
     WIDTH: constexpr, BV: constexpr, BK: constexpr, PDL: constexpr,
@@ -66,10 +66,10 @@ def _recur(
             new, old = x + token * COLUMNS, recent + row * ((WIDTH - 1) * CHANNELS)
             strength, decay = gates(new + COLUMNS - 2 * HEADS + head, True, rates + head, HEADS)
             c = head // (HEADS // KEY_HEADS) * K
-            q = _convolved(new, taps, old, c, begun, K, CHANNELS, WIDTH)
-            k = _convolved(new, taps, old, KEY_HEADS * K + c, begun, K, CHANNELS, WIDTH)
+            q = _convolved(new, conv_kernel_size, old, c, begun, K, CHANNELS, WIDTH)
+            k = _convolved(new, conv_kernel_size, old, KEY_HEADS * K + c, begun, K, CHANNELS, WIDTH)
             # Threads share out a whole head's channels, while each would compute many of a mere BV for itself.
-            v = _convolved(new, taps, old, 2 * KEY_HEADS * K + head * V, begun, V, CHANNELS, WIDTH)
+            v = _convolved(new, conv_kernel_size, old, 2 * KEY_HEADS * K + head * V, begun, V, CHANNELS, WIDTH)
             q, k = q * (inverse_length(tl.sum(q * q)) * K**-0.5), k * inverse_length(tl.sum(k * k))
             state *= tl.exp(decay)
             state += (strength * (tl.gather(v, first + e, 0) - tl.sum(state * k[None, :], 1)))[:, None] * k[None, :]
@@ -79,7 +79,9 @@ def _recur(
         token, row, position, more = _request(rows, positions, splits, tl.maximum(listed, 1), at)
 
 
-def decode_delta(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work: AttentionWork, out: Tensor) -> None:
+def decode_delta(
+    x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens, work: AttentionWork, out: Tensor
+) -> None:
     """Writes `out` for the tokens of `work.splits`, before its norm, and advances their memories."""
     if not len(work.splits):
         return
@@ -87,8 +89,8 @@ def decode_delta(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work:
     block = min(32, triton.next_power_of_2(sizes.value))
     slices = triton.cdiv(sizes.value, block)
     # Beside chunks most of the list may be unused, and a program for each entry would cost more than the work.
-    few = triton.cdiv(16 * chip_of(x.device).multiprocessors, slices * sizes.heads)
+    few = triton.cdiv(16 * device_info(x.device).multiprocessors, slices * sizes.heads)
     _recur[slices, sizes.heads, min(len(work.splits), few if listed else len(x))](
-        x, layer.taps, layer.rates, *state, tokens.rows, tokens.positions, work.splits, listed, out,
+        x, layer.conv_kernel_size, layer.rates, *state, tokens.slots, tokens.positions, work.splits, listed, out,
         *sizes, block, triton.next_power_of_2(sizes.key), **dependent_launch(x.device),
     )  # fmt: skip

@@ -11,10 +11,10 @@ from hocket.kernels.activation import apply_gate
 from hocket.kernels.attention.work import AttentionWork
 from hocket.kernels.device.info import await_inputs, dependent_launch
 from hocket.kernels.gated_delta.decode import decode_delta
-from hocket.kernels.gated_delta.layer import DeltaNet, State, sizes_of
+from hocket.kernels.gated_delta.layer import GatedDeltaWeights, State, sizes_of
 from hocket.kernels.gated_delta.prefill import prefill_delta
 from hocket.kernels.kv_cache.layout import Tokens
-from hocket.kernels.norm import rms_norm_twin
+from hocket.kernels.norm import rms_norm_torch
 
 
 @triton.jit
@@ -47,30 +47,30 @@ def _finish(
     tl.store(results, apply_gate(z, value, "silu"), live)
 
 
-def delta_net(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
+def delta_net(x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
     """From `x` [tokens, q | k | v | z | b | a] to [tokens, value heads * value size]. Advances `state` in place."""
     sizes, block = sizes_of(layer, state), 8
     out, parts = x.new_empty(len(x), sizes.heads * sizes.value), triton.cdiv(sizes.heads, block)
     decode_delta(x, layer, state, tokens, work, out)
     prefill_delta(x, layer, state, tokens, work, out)
     _finish[len(x), parts](
-        x, layer.norm.weight, state.recent, tokens.rows, tokens.positions, out, layer.norm.eps, *sizes, block,
+        x, layer.norm.weight, state.recent, tokens.slots, tokens.positions, out, layer.norm.eps, *sizes, block,
         *map(triton.next_power_of_2, (sizes.value, sizes.width - 1, triton.cdiv(sizes.channels, parts))),
         **dependent_launch(x.device),
     )  # fmt: skip
     return out
 
 
-def _convolved_twin(x: Tensor, taps: Tensor, recent: Tensor) -> Tensor:
+def _convolved_torch(x: Tensor, conv_kernel_size: Tensor, recent: Tensor) -> Tensor:
     inputs = torch.cat([recent, x])
     recent.copy_(inputs[len(x) :])
     total = x.new_zeros(x.shape, dtype=torch.float32)
-    for at, tap in enumerate(taps.T.contiguous().float()):
+    for at, tap in enumerate(conv_kernel_size.T.contiguous().float()):
         total.addcmul_(inputs[at : at + len(x)], tap)
     return F.silu(total)
 
 
-def _block_twin(q: Tensor, k: Tensor, v: Tensor, strength: Tensor, decay: Tensor, memory: Tensor) -> Tensor:
+def _block_torch(q: Tensor, k: Tensor, v: Tensor, strength: Tensor, decay: Tensor, memory: Tensor) -> Tensor:
     """Advances `memory` [heads, value size, key size] by some tokens. All else is [heads, tokens, size or 1]."""
     logs = decay.double().cumsum(1)
     between, kept = (logs - logs.mT).float().exp().tril(), logs.float().exp()
@@ -81,13 +81,13 @@ def _block_twin(q: Tensor, k: Tensor, v: Tensor, strength: Tensor, decay: Tensor
     return out
 
 
-def delta_net_twin(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
+def delta_net_torch(x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
     """Takes nothing from the work lists."""
     key_heads, heads, key, value, channels, _, _ = sizes_of(layer, state)
     inputs, z, b, a = x.split([channels, heads * value, heads, heads], 1)
     gates = b.float().sigmoid(), -layer.rates[0].exp() * F.softplus(a.float() + layer.rates[1])
     out, end = x.new_zeros(len(x), heads, value), 0
-    rows, counts = tokens.rows[tokens.rows >= 0].unique_consecutive(return_counts=True)
+    rows, counts = tokens.slots[tokens.slots >= 0].unique_consecutive(return_counts=True)
     for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
         first, end = end, end + count
         recent, memory = state.recent[row], state.memory[row].view(heads, value, key)
@@ -96,12 +96,12 @@ def delta_net_twin(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, wor
             memory.zero_()
         for start in range(first, end, 64):
             block = slice(start, min(start + 64, end))
-            mixed = _convolved_twin(inputs[block], layer.taps, recent)
+            mixed = _convolved_torch(inputs[block], layer.conv_kernel_size, recent)
             qk = mixed[:, : 2 * key_heads * key].unflatten(1, (-1, key)).transpose(0, 1)
             qk = qk * torch.rsqrt(qk.square().sum(2, keepdim=True) + 1e-6)
             q, k = qk.repeat_interleave(heads // key_heads, 0).chunk(2)
             v = mixed[:, -heads * value :].unflatten(1, (heads, value)).transpose(0, 1)
             strength, decay = (gate[block].T[..., None] for gate in gates)
-            result = rms_norm_twin(_block_twin(q * key**-0.5, k, v, strength, decay, memory), layer.norm)
+            result = rms_norm_torch(_block_torch(q * key**-0.5, k, v, strength, decay, memory), layer.norm)
             out[block] = result.transpose(0, 1) * F.silu(z[block].float()).unflatten(1, (heads, value))
     return out.flatten(1)

@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.attention.work import AttentionWork
 from hocket.kernels.device.info import await_inputs, dependent_launch
-from hocket.kernels.gated_delta.layer import DeltaNet, State, sizes_of
+from hocket.kernels.gated_delta.layer import GatedDeltaWeights, State, sizes_of
 from hocket.kernels.kv_cache.layout import Tokens
 
 
@@ -35,13 +35,13 @@ def part_of(tiles: tensor, tile: tensor, skipped: tensor) -> tuple[tensor, tenso
 
 @triton.jit
 def _convolved(
-    x: tensor, taps: tensor, recent: tensor, first: tensor, count: tensor, opens: tensor, position: tensor,
+    x: tensor, conv_kernel_size: tensor, recent: tensor, first: tensor, count: tensor, opens: tensor, position: tensor,
     D: constexpr, CHANNELS: constexpr, COLUMNS: constexpr, WIDTH: constexpr, BM: constexpr, BD: constexpr,
 ) -> tensor:  # fmt: skip
     """[BM, BD]: the D channels from `first`. If these tokens open a chunk, the ones before them are in `recent`."""
     m, d = tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :]
     total, c, earliest = tl.zeros((BM, BD), tl.float32), first + d, tl.where(opens, 0, -WIDTH)
-    weights = taps + (first + tl.arange(0, BD)) * WIDTH
+    weights = conv_kernel_size + (first + tl.arange(0, BD)) * WIDTH
     for tap in tl.static_range(WIDTH):
         at = m + (tap + 1 - WIDTH)
         inputs = tl.load(x + (at * COLUMNS + c), (at >= earliest) & (m < count) & (d < D), 0)
@@ -55,7 +55,7 @@ def _convolved(
 
 @triton.jit
 def _convolve(
-    x: tensor, taps: tensor, recent: tensor, rows: tensor, tiles: tensor, mixed: tensor,
+    x: tensor, conv_kernel_size: tensor, recent: tensor, rows: tensor, tiles: tensor, mixed: tensor,
     KEY_HEADS: constexpr, HEADS: constexpr, K: constexpr, V: constexpr, CHANNELS: constexpr, COLUMNS: constexpr,
     WIDTH: constexpr, BM: constexpr, BD: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -70,21 +70,25 @@ def _convolve(
         m, d = tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :]
         results = mixed + token * CHANNELS + (m * CHANNELS + d)
         if head < 2 * KEY_HEADS:
-            y = _convolved(x, taps, recent, head * K, count, opens, position, K, CHANNELS, COLUMNS, WIDTH, BM, BD)
+            y = _convolved(
+                x, conv_kernel_size, recent, head * K, count, opens, position, K, CHANNELS, COLUMNS, WIDTH, BM, BD
+            )
             scale = inverse_length(tl.sum(y * y, 1)) * tl.where(head < KEY_HEADS, K**-0.5, 1.0)
             tl.store(results + head * K, y * scale[:, None], (m < count) & (d < K))
         else:
             first = 2 * KEY_HEADS * (K - V) + head * V
-            y = _convolved(x, taps, recent, first, count, opens, position, V, CHANNELS, COLUMNS, WIDTH, BM, BD)
+            y = _convolved(
+                x, conv_kernel_size, recent, first, count, opens, position, V, CHANNELS, COLUMNS, WIDTH, BM, BD
+            )
             tl.store(results + first, y, (m < count) & (d < V))
 
 
-def convolve_chunks(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
+def convolve_chunks(x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
     """[tokens, channels], written for the tokens of `work.tiles`. Keys have length 1, and queries are scaled too."""
     sizes, block = sizes_of(layer, state), 32
     mixed = x.new_empty(len(x), sizes.channels)
     _convolve[2 * sizes.key_heads + sizes.heads, triton.cdiv(work.tile_tokens, block), len(work.tiles)](
-        x, layer.taps, state.recent, tokens.rows, work.tiles, mixed, *sizes,
+        x, layer.conv_kernel_size, state.recent, tokens.slots, work.tiles, mixed, *sizes,
         block, triton.next_power_of_2(max(sizes.key, sizes.value)), **dependent_launch(x.device),
     )  # fmt: skip
     return mixed

@@ -7,8 +7,8 @@ from torch import Tensor
 from hocket.kernels.norm import Norm
 
 
-class DeltaNet(NamedTuple):
-    taps: Tensor  # [channels, width]: the depthwise causal convolution over q, k and v, which SiLU follows
+class GatedDeltaWeights(NamedTuple):
+    conv_kernel_size: Tensor  # [channels, width]: the depthwise causal convolution over q, k and v, which SiLU follows
     rates: Tensor  # [2, value heads] float32: A_log, and dt_bias
     norm: Norm  # weight [value size]: for each head's result, which silu(z) then gates
 
@@ -20,7 +20,7 @@ class State(NamedTuple):
     memory: Tensor  # [slots, value heads, key size, value size] float32. A head's matrix is stored transposed
 
 
-class Sizes(NamedTuple):
+class GatedDeltaSizes(NamedTuple):
     """A token's input is q | k | v | z | b | a. The channels are q, k and v."""
 
     key_heads: int
@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
     width: int
 
 
-def sizes_of(layer: DeltaNet, state: State) -> Sizes:
-    (channels, width), (_, heads, key, value) = layer.taps.shape, state.memory.shape
+def sizes_of(layer: GatedDeltaWeights, state: State) -> GatedDeltaSizes:
+    (channels, width), (_, heads, key, value) = layer.conv_kernel_size.shape, state.memory.shape
     key_heads = (channels - heads * value) // (2 * key)
-    return Sizes(key_heads, heads, key, value, channels, channels + heads * (value + 2), width)
+    return GatedDeltaSizes(key_heads, heads, key, value, channels, channels + heads * (value + 2), width)

@@ -12,9 +12,9 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.attention.work import AttentionWork
-from hocket.kernels.device.info import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.gated_delta.inputs import convolve_chunks, gates, part_of
-from hocket.kernels.gated_delta.layer import DeltaNet, State, sizes_of
+from hocket.kernels.gated_delta.layer import GatedDeltaWeights, State, sizes_of
 from hocket.kernels.gemm.tiles import Tile
 from hocket.kernels.kv_cache.layout import Tokens
 
@@ -128,22 +128,24 @@ def _scan(
         first, row, position, length = _chunk(tiles, listed, rows, which)
 
 
-def scan_tile(tile_tokens: int, key: int, value: int, itemsize: int, chip: Chip) -> Tile:
+def scan_tile(tile_tokens: int, key: int, value: int, itemsize: int, gpu_info: DeviceInfo) -> Tile:
     """m tokens in a block, and n rows of a memory in a program."""
     n, k = (max(16, triton.next_power_of_2(size)) for size in (value, key))
     if k * itemsize > 256:
         return Tile(16, 16, k, 4, 1)
     if itemsize > 2:
         return Tile(min(tile_tokens, 32), min(n, 32), k, 4, 1)
-    return Tile(min(tile_tokens, 64), min(n, 64 if chip.roomy else 32), k, 4, 3 if chip.roomy else 2)
+    return Tile(min(tile_tokens, 64), min(n, 64 if gpu_info.roomy else 32), k, 4, 3 if gpu_info.roomy else 2)
 
 
-def prefill_delta(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work: AttentionWork, out: Tensor) -> None:
+def prefill_delta(
+    x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens, work: AttentionWork, out: Tensor
+) -> None:
     """Writes `out` for the tokens of `work.tiles`, before its norm, and advances their memories."""
     if not len(work.tiles):
         return
-    sizes, chip, launch = sizes_of(layer, state), chip_of(x.device), dependent_launch(x.device)
-    tile = scan_tile(work.tile_tokens, sizes.key, sizes.value, x.itemsize, chip)
+    sizes, gpu_info, launch = sizes_of(layer, state), device_info(x.device), dependent_launch(x.device)
+    tile = scan_tile(work.tile_tokens, sizes.key, sizes.value, x.itemsize, gpu_info)
     mixed = convolve_chunks(x, layer, state, tokens, work)
     # A token's row of its block's two matrices: from errors to writes, and from writes to results.
     squares = x.new_empty(sizes.heads, len(x), 2, tile.m)
@@ -153,8 +155,8 @@ def prefill_delta(x: Tensor, layer: DeltaNet, state: State, tokens: Tokens, work
         x, layer.rates, mixed, work.tiles, squares, fades, len(x), *sizes, tile.m, tile.k, **launch
     )
     slices = triton.cdiv(sizes.value, tile.n)
-    at_once = min(len(work.tiles), triton.cdiv(chip.multiprocessors, slices * sizes.heads))
+    at_once = min(len(work.tiles), triton.cdiv(gpu_info.multiprocessors, slices * sizes.heads))
     _scan[slices, sizes.heads, at_once](
-        mixed, squares, fades, state.memory, tokens.rows, work.tiles, out, len(work.tiles), len(x),
+        mixed, squares, fades, state.memory, tokens.slots, work.tiles, out, len(work.tiles), len(x),
         *sizes, tile.m, tile.n, tile.k, tile.stages, num_warps=tile.warps, **launch,
     )  # fmt: skip

@@ -15,19 +15,19 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia import hopper
 from triton.language import constexpr, tensor
 
-from hocket.kernels.activation import gated, gated_twin
-from hocket.kernels.device.info import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.activation import gated, gated_torch
+from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import prefetch
 from hocket.kernels.gemm.inner_loops import store_product, tile_product, vector_product, weight_rows
 from hocket.kernels.gemm.quantized_loops import packed_tile_product, packed_vector_product
 from hocket.kernels.gemm.quantized_tiles import eight_bit_tile, packed_gemv_tile, packed_tile, streamed_teams
 from hocket.kernels.gemm.streamed import streamed_product
 from hocket.kernels.gemm.tiles import Tile, measured_tile
-from hocket.kernels.norm import Norm, rms_norm, rms_norm_twin
-from hocket.kernels.quant.activations import Rounded, rounded_values
+from hocket.kernels.norm import Norm, rms_norm, rms_norm_torch
+from hocket.kernels.quant.activations import QuantizedActivations, rounded_values
 from hocket.kernels.quant.codes import row_words
-from hocket.kernels.quant.matrix import Packed, Weight, dense_weight, depth_of, is_ordered, weight_arguments
-from hocket.kernels.quant.prologue import Prologue, dequantize, quantize, quantize_twin, reorder
+from hocket.kernels.quant.matrix import QuantizedMatrix, Weight, dense_weight, depth_of, is_ordered, weight_arguments
+from hocket.kernels.quant.prologue import Prologue, dequantize, quantize, quantize_torch, reorder
 
 _CUDA = tuple(map(int, (torch.version.cuda or "0").split(".")))
 
@@ -77,20 +77,24 @@ def _gemv(
     store_product(product, out + token * N, True, block, scale, N, GATE, ADD)
 
 
-def gemv_tile(rows: int, depth: int, itemsize: int, chip: Chip) -> Tile:
+def gemv_tile(rows: int, depth: int, itemsize: int, gpu_info: DeviceInfo) -> Tile:
     k = min(1024, triton.next_power_of_2(depth))
     # Triton 3.9 takes 76 registers where 3.6 took 72, and one program fewer fits. A deeper product would spill.
     registers = 72 if itemsize == 2 and depth <= 4096 else None
-    return measured_tile(1, rows, depth, itemsize, chip) or Tile(1, 2, k, max(1, k // 256), registers=registers)
+    return measured_tile(1, rows, depth, itemsize, gpu_info) or Tile(1, 2, k, max(1, k // 256), registers=registers)
 
 
 def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
     """For one token: a single kernel that streams the weights."""
-    out, weight, chip = layer.new_output(x) if add_to is None else add_to, layer.weight, chip_of(x.device)
+    out, weight, gpu_info = layer.new_output(x) if add_to is None else add_to, layer.weight, device_info(x.device)
     rows, depth = len(weight), depth_of(weight)
     if is_ordered(weight):
         x, norm = reorder(rms_norm(x, norm) if norm else x, weight), None
-    tile = packed_gemv_tile(weight, chip) if isinstance(weight, Packed) else gemv_tile(rows, depth, x.itemsize, chip)
+    tile = (
+        packed_gemv_tile(weight, gpu_info)
+        if isinstance(weight, QuantizedMatrix)
+        else gemv_tile(rows, depth, x.itemsize, gpu_info)
+    )
     gain, eps = norm or (None, 0.0)
     _gemv[tile.blocks(rows), len(x)](
         x, layer.bias, gain, out, eps, layer.scale,
@@ -149,15 +153,17 @@ def _skinny_gemm(
         store_product(total, out + tokens[:, None] * N, tokens[:, None] < count, block, scale, N, GATE, ADD)
 
 
-def skinny_tile(tokens: int, rows: int, depth: int, itemsize: int, chip: Chip) -> Tile:
+def skinny_tile(tokens: int, rows: int, depth: int, itemsize: int, gpu_info: DeviceInfo) -> Tile:
     m = min(64, max(16, triton.next_power_of_2(tokens)))
-    if tokens <= m and (tile := measured_tile(m, rows, depth, itemsize, chip)):
+    if tokens <= m and (tile := measured_tile(m, rows, depth, itemsize, gpu_info)):
         return tile
     k, splits = max(16, min(256 // itemsize, triton.next_power_of_2(depth))), 1
     # Split the depth while half of the multiprocessors would be idle.
-    while tokens <= m and 2 * triton.cdiv(rows, 64) * splits <= chip.multiprocessors and depth % (4 * splits * k) == 0:
+    while (
+        tokens <= m and 2 * triton.cdiv(rows, 64) * splits <= gpu_info.multiprocessors and depth % (4 * splits * k) == 0
+    ):
         splits *= 2
-    return Tile(m, 64, k, 4, 4 if chip.roomy else 3, splits=min(splits, 8))
+    return Tile(m, 64, k, 4, 4 if gpu_info.roomy else 3, splits=min(splits, 8))
 
 
 @functools.cache
@@ -174,26 +180,28 @@ def _arrivals(layer: Linear, splits: int, device: torch.device) -> Tensor | None
 
 def skinny_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
     """For a few tokens, where reading the weights still takes longer than multiplying them."""
-    weight, chip = layer.weight, chip_of(x.device)
+    weight, gpu_info = layer.weight, device_info(x.device)
     x = reorder(rms_norm(x, norm) if norm else x, weight)
-    if isinstance(weight, Packed):
-        tile = packed_tile(len(x), weight, chip)
+    if isinstance(weight, QuantizedMatrix):
+        tile = packed_tile(len(x), weight, gpu_info)
     else:
-        tile = skinny_tile(len(x), len(weight), x.shape[1], x.itemsize, chip)
+        tile = skinny_tile(len(x), len(weight), x.shape[1], x.itemsize, gpu_info)
     return _multiply_tiles(x, None, layer, tile, layer.new_output(x) if add_to is None else add_to, add_to is not None)
 
 
 def eight_bit_gemm(x: Tensor, layer: Linear, before: Prologue = None, add_to: Tensor | None = None) -> Tensor:
     """Rounds the activations to 8 bits in the pass that normalizes or gates them."""
-    assert isinstance(layer.weight, Packed)
+    assert isinstance(layer.weight, QuantizedMatrix)
     if layer.gate:
         return gated(eight_bit_gemm(x, layer._replace(gate=None), before), layer.gate)
-    tile = eight_bit_tile(len(x), layer.weight, chip_of(x.device))
+    tile = eight_bit_tile(len(x), layer.weight, device_info(x.device))
     out = layer.new_output(x) if add_to is None else add_to
     return _multiply_tiles(x, quantize(x, layer.weight, before), layer, tile, out, add_to is not None)
 
 
-def _multiply_tiles(x: Tensor, rounded: Rounded | None, layer: Linear, tile: Tile, out: Tensor, add: bool) -> Tensor:
+def _multiply_tiles(
+    x: Tensor, rounded: QuantizedActivations | None, layer: Linear, tile: Tile, out: Tensor, add: bool
+) -> Tensor:
     """Tokens go in bands that stay in L2 while all the weights pass."""
     tiles, blocks, bands = triton.cdiv(len(x), tile.m), tile.blocks(len(layer.weight)), triton.cdiv(len(x), 1024)
     partial = x.new_empty(tiles, blocks, tile.splits, tile.m, tile.n, dtype=torch.float32) if tile.splits > 1 else None
@@ -212,21 +220,21 @@ STREAMED_SIZES = 64, 128, 192, 256, 384, 512, 1024  # each has its own jobs, and
 
 def streamed_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
     """For many tokens on Hopper. Other layers than it takes, which a checkpoint may mix in, go the usual ways."""
-    weight, chip, depth = layer.weight, chip_of(x.device), depth_of(layer.weight)
-    assert isinstance(weight, Packed)
+    weight, gpu_info, depth = layer.weight, device_info(x.device), depth_of(layer.weight)
+    assert isinstance(weight, QuantizedMatrix)
     if weight.code not in ("int4", "e2m1") or weight.group % 32 or weight.span > 1 or depth % 8 or layer.float32:
         return (skinny_gemm if len(x) <= 512 else cublas_gemm)(x, layer, norm, add_to)
     x, out = reorder(rms_norm(x, norm) if norm else x, weight), layer.new_output(x) if add_to is None else add_to
-    job = streamed_teams(next((n for n in STREAMED_SIZES if n >= len(x)), 16384), len(weight), depth, chip)
+    job = streamed_teams(next((n for n in STREAMED_SIZES if n >= len(x)), 16384), len(weight), depth, gpu_info)
     jobs = job.jobs(len(x), len(weight))
     partial = x.new_empty(jobs, job.teams * 64, job.pieces * job.m, dtype=torch.float32) if job.splits > 1 else None
-    streamed_product[(min(jobs, chip.multiprocessors),)](
+    streamed_product[(min(jobs, gpu_info.multiprocessors),)](
         hopper.TensorDescriptor.from_tensor(x, [job.m, 128], NVMMASharedLayout(128, 16)),
         hopper.TensorDescriptor.from_tensor(weight.data, [32 if layer.gate else 64, 32], NVMMASharedLayout(64, 16)),
         out, partial, _arrivals(layer, job.splits, x.device), len(x), layer.scale,
         weight.gains, layer.bias, weight.scales, weight.zeros,
         layer.outputs, depth, layer.gate, add_to is not None, weight.code, weight.group,
-        job.pieces, job.teams, job.splits, job.stages(chip), maxnreg=512 // (job.teams + 1) // 8 * 8,
+        job.pieces, job.teams, job.splits, job.stages(gpu_info), maxnreg=512 // (job.teams + 1) // 8 * 8,
         **dependent_launch(x.device),
     )  # fmt: skip
     return out
@@ -235,7 +243,7 @@ def streamed_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Te
 def cublas_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
     """For many tokens: cuBLAS multiplies, between our norm and our gate. A quantized weight is unpacked for it."""
     x = reorder(rms_norm(x, norm) if norm else x, layer.weight)
-    weight = dequantize(layer.weight) if isinstance(layer.weight, Packed) else layer.weight
+    weight = dequantize(layer.weight) if isinstance(layer.weight, QuantizedMatrix) else layer.weight
     if add_to is not None and layer.bias is None and not layer.gate:
         return add_to.addmm_(x, weight.T, alpha=layer.scale)
     if layer.float32 and x.dtype != torch.float32:
@@ -249,7 +257,7 @@ def cublas_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tens
 def cublas_eight_bit_gemm(x: Tensor, layer: Linear, before: Prologue = None, add_to: Tensor | None = None) -> Tensor:
     """For many tokens: cuBLAS multiplies FP8. Integers, and scales that it cannot take, stay with our own kernel."""
     weight = layer.weight
-    assert isinstance(weight, Packed)
+    assert isinstance(weight, QuantizedMatrix)
     if (weight_scales := _scales_for_cublas(weight)) is None:
         return eight_bit_gemm(x, layer, before, add_to)
     codes, scales, *_ = quantize(x, weight, before)
@@ -259,7 +267,7 @@ def cublas_eight_bit_gemm(x: Tensor, layer: Linear, before: Prologue = None, add
     return _scale_and_add(gated(out, layer.gate) if layer.gate else out, layer.scale, add_to)
 
 
-def _scales_for_cublas(weight: Packed) -> Tensor | None:
+def _scales_for_cublas(weight: QuantizedMatrix) -> Tensor | None:
     """One for each row, or since CUDA 12.9 one for each block of 128 x 128."""
     if weight.code != "fp8" or weight.dtype == torch.float32 or len(weight) % 16:
         return None
@@ -269,16 +277,16 @@ def _scales_for_cublas(weight: Packed) -> Tensor | None:
     return weight.scales.T if blocks and _CUDA >= (12, 9) and weight.gains is None else None
 
 
-def linear_twin(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-    out = F.linear(rms_norm_twin(x, norm) if norm else x, dense_weight(layer.weight, x.dtype), layer.bias)
-    out = gated_twin(out, layer.gate) if layer.gate else out
+def linear_torch(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+    out = F.linear(rms_norm_torch(x, norm) if norm else x, dense_weight(layer.weight, x.dtype), layer.bias)
+    out = gated_torch(out, layer.gate) if layer.gate else out
     return _scale_and_add(out.float() if layer.float32 else out, layer.scale, add_to)
 
 
-def eight_bit_gemm_twin(x: Tensor, layer: Linear, before: Prologue = None, add_to: Tensor | None = None) -> Tensor:
-    assert isinstance(layer.weight, Packed)
-    values = rounded_values(quantize_twin(x, layer.weight, before), len(x), layer.weight.inputs)
-    return linear_twin(values.to(x.dtype), layer, None, add_to)
+def eight_bit_gemm_torch(x: Tensor, layer: Linear, before: Prologue = None, add_to: Tensor | None = None) -> Tensor:
+    assert isinstance(layer.weight, QuantizedMatrix)
+    values = rounded_values(quantize_torch(x, layer.weight, before), len(x), layer.weight.inputs)
+    return linear_torch(values.to(x.dtype), layer, None, add_to)
 
 
 def _scale_and_add(out: Tensor, scale: float, add_to: Tensor | None) -> Tensor:

@@ -7,8 +7,8 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from hocket.kernels.activation import activate, activate_twin
-from hocket.kernels.device.info import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.activation import activate, activate_torch
+from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.gemm.tiles import Tile
 
 BAND = constexpr(8)  # tiles of rows that stay in L2 while all the columns pass
@@ -81,17 +81,17 @@ def _blocks(a: Tensor, b: Tensor, out: Tensor, tile: Tile) -> list[TensorDescrip
     return [TensorDescriptor.from_tensor(*side) for side in sides] if 0 < b.nbytes <= 2**24 else None
 
 
-def matmul_tile(batch: int, rows: int, columns: int, depth: int, itemsize: int, chip: Chip) -> Tile:
+def matmul_tile(batch: int, rows: int, columns: int, depth: int, itemsize: int, gpu_info: DeviceInfo) -> Tile:
     """The largest that leaves few multiprocessors idle. It changes with the rows only at powers of two."""
     rows, k = max(16, triton.next_power_of_2(rows)), 128 // itemsize
 
     def fills(m: int, n: int, waves: float) -> bool:
         programs = batch * (rows // m) * triton.cdiv(columns, n)
-        return bool(columns > n // 2 and programs >= waves * chip.multiprocessors)
+        return bool(columns > n // 2 and programs >= waves * gpu_info.multiprocessors)
 
     if itemsize == 4:
         return Tile(min(rows, 64), 64, k, 4, 3)
-    if chip.roomy and itemsize == 2 and depth >= 2048 and fills(128, 256, 2):
+    if gpu_info.roomy and itemsize == 2 and depth >= 2048 and fills(128, 256, 2):
         return Tile(128, 256, k, 8, 4)
     if fills(128, 128, 1):  # Two fit on a multiprocessor, so one's epilogue runs beside the other's product.
         return Tile(128, 128, k, 4, 3) if itemsize == 2 else Tile(128, 128, k, 8, 3, registers=128)
@@ -102,12 +102,12 @@ def matmul_tile(batch: int, rows: int, columns: int, depth: int, itemsize: int, 
 
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     """[batch, rows, depth] by [batch, depth, columns]."""
-    (batch, rows, depth), columns, chip = a.shape, b.shape[2], chip_of(a.device)
+    (batch, rows, depth), columns, gpu_info = a.shape, b.shape[2], device_info(a.device)
     out = a.new_empty(batch, rows, columns, dtype=a.dtype if a.is_floating_point() else torch.int32)
-    tile = matmul_tile(batch, rows, columns, depth, a.itemsize, chip)
-    paired = chip.capability == 90 and batch == 1 and tile[:3] == (128, 128, 64)
+    tile = matmul_tile(batch, rows, columns, depth, a.itemsize, gpu_info)
+    paired = gpu_info.capability == 90 and batch == 1 and tile[:3] == (128, 128, 64)
     if paired and (blocks := _blocks(a[0], b[0], out[0], tile)):
-        _copied_matmul[(2 * chip.multiprocessors,)](
+        _copied_matmul[(2 * gpu_info.multiprocessors,)](
             *blocks[:2], bias, blocks[2], rows, columns, depth, *tile[:3], b.stride(2) != 1, activation,
             num_warps=tile.warps, num_stages=tile.stages, **dependent_launch(a.device),
         )  # fmt: skip
@@ -121,15 +121,15 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | N
     return out
 
 
-def matmul_twin(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+def matmul_torch(a: Tensor, b: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     if not a.is_floating_point():
         return (a.double() @ b.double()).long().int()
-    return activate_twin(a @ b if bias is None else a @ b + bias, activation)
+    return activate_torch(a @ b if bias is None else a @ b + bias, activation)
 
 
 def activated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     return matmul(x[None], weight.T[None], bias, activation)[0]
 
 
-def activated_linear_twin(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    return matmul_twin(x, weight.T, bias, activation)
+def activated_linear_torch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    return matmul_torch(x, weight.T, bias, activation)

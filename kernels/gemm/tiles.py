@@ -6,7 +6,7 @@ miss how it overlaps with its neighbours.
 
 from typing import NamedTuple
 
-from hocket.kernels.device.info import Chip
+from hocket.kernels.device.info import DeviceInfo
 
 
 class Tile(NamedTuple):
@@ -61,5 +61,5 @@ MEASURED: dict[int, dict[tuple[int, int, int], Tile]] = {
 }
 
 
-def measured_tile(tokens: int, rows: int, depth: int, itemsize: int, chip: Chip) -> Tile | None:
-    return MEASURED.get(chip.capability, {}).get((tokens, rows, depth)) if itemsize == 2 else None
+def measured_tile(tokens: int, rows: int, depth: int, itemsize: int, gpu_info: DeviceInfo) -> Tile | None:
+    return MEASURED.get(gpu_info.capability, {}).get((tokens, rows, depth)) if itemsize == 2 else None

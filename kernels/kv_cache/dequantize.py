@@ -118,7 +118,7 @@ def in_planes(x: tensor, P: constexpr) -> tl.tuple:
     return planes
 
 
-def load_heads_twin(data: Tensor, scales: Tensor | None, pages: Tensor, places: Tensor) -> Tensor:
+def load_heads_torch(data: Tensor, scales: Tensor | None, pages: Tensor, places: Tensor) -> Tensor:
     """[tokens, kv heads, size], in float32 if they are quantized."""
     code = CODES.get(data.dtype)
     if code is None:

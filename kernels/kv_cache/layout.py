@@ -49,7 +49,7 @@ class Cache(NamedTuple):
 class Tokens(NamedTuple):
     """A step's tokens, with those of one request side by side. All int32."""
 
-    rows: Tensor  # [tokens]: the request's row, or -1 for padding
+    slots: Tensor  # [tokens]: the request's row, or -1 for padding
     positions: Tensor  # [tokens]
     page_table: Tensor  # [rows, most pages of a request]
 

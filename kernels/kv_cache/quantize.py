@@ -37,7 +37,7 @@ def rotate(a: tensor, b: tensor, mirror_a: tensor, mirror_b: tensor) -> tuple[te
     return _butterflies(a + b, HALF // 2) * GAIN, _butterflies(a - b, HALF // 2) * GAIN
 
 
-def rotate_twin(x: Tensor, mirror: Tensor) -> Tensor:
+def rotate_torch(x: Tensor, mirror: Tensor) -> Tensor:
     size, along = x.shape[-1], torch.add(*(x * mirror).chunk(2, -1)).double().sum(-1, keepdim=True).float()
     x = x - 2 * along * mirror
     for stage in range(1, size.bit_length()):
@@ -108,7 +108,7 @@ def store_heads(
                 _store_scales(scale, tl.min(x, 2), left, scales + half * (HALF // SPAN), live, SPAN)
 
 
-def store_heads_twin(x: Tensor, data: Tensor, scales: Tensor | None, pages: Tensor, places: Tensor) -> None:
+def store_heads_torch(x: Tensor, data: Tensor, scales: Tensor | None, pages: Tensor, places: Tensor) -> None:
     """`x` is [tokens, kv heads, size] in float32."""
     code = CODES.get(data.dtype)
     if code == "fp8":

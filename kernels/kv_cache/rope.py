@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.device.info import await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import await_inputs, dependent_launch, device_info
 from hocket.kernels.kv_cache.layout import Cache, Tokens
-from hocket.kernels.kv_cache.quantize import rotate, rotate_twin, store_heads, store_heads_twin
-from hocket.kernels.norm import Norm, rms_norm_twin
+from hocket.kernels.kv_cache.quantize import rotate, rotate_torch, store_heads, store_heads_torch
+from hocket.kernels.norm import Norm, rms_norm_torch
 
 
 class Rope(NamedTuple):
@@ -87,7 +87,7 @@ def rope_and_store(qkv: Tensor, rope: Rope, cache: Cache, tokens: Tokens) -> Ten
     _rope_and_store[len(qkv), triton.cdiv(all_heads, block)](
         qkv, rope.angles, gains, cache.frame, *cache.arguments(), *tokens, tokens.page_table.stride(0), eps,
         heads, kv_heads, size, page_size, block, triton.next_power_of_2(size // 2),
-        rope.angles.shape[1] // 2, qkv.stride(0), chip_of(qkv.device).capability,
+        rope.angles.shape[1] // 2, qkv.stride(0), device_info(qkv.device).capability,
         enable_fp_fusion=not cache.quantized, **dependent_launch(qkv.device),
     )  # fmt: skip
     return qkv.view(len(qkv), all_heads, size)[:, :heads]
@@ -99,7 +99,7 @@ def normalized_heads(qkv: Tensor, rope: Rope, cache: Cache) -> tuple[Tensor, Ten
     heads = qkv.view(len(qkv), -1, size).float()
     q, k, v = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]
     if rope.norm:
-        q, k = (rms_norm_twin(x, Norm(gain, rope.norm.eps)) for x, gain in zip((q, k), rope.norm.weight, strict=True))
+        q, k = (rms_norm_torch(x, Norm(gain, rope.norm.eps)) for x, gain in zip((q, k), rope.norm.weight, strict=True))
     return q, k, v
 
 
@@ -109,15 +109,15 @@ def turned(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, rest_a, b * cos + a * sin, rest_b], -1)
 
 
-def rope_and_store_twin(qkv: Tensor, rope: Rope, cache: Cache, tokens: Tokens) -> Tensor:
+def rope_and_store_torch(qkv: Tensor, rope: Rope, cache: Cache, tokens: Tokens) -> Tensor:
     (q, k, v), page_size = normalized_heads(qkv, rope, cache), cache.shape[2]
     q, k = (turned(x, rope.angles[tokens.positions, None]) for x in (q, k))
     if cache.frame is not None:
         mean, mirror = cache.frame
-        q, k = rotate_twin(q, mirror.repeat_interleave(q.shape[1] // len(mirror), 0)), rotate_twin(k - mean, mirror)
-    live = tokens.rows >= 0
+        q, k = rotate_torch(q, mirror.repeat_interleave(q.shape[1] // len(mirror), 0)), rotate_torch(k - mean, mirror)
+    live = tokens.slots >= 0
     positions = tokens.positions[live]
-    pages = tokens.page_table[tokens.rows[live], positions // page_size]
+    pages = tokens.page_table[tokens.slots[live], positions // page_size]
     for x, side in zip((k, v), cache.sides, strict=True):
-        store_heads_twin(x[live], *side, pages, positions % page_size)
+        store_heads_torch(x[live], *side, pages, positions % page_size)
     return q.to(qkv.dtype)

@@ -59,7 +59,7 @@ def store_slots(
     )  # fmt: skip
 
 
-def store_slots_twin(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+def store_slots_torch(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
     page_size = keys.shape[1]
     live = (slots >= 0) & (slots < len(keys) * page_size)
     for x, cache in (k, keys), (v, values):
@@ -68,11 +68,11 @@ def store_slots_twin(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: 
 
 def store_tokens(k: Tensor, v: Tensor, cache: Cache, tokens: Tokens) -> None:
     keys, values = cache.keys.transpose(1, 2), cache.values.transpose(1, 2)
-    store_slots(k, v, keys, values, tokens.positions, tokens.rows, tokens.page_table)
+    store_slots(k, v, keys, values, tokens.positions, tokens.slots, tokens.page_table)
 
 
-def store_tokens_twin(k: Tensor, v: Tensor, cache: Cache, tokens: Tokens) -> None:
-    live, page_size = tokens.rows >= 0, cache.shape[2]
+def store_tokens_torch(k: Tensor, v: Tensor, cache: Cache, tokens: Tokens) -> None:
+    live, page_size = tokens.slots >= 0, cache.shape[2]
     positions = tokens.positions[live]
-    slots = tokens.page_table[tokens.rows[live], positions // page_size] * page_size + positions % page_size
-    store_slots_twin(k[live], v[live], cache.keys.transpose(1, 2), cache.values.transpose(1, 2), slots)
+    slots = tokens.page_table[tokens.slots[live], positions // page_size] * page_size + positions % page_size
+    store_slots_torch(k[live], v[live], cache.keys.transpose(1, 2), cache.values.transpose(1, 2), slots)

@@ -11,12 +11,12 @@ from triton.language import constexpr, tensor
 from hocket.kernels.attention.inner_loops import NO_SCORE
 from hocket.kernels.attention.merge import fold_results
 from hocket.kernels.attention.work import AttentionWork
-from hocket.kernels.device.info import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import block_of, load_rows
 from hocket.kernels.gemm.tiles import Tile
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.mla.inner_loop import attend_latents, latent_arguments, prefetch_block
-from hocket.kernels.mla.layer import Latent, load_turned
+from hocket.kernels.mla.layer import MLAWeights, load_turned
 
 
 @triton.jit
@@ -80,10 +80,10 @@ def _latent_merge(
         row, first, parts = _merge_of(merges, merge, count, rows)
 
 
-def latent_tile(queries: int, cache: Cache, chip: Chip) -> Tile:
+def latent_tile(queries: int, cache: Cache, gpu_info: DeviceInfo) -> Tile:
     """On an H100 two programs share a multiprocessor, and one multiplies while the other waits for its block."""
     itemsize = cache.values.itemsize
-    if itemsize > 2 or not chip.roomy or cache.shape[2] < 64:
+    if itemsize > 2 or not gpu_info.roomy or cache.shape[2] < 64:
         return Tile(16, 64 // itemsize, 0, 4, 1 if itemsize > 2 else 2)
     if cache.quantized:
         return Tile(16, 64, 0, 4, 2)
@@ -97,22 +97,22 @@ def merge_tile(merges: int, rank: int) -> Tile:
 
 
 def latent_decode(
-    q: Tensor, absorbed: Tensor, layer: Latent, cache: Cache, tokens: Tokens, work: AttentionWork
+    q: Tensor, absorbed: Tensor, layer: MLAWeights, cache: Cache, tokens: Tokens, work: AttentionWork
 ) -> None:
     """For the rows of `work.splits`, replaces the `absorbed` queries with their weighted means of latents."""
-    (heads, rank, *_), chip, launch = layer.sizes, chip_of(q.device), dependent_launch(q.device)
+    (heads, rank, *_), gpu_info, launch = layer.sizes, device_info(q.device), dependent_launch(q.device)
     partial, sums = q.new_empty(work.results, heads, rank), q.new_empty(work.results, heads, dtype=torch.float32)
-    tile = latent_tile(heads, cache, chip)
+    tile = latent_tile(heads, cache, gpu_info)
     _latent_decode[triton.cdiv(heads, tile.m), len(work.splits)](
         q, absorbed, layer.angles, *latent_arguments(cache, tile), tokens.page_table, work.splits, partial, sums,
         q.stride(0), tokens.page_table.stride(0), layer.scale * math.log2(math.e), *layer.sizes, layer.interleaved,
-        cache.shape[2], tile.m, tile.n, chip.capability,
+        cache.shape[2], tile.m, tile.n, gpu_info.capability,
         num_warps=tile.warps, num_stages=tile.stages, **launch,
     )  # fmt: skip
     if merges := len(work.merges):
         tile = merge_tile(merges, rank)
         slices, groups = triton.cdiv(rank, tile.k), triton.cdiv(heads, tile.m)
-        _latent_merge[slices, groups, min(merges, triton.cdiv(2 * chip.multiprocessors, slices * groups))](
-            partial, sums, work.merges, merges, tokens.rows, absorbed, heads, rank, tile.m, tile.n, tile.k,
+        _latent_merge[slices, groups, min(merges, triton.cdiv(2 * gpu_info.multiprocessors, slices * groups))](
+            partial, sums, work.merges, merges, tokens.slots, absorbed, heads, rank, tile.m, tile.n, tile.k,
             num_warps=tile.warps, **launch,
         )  # fmt: skip

@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hocket.kernels.attention.inner_loops import NO_SCORE
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 from hocket.kernels.device.loads import block_of, load_rows, prefetch
 from hocket.kernels.gemm.tiles import Tile
 from hocket.kernels.kv_cache.dequantize import load_planes, operand_type, planes_of
@@ -121,8 +121,8 @@ def attend_latents(
 
 def copy_engine_fits(x: Tensor, *sizes: int) -> bool:
     """Narrower blocks are left out, since their swizzles would differ: see `attend_latents`."""
-    chip, whole = chip_of(x.device), all(size == block_of(size) >= 64 for size in sizes)
-    return chip.capability >= 90 and chip.roomy and x.itemsize == 2 and whole
+    gpu_info, whole = device_info(x.device), all(size == block_of(size) >= 64 for size in sizes)
+    return gpu_info.capability >= 90 and gpu_info.roomy and x.itemsize == 2 and whole
 
 
 def latent_arguments(cache: Cache, tile: Tile) -> tuple[object, ...]:

@@ -15,7 +15,7 @@ from hocket.kernels.device.loads import block_of, load_rows
 from hocket.kernels.norm import Norm
 
 
-class Latent(NamedTuple):
+class MLAWeights(NamedTuple):
     norm: Norm  # of the latent, [rank]
     angles: Tensor  # [positions, rope size] float32: cosines, then sines
     up: Tensor  # [heads, nope size + value size, rank], contiguous: what makes a latent into keys, and into values
@@ -45,6 +45,6 @@ def load_turned(
     return tl.interleave(a * cos - b * sin, b * cos + a * sin).to(a.dtype)
 
 
-def turned_twin(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def turned_torch(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     (a, b), (cos, sin) = (x[..., 0::2], x[..., 1::2]) if interleaved else x.chunk(2, -1), angles.chunk(2, -1)
     return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2).to(x.dtype)

@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.attention.flash import Scoring, Sequences, flash_attention_twin
+from hocket.kernels.attention.flash import Scoring, Sequences, flash_attention_torch
 from hocket.kernels.attention.inner_loops import LOG2_E
 from hocket.kernels.attention.merge import Result, merge_results, split_results
-from hocket.kernels.device.info import await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import block_of, load_rows
 from hocket.kernels.kv_cache.layout import Cache
 from hocket.kernels.mla.decode import latent_tile
@@ -56,24 +56,24 @@ def latent_paged(
     scale: float, out: Result,
 ) -> None:  # fmt: skip
     """`q` and `turned` are [tokens, heads, size]. The caches are [pages, page size, size], with evenly spaced slots."""
-    (count, heads, rank), (_, page_size, rope), chip = q.shape, ropes.shape, chip_of(q.device)
+    (count, heads, rank), (_, page_size, rope), gpu_info = q.shape, ropes.shape, device_info(q.device)
     cache, key_count = Cache(latents[:, None], ropes[:, None]), table.shape[1] * page_size
-    tile = latent_tile(heads, cache, chip)
+    tile = latent_tile(heads, cache, gpu_info)
     programs = count * triton.cdiv(heads, tile.m)
     # Where programs fill the multiprocessors, each reads faster with two blocks of its own than beside another.
-    alone = tile.n == 64 and tile.m == 16 and chip.multiprocessors % programs < chip.multiprocessors / 10
+    alone = tile.n == 64 and tile.m == 16 and gpu_info.multiprocessors % programs < gpu_info.multiprocessors / 10
     splits, parts = split_results(out, programs * (1 + alone), key_count)
     _latent_paged[programs, splits](
         q, turned, *latent_arguments(cache, tile), table, rows, stops, *parts, *q.stride()[:2], *turned.stride()[:2],
         len(table), table.stride(0), key_count, count * heads, scale * math.log2(math.e), heads, rank, rope,
-        slot_stride(latents) - rank, slot_stride(ropes) - rope, page_size, tile.m, tile.n, chip.capability,
+        slot_stride(latents) - rank, slot_stride(ropes) - rope, page_size, tile.m, tile.n, gpu_info.capability,
         num_warps=tile.warps, num_stages=tile.stages + alone, **dependent_launch(q.device),
     )  # fmt: skip
     if splits > 1:
         merge_results(out, parts)
 
 
-def latent_paged_twin(
+def latent_paged_torch(
     q: Tensor, turned: Tensor, latents: Tensor, ropes: Tensor, table: Tensor, rows: Tensor | None, stops: Tensor,
     scale: float, out: Result,
 ) -> None:  # fmt: skip
@@ -82,4 +82,4 @@ def latent_paged_twin(
         latents, ropes, table = latents[used], ropes[used], places.where(used[places] == table, -1)
     queries, keys = torch.cat([q, turned], 2)[:, None], torch.cat([latents, ropes], 2)[:, :, None]
     where, result = Sequences(page_table=table, rows=rows, stops=stops), (out[0][:, None], out[1][:, None])
-    flash_attention_twin(queries, keys, latents[:, :, None], where, Scoring(scale), result)
+    flash_attention_torch(queries, keys, latents[:, :, None], where, Scoring(scale), result)

@@ -11,13 +11,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from hocket.kernels.attention.inner_loops import NO_SCORE, fold
 from hocket.kernels.attention.work import AttentionWork
-from hocket.kernels.device.info import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import block_of, load_rows
 from hocket.kernels.gemm.tiles import Tile
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.mla.decode import latent_tile
 from hocket.kernels.mla.inner_loop import attend_latents, copy_engine_fits, latent_arguments
-from hocket.kernels.mla.layer import Latent, load_turned
+from hocket.kernels.mla.layer import MLAWeights, load_turned
 
 
 @triton.jit
@@ -116,26 +116,26 @@ def _latent_chunk(
         tl.store(out + results[:, None] * VALUE + d, total * (1 / mass)[:, None], live & (d < VALUE))
 
 
-def chunk_tile(queries: int, chip: Chip) -> Tile:
+def chunk_tile(queries: int, gpu_info: DeviceInfo) -> Tile:
     if queries == 128:
-        return Tile(queries, 64, 0, 8, 3) if chip.roomy else Tile(queries, 32, 0, 8, 2)
+        return Tile(queries, 64, 0, 8, 3) if gpu_info.roomy else Tile(queries, 32, 0, 8, 2)
     return Tile(queries, 64, 0, 4, 2) if queries == 64 else Tile(queries, 16, 0, 4, 2)
 
 
 def latent_prefill(
-    q: Tensor, fresh: Tensor, layer: Latent, cache: Cache, tokens: Tokens, work: AttentionWork, out: Tensor
+    q: Tensor, fresh: Tensor, layer: MLAWeights, cache: Cache, tokens: Tokens, work: AttentionWork, out: Tensor
 ) -> None:
     """Writes `out` for the tokens of `work.tiles`. `fresh` has the step's latents and turned rope keys."""
-    (heads, rank, nope, rope, value), chip, launch = layer.sizes, chip_of(q.device), dependent_launch(q.device)
+    (heads, rank, nope, rope, value), gpu_info, launch = layer.sizes, device_info(q.device), dependent_launch(q.device)
     expanded, sums = fresh[:, :rank] @ layer.up.flatten(0, 1).T, q.new_empty(len(q), heads, dtype=torch.float32)
-    scale, tile = layer.scale * math.log2(math.e), latent_tile(work.tile_tokens, cache, chip)
+    scale, tile = layer.scale * math.log2(math.e), latent_tile(work.tile_tokens, cache, gpu_info)
     both = work.tiles, len(work.tiles), out, sums, q.stride(0), scale, *layer.sizes, layer.interleaved
     _latent_prefix[heads * triton.cdiv(work.tile_tokens, tile.m), len(work.tiles)](
         q, layer.up, layer.angles, *latent_arguments(cache, tile), tokens.page_table, tokens.page_table.stride(0),
-        *both, cache.shape[2], tile.m, tile.n, chip.capability,
+        *both, cache.shape[2], tile.m, tile.n, gpu_info.capability,
         num_warps=tile.warps, num_stages=tile.stages, **launch,
     )  # fmt: skip
-    tile, tma = chunk_tile(work.tile_tokens, chip), copy_engine_fits(q, rank, nope, rope, value)
+    tile, tma = chunk_tile(work.tile_tokens, gpu_info), copy_engine_fits(q, rank, nope, rope, value)
     sides = (expanded, nope), (fresh, rope), (expanded, value)
     blocks = (TensorDescriptor.from_tensor(x, [tile.n, size]) if tma else None for x, size in sides)
     _latent_chunk[heads, len(work.tiles)](

@@ -9,11 +9,11 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.attention.work import AttentionWork
-from hocket.kernels.device.info import await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import block_of, load_rows
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.kv_cache.quantize import store_heads
-from hocket.kernels.mla.layer import Latent, load_turned
+from hocket.kernels.mla.layer import MLAWeights, load_turned
 
 
 @triton.jit
@@ -108,11 +108,11 @@ def _project_values(
 
 def _teams(tokens: Tokens, work: AttentionWork, heads: int, block: int) -> int:
     """Programs that hold the same weights and take turns at the tokens."""
-    return min(triton.cdiv(min(len(tokens.rows), len(work.splits)), block), max(1, 64 // heads))
+    return min(triton.cdiv(min(len(tokens.slots), len(work.splits)), block), max(1, 64 // heads))
 
 
 def store_and_absorb(
-    q: Tensor, kv: Tensor, layer: Latent, cache: Cache, tokens: Tokens, work: AttentionWork
+    q: Tensor, kv: Tensor, layer: MLAWeights, cache: Cache, tokens: Tokens, work: AttentionWork
 ) -> tuple[Tensor, Tensor]:
     """Returns what it cached, [tokens, rank + rope size], and the absorbed queries, [rows, heads, rank]."""
     (heads, rank, *_), (latents, ropes, scales, _, code, _, span) = layer.sizes, cache.arguments()
@@ -122,16 +122,16 @@ def store_and_absorb(
     _store_and_absorb[(teams * heads * triton.cdiv(rank, n) + triton.cdiv(len(q), stored),)](
         q, kv, layer.norm.weight, layer.angles, layer.up, fresh, absorbed, latents, ropes, scales, code, span,
         *tokens, work.splits, len(q), len(work.splits), teams, q.stride(0), kv.stride(0), tokens.page_table.stride(0),
-        layer.norm.eps, *layer.sizes, layer.interleaved, cache.shape[2], stored, m, n, chip_of(q.device).capability,
+        layer.norm.eps, *layer.sizes, layer.interleaved, cache.shape[2], stored, m, n, device_info(q.device).capability,
         num_stages=2, enable_fp_fusion=not cache.quantized, **dependent_launch(q.device),
     )  # fmt: skip
     return fresh, absorbed
 
 
-def project_values(sums: Tensor, layer: Latent, tokens: Tokens, work: AttentionWork, out: Tensor) -> None:
+def project_values(sums: Tensor, layer: MLAWeights, tokens: Tokens, work: AttentionWork, out: Tensor) -> None:
     """Writes `out` for the tokens of `work.splits`, from their weighted sums of latents, [rows, heads, rank]."""
     m = n = 64 // out.itemsize
     _project_values[triton.cdiv(layer.value_size, n), len(layer.up), _teams(tokens, work, len(layer.up), m)](
-        sums, layer.up, tokens.rows, work.splits, len(work.splits), out, *layer.sizes, m, n,
+        sums, layer.up, tokens.slots, work.splits, len(work.splits), out, *layer.sizes, m, n,
         num_stages=1, **dependent_launch(out.device),
     )  # fmt: skip

@@ -14,13 +14,13 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.device.info import await_inputs, dependent_launch
-from hocket.kernels.gemm.linear import linear_twin, skinny_gemm
+from hocket.kernels.gemm.linear import linear_torch, skinny_gemm
 from hocket.kernels.moe.experts import Experts
-from hocket.kernels.moe.routing import Routes, route_twin
+from hocket.kernels.moe.routing import Routes, route_torch
 from hocket.kernels.norm import row_launch
 
 
-class Shipment(NamedTuple):
+class DispatchBuffer(NamedTuple):
     """Padded, each lane's parcels start at a multiple of the tokens, and blank ones follow. Otherwise they adjoin."""
 
     parcels: Tensor  # [lanes * tokens, width]
@@ -28,10 +28,10 @@ class Shipment(NamedTuple):
     places: Tensor  # [tokens, lanes] int32: the token's parcel for that lane, or -1
 
 
-def _new_shipment(x: Tensor, top_k: int, lanes: int) -> Shipment:
+def _new_dispatch_buffer(x: Tensor, top_k: int, lanes: int) -> DispatchBuffer:
     width = sum(-(-size // 16) * 16 for size in (x.shape[1], 2 * top_k * 4 // x.itemsize))
     places = x.new_empty(len(x), lanes, dtype=torch.int32)
-    return Shipment(x.new_empty(lanes * len(x), width), places.new_empty(lanes), places)
+    return DispatchBuffer(x.new_empty(lanes * len(x), width), places.new_empty(lanes), places)
 
 
 def unpack(parcels: Tensor, hidden: int, top_k: int) -> tuple[Tensor, Routes]:
@@ -88,36 +88,38 @@ def _permute(
         tl.store(out_shares + at, tl.load(shares + pairs, slots < TOP_K), slots < TOP_K)
 
 
-def dispatch(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: bool) -> Shipment:
+def dispatch(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: bool) -> DispatchBuffer:
     """Routes normalized tokens, and packs them."""
     routes, (tokens, hidden) = layer.routes(skinny_gemm(x, layer.router), rows), x.shape
-    shipment = _new_shipment(x, layer.top_k, lanes)
-    turns, (states, out) = torch.empty_like(shipment.places), unpack(shipment.parcels, hidden, layer.top_k)
+    dispatched = _new_dispatch_buffer(x, layer.top_k, lanes)
+    turns, (states, out) = torch.empty_like(dispatched.places), unpack(dispatched.parcels, hidden, layer.top_k)
     shapes = dict(E=len(layer.routed), LANES=lanes, TOP_K=layer.top_k, BT=triton.next_power_of_2(layer.top_k))
-    _queue[(lanes,)](routes.experts, turns, shipment.counts, tokens, BLOCK=256, **shapes, **dependent_launch(x.device))
+    _queue[(lanes,)](
+        routes.experts, turns, dispatched.counts, tokens, BLOCK=256, **shapes, **dependent_launch(x.device)
+    )
     _permute[tokens, lanes](
-        x, *routes, turns, shipment.counts, shipment.places, states, *out, tokens if padded else 0,
+        x, *routes, turns, dispatched.counts, dispatched.places, states, *out, tokens if padded else 0,
         hidden, states.stride(0), out.experts.stride(0), BL=triton.next_power_of_2(lanes),
         **shapes, **row_launch(hidden, x.device),
     )  # fmt: skip
-    return shipment
+    return dispatched
 
 
-def dispatch_twin(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: bool) -> Shipment:
-    routes = layer.routes(linear_twin(x, layer.router), rows, route_twin)
-    shipment = _new_shipment(x, layer.top_k, lanes)
-    (states, out), first = unpack(shipment.parcels, x.shape[1], layer.top_k), 0
+def dispatch_torch(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: bool) -> DispatchBuffer:
+    routes = layer.routes(linear_torch(x, layer.router), rows, route_torch)
+    dispatched = _new_dispatch_buffer(x, layer.top_k, lanes)
+    (states, out), first = unpack(dispatched.parcels, x.shape[1], layer.top_k), 0
     out.experts.fill_(-1)
-    shipment.places.fill_(-1)
+    dispatched.places.fill_(-1)
     for lane, held in enumerate(torch.arange(len(layer.routed), device=x.device).tensor_split(lanes)):
         there = torch.isin(routes.experts, held)
         going = there.any(1).nonzero()[:, 0]
         at = first + torch.arange(len(going), device=x.device)
         states[at], out.weights[at] = x[going], routes.weights[going]
         out.experts[at] = torch.where(there, routes.experts - int(held[0]), -1)[going]
-        shipment.places[going, lane], shipment.counts[lane] = at.int(), len(going)
+        dispatched.places[going, lane], dispatched.counts[lane] = at.int(), len(going)
         first += len(x) if padded else len(going)
-    return shipment
+    return dispatched
 
 
 @triton.jit
@@ -145,7 +147,7 @@ def combine(returned: Tensor, places: Tensor, own: Tensor | None = None) -> Tens
     return out
 
 
-def combine_twin(returned: Tensor, places: Tensor, own: Tensor | None = None) -> Tensor:
+def combine_torch(returned: Tensor, places: Tensor, own: Tensor | None = None) -> Tensor:
     total = returned.new_zeros(len(places), returned.shape[1], dtype=torch.float32)
     total.index_add_(0, (places >= 0).nonzero()[:, 0], returned[places[places >= 0]].float())
     return (total if own is None else total + own).to(returned.dtype)

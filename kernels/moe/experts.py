@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hocket.kernels.gemm.linear import Linear, eight_bit_gemm_twin, linear_twin
-from hocket.kernels.moe.routing import PLAIN, Choice, Routes, group_twin, route, route_twin
-from hocket.kernels.norm import Norm, rms_norm_twin
-from hocket.kernels.quant.activations import Rounded
-from hocket.kernels.quant.matrix import Packed, Weight, dense_weight, takes_eight_bits
+from hocket.kernels.gemm.linear import Linear, eight_bit_gemm_torch, linear_torch
+from hocket.kernels.moe.routing import PLAIN, Routes, RoutingRule, group_torch, route, route_torch
+from hocket.kernels.norm import Norm, rms_norm_torch
+from hocket.kernels.quant.activations import QuantizedActivations
+from hocket.kernels.quant.matrix import QuantizedMatrix, Weight, dense_weight, takes_eight_bits
 
 Bank = list[Weight]  # Runs of experts that are held alike. Unless a checkpoint mixes formats, there is one.
 
@@ -28,7 +28,7 @@ class Experts(NamedTuple):
     gate: str
     scale: float = 1.0
     load: Tensor | None = None  # [all experts] int64: how many tokens were routed to each
-    choice: Choice = PLAIN
+    choice: RoutingRule = PLAIN
     gate_up_bias: Tensor | None = None  # [held, 2 * inner]
     down_bias: Tensor | None = None  # [held, hidden]
     up: Bank | None = None  # Where gates and ups cannot be joined, `gate_up` has only the gates, and no bias.
@@ -43,30 +43,30 @@ class Experts(NamedTuple):
         return len(self.gate_up) == len(self.down) == 1 and not self.up
 
     @property
-    def eight_bit_weight(self) -> Packed | None:
+    def eight_bit_weight(self) -> QuantizedMatrix | None:
         """The weight that reads the layer's input, if the whole layer can take 8-bit activations."""
         able = self.uniform and takes_eight_bits(self.gate_up[0]) and takes_eight_bits(self.down[0])
-        return weight if able and isinstance(weight := self.gate_up[0], Packed) else None
+        return weight if able and isinstance(weight := self.gate_up[0], QuantizedMatrix) else None
 
     def routes(self, logits: Tensor, rows: Tensor, kernel: Callable[..., Routes] = route) -> Routes:
         return kernel(logits, rows, self.top_k, self.normalize, self.routed, self.load, self.choice)
 
 
-def experts_twin(
-    x: Tensor, layer: Experts, rows: Tensor, before: Norm | Rounded | None = None, add_to: Tensor | None = None,
+def experts_torch(
+    x: Tensor, layer: Experts, rows: Tensor, before: Norm | QuantizedActivations | None = None, add_to: Tensor | None = None,
     eight_bits: bool = False,
 ) -> Tensor:  # fmt: skip
     """It rounds each expert's tokens for itself."""
-    x = rms_norm_twin(x, before) if isinstance(before, Norm) else x
-    routes = layer.routes(linear_twin(x, layer.router), rows, route_twin)
-    return follow_grouped_routes_twin(x, layer, routes, add_to, eight_bits)
+    x = rms_norm_torch(x, before) if isinstance(before, Norm) else x
+    routes = layer.routes(linear_torch(x, layer.router), rows, route_torch)
+    return follow_grouped_routes_torch(x, layer, routes, add_to, eight_bits)
 
 
-def follow_grouped_routes_twin(
+def follow_grouped_routes_torch(
     x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None, eight_bits: bool = False
 ) -> Tensor:
-    groups, total = group_twin(routes.experts, layer.held), x.new_zeros(x.shape, dtype=torch.float32)
-    multiply: Callable[..., Tensor] = eight_bit_gemm_twin if eight_bits and layer.eight_bit_weight else linear_twin
+    groups, total = group_torch(routes.experts, layer.held), x.new_zeros(x.shape, dtype=torch.float32)
+    multiply: Callable[..., Tensor] = eight_bit_gemm_torch if eight_bits and layer.eight_bit_weight else linear_torch
     for expert, count in enumerate(groups.counts.tolist()):
         if count:
             pairs = groups.pairs[expert, :count].long()

@@ -16,7 +16,7 @@ from hocket.kernels.moe.experts import Experts
 from hocket.kernels.moe.grouped_gemm import follow_grouped_routes
 from hocket.kernels.moe.routing import Routes
 from hocket.kernels.norm import Norm, rms_norm
-from hocket.kernels.quant.matrix import Packed, Weight, is_ordered, weight_arguments
+from hocket.kernels.quant.matrix import QuantizedMatrix, Weight, is_ordered, weight_arguments
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def _down_gemv(
 
 
 def gemv_tile(weight: Weight, gated: bool) -> Tile:
-    if isinstance(weight, Packed):
+    if isinstance(weight, QuantizedMatrix):
         return packed_expert_gemv_tile(weight, gated)
     whole = triton.next_power_of_2(weight.shape[2])
     if gated:

@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.activation import gated
-from hocket.kernels.device.info import Chip, await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import prefetch
 from hocket.kernels.gemm.inner_loops import store_product, tile_product, weight_rows
 from hocket.kernels.gemm.linear import Linear, skinny_gemm
@@ -19,9 +19,9 @@ from hocket.kernels.gemm.tiles import Tile
 from hocket.kernels.moe.experts import Bank, Experts
 from hocket.kernels.moe.routing import Groups, Routes, group, pairs_of
 from hocket.kernels.norm import Norm, rms_norm
-from hocket.kernels.quant.activations import Rounded, room_to_round
+from hocket.kernels.quant.activations import QuantizedActivations, room_to_round
 from hocket.kernels.quant.codes import row_words
-from hocket.kernels.quant.matrix import Packed, depth_of, weight_arguments
+from hocket.kernels.quant.matrix import QuantizedMatrix, depth_of, weight_arguments
 from hocket.kernels.quant.prologue import quantize, reorder
 
 
@@ -120,9 +120,9 @@ def sum_pairs(
     return out
 
 
-def grouped_tile(load: float, gated: bool, itemsize: int, chip: Chip) -> Tile:
+def grouped_tile(load: float, gated: bool, itemsize: int, gpu_info: DeviceInfo) -> Tile:
     """`load` is the mean number of tokens that an expert gets."""
-    if itemsize == 4 or not chip.roomy:
+    if itemsize == 4 or not gpu_info.roomy:
         return Tile(16 if load <= 16 else 64, 64, 128 // itemsize, 4, 3)
     if load <= 8:
         return Tile(16, 64, 128, 4, 4) if gated else Tile(16, 128, 128, 8, 3)
@@ -133,29 +133,29 @@ def grouped_tile(load: float, gated: bool, itemsize: int, chip: Chip) -> Tile:
 
 def multiply_groups(
     x: Tensor, layer: Linear, out: Tensor, load: float, experts: Tensor | None, pairs: Tensor | None,
-    counts: Tensor | None, rounded: Rounded | None = None,
+    counts: Tensor | None, rounded: QuantizedActivations | None = None,
 ) -> None:  # fmt: skip
     """`layer` is one run of a bank. Without `experts`, each row of `x` is a pair."""
-    weight, chip = layer.weight, chip_of(x.device)
+    weight, gpu_info = layer.weight, device_info(x.device)
     tokens, top_k, stride = (len(x), 1, 1) if experts is None else (*experts.shape, experts.stride(0))
-    if isinstance(weight, Packed):
-        tile = packed_grouped_tile(load, weight, rounded is not None, chip)
+    if isinstance(weight, QuantizedMatrix):
+        tile = packed_grouped_tile(load, weight, rounded is not None, gpu_info)
     else:
-        tile = grouped_tile(load, layer.gate is not None, x.itemsize, chip)
+        tile = grouped_tile(load, layer.gate is not None, x.itemsize, gpu_info)
     (read, scales), held = rounded[:2] if rounded else (x, None), len(weight)
     most_tiles = held if counts is None else min(len(out), len(out) // tile.m + held)
     _grouped_gemm[(most_tiles * tile.blocks(weight.shape[1]),)](
         read, scales, len(read), pairs, counts, layer.bias, out, tokens, out.shape[1], depth_of(weight), held,
         len(out) // len(x), read.stride(0), top_k, triton.next_power_of_2(top_k), stride,
         triton.next_power_of_2(held), tile.m, tile.n, tile.k, tile.stages, layer.gate,
-        tile.ahead, 3 * chip.multiprocessors,
+        tile.ahead, 3 * gpu_info.multiprocessors,
         num_warps=tile.warps, num_stages=tile.stages, **weight_arguments(weight), **dependent_launch(x.device),
     )  # fmt: skip
 
 
 def _multiply_bank(
     x: Tensor, bank: Bank, bias: Tensor | None, layer: Experts, routes: Routes, groups: Groups | None,
-    gate: str | None, rounded: Rounded | None = None,
+    gate: str | None, rounded: QuantizedActivations | None = None,
 ) -> Tensor:  # fmt: skip
     pairs, rows, first = routes.experts.numel(), bank[0].shape[1], 0
     load, out = pairs / layer.router.outputs, x.new_empty(pairs, rows // 2 if gate else rows)
@@ -169,7 +169,7 @@ def _multiply_bank(
 
 
 def experts_grouped(
-    x: Tensor, layer: Experts, rows: Tensor, before: Norm | Rounded | None = None, add_to: Tensor | None = None,
+    x: Tensor, layer: Experts, rows: Tensor, before: Norm | QuantizedActivations | None = None, add_to: Tensor | None = None,
     eight_bits: bool = False,
 ) -> Tensor:  # fmt: skip
     """Groups the tokens by expert, so that an expert's weights are read once for all of them."""
@@ -182,14 +182,14 @@ def experts_grouped(
 
 def follow_grouped_routes(
     x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None, eight_bits: bool = False,
-    rounded: Rounded | None = None,
+    rounded: QuantizedActivations | None = None,
 ) -> Tensor:  # fmt: skip
     groups = None if len(x) <= 16 and layer.uniform else group(routes.experts, layer.held)
     multiply = functools.partial(_multiply_bank, layer=layer, routes=routes, groups=groups)
     if eight_bits and (weight := layer.eight_bit_weight):  # The gate runs in the pass that rounds its result.
         middle = multiply(x, layer.gate_up, layer.gate_up_bias, gate=None, rounded=quantize(x, weight, rounded))
         (down,) = layer.down
-        assert isinstance(down, Packed)
+        assert isinstance(down, QuantizedMatrix)
         results = multiply(middle, layer.down, layer.down_bias, gate=None, rounded=quantize(middle, down, layer.gate))
     else:
         if layer.up:

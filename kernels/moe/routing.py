@@ -25,7 +25,7 @@ class Groups(NamedTuple):
     counts: Tensor  # [experts] int32
 
 
-class Choice(NamedTuple):
+class RoutingRule(NamedTuple):
     """How experts are scored, where not by a softmax over all."""
 
     bias: Tensor | None = None  # [experts] float32. With it scores are sigmoids, and it counts only for the choice.
@@ -33,7 +33,7 @@ class Choice(NamedTuple):
     top_groups: int = 1  # A group counts as its best score, or with a bias as its two best.
 
 
-PLAIN = Choice()
+PLAIN = RoutingRule()
 
 
 @triton.jit
@@ -59,10 +59,10 @@ def _route(
     e, real = g * (E // GROUPS) + within, (g < GROUPS) & (within < E // GROUPS)
     live = (token if rows is None else tl.load(rows + token)) >= 0
     if bias is not None:
-        sway = tl.load(bias + e, real, float("-inf"))
+        correction_bias = tl.load(bias + e, real, float("-inf"))
     await_inputs(PDL)
     every = tl.load(logits + token * E + e, real, float("-inf")).to(tl.float32)
-    scores = every if bias is None else tl.sigmoid(every) + sway
+    scores = every if bias is None else tl.sigmoid(every) + correction_bias
     if TOP_GROUPS < GROUPS:
         scores = _in_top_groups(scores, TOP_GROUPS, bias is not None)
     # The score, as an integer of the same order, above its expert: one maximum then finds both.
@@ -91,7 +91,7 @@ def _route(
 
 def route(
     logits: Tensor, rows: Tensor | None, top_k: int, normalize: bool, held: range, load: Tensor | None = None,
-    choice: Choice = PLAIN,
+    choice: RoutingRule = PLAIN,
 ) -> Routes:  # fmt: skip
     """`rows` is negative for padding tokens, which then cost no expert a read. `load` counts each expert's tokens."""
     tokens, experts = logits.shape
@@ -104,9 +104,9 @@ def route(
     return routes
 
 
-def route_twin(
+def route_torch(
     logits: Tensor, rows: Tensor | None, top_k: int, normalize: bool, held: range, load: Tensor | None = None,
-    choice: Choice = PLAIN,
+    choice: RoutingRule = PLAIN,
 ) -> Routes:  # fmt: skip
     logits, rows = logits.float(), logits.new_zeros(len(logits)) if rows is None else rows
     shares = logits.softmax(-1) if choice.bias is None else logits.sigmoid()
@@ -169,7 +169,7 @@ def group(experts: Tensor, held: int, inverse: bool = False) -> Groups:
     return groups
 
 
-def group_twin(experts: Tensor, held: int) -> Groups:
+def group_torch(experts: Tensor, held: int) -> Groups:
     groups = Groups(experts.new_empty(held, len(experts)), experts.new_empty(held))
     for expert in range(held):
         pairs = (experts.flatten() == expert).nonzero()[:, 0]

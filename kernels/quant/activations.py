@@ -9,16 +9,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 from hocket.kernels.quant.codes import e4m3_codes, padded, whole_bits
-from hocket.kernels.quant.matrix import CHUNK, Packed
+from hocket.kernels.quant.matrix import CHUNK, QuantizedMatrix
 
 _LARGEST = {"fp8": 448.0, "int8": 127.0}
 CODE_NAMES = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 LARGEST_CODES = {dtype: _LARGEST[name] for dtype, name in CODE_NAMES.items()}
 
 
-class Rounded(NamedTuple):
+class QuantizedActivations(NamedTuple):
     """As cuBLAS wants them: tokens come in fours, so the last rows may hold anything."""
 
     codes: Tensor  # [tokens, padded inputs] int8, or the bits of FP8
@@ -27,20 +27,20 @@ class Rounded(NamedTuple):
     group: int  # a power of two
 
 
-def room_to_round(tokens: int, weight: Packed) -> Rounded:
+def room_to_round(tokens: int, weight: QuantizedMatrix) -> QuantizedActivations:
     """For the weight's type and groups."""
     whole, tokens = max(CHUNK, triton.next_power_of_2(weight.inputs)), tokens + -tokens % 4
     group, codes = min(weight.group or whole, whole), weight.data.new_empty(tokens, weight.data.shape[-1])
     scales = codes.new_empty(triton.cdiv(weight.inputs, group), tokens, dtype=torch.float32)
-    return Rounded(codes, scales.T if weight.group else scales.view(-1, 1), weight.code, group)
+    return QuantizedActivations(codes, scales.T if weight.group else scales.view(-1, 1), weight.code, group)
 
 
-def rounding_arguments(rounded: Rounded | None) -> dict[str, Any]:
+def rounding_arguments(rounded: QuantizedActivations | None) -> dict[str, Any]:
     """How a kernel is given what it passes on to `store_rounded`."""
     if rounded is None:
         return dict(codes=None, scales=None, room=0, GROUP=0, LARGEST=0, SM=0)
     codes, scales, code, group = rounded
-    sizes = dict(room=len(codes), GROUP=group, LARGEST=_LARGEST[code], SM=chip_of(codes.device).capability)
+    sizes = dict(room=len(codes), GROUP=group, LARGEST=_LARGEST[code], SM=device_info(codes.device).capability)
     return dict(codes=codes, scales=scales, **sizes)
 
 
@@ -65,7 +65,7 @@ def round_rows(value: tensor, LARGEST: constexpr, SM: constexpr) -> tuple[tensor
     return code, scale
 
 
-def round_rows_twin(x: Tensor, code: str) -> tuple[Tensor, Tensor]:
+def round_rows_torch(x: Tensor, code: str) -> tuple[Tensor, Tensor]:
     scales = x.abs().amax(-1, keepdim=True).clamp(min=1e-20) / _LARGEST[code]
     codes = (x / scales).round().to(torch.int8) if code == "int8" else (x / scales).to(torch.float8_e4m3fn)
     return codes.view(torch.int8), scales
@@ -84,14 +84,14 @@ def store_rounded(
     tl.store(scales + groups * room + token, scale, groups * GROUP < K)
 
 
-def store_rounded_twin(x: Tensor, out: Rounded) -> None:
+def store_rounded_torch(x: Tensor, out: QuantizedActivations) -> None:
     groups: Tensor = F.pad(x.float(), (0, -x.shape[1] % max(out.group, CHUNK))).unflatten(1, (-1, out.group))
-    codes, scales = round_rows_twin(groups, out.code)
+    codes, scales = round_rows_torch(groups, out.code)
     out.codes[: len(x)] = codes.flatten(1)[:, : out.codes.shape[1]]
     out.scales[: len(x)] = scales[:, :, 0]
 
 
-def rounded_values(rounded: Rounded, tokens: int, inputs: int) -> Tensor:
+def rounded_values(rounded: QuantizedActivations, tokens: int, inputs: int) -> Tensor:
     """What the codes stand for, in float32."""
     codes = rounded.codes if rounded.code == "int8" else rounded.codes.view(torch.float8_e4m3fn)
     return codes[:tokens, :inputs].float() * rounded.scales[:tokens].repeat_interleave(rounded.group, 1)[:, :inputs]

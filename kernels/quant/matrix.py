@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 
 CHUNK = 32
 _E2M1, _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6), (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
@@ -30,7 +30,7 @@ TENSORS = "data", "scales", "zeros", "gains", "order"
 
 
 @dataclass(frozen=True)
-class Packed:
+class QuantizedMatrix:
     """Weight (n, k) is `gains[n] * scales[n // span, k // group] * (value of its code - zero)`, or with float zeros
     `... * value + zero`. In a bank, every tensor has the experts as a first dimension."""
 
@@ -60,24 +60,24 @@ class Packed:
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, expert: int) -> "Packed":
+    def __getitem__(self, expert: int) -> "QuantizedMatrix":
         return replace(self, **{name: tensor[expert] for name, tensor in self.tensors().items()})
 
 
-Weight = Tensor | Packed
+Weight = Tensor | QuantizedMatrix
 
 
 def is_ordered(weight: Weight) -> bool:
-    return isinstance(weight, Packed) and weight.order is not None
+    return isinstance(weight, QuantizedMatrix) and weight.order is not None
 
 
 def depth_of(weight: Weight) -> int:
     """The columns that a kernel multiplies."""
-    return (weight.order if isinstance(weight, Packed) and weight.order is not None else weight).shape[-1]
+    return (weight.order if isinstance(weight, QuantizedMatrix) and weight.order is not None else weight).shape[-1]
 
 
 def takes_eight_bits(weight: object) -> bool:
-    return isinstance(weight, Packed) and weight.activations
+    return isinstance(weight, QuantizedMatrix) and weight.activations
 
 
 def weight_arguments(weight: Weight) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def weight_arguments(weight: Weight) -> dict[str, Any]:
     tensors = dict(weight=weight.data, scales=weight.scales, zeros=weight.zeros, gains=weight.gains)
     # When Triton compiles ahead, it takes a string that names one of its dtypes for that dtype.
     code = "i8" if weight.code == "int8" else weight.code
-    return dict(tensors, CODE=code, GROUP=weight.group, SPAN=weight.span, SM=chip_of(weight.data.device)[0])
+    return dict(tensors, CODE=code, GROUP=weight.group, SPAN=weight.span, SM=device_info(weight.data.device)[0])
 
 
 def pack_codes(codes: Tensor, code: str) -> Tensor:
@@ -103,7 +103,7 @@ def pack_codes(codes: Tensor, code: str) -> Tensor:
     return pairs.transpose(2, 3).flatten(1).contiguous().view(torch.int16)
 
 
-def _values(weight: Packed) -> Tensor:
+def _values(weight: QuantizedMatrix) -> Tensor:
     data = weight.data
     if weight.code == "int8":
         return data.float() + 128

@@ -5,21 +5,23 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.activation import apply_gate, gated_twin
+from hocket.kernels.activation import apply_gate, gated_torch
 from hocket.kernels.device.info import await_inputs, dependent_launch
-from hocket.kernels.norm import Norm, normalized, rms_norm_twin
+from hocket.kernels.norm import Norm, normalized, rms_norm_torch
 from hocket.kernels.quant.activations import (
-    Rounded,
+    QuantizedActivations,
     in_groups,
     room_to_round,
     rounding_arguments,
     store_rounded,
-    store_rounded_twin,
+    store_rounded_torch,
 )
-from hocket.kernels.quant.matrix import CHUNK, Packed, Weight, depth_of, weight_arguments
+from hocket.kernels.quant.matrix import CHUNK, QuantizedMatrix, Weight, depth_of, weight_arguments
 from hocket.kernels.quant.unpacking import unpack_tile
 
-Prologue = Norm | str | Rounded | None  # What an input still needs: a string names a gate. Or what it has become.
+Prologue = (
+    Norm | str | QuantizedActivations | None
+)  # What an input still needs: a string names a gate. Or what it has become.
 
 
 @triton.jit
@@ -40,7 +42,7 @@ def _dequantize(
     tl.store(out + rows[:, None] * K + k, tile, k < K)
 
 
-def dequantize(weight: Packed) -> Tensor:
+def dequantize(weight: QuantizedMatrix) -> Tensor:
     """With the columns in the weight's own order."""
     rows, depth, n, k = len(weight), depth_of(weight), 8, 512
     out = weight.data.new_empty(rows, depth, dtype=weight.dtype)
@@ -94,13 +96,15 @@ def _quantize(
     store_rounded(value, token, first, codes, scales, room, K, GROUP, LARGEST, SM)
 
 
-def quantize(x: Tensor, weight: Packed, before: Prologue = None) -> Rounded:
-    if isinstance(before, Rounded):
+def quantize(x: Tensor, weight: QuantizedMatrix, before: Prologue = None) -> QuantizedActivations:
+    if isinstance(before, QuantizedActivations):
         return before
     return quantize_into(room_to_round(len(x), weight), x, weight.inputs, before)
 
 
-def quantize_into(out: Rounded, x: Tensor, inputs: int, before: Norm | str | None = None) -> Rounded:
+def quantize_into(
+    out: QuantizedActivations, x: Tensor, inputs: int, before: Norm | str | None = None
+) -> QuantizedActivations:
     whole = max(CHUNK, triton.next_power_of_2(inputs))
     gain, eps = before if isinstance(before, Norm) else (None, 0.0)
     block = whole if gain is not None else max(out.group, min(whole, 1024))
@@ -111,10 +115,10 @@ def quantize_into(out: Rounded, x: Tensor, inputs: int, before: Norm | str | Non
     return out
 
 
-def quantize_twin(x: Tensor, weight: Packed, before: Prologue = None) -> Rounded:
-    if isinstance(before, Rounded):
+def quantize_torch(x: Tensor, weight: QuantizedMatrix, before: Prologue = None) -> QuantizedActivations:
+    if isinstance(before, QuantizedActivations):
         return before
     x, out = x.float(), room_to_round(len(x), weight)
-    x = rms_norm_twin(x, before) if isinstance(before, Norm) else gated_twin(x, before) if before else x
-    store_rounded_twin(x, out)
+    x = rms_norm_torch(x, before) if isinstance(before, Norm) else gated_torch(x, before) if before else x
+    store_rounded_torch(x, out)
     return out

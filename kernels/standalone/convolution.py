@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.device.info import await_inputs, chip_of, dependent_launch
+from hocket.kernels.device.info import await_inputs, dependent_launch, device_info
 from hocket.kernels.gemm.matmul import matmul_tile
 
 _SIZES = "pixels height width rows columns taps_x stride_y stride_x top left dilation_y dilation_x groups"
@@ -48,8 +48,8 @@ def convolved_shape(
     x: Tensor, weight: Tensor, stride: Sequence[int], padding: Sequence[int], dilation: Sequence[int]
 ) -> tuple[int, ...]:
     """`padding` is top and left, and then bottom and right."""
-    reach = [dilation[i] * (weight.shape[2 + i] - 1) + 1 - padding[i] - padding[2 + i] for i in range(2)]
-    return x.shape[0], weight.shape[0], *[(x.shape[2 + i] - reach[i]) // stride[i] + 1 for i in range(2)]
+    max_distance = [dilation[i] * (weight.shape[2 + i] - 1) + 1 - padding[i] - padding[2 + i] for i in range(2)]
+    return x.shape[0], weight.shape[0], *[(x.shape[2 + i] - max_distance[i]) // stride[i] + 1 for i in range(2)]
 
 
 def convolve(
@@ -60,7 +60,7 @@ def convolve(
     x, weight = (each.permute(0, 2, 3, 1).contiguous() for each in (x, weight))
     out = x.new_empty(batch, rows, columns, channels)
     pixels, outputs, depth = batch * rows * columns, channels // groups, weight[0].numel()
-    tile = matmul_tile(groups, pixels, outputs, depth, x.itemsize, chip_of(x.device))
+    tile = matmul_tile(groups, pixels, outputs, depth, x.itemsize, device_info(x.device))
     _convolve[(triton.cdiv(pixels, tile.m) * groups * tile.blocks(outputs),)](
         x, weight, bias, out, weight.shape[3], outputs, depth, pixels, *x.shape[1:3], rows, columns, weight.shape[2],
         groups, *stride, *padding[:2], *dilation, tile.m, tile.n, tile.k,
@@ -69,7 +69,7 @@ def convolve(
     return out.permute(0, 3, 1, 2)
 
 
-def convolve_twin(
+def convolve_torch(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int],
     dilation: Sequence[int], groups: int,
 ) -> Tensor:  # fmt: skip

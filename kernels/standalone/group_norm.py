@@ -127,7 +127,7 @@ def group_norm(x: Tensor, groups: int, norm: FusedNorm, add: Tensor | None, out:
     )
 
 
-def group_norm_twin(x: Tensor, groups: int, norm: FusedNorm, add: Tensor | None, out: Tensor) -> None:
+def group_norm_torch(x: Tensor, groups: int, norm: FusedNorm, add: Tensor | None, out: Tensor) -> None:
     value = (x.float() if add is None else x.float() + add).reshape(len(x), groups, -1)
     value = F.layer_norm(value, value.shape[2:], eps=norm.eps).view(x.shape)
     out.copy_(norm.finish(value.mT).mT)

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from hocket.kernels.device.info import await_inputs, dependent_launch
-from hocket.kernels.gemm.linear import Linear, linear_twin
+from hocket.kernels.gemm.linear import Linear, linear_torch
 from hocket.kernels.moe.grouped_gemm import multiply_groups, sum_pairs
 from hocket.kernels.moe.routing import Routes, group
 
@@ -43,7 +43,7 @@ def permute(x: Tensor, experts: Tensor, held: int) -> tuple[Tensor, Tensor, Tens
     return out, counts, places
 
 
-def permute_twin(x: Tensor, experts: Tensor, held: int) -> tuple[Tensor, Tensor, Tensor]:
+def permute_torch(x: Tensor, experts: Tensor, held: int) -> tuple[Tensor, Tensor, Tensor]:
     live = (experts >= 0) & (experts < held)
     pairs = experts.where(live, held).flatten().argsort(stable=True)
     places = pairs.argsort().view_as(experts).where(live, -1)
@@ -56,12 +56,12 @@ def sorted_gemm(x: Tensor, bank: Linear, counts: Tensor) -> Tensor:
     return out
 
 
-def sorted_gemm_twin(x: Tensor, bank: Linear, counts: Tensor) -> Tensor:
+def sorted_gemm_torch(x: Tensor, bank: Linear, counts: Tensor) -> Tensor:
     out, first = x.new_zeros(len(x), bank.weight.shape[1] // (2 if bank.gate else 1)), 0
     for expert, count in enumerate(counts.tolist()):
         if count:
             layer = Linear(bank.weight[expert], None if bank.bias is None else bank.bias[expert], bank.gate)
-            out[first : first + count] = linear_twin(x[first : first + count], layer)
+            out[first : first + count] = linear_torch(x[first : first + count], layer)
         first += count
     return out
 
@@ -70,6 +70,6 @@ def unpermute(x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     return sum_pairs(x, Routes(places, weights), rows=len(x))
 
 
-def unpermute_twin(x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+def unpermute_torch(x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     live = (places >= 0) & (places < len(x))
     return (x[places.where(live, 0)] * weights[:, :, None]).where(live[:, :, None], 0).sum(1).to(x.dtype)

@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.device.info import await_inputs, dependent_launch
 from hocket.kernels.device.loads import block_of
-from hocket.kernels.mla.layer import load_turned, turned_twin
+from hocket.kernels.mla.layer import load_turned, turned_torch
 
 
 @triton.jit
@@ -57,8 +57,8 @@ def turn(q: Tensor, k: Tensor | None, angles: Tensor, positions: Tensor, interle
     )  # fmt: skip
 
 
-def turn_twin(q: Tensor, k: Tensor | None, angles: Tensor, positions: Tensor, interleaved: bool) -> None:
+def turn_torch(q: Tensor, k: Tensor | None, angles: Tensor, positions: Tensor, interleaved: bool) -> None:
     live, rope = (positions >= 0) & (positions < len(angles)), angles.shape[1]
     for x in (q,) if k is None else (q, k):
-        pairs = turned_twin(x[live, :, :rope], angles[positions[live], None].float(), interleaved)
+        pairs = turned_torch(x[live, :, :rope], angles[positions[live], None].float(), interleaved)
         x[live, :, :rope] = pairs if interleaved else torch.cat([pairs[..., 0::2], pairs[..., 1::2]], 2)

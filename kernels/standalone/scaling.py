@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.device.info import await_inputs, chip_of, dependent_launch
-from hocket.kernels.quant.activations import CODE_NAMES, LARGEST_CODES, Rounded
+from hocket.kernels.device.info import await_inputs, dependent_launch, device_info
+from hocket.kernels.quant.activations import CODE_NAMES, LARGEST_CODES, QuantizedActivations
 from hocket.kernels.quant.codes import e4m3_codes, e4m3_values, whole_bits
 from hocket.kernels.quant.matrix import CHUNK
 from hocket.kernels.quant.prologue import quantize_into
@@ -52,7 +52,7 @@ def absmax(x: Tensor, dim: int | None, least: float = 0.0, divisor: float = 1.0)
     return out.view(torch.float32)
 
 
-def absmax_twin(x: Tensor, dim: int | None, least: float = 0.0, divisor: float = 1.0) -> Tensor:
+def absmax_torch(x: Tensor, dim: int | None, least: float = 0.0, divisor: float = 1.0) -> Tensor:
     return x.float().abs().amax((0, 1) if dim is None else dim, keepdim=True).clamp(min=least) / divisor
 
 
@@ -90,12 +90,12 @@ def rescale(x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     source, target = (each.view(torch.int8) if each.itemsize == 1 else each for each in (x, out))
     _rescale[(triton.cdiv(rows, m) * triton.cdiv(columns, n),)](
         source, scales, target, rows, columns, dim, torch.float8_e4m3fn in (x.dtype, dtype), m, n,
-        chip_of(x.device).capability, **dependent_launch(x.device),
+        device_info(x.device).capability, **dependent_launch(x.device),
     )  # fmt: skip
     return out
 
 
-def rescale_twin(x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+def rescale_torch(x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype not in LARGEST_CODES:
         return (x.float() * scales).to(dtype)
     values = (x.float() / scales).clamp(-LARGEST_CODES[dtype], LARGEST_CODES[dtype])
@@ -109,11 +109,11 @@ def scale_to_fit(x: Tensor, dim: int | None, dtype: torch.dtype) -> tuple[Tensor
         scales = absmax(x, dim, _LEAST, LARGEST_CODES[dtype])
         return rescale(x, scales, dtype), scales
     codes, scales = x.new_empty(x.shape, dtype=dtype), x.new_empty(rows, 1, dtype=torch.float32)
-    out = Rounded(codes.view(torch.int8), scales, CODE_NAMES[dtype], triton.next_power_of_2(columns))
+    out = QuantizedActivations(codes.view(torch.int8), scales, CODE_NAMES[dtype], triton.next_power_of_2(columns))
     quantize_into(out, x, columns)
     return codes, scales
 
 
-def scale_to_fit_twin(x: Tensor, dim: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    scales = absmax_twin(x, dim, _LEAST, LARGEST_CODES[dtype])
-    return rescale_twin(x, scales, dtype), scales
+def scale_to_fit_torch(x: Tensor, dim: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    scales = absmax_torch(x, dim, _LEAST, LARGEST_CODES[dtype])
+    return rescale_torch(x, scales, dtype), scales

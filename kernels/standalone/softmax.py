@@ -74,7 +74,7 @@ def softmax(x: Tensor, log: bool) -> Tensor:
     return out
 
 
-def softmax_twin(x: Tensor, log: bool) -> Tensor:
+def softmax_torch(x: Tensor, log: bool) -> Tensor:
     return (torch.log_softmax if log else torch.softmax)(x.float(), -1).to(x.dtype)
 
 
@@ -101,5 +101,5 @@ def losses(logits: Tensor, targets: Tensor) -> Tensor:
     return out
 
 
-def losses_twin(logits: Tensor, targets: Tensor) -> Tensor:
+def losses_torch(logits: Tensor, targets: Tensor) -> Tensor:
     return -logits.float().log_softmax(1).gather(1, targets.long().clamp(0, logits.shape[1] - 1)[:, None])[:, 0]

@@ -13,16 +13,16 @@ from hocket.launch.cli.plan_tables import MEMORY, SPLITS, print_plan
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.cache_layout import context_length
 from hocket.runtime.model.checkpoint import open_checkpoint
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import MOST_RANKS, EngineOptions
 from hocket.runtime.planning import traffic
 from hocket.runtime.planning.costs import Cluster
 from hocket.runtime.planning.hardware import PROFILES, Hardware, detect
-from hocket.runtime.planning.layouts import Fixed, Layout, plan_on, rank_layouts, with_grid
+from hocket.runtime.planning.layouts import Candidate, Fixed, plan_on, rank_layouts, with_parallel_layout
 from hocket.runtime.planning.limits import Limits
-from hocket.runtime.planning.planner import Plan
+from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.planning.steady_state import Workload
 
 VERSION = 1
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     unset = {name: getattr(EngineOptions, name) for name in _CHOSEN if getattr(arguments, name) is None}
     options = engine_options(argparse.Namespace(**vars(arguments) | unset))
     options = dataclasses.replace(options, load_format="dummy", skip_tokenizer_init=True)
-    needed = options.replicas * options.grid.ranks
+    needed = options.replicas * options.parallel.ranks
     if (gpus := arguments.gpus or needed) < needed:
         raise ConfigError(f"--gpus is {gpus}, and --tp, --pp, --dp and --replicas need {needed}, one for each rank.")
     gpu = PROFILES[arguments.gpu] if arguments.gpu else detect(options.device)
@@ -72,12 +72,12 @@ def _plan(arguments: argparse.Namespace, options: EngineOptions, cluster: Cluste
     shape, fixed = open_checkpoint(options).shape, Fixed(*(getattr(arguments, name) for name in _CHOSEN))
     workload, rated = _workload(arguments, context_length(shape, options)), cluster.gpu.flops is not None
     # Without --pp and --dp, `--gpus N` stands for `--tp N` here. Programs that read the details rely on that.
-    plain = fixed.lanes is None and fixed.stages is None and fixed.parts in (None, 1)
+    plain = fixed.dp_size is None and fixed.pp_size is None and fixed.tp_size in (None, 1)
     share = cluster.gpus // options.replicas
     named = dataclasses.replace(options, tensor_parallel_size=share) if plain else options
     details, layouts, unranked = None, [], None
     try:
-        if named.grid.ranks == share or not rated or shape.has_encoder:
+        if named.parallel.ranks == share or not rated or shape.has_encoder:
             details = _describe(shape, named, cluster)
     except ConfigError:
         if shape.has_encoder or not (rated and arguments.gpus):
@@ -90,7 +90,7 @@ def _plan(arguments: argparse.Namespace, options: EngineOptions, cluster: Cluste
         if not details or any(getattr(arguments, name) for name in Workload._fields):
             raise
         unranked = str(error)
-    return (details or _describe(shape, with_grid(options, layouts[0].grid), cluster)) | {
+    return (details or _describe(shape, with_parallel_layout(options, layouts[0].parallel), cluster)) | {
         "cluster": {name: getattr(cluster, name) for name in Cluster._field_defaults},
         "workload": workload._asdict(),
         "layouts": [_describe_layout(layout) for layout in layouts],
@@ -123,20 +123,20 @@ def _workload(arguments: argparse.Namespace, longest: int) -> Workload:
     return Workload(prompt, answer, arguments.max_ms_per_token)
 
 
-def _describe_grid(grid: Grid) -> dict[str, Any]:
-    sizes = {"--tp": grid.parts, "--pp": grid.stages, "--dp": grid.lanes}
+def _describe_grid(parallel: ParallelLayout) -> dict[str, Any]:
+    sizes = {"--tp": parallel.tp_size, "--pp": parallel.pp_size, "--dp": parallel.dp_size}
     flags = [word for flag, size in sizes.items() if size > 1 for word in (flag, str(size))] or ["--tp", "1"]
-    named = dict(zip(_GRID, msgspec.structs.astuple(grid), strict=True))
-    return named | {"flags": flags + ["--enable-expert-parallel"] * grid.by_expert}
+    named = dict(zip(_GRID, msgspec.structs.astuple(parallel), strict=True))
+    return named | {"flags": flags + ["--enable-expert-parallel"] * parallel.by_expert}
 
 
-def _describe_layout(layout: Layout) -> dict[str, Any]:
-    described = _describe_grid(layout.grid)
+def _describe_layout(layout: Candidate) -> dict[str, Any]:
+    described = _describe_grid(layout.parallel)
     described["flags"] += ["--max-num-seqs", str(layout.max_num_seqs)] if layout.max_num_seqs else []
     return described | {
         "replicas": layout.replicas,
-        "gpus": layout.replicas * layout.grid.ranks,
-        "requests": layout.replicas * layout.grid.lanes * layout.requests,
+        "gpus": layout.replicas * layout.parallel.ranks,
+        "requests": layout.replicas * layout.parallel.dp_size * layout.requests,
         "tokens_per_second": layout.tokens_per_second,
         "ms_per_token": layout.ms_per_token,
         "source": "modelled",
@@ -144,17 +144,17 @@ def _describe_layout(layout: Layout) -> dict[str, Any]:
 
 
 def _describe(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> dict[str, Any]:
-    grid, hardware = options.grid, cluster.gpu
+    parallel, hardware = options.parallel, cluster.gpu
     if hardware.kind == "cpu":
         hardware = msgspec.structs.replace(
-            hardware, memory_bytes=hardware.memory_bytes // grid.ranks // options.replicas
+            hardware, memory_bytes=hardware.memory_bytes // parallel.ranks // options.replicas
         )
     plan = plan_on(shape, options, cluster._replace(gpu=hardware))
     return {
         "version": VERSION,
         "model": options.model,
         "hardware": msgspec.to_builtins(hardware),
-        "layout": _describe_grid(grid),
+        "layout": _describe_grid(parallel),
         "dtype": plan.dtype,
         "quantization": shape.quantization.name if shape.quantization else None,
         "max_model_len": plan.max_model_len,
@@ -176,19 +176,19 @@ def _describe(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> di
                     for name in MEMORY
                 },
             }
-            for shard, memory in zip(shard_model(shape, grid), plan.memory, strict=True)
+            for shard, memory in zip(shard_model(shape, parallel), plan.memory, strict=True)
         ],
         "kernels": msgspec.to_builtins(plan.kernels),
         "decode_limits": _limits(shape, options, hardware, plan),
     }
 
 
-def _limits(shape: ModelShape, options: EngineOptions, hardware: Hardware, plan: Plan) -> list[dict[str, float]]:
+def _limits(shape: ModelShape, options: EngineOptions, hardware: Hardware, plan: EnginePlan) -> list[dict[str, float]]:
     if not hardware.bandwidth or shape.has_encoder:
         return []
-    limits = Limits(shape, options.grid, hardware, plan.dtype, options.quantize_activations, plan.cache)
+    limits = Limits(shape, options.parallel, hardware, plan.dtype, options.quantize_activations, plan.cache)
     context = min(1024, plan.max_model_len)
-    most = options.grid.lanes * min(plan.rows, max(1, int(plan.cache_tokens / plan.cache.held_tokens(context))))
+    most = options.parallel.dp_size * min(plan.rows, max(1, int(plan.cache_tokens / plan.cache.held_tokens(context))))
     loads = [(1, 1), (1, context), (min(16, most), context), (most, context), (1, min(32768, plan.max_model_len))]
     return [
         {"requests": batch, "context": length, "tokens_per_second": batch / limits.decode_seconds([length] * batch)}

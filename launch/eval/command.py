@@ -11,7 +11,7 @@ from hocket.launch.cli.flags import add_engine_flags, engine_options, flag_of
 from hocket.launch.eval.run import run_windows
 from hocket.launch.eval.text import cut_windows, read_text
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.model.cache_layout import context_length
 from hocket.runtime.model.checkpoint import Checkpoint, open_decoder
 from hocket.runtime.options import EngineOptions
@@ -72,14 +72,14 @@ def evaluate(
         raise ConfigError("hocket eval needs the tokenizer. Drop --skip-tokenizer-init.")
     content, exact = read_text(path, most_tokens), reference_options(options, reference)
     checkpoint, original = open_decoder(options, "eval"), exact and open_decoder(exact, "eval")
-    text, limit = Text(checkpoint.folder), context_length(checkpoint.shape, options)
+    text, limit = Tokenizer(checkpoint.folder), context_length(checkpoint.shape, options)
     if exact and original:
         _check_vocabularies(checkpoint, text, original)
         limit = min(limit, context_length(original.shape, exact))
     if (window := window or max(2, min(USUAL_WINDOW, limit))) > limit:
         raise ConfigError(f"--window is {window}, and the model or the engine options allow only {limit} tokens.")
     windows = cut_windows(content, text, window, most_tokens)
-    if (highest := max(map(max, windows))) >= checkpoint.shape.vocabulary:
+    if (highest := max(map(max, windows))) >= checkpoint.shape.vocab_size:
         raise ConfigError(f"The text has {text.token_text(highest)!r}, a token that the model lacks. Remove it.")
 
     with tempfile.TemporaryFile() as states, tempfile.TemporaryFile() as exact_states:
@@ -113,12 +113,12 @@ def reference_options(options: EngineOptions, reference: str | None) -> EngineOp
     return None if exact == dataclasses.replace(options, quantize_activations="off") else exact
 
 
-def _check_vocabularies(checkpoint: Checkpoint, text: Text, original: Checkpoint) -> None:
+def _check_vocabularies(checkpoint: Checkpoint, text: Tokenizer, original: Checkpoint) -> None:
     """A token that only one tokenizer has is allowed, since tools add one for padding."""
     advice = "--reference must be the model that this one was made from."
-    if (size := checkpoint.shape.vocabulary) != original.shape.vocabulary:
-        raise ConfigError(f"The vocabularies differ: {size} tokens against {original.shape.vocabulary}. {advice}")
-    other = text if original.folder == checkpoint.folder else Text(original.folder)
+    if (size := checkpoint.shape.vocab_size) != original.shape.vocab_size:
+        raise ConfigError(f"The vocabularies differ: {size} tokens against {original.shape.vocab_size}. {advice}")
+    other = text if original.folder == checkpoint.folder else Tokenizer(original.folder)
     for token in range(size):
         ours, theirs = text.backend.id_to_token(token), other.backend.id_to_token(token)
         if ours and theirs and ours != theirs:

@@ -35,7 +35,7 @@ def run_windows(options: EngineOptions, checkpoint: Checkpoint, windows: list[li
         tqdm(desc="Reading", total=len(windows), unit="window", leave=False, disable=None) as progress,
     ):
         # A group ends before the next starts, so that steps, and with them kernels and rounding, repeat.
-        size = options.replicas * options.grid.lanes * max(1, LANE_TOKENS // len(windows[0]))
+        size = options.replicas * options.parallel.dp_size * max(1, LANE_TOKENS // len(windows[0]))
         for start in range(0, len(windows), size):
             streams = _read(frontend, windows[start : start + size], progress)
             try:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from hocket.kernels.cross_entropy import Logits, cross_entropy, cross_entropy_twin
+from hocket.kernels.cross_entropy import Logits, cross_entropy, cross_entropy_torch
 from hocket.kernels.quant.matrix import dense_weight
 from hocket.launch.eval.run import Run
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.sharding import shard_model
 from hocket.workers.loading.weights import Weights, open_source
 from hocket.workers.models.decoder import Decoder
@@ -34,7 +34,7 @@ def score(model: Run, reference: Run | None, windows: list[list[int]]) -> Qualit
     device = torch.device(model.device if torch.cuda.is_available() else "cpu")
     if device.type != model.device:
         log.warning("This machine has no GPU, so its CPU computes the logits from the cluster's states.")
-    compare = cross_entropy if device.type == "cuda" else cross_entropy_twin
+    compare = cross_entropy if device.type == "cuda" else cross_entropy_torch
     targets = torch.cat([torch.tensor(window[1:]) for window in windows])
     parts = [part.to(device) for part in targets.split(TOKENS_AT_ONCE)]
     sides = [_logits(run, parts) for run in (model, reference) if run]
@@ -62,15 +62,15 @@ def _logits(run: Run, parts: list[Tensor]) -> Iterator[Logits]:
     weight = _load_head(run, device, dtype)
     run.states.seek(0)
     for part in parts:
-        data = bytearray(run.states.read(len(part) * shape.hidden * dtype.itemsize))
-        states = torch.frombuffer(data, dtype=dtype).view(len(part), shape.hidden)
+        data = bytearray(run.states.read(len(part) * shape.hidden_size * dtype.itemsize))
+        states = torch.frombuffer(data, dtype=dtype).view(len(part), shape.hidden_size)
         yield Logits(states.to(device), weight, shape.logit_scale)
 
 
 def _load_head(run: Run, device: torch.device, dtype: torch.dtype) -> Tensor:
     """As the only rank of a last stage without layers would."""
     shape = run.checkpoint.shape
-    shard = dataclasses.replace(shard_model(shape, Grid())[0], layers=range(0), first=False)
+    shard = dataclasses.replace(shard_model(shape, ParallelLayout())[0], layers=range(0), first=False)
     with open_source(run.checkpoint.weights, shape) as source:
         head = Decoder(Weights(source, device, dtype), shape, shard, 0).head
-    return dense_weight(head.weight, dtype)[: shape.vocabulary].contiguous()
+    return dense_weight(head.weight, dtype)[: shape.vocab_size].contiguous()

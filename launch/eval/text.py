@@ -4,7 +4,7 @@ import codecs
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.frontend.text.prompt_length import CHARACTERS_PER_TOKEN
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 
 # UTF-32's little-endian mark starts with UTF-16's.
 _MARKS = {
@@ -37,7 +37,7 @@ def read_text(path: str, most_tokens: int | None) -> str:
     return text
 
 
-def cut_windows(content: str, text: Text, window: int, most_tokens: int | None) -> list[list[int]]:
+def cut_windows(content: str, text: Tokenizer, window: int, most_tokens: int | None) -> list[list[int]]:
     """They do not overlap. Each starts with BOS if the tokenizer would start a text so."""
     token_ids = text.encode(content, len(content), add_special_tokens=False)[:most_tokens]
     if len(token_ids) < 2:

@@ -15,14 +15,14 @@ _JOBS = {  # the controller's, and each worker's
 
 
 def run_controller(deployment: Deployment, listener: socket.socket) -> None:
-    from hocket.runtime.engine.connections import Crew
+    from hocket.runtime.engine.connections import WorkerConnections
 
-    Crew(deployment).run(listener, pkgutil.resolve_name(_JOBS[deployment.job][0]))
+    WorkerConnections(deployment).run(listener, pkgutil.resolve_name(_JOBS[deployment.job][0]))
 
 
 def run_worker(deployment: Deployment, rank: int, node: str, controller: Address, gpu: int | None = None) -> None:
     # OpenMP reads this when torch loads. On a busy machine, threads that spin take the cores from those with work.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    from hocket.workers.context import Member
+    from hocket.workers.context import WorkerContext
 
-    Member(deployment, rank, node, controller, gpu).run(pkgutil.resolve_name(_JOBS[deployment.job][1]))
+    WorkerContext(deployment, rank, node, controller, gpu).run(pkgutil.resolve_name(_JOBS[deployment.job][1]))

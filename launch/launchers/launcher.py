@@ -13,7 +13,7 @@ from hocket.launch.launchers.ray.launcher import RayLauncher
 from hocket.runtime.errors import EngineError
 from hocket.runtime.protocol.channel import Address, Channel
 from hocket.runtime.protocol.deployment import Deployment
-from hocket.runtime.protocol.frontend_messages import Attach, Beat, Moved, ToFrontend
+from hocket.runtime.protocol.frontend_messages import Attach, ControllerHeartbeat, Moved, ToFrontend
 from hocket.runtime.protocol.worker_messages import Failure, Progress
 
 PLACING_SECONDS = 600  # for Ray to start, and to start the replica's actors
@@ -114,7 +114,7 @@ def _await(
                     return message
                 case Failure() as failure:
                     raise failure.error()
-                case Beat(progressed=True):
+                case ControllerHeartbeat(progressed=True):
                     on_progress()
                 case Progress(stage, done, total):
                     bar.n, bar.total = done, total

@@ -29,7 +29,7 @@ class LocalLauncher:
             self._address: Address = listener.getsockname()
             orders = _Orders(deployment, self._address, listener=listener.fileno())
             self._children = {"The controller": Child(__name__, orders, [listener.fileno()])}
-        for rank in range(deployment.options.grid.ranks):
+        for rank in range(deployment.options.parallel.ranks):
             self._children[f"The worker of rank {rank}"] = Child(__name__, _Orders(deployment, self._address, rank))
 
     def controller_address(self) -> Address:

@@ -15,7 +15,7 @@ from hocket.runtime.engine.liveness import Liveness
 from hocket.runtime.errors import ConfigError, EngineError, HocketError
 from hocket.runtime.protocol.channel import BATCH_BYTES, Channel
 from hocket.runtime.protocol.deployment import Deployment
-from hocket.runtime.protocol.frontend_messages import Attach, Beat, FromFrontend, Moved
+from hocket.runtime.protocol.frontend_messages import Attach, ControllerHeartbeat, FromFrontend, Moved
 from hocket.runtime.protocol.network import name_nodes
 from hocket.runtime.protocol.worker_messages import Failure, FromWorker, Heartbeat, Hello, Join, Joined, Progress
 
@@ -31,16 +31,16 @@ class _FrontendGone(Exception):
     pass
 
 
-class Connections(NamedTuple):
+class JoinResult(NamedTuple):
     unmapped: str | None  # why some ranks cannot map each other's memory, if they were to
     transports: list[str]  # of NCCL
 
 
-class Crew:
+class WorkerConnections:
     """It never waits for one worker, which may be frozen. It does wait for a front end that has fallen behind."""
 
     def __init__(self, deployment: Deployment) -> None:
-        self.deployment, self._ranks = deployment, deployment.options.grid.ranks
+        self.deployment, self._ranks = deployment, deployment.options.parallel.ranks
         self.hellos: list[Hello] = []
         self.liveness = Liveness(self._ranks, deployment.options.beat_seconds)
         self.silence_seconds = deployment.options.start_silence_seconds
@@ -51,7 +51,7 @@ class Crew:
         self._beat_at = 0.0
         self._stage = "Starting"
 
-    def run(self, listener: socket.socket, job: Callable[["Crew"], None]) -> None:
+    def run(self, listener: socket.socket, job: Callable[["WorkerConnections"], None]) -> None:
         """Returns when the front end has left. If anything else ends the job, the front end is told why."""
         try:
             with listener:
@@ -77,7 +77,7 @@ class Crew:
         users = collections.Counter(hello.device_id for hello in self.hellos)
         return [users[hello.device_id] + hello.neighbours for hello in self.hellos]
 
-    def join(self, dtype: str, peer_tokens: int) -> Connections:
+    def join(self, dtype: str, peer_tokens: int) -> JoinResult:
         """Has the workers connect to each other."""
         endpoints = [hello.endpoint for hello in self.hellos]
         for hello, sharers in zip(self.hellos, self.sharers, strict=True):
@@ -96,7 +96,7 @@ class Crew:
                 f"The first collectives made no progress in {JOIN_SECONDS} s for {self._name_missing(replies)}. "
                 "NCCL_DEBUG=INFO on those nodes shows what it tried."
             )
-        return Connections(
+        return JoinResult(
             unmapped=next((reply.unmapped for reply in replies.values() if reply.unmapped), None),
             transports=sorted({transport for reply in replies.values() for transport in reply.transports}),
         )
@@ -182,7 +182,7 @@ class Crew:
         self._beat_at = self.liveness.now
         if FRONTEND in self._peers:
             progressed = self.liveness.seconds_without_progress <= elapsed
-            self.send(FRONTEND, Beat(self.liveness.used_bytes, progressed))
+            self.send(FRONTEND, ControllerHeartbeat(self.liveness.used_bytes, progressed))
         return True
 
     def _check_silence(self) -> None:

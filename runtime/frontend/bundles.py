@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.choice import Stream
-from hocket.runtime.frontend.input_processor import Accepted, checked_ids, prompt_form
+from hocket.runtime.frontend.input_processor import TokenizedRequest, checked_ids, prompt_form
 from hocket.runtime.frontend.text.prompt_length import (
     CHARACTERS_PER_TOKEN,
     USUAL_BYTES_PER_TOKEN,
@@ -19,10 +19,10 @@ from hocket.runtime.frontend.text.prompt_length import (
     sufficient_prefix,
     too_long,
 )
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.outputs import RerankResult
-from hocket.runtime.planning.planner import Plan
+from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.protocol.worker_messages import Sampling
 from hocket.runtime.sampling_params import SamplingParams
 
@@ -37,12 +37,12 @@ _ADVICE = "Shorten it, or set truncate_prompt_tokens to -1."
 
 
 class Bundler:
-    def __init__(self, shape: ModelShape, text: Text | None, plan: Plan) -> None:
+    def __init__(self, shape: ModelShape, text: Tokenizer | None, plan: EnginePlan) -> None:
         self._shape, self._text, self._limit = shape, text, plan.max_model_len
         self._most_texts, self._most_tokens = plan.rows // BUNDLES_A_STEP, plan.step_tokens // BUNDLES_A_STEP
         self._usual_characters = USUAL_BYTES_PER_TOKEN * self._limit
 
-    def bundles(self, task: Task, inputs: Sequence[Any], truncate: int | None) -> Iterator[Accepted]:
+    def bundles(self, task: Task, inputs: Sequence[Any], truncate: int | None) -> Iterator[TokenizedRequest]:
         """`inputs` are prompts to embed, or pairs of a query and a document. Whatever passes, the engine can run."""
         if task != self._shape.task:
             raise RequestError(f"This model cannot {task}. It can only {self._shape.task}.")
@@ -58,10 +58,10 @@ class Bundler:
         if held:
             yield self._bundle(held)
 
-    def _bundle(self, texts: list[Tokenized]) -> Accepted:
+    def _bundle(self, texts: list[Tokenized]) -> TokenizedRequest:
         token_ids = list(itertools.chain.from_iterable(ids for ids, _ in texts))
         sampling = Sampling(texts=[(len(ids), first) for ids, first in texts])
-        return Accepted(None, token_ids, _NO_ANSWER, 0, [sampling], None, len(token_ids))
+        return TokenizedRequest(None, token_ids, _NO_ANSWER, 0, [sampling], None, len(token_ids))
 
     def _tokenize(self, task: Task, inputs: Sequence[Any], cut: int | None) -> Iterator[Tokenized]:
         if inputs and not cut:  # An input that is far too long should not wait for all those before it.
@@ -99,8 +99,8 @@ class Bundler:
                 raise RequestError(f"input {index} is empty.")
             if len(ids) > self._limit:
                 raise too_long(self._limit, f"input {index}", f"{len(ids)} tokens", _ADVICE)
-            if max(ids) >= self._shape.vocabulary:  # A tokenizer may know more than its model.
-                checked_ids(f"The tokenized input {index}", ids, self._shape.vocabulary)
+            if max(ids) >= self._shape.vocab_size:  # A tokenizer may know more than its model.
+                checked_ids(f"The tokenized input {index}", ids, self._shape.vocab_size)
             yield ids, types.count(0) if types else len(ids)
 
     def _prepare(self, task: Task, one: Any, name: str, cut: int | None) -> Prepared:
@@ -118,7 +118,7 @@ class Bundler:
         if num_tokens > self._limit and not cut:
             raise too_long(self._limit, name, f"{num_tokens} tokens", _ADVICE)
         kept = itertools.islice(content, cut) if isinstance(content, Iterable) else content
-        return checked_ids(name, kept, self._shape.vocabulary)
+        return checked_ids(name, kept, self._shape.vocab_size)
 
     def _prepare_pair(self, pair: tuple[Any, Any], name: str, cut: int | None) -> tuple[str, str]:
         query = self._prepare_text(pair[0], name, cut)

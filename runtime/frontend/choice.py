@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hocket.runtime.errors import HocketError
-from hocket.runtime.frontend.crash_record import Suspicion
-from hocket.runtime.frontend.input_processor import Accepted
+from hocket.runtime.frontend.crash_record import CrashRecord
+from hocket.runtime.frontend.input_processor import TokenizedRequest
 from hocket.runtime.frontend.packed_logprobs import PackedLogprobs, PackedPromptLogprobs
 from hocket.runtime.frontend.text.detokenizer import Detokenizer, StopStrings
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.outputs import Delta, Usage
 from hocket.runtime.protocol.frontend_messages import NewRequest
-from hocket.runtime.protocol.worker_messages import Scores
+from hocket.runtime.protocol.worker_messages import LogprobRows
 
 # Called on the front end's threads, under its lock, so it must not block.
 Sink = Callable[[Delta | HocketError], None]
@@ -21,13 +21,13 @@ Sink = Callable[[Delta | HocketError], None]
 class Stream:
     """What a request's choices share."""
 
-    request: Accepted
+    request: TokenizedRequest
     sink: Sink
     number: int = 0
     group: int = 0  # The streams of one call have the same.
     choices: dict[int, "Choice"] = field(default_factory=dict)  # the unfinished, by index
     replica: int | None = None  # where they are now
-    suspicion: Suspicion = field(default_factory=Suspicion)
+    crash_record: CrashRecord = field(default_factory=CrashRecord)
     completion_tokens: int = 0
     cached_tokens: int = 0
     prompt_states: bytearray = field(default_factory=bytearray)  # if asked for; whole from the first delta on
@@ -39,12 +39,12 @@ class Stream:
 
 
 class Choice:
-    def __init__(self, stream: Stream, index: int, text: Text | None) -> None:
+    def __init__(self, stream: Stream, index: int, text: Tokenizer | None) -> None:
         self.stream, self.index, self.id = stream, index, -1
         self.answer: list[int] = []
         self.salt = stream.request.salt
-        self.scores: list[Scores] = []  # of the tokens that `advance` gets next
-        self.prompt_scores: list[Scores] = []
+        self.scores: list[LogprobRows] = []  # of the tokens that `advance` gets next
+        self.prompt_scores: list[LogprobRows] = []
         self.grammar = stream.request.grammar.copy() if stream.request.grammar else None
         self._params = params = stream.request.params
         self._text = text if params.detokenize else None

@@ -9,7 +9,7 @@ MOST_FAILURES = 16  # however far apart
 
 
 @dataclass(slots=True)
-class Suspicion:
+class CrashRecord:
     """`tokens` is the length of the request's answer so far."""
 
     failures: int = 0

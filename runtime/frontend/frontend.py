@@ -19,14 +19,23 @@ from hocket.runtime.errors import EngineError, HocketError, NonFiniteError
 from hocket.runtime.frontend.bundles import Bundler
 from hocket.runtime.frontend.choice import Choice, Stream
 from hocket.runtime.frontend.grammar.masks import advance_grammars
-from hocket.runtime.frontend.input_processor import Intake
+from hocket.runtime.frontend.input_processor import InputProcessor
 from hocket.runtime.frontend.replica import Outbox, Replica
 from hocket.runtime.frontend.router import Router
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.model.checkpoint import Checkpoint
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.protocol.channel import Channel
-from hocket.runtime.protocol.frontend_messages import Beat, Cancel, Masks, NewRequest, Outputs, Ready, Stats, Submit
+from hocket.runtime.protocol.frontend_messages import (
+    Cancel,
+    ControllerHeartbeat,
+    Masks,
+    NewRequest,
+    Outputs,
+    Ready,
+    Stats,
+    Submit,
+)
 from hocket.runtime.protocol.worker_messages import AskLoad, ExpertLoad, Failure
 from hocket.runtime.sampling_params import SamplingParams
 
@@ -38,11 +47,11 @@ class Frontend:
     """Safe to use from any thread. For each start of a replica, one thread calls `connect`, `read` and `lose`."""
 
     def __init__(
-        self, options: EngineOptions, checkpoint: Checkpoint, text: Text | None, readies: Sequence[Ready]
+        self, options: EngineOptions, checkpoint: Checkpoint, text: Tokenizer | None, readies: Sequence[Ready]
     ) -> None:
         self.options, self.checkpoint, self.text, self.ready = options, checkpoint, text, readies[0]
         self.max_model_len = min(ready.plan.max_model_len for ready in readies)
-        self._intake = Intake(checkpoint, text, self.max_model_len, self.ready.plan.step_tokens)
+        self._intake = InputProcessor(checkpoint, text, self.max_model_len, self.ready.plan.step_tokens)
         self.accept = self._intake.accept
         self.bundles = Bundler(checkpoint.shape, text, self.ready.plan).bundles
         self.replicas = [Replica(index, ready) for index, ready in enumerate(readies)]
@@ -151,7 +160,7 @@ class Frontend:
             for replica in serving:
                 replica.send(ask)
         try:
-            for _ in range(len(serving) * len(self.ready.grid.tensor_groups())):
+            for _ in range(len(serving) * len(self.ready.parallel.tp_groups())):
                 if isinstance(reply := replies.get(), str):
                     raise EngineError(reply)
                 for layer, counts in reply.layers.items():
@@ -178,11 +187,11 @@ class Frontend:
             if self.failure:
                 return channel.hang_up()
             replica.ready, replica.outbox, replica.used_bytes = ready, Outbox(channel), [0] * len(ready.workers)
-            replica.pages = ready.plan.cache_tokens // self.options.page_size * ready.grid.lanes
+            replica.pages = ready.plan.cache_tokens // self.options.page_size * ready.parallel.dp_size
             replica.restart_progress_at = None
             replica.restarts += bool(replica.last_failure)
             if self._router:
-                on_hosts = ready.plan.host_tokens // self.options.page_size * ready.grid.lanes
+                on_hosts = ready.plan.host_tokens // self.options.page_size * ready.parallel.dp_size
                 self._router.reset(replica.index, (replica.pages + on_hosts) * ready.plan.prefix_caching)
             self._place(list(self._held))
             self._changed()
@@ -197,7 +206,7 @@ class Frontend:
                     self._deliver(replica, [message for message in messages if isinstance(message, Outputs)])
                 for message in messages:
                     match message:
-                        case Beat():
+                        case ControllerHeartbeat():
                             replica.used_bytes = message.used_bytes
                         case ExpertLoad() if replies := self._load_replies.get(message.id):
                             replies.put(message)
@@ -218,7 +227,7 @@ class Frontend:
             replica.choices, replica.suspect = {}, None
             for stream in streams:
                 stream.replica = None
-            guilty = [stream for stream in running if stream.suspicion.strike(stream.progress)]
+            guilty = [stream for stream in running if stream.crash_record.strike(stream.progress)]
             # The request may well be valid, and only have been unlucky. So its client is told to try again.
             self._fail(guilty, EngineError(f"Replicas failed again and again while running this request: {reason}"))
             self._place([stream for stream in dict.fromkeys([*streams, *self._held]) if stream.choices])
@@ -233,7 +242,7 @@ class Frontend:
         serving = self.serving
         news: dict[Replica, list[list[NewRequest]]] = collections.defaultdict(list)
         for stream in streams:
-            suspect = stream.suspicion.holds(stream.progress)
+            suspect = stream.crash_record.holds(stream.progress)
             if not (loads := {r.index: len(r.choices) for r in serving if not (suspect and r.suspect)}):
                 self._held[stream] = None
                 continue
@@ -273,7 +282,9 @@ class Frontend:
             for request_id in outputs.non_finite:
                 self._retry_or_fail(replica, request_id)
         # Its end, a cancellation and its progress all come by here.
-        if (s := replica.suspect) and not (s.choices and s.replica == replica.index and s.suspicion.holds(s.progress)):
+        if (s := replica.suspect) and not (
+            s.choices and s.replica == replica.index and s.crash_record.holds(s.progress)
+        ):
             replica.suspect = None
             self._place(list(self._held))
 

@@ -14,7 +14,7 @@ from hocket.runtime.frontend.chat.control_tokens import unguarded
 from hocket.runtime.frontend.grammar.framing import Framing, asked_framing, framing_of
 from hocket.runtime.frontend.grammar.masks import Grammar, Grammars
 from hocket.runtime.frontend.text.prompt_length import MESSAGES, PROMPT, too_long
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.model.checkpoint import Checkpoint
 from hocket.runtime.protocol.worker_messages import Sampling
 from hocket.runtime.sampling_params import SamplingParams
@@ -29,7 +29,7 @@ _FORMS = ("prompt", "prompt_token_ids", "messages")
 
 
 @dataclass(frozen=True)
-class Accepted:
+class TokenizedRequest:
     text: str | None
     token_ids: list[int]
     params: SamplingParams
@@ -74,11 +74,11 @@ def _continues_text(prompt: Prompt, params: SamplingParams) -> bool:
     return bool((prompt.get("chat_template_kwargs") or {}).get("continue_final_message"))
 
 
-class Intake:
-    def __init__(self, checkpoint: Checkpoint, text: Text | None, max_model_len: int, step_tokens: int) -> None:
+class InputProcessor:
+    def __init__(self, checkpoint: Checkpoint, text: Tokenizer | None, max_model_len: int, step_tokens: int) -> None:
         self._task, self._step_tokens = checkpoint.shape.task, step_tokens
         self._opening = (encoder.start_token,) if (encoder := checkpoint.shape.encoder) else ()
-        self._text, self._max_model_len, self._vocabulary = text, max_model_len, checkpoint.shape.vocabulary
+        self._text, self._max_model_len, self._vocabulary = text, max_model_len, checkpoint.shape.vocab_size
         eos = checkpoint.eos_token_ids | {text.tokenizer.eos_token_id if text else None}
         self._eos = frozenset(token for token in eos if token is not None and 0 <= token < self._vocabulary)
         self._grammars = Grammars(text, self._vocabulary, self._eos)
@@ -93,7 +93,7 @@ class Intake:
         prompt_states: bool = False,
         grammar: Grammar | None = None,
         caller: Caller = ANYONE,
-    ) -> Accepted:
+    ) -> TokenizedRequest:
         """`prompt_states` is for a request without prompt logprobs. `grammar` is that of `params`, if it is known."""
         if self._task != "generate":
             raise RequestError(f"This model cannot generate. It can only {self._task}.")
@@ -155,7 +155,7 @@ class Intake:
         ]
         max_tokens = min(params.max_tokens or room, room)
         salt = page_salt(caller, None if isinstance(prompt, str) else prompt.get("cache_salt"))
-        return Accepted(
+        return TokenizedRequest(
             text=unguarded(guarded) if guarded else None,
             token_ids=token_ids,
             params=params,

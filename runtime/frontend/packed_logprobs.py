@@ -7,9 +7,9 @@ import struct
 from collections.abc import Sequence
 from typing import Any, Self
 
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.outputs import Logprob, TokenLogprobs
-from hocket.runtime.protocol.worker_messages import Scores
+from hocket.runtime.protocol.worker_messages import LogprobRows
 
 
 class PackedLogprobs(Sequence[TokenLogprobs]):
@@ -17,7 +17,7 @@ class PackedLogprobs(Sequence[TokenLogprobs]):
 
     __slots__ = ("_rows", "_text", "_width")
 
-    def __init__(self, parts: Sequence[Scores], text: Text | None) -> None:
+    def __init__(self, parts: Sequence[LogprobRows], text: Tokenizer | None) -> None:
         self._width = parts[0].width if parts else 0
         self._rows = bytearray().join([part.rows for part in parts])
         self._text = text
@@ -51,7 +51,7 @@ class PackedLogprobs(Sequence[TokenLogprobs]):
 class PackedPromptLogprobs(Sequence[TokenLogprobs | None]):
     """An entry for each token of a prompt. The first is None, since nothing predicts that token."""
 
-    def __init__(self, parts: Sequence[Scores], text: Text | None) -> None:
+    def __init__(self, parts: Sequence[LogprobRows], text: Tokenizer | None) -> None:
         self._after_first = PackedLogprobs(parts, text)
 
     def __len__(self) -> int:

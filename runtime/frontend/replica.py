@@ -57,7 +57,7 @@ class Replica:
 
     @property
     def rows(self) -> int:
-        return self.ready.plan.rows * self.ready.grid.lanes
+        return self.ready.plan.rows * self.ready.parallel.dp_size
 
     @property
     def workers(self) -> list[tuple[WorkerInfo, int]]:

@@ -8,7 +8,7 @@ from msgspec.json import encode
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.chat.tags import HARMONY_STOPS
 from hocket.runtime.frontend.grammar.framing import Reasoning
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.http.answer_plan import AnswerPlan, plan_answer
 from hocket.runtime.http.bodies import ChatBody
 from hocket.runtime.http.logprobs import LogprobWriter
@@ -87,7 +87,7 @@ class Chat(Reply):
         return choice
 
 
-def _check_fields(body: ChatBody, text: Text) -> None:
+def _check_fields(body: ChatBody, text: Tokenizer) -> None:
     for name in ("echo", "add_special_tokens"):
         if getattr(body, name):
             raise RequestError(f"{name} is not supported in a chat. Use /v1/completions.")
@@ -100,7 +100,7 @@ def _check_fields(body: ChatBody, text: Text) -> None:
             refuse_unsupported(message, IN_A_MESSAGE, "In messages, ")
 
 
-def _template_settings(body: ChatBody, plan: AnswerPlan, text: Text) -> dict[str, Any]:
+def _template_settings(body: ChatBody, plan: AnswerPlan, text: Tokenizer) -> dict[str, Any]:
     settings = body.template_kwargs(text.chat_template)
     calls = plan.framing.calls
     if plan.markup.harmony and calls and calls.place == "alone":  # The call needs a message of its own.

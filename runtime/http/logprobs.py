@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.http.lazy_json import LazyList
 from hocket.runtime.outputs import Logprob, TokenLogprobs
 
@@ -22,7 +22,7 @@ class ScoredTokens:
 
 
 class LogprobWriter:
-    def __init__(self, text: Text | None, count: int, as_ids: bool) -> None:
+    def __init__(self, text: Tokenizer | None, count: int, as_ids: bool) -> None:
         """`count` is how many of the likeliest tokens were asked for."""
         self._text, self._count, self._as_ids = text, count, as_ids or not text
 

@@ -14,13 +14,13 @@ from hocket.runtime.frontend.bundles import pooled, ranked
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.http.bodies import EmbeddingBody, RerankBody, listed_prompts
 from hocket.runtime.http.lazy_json import LazyList
-from hocket.runtime.http.responses import Attended, send_json
+from hocket.runtime.http.responses import CancelOnDisconnect, send_json
 from hocket.runtime.service.service import MAX_TEXTS, Service
 
 _JSON_BYTES_A_VECTOR_BYTE = 5
 
 
-class Pooled(Attended):
+class Pooled(CancelOnDisconnect):
     def __init__(
         self, model: str, run: Callable[[int], Awaitable[list[Stream]]], write: Callable[[list[Stream]], dict[str, Any]]
     ) -> None:

@@ -12,14 +12,14 @@ from msgspec.json import encode
 from starlette.types import Receive, Scope, Send
 
 from hocket.runtime.errors import HocketError
-from hocket.runtime.frontend.input_processor import Accepted, Prompt
+from hocket.runtime.frontend.input_processor import Prompt, TokenizedRequest
 from hocket.runtime.http.bodies import Generation
 from hocket.runtime.http.failures import failure
 from hocket.runtime.http.lazy_json import LazyEncoder, LazyList
-from hocket.runtime.http.responses import Attended, send_json, send_pieces
+from hocket.runtime.http.responses import CancelOnDisconnect, send_json, send_pieces
 from hocket.runtime.outputs import Delta, TokenLogprobs
 from hocket.runtime.service.answer_size import encoded_size
-from hocket.runtime.service.output_stream import Answers, extended
+from hocket.runtime.service.output_stream import OutputStream, extended
 from hocket.runtime.service.pools import Job, in_pool_if_large
 from hocket.runtime.service.service import Service
 
@@ -32,7 +32,7 @@ _STREAM_HEADERS = [
 ]
 
 
-class Reply(Attended):
+class Reply(CancelOnDisconnect):
     """A subclass gives a route's shapes."""
 
     ID_PREFIX: ClassVar[str]
@@ -49,7 +49,7 @@ class Reply(Attended):
         self._with_ids = body.return_token_ids or not self._text
         self._echo = body.echo
         self._encoder = LazyEncoder()
-        self._requests: Sequence[Accepted] = ()
+        self._requests: Sequence[TokenizedRequest] = ()
         self._prompt_logprobs: dict[int, Sequence[TokenLogprobs | None]] = {}
         self._cached_tokens: dict[int, int] = {}
         self._prompt_tokens = self._completion_tokens = 0
@@ -100,7 +100,7 @@ class Reply(Attended):
             size += encoded_size(self._n * self._prompt_tokens, params.prompt_logprobs)
         return size
 
-    async def _send_events(self, answers: Answers, send: Send) -> None:
+    async def _send_events(self, answers: OutputStream, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         may_be_large = self._echo or self._requests[0].params.logprobs is not None
         last = b""
@@ -153,7 +153,7 @@ class Reply(Attended):
         return b'],"usage":%b}\n\n' % encode(self._usage())
 
 
-async def _whole_deltas(answers: Answers) -> News:
+async def _whole_deltas(answers: OutputStream) -> News:
     """All of each choice as one delta, in order. Deltas are joined as they come, since each weighs many tokens."""
     deltas: dict[tuple[int, int], Delta] = {}
     texts = collections.defaultdict[tuple[int, int], bytearray](bytearray)  # Adding to a str would copy all of it.

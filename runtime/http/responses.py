@@ -43,7 +43,7 @@ async def _next_piece(pieces: Iterator[bytes], size: int) -> bytes:
     return await in_pool_if_large(Job.ENCODE, size, lambda: next(pieces, b""))
 
 
-class Attended(Response, abc.ABC):
+class CancelOnDisconnect(Response, abc.ABC):
     """Its work stops when its client leaves."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -5,7 +5,7 @@ from fastapi import Response
 from hocket.runtime.errors import ContextLengthError, RequestError
 from hocket.runtime.frontend.input_processor import prompt_form
 from hocket.runtime.frontend.text.prompt_length import CHARACTERS_PER_TOKEN
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.http.bodies import DetokenizeBody, TokenizeBody
 from hocket.runtime.http.responses import json_response
 from hocket.runtime.service.service import Service
@@ -31,7 +31,7 @@ def tokenize(service: Service, body: TokenizeBody) -> Response:
     )
 
 
-def _token_ids(text: Text, body: TokenizeBody, most_tokens: int) -> list[int]:
+def _token_ids(text: Tokenizer, body: TokenizeBody, most_tokens: int) -> list[int]:
     form, content = prompt_form({"prompt": body.prompt, "messages": body.messages})
     if form == "prompt":
         return text.encode(content, most_tokens, body.add_special_tokens is not False)
@@ -41,13 +41,13 @@ def _token_ids(text: Text, body: TokenizeBody, most_tokens: int) -> list[int]:
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Response:
-    vocabulary = service.frontend.checkpoint.shape.vocabulary
+    vocabulary = service.frontend.checkpoint.shape.vocab_size
     if len(body.tokens) > service.max_model_len or max(body.tokens, default=0) >= vocabulary:
         raise RequestError(f"tokens takes up to {service.max_model_len} ids from 0 to {vocabulary - 1}.")
     return json_response({"prompt": _text(service).decode(body.tokens)})
 
 
-def _text(service: Service) -> Text:
+def _text(service: Service) -> Tokenizer:
     if not service.frontend.text:
         raise RequestError("This route needs the tokenizer, which was skipped.")
     return service.frontend.text

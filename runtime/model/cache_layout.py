@@ -123,9 +123,9 @@ def _formats(shape: ModelShape, options: EngineOptions) -> tuple[CacheFormat, ..
                 f"256 or 512 channels. This model's has {size}. Use one of those as --kv-cache-dtype, or drop it."
             )
         values = "auto"
-    elif (keys, values) != ("auto", "auto") and shape.head_size not in (64, 128, 256):
+    elif (keys, values) != ("auto", "auto") and shape.head_dim not in (64, 128, 256):
         raise ConfigError(
-            f"A quantized cache needs heads of 64, 128 or 256 channels, and this model's have {shape.head_size}. "
+            f"A quantized cache needs heads of 64, 128 or 256 channels, and this model's have {shape.head_dim}. "
             "Drop --kv-cache-dtype, --key-cache-dtype and --value-cache-dtype."
         )
     if outside := [layer for layer in options.eight_bit_layers if not -shape.layers <= layer < shape.layers]:

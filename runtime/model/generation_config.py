@@ -76,7 +76,7 @@ def with_start_token(shape: ModelShape, generation: ConfigFile) -> ModelShape:
     if not shape.encoder:
         return shape
     token = generation.get("decoder_start_token_id", int, shape.encoder.start_token)
-    if not 0 <= token < shape.vocabulary:
+    if not 0 <= token < shape.vocab_size:
         raise ConfigError(f"decoder_start_token_id in {generation.name} is outside the vocabulary.")
     return replace(shape, encoder=replace(shape.encoder, start_token=token))
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hocket.runtime.model.shape import DeltaShape, LatentShape, ModelShape
+from hocket.runtime.model.shape import GatedDeltaShape, MLAShape, ModelShape
 
 
 class Matrix(NamedTuple):
@@ -25,7 +25,7 @@ class Mixer(NamedTuple):
 def mixer(shape: ModelShape, recurrent: bool, heads: int, kv_heads: int, key_heads: int) -> Mixer:
     """For a rank with that many of each."""
     if shape.delta and recurrent:
-        return _delta_net(shape.hidden, shape.delta, key_heads)
+        return _delta_net(shape.hidden_size, shape.delta, key_heads)
     return _latent_attention(shape, shape.latent, heads) if shape.latent else _attention(shape, heads, kv_heads)
 
 
@@ -34,8 +34,8 @@ def whole_mixer(shape: ModelShape, recurrent: bool) -> Mixer:
 
 
 def _attention(shape: ModelShape, heads: int, kv_heads: int) -> Mixer:
-    hidden, results, keys = shape.hidden, heads * shape.head_size, kv_heads * shape.head_size
-    queries, gains = results * (1 + shape.gated_attention), 2 * shape.head_size * shape.qk_norm
+    hidden, results, keys = shape.hidden_size, heads * shape.head_dim, kv_heads * shape.head_dim
+    queries, gains = results * (1 + shape.gated_attention), 2 * shape.head_dim * shape.qk_norm
     sizes = dict(q=(queries, hidden), k=(keys, hidden), v=(keys, hidden), o=(hidden, results))
     return Mixer(
         [Matrix(f"self_attn.{name}_proj", *size) for name, size in sizes.items()],
@@ -45,9 +45,9 @@ def _attention(shape: ModelShape, heads: int, kv_heads: int) -> Mixer:
     )
 
 
-def _latent_attention(shape: ModelShape, latent: LatentShape, heads: int) -> Mixer:
-    hidden, queries, narrow = shape.hidden, heads * shape.head_size, latent.query_rank or 0
-    expanded, cached = heads * (shape.head_size - shape.rope.size + latent.value_size), sum(shape.cached_sizes)
+def _latent_attention(shape: ModelShape, latent: MLAShape, heads: int) -> Mixer:
+    hidden, queries, narrow = shape.hidden_size, heads * shape.head_dim, latent.query_rank or 0
+    expanded, cached = heads * (shape.head_dim - shape.rope.size + latent.value_size), sum(shape.cached_sizes)
     matrices = [Matrix("self_attn.q_proj", queries, hidden)]
     if narrow:
         matrices = [Matrix("self_attn.q_a_proj", narrow, hidden), Matrix("self_attn.q_b_proj", queries, narrow)]
@@ -60,7 +60,7 @@ def _latent_attention(shape: ModelShape, latent: LatentShape, heads: int) -> Mix
     return Mixer(matrices, latent.rank + narrow, 0, 3 * narrow + 2 * cached + queries + 2 * expanded + absorbed)
 
 
-def _delta_net(hidden: int, delta: DeltaShape, key_heads: int) -> Mixer:
+def _delta_net(hidden: int, delta: GatedDeltaShape, key_heads: int) -> Mixer:
     heads, channels = key_heads * delta.group, key_heads * delta.channels
     values = heads * delta.value_size
     large, small = dict(qkv=channels, z=values), dict(b=heads, a=heads)
@@ -68,10 +68,10 @@ def _delta_net(hidden: int, delta: DeltaShape, key_heads: int) -> Mixer:
         large, small = dict(qkvz=channels + values), dict(ba=2 * heads)
     matrices = [Matrix(f"linear_attn.in_proj_{name}", n, hidden, name in small) for name, n in (large | small).items()]
     matrices.append(Matrix("linear_attn.out_proj", hidden, values))
-    return Mixer(matrices, channels * delta.taps + delta.value_size, 2 * heads, 2 * channels + 4 * values)
+    return Mixer(matrices, channels * delta.conv_kernel_size + delta.value_size, 2 * heads, 2 * channels + 4 * values)
 
 
-def state_bytes(delta: DeltaShape, key_heads: int, itemsize: int) -> int:
+def state_bytes(delta: GatedDeltaShape, key_heads: int, itemsize: int) -> int:
     """Of one request in one layer."""
     state = 4 * delta.group * delta.key_size * delta.value_size
-    return key_heads * (state + (delta.taps - 1) * delta.channels * itemsize)
+    return key_heads * (state + (delta.conv_kernel_size - 1) * delta.channels * itemsize)

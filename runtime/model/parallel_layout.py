@@ -1,7 +1,7 @@
-"""How a replica's ranks are arranged: pipeline stages, each of lanes, each of parts.
+"""How a replica's ranks are arranged: pipeline stages, each with dp ranks, each with tp ranks.
 
-A lane is one data-parallel copy of attention, with requests and a cache of its own. A part is a tensor-parallel slice.
-Ranks that talk most are numbered side by side, so that they land on one node.
+A dp rank is one data-parallel copy of attention, with requests and a cache of its own. A tp rank holds a slice of every
+layer. Ranks that talk most are numbered side by side, so that they land on one node.
 """
 
 from typing import NamedTuple
@@ -9,37 +9,45 @@ from typing import NamedTuple
 from msgspec import Struct
 
 
-class Place(NamedTuple):
-    stage: int
-    lane: int
-    part: int
+class RankCoords(NamedTuple):
+    pp_rank: int
+    dp_rank: int
+    tp_rank: int
 
 
-class Grid(Struct, frozen=True):
-    parts: int = 1
-    lanes: int = 1
-    stages: int = 1
-    by_expert: bool = False  # whether the parts hold whole experts. With several lanes they always do
+class ParallelLayout(Struct, frozen=True):
+    tp_size: int = 1
+    dp_size: int = 1
+    pp_size: int = 1
+    by_expert: bool = False  # Whether the tp ranks hold whole experts. With several dp ranks they always do.
 
     @property
     def ranks(self) -> int:
-        return self.parts * self.lanes * self.stages
+        return self.tp_size * self.dp_size * self.pp_size
 
-    def place(self, rank: int) -> Place:
-        return Place(rank // (self.lanes * self.parts), rank // self.parts % self.lanes, rank % self.parts)
+    @property
+    def ranks_per_stage(self) -> int:
+        return self.tp_size * self.dp_size
 
-    def rank(self, stage: int, lane: int, part: int) -> int:
-        return (stage * self.lanes + lane) * self.parts + part
+    def coords(self, rank: int) -> RankCoords:
+        pp_rank, rank_in_stage = divmod(rank, self.ranks_per_stage)
+        dp_rank, tp_rank = divmod(rank_in_stage, self.tp_size)
+        return RankCoords(pp_rank=pp_rank, dp_rank=dp_rank, tp_rank=tp_rank)
 
-    def tensor_groups(self) -> list[range]:
-        return [range(first, first + self.parts) for first in range(0, self.ranks, self.parts)]
+    def rank(self, pp_rank: int, dp_rank: int, tp_rank: int) -> int:
+        return pp_rank * self.ranks_per_stage + dp_rank * self.tp_size + tp_rank
 
-    def lane_groups(self) -> list[range]:
-        """Ranks that exchange routed tokens: the same part of every lane."""
-        width = self.lanes * self.parts
-        starts = range(0, self.ranks, width)
-        return [range(start + part, start + width, self.parts) for start in starts for part in range(self.parts)]
+    def tp_groups(self) -> list[range]:
+        return [range(first, first + self.tp_size) for first in range(0, self.ranks, self.tp_size)]
+
+    def ep_groups(self) -> list[range]:
+        """The ranks that exchange routed tokens: within a stage, those with the same tp rank."""
+        return [
+            range(first + tp_rank, first + self.ranks_per_stage, self.tp_size)
+            for first in range(0, self.ranks, self.ranks_per_stage)
+            for tp_rank in range(self.tp_size)
+        ]
 
     def pipelines(self) -> list[range]:
-        width = self.lanes * self.parts
-        return [range(first, self.ranks, width) for first in range(width)]
+        """The ranks that pass hidden states from stage to stage: those with the same tp and dp rank."""
+        return [range(first, self.ranks, self.ranks_per_stage) for first in range(self.ranks_per_stage)]

@@ -22,7 +22,7 @@ def _default(settings: ConfigFile, theta: float, size: int, positions: int) -> R
 def _linear(settings: ConfigFile, theta: float, size: int, positions: int) -> RopeShape:
     factor = settings.get("factor", Positive)
     trained = settings.get("original_max_position_embeddings", Size, positions)
-    return RopeShape(theta, (1 / factor,) * (size // 2), reach=int(trained * factor))
+    return RopeShape(theta, (1 / factor,) * (size // 2), max_distance=int(trained * factor))
 
 
 def _llama3(settings: ConfigFile, theta: float, size: int, positions: int) -> RopeShape:
@@ -87,12 +87,12 @@ def softmax_gain(config: ConfigFile) -> float:
 
 
 def read_rope(
-    config: ConfigFile, head_size: int, positions: int, usual_theta: float, usual_share: float | None = None
+    config: ConfigFile, head_dim: int, positions: int, usual_theta: float, usual_share: float | None = None
 ) -> RopeShape:
     kind, settings = _settings(config)
     share = settings.get("partial_rotary_factor", Positive, usual_share or 1)
-    size = int(head_size * share)
-    if (usual_share is None and share != 1) or size % 2 or not 0 < size <= head_size:
+    size = int(head_dim * share)
+    if (usual_share is None and share != 1) or size % 2 or not 0 < size <= head_dim:
         raise ConfigError(f"partial_rotary_factor {share:g} in {config.name} is not supported for this model.")
     if (theta := settings.get("rope_theta", Positive, None)) is None:
         logging.getLogger("hocket").warning("%s has no rope_theta; using its family's, %g.", config.name, usual_theta)

@@ -11,7 +11,7 @@ class RopeShape(Struct, frozen=True):
     theta: float
     slowdowns: tuple[float, ...]
     gain: float = 1.0  # multiplies queries and keys
-    reach: int = 0  # the context that the scaling is meant for, if it names one
+    max_distance: int = 0  # the context that the scaling is meant for, if it names one
 
     @property
     def size(self) -> int:
@@ -45,12 +45,12 @@ class EncoderShape(Struct, frozen=True):
 
     layers: int
     buckets: int  # of distances, each with a bias for every head
-    reach: int  # the distance from which on all share the last
+    max_distance: int  # the distance from which on all share the last
     start_token: int  # the decoder's first
     gated: bool  # whether the MLPs are
 
 
-class LatentShape(Struct, frozen=True):
+class MLAShape(Struct, frozen=True):
     """All heads' keys and values are made from one cached vector. Beside it is cached the part of a key that turns."""
 
     rank: int
@@ -59,7 +59,7 @@ class LatentShape(Struct, frozen=True):
     interleaved: bool  # whether neighbouring channels turn together
 
 
-class DeltaShape(Struct, frozen=True):
+class GatedDeltaShape(Struct, frozen=True):
     """Layers that fold each token into a state of fixed size, in place of attending to a cache."""
 
     layers: frozenset[int]
@@ -67,7 +67,7 @@ class DeltaShape(Struct, frozen=True):
     value_heads: int
     key_size: int
     value_size: int
-    taps: int  # of the convolution
+    conv_kernel_size: int  # of the convolution
     interleaved: bool  # whether the projections are stored as two, each ordered by key head
 
     @property
@@ -96,14 +96,14 @@ class SharedExpert(Struct, frozen=True):
     """An MLP that every token passes, beside its experts."""
 
     name: str
-    inner: int
+    intermediate_size: int
     gated: bool = False  # by a sigmoid of the token
 
 
 class ExpertsShape(Struct, frozen=True):
     count: int
     top_k: int
-    inner: int
+    intermediate_size: int
     normalize: bool
     layers: frozenset[int]
     spellings: tuple[ExpertNames, ...]
@@ -117,12 +117,12 @@ class ExpertsShape(Struct, frozen=True):
 
 
 class ModelShape(Struct, frozen=True):
-    vocabulary: int
-    hidden: int
-    inner: int
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
-    head_size: int
+    head_dim: int
     windows: tuple[int | None, ...]  # one for each layer
     max_positions: int
     rope: RopeShape
@@ -143,8 +143,8 @@ class ModelShape(Struct, frozen=True):
     gated_attention: bool = False  # by a sigmoid of what follows each query
     norm_offset: float = 0.0  # added to the stored gains
     norms_after: bool = False  # whether a block's result is normalized before it is added
-    latent: LatentShape | None = None
-    delta: DeltaShape | None = None
+    latent: MLAShape | None = None
+    delta: GatedDeltaShape | None = None
     experts: ExpertsShape | None = None
     overflows_float16: bool = False  # whether the trained models' activations do
     draft_layers: int = 0  # stored after the model's own, and not run
@@ -168,12 +168,12 @@ class ModelShape(Struct, frozen=True):
     @property
     def embedding_size(self) -> int:
         assert self.pooler
-        joined = self.hidden * len(self.pooler.modes)
+        joined = self.hidden_size * len(self.pooler.modes)
         return min(joined, self.pooler.dimensions or joined)
 
     @property
     def logits(self) -> int:
-        return 0 if self.pooler else self.vocabulary
+        return 0 if self.pooler else self.vocab_size
 
     @property
     def layers(self) -> int:
@@ -184,12 +184,12 @@ class ModelShape(Struct, frozen=True):
 
     @property
     def value_size(self) -> int:
-        return self.latent.value_size if self.latent else self.head_size
+        return self.latent.value_size if self.latent else self.head_dim
 
     @property
     def cached_sizes(self) -> tuple[int, int]:
         """Of a cached head's two sides."""
-        return (self.latent.rank, self.rope.size) if self.latent else (self.head_size, self.head_size)
+        return (self.latent.rank, self.rope.size) if self.latent else (self.head_dim, self.head_dim)
 
     @property
     def recurrent_layers(self) -> frozenset[int]:

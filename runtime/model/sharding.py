@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.mixers import Mixer, mixer
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.quantization.layer_schemes import MlpSchemes, model_schemes
 from hocket.runtime.model.shape import ModelShape
 
@@ -68,8 +68,8 @@ def _split_inner(shape: ModelShape, parts: int, kind: str) -> list[range]:
 
 def _inners(shape: ModelShape) -> dict[str, int]:
     experts = shape.experts
-    shared = experts.shared.inner if experts and experts.shared else 0
-    return {_MLP: shape.inner, _EXPERT: experts.inner if experts else 0, _SHARED: shared}
+    shared = experts.shared.intermediate_size if experts and experts.shared else 0
+    return {_MLP: shape.intermediate_size, _EXPERT: experts.intermediate_size if experts else 0, _SHARED: shared}
 
 
 def _mlps(shape: ModelShape, kind: str) -> list[MlpSchemes]:
@@ -95,39 +95,39 @@ def _broken_groups(shape: ModelShape, parts: int, by_expert: bool) -> Iterator[s
             yield f"{name} at channel {column}, inside a group of {scheme.group} quantized weights"
 
 
-def _check(shape: ModelShape, grid: Grid) -> None:
-    experts, parts = shape.experts, grid.parts
-    if grid.by_expert and not experts:
+def _check(shape: ModelShape, parallel: ParallelLayout) -> None:
+    experts, parts = shape.experts, parallel.tp_size
+    if parallel.by_expert and not experts:
         raise ConfigError("This model has no experts. Drop --enable-expert-parallel.")
     limits = [
         (parts, shape.heads, "attention heads", "--tp"),
         (parts, min(filter(None, _inners(shape).values())), "MLP channels", "--tp"),
-        (grid.stages, shape.layers, "layers", "--pp"),
+        (parallel.pp_size, shape.layers, "layers", "--pp"),
     ]
     if shape.delta:
         limits.append((parts, shape.delta.key_heads, "key heads of linear attention", "--tp"))
-    if experts and (grid.by_expert or grid.lanes > 1):
-        limits.append((parts * grid.lanes, experts.count, "experts", "--tp or --dp"))
+    if experts and (parallel.by_expert or parallel.dp_size > 1):
+        limits.append((parts * parallel.dp_size, experts.count, "experts", "--tp or --dp"))
     for ranks, limit, name, flags in limits:
         if ranks > limit:
             raise ConfigError(f"{ranks} ranks cannot share the model's {limit} {name}. Lower {flags}.")
-    by_expert = grid.by_expert or grid.lanes > 1
+    by_expert = parallel.by_expert or parallel.dp_size > 1
     if broken := next(_broken_groups(shape, parts, by_expert), None):
         fewer = next(n for n in range(parts - 1, 0, -1) if not any(_broken_groups(shape, n, by_expert)))
         raise ConfigError(f"--tp {parts} would cut {broken}. Try --tp {fewer}.")
 
 
-def shard_model(shape: ModelShape, grid: Grid) -> list[Shard]:
+def shard_model(shape: ModelShape, parallel: ParallelLayout) -> list[Shard]:
     """One for each rank."""
-    _check(shape, grid)
-    count, inner = (shape.experts.count, shape.experts.inner) if shape.experts else (0, 0)
-    parts, by_expert, words = grid.parts, grid.by_expert or grid.lanes > 1, range(shape.vocabulary)
-    slots = -(-shape.vocabulary // (16 * parts)) * 16 if parts > 1 else shape.vocabulary
-    layers, heads = split(shape.layers, grid.stages), _split_heads(shape, parts)
+    _check(shape, parallel)
+    count, inner = (shape.experts.count, shape.experts.intermediate_size) if shape.experts else (0, 0)
+    parts, by_expert, words = parallel.tp_size, parallel.by_expert or parallel.dp_size > 1, range(shape.vocab_size)
+    slots = -(-shape.vocab_size // (16 * parts)) * 16 if parts > 1 else shape.vocab_size
+    layers, heads = split(shape.layers, parallel.pp_size), _split_heads(shape, parts)
     inners, shared_inners = _split_inner(shape, parts, _MLP), _split_inner(shape, parts, _SHARED)
     key_heads = split(shape.delta.key_heads if shape.delta else 0, parts)
     routed = split(count, parts) if by_expert else [range(count)] * parts
-    held = [split(len(experts), grid.lanes) for experts in routed]
+    held = [split(len(experts), parallel.dp_size) for experts in routed]
     expert_inners = [range(inner)] * parts if by_expert else _split_inner(shape, parts, _EXPERT)
     return [
         Shard(
@@ -143,7 +143,7 @@ def shard_model(shape: ModelShape, grid: Grid) -> list[Shard]:
             shared_inner=shared_inners[part],
             key_heads=key_heads[part],
             first=stage == 0,
-            last=stage == grid.stages - 1,
+            last=stage == parallel.pp_size - 1,
         )
-        for stage, lane, part in map(grid.place, range(grid.ranks))
+        for stage, lane, part in map(parallel.place, range(parallel.ranks))
     ]

@@ -4,14 +4,14 @@ import collections
 import math
 from typing import NamedTuple
 
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.quantization.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
 from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.planning.memory import ITEMSIZES
-from hocket.runtime.planning.planner import Plan
-from hocket.runtime.planning.work import Load, RankWork, busiest_lane
+from hocket.runtime.planning.planner import EnginePlan
+from hocket.runtime.planning.work import RankWork, StepLoad, busiest_dp_rank
 
 
 class Achieved(NamedTuple):
@@ -49,26 +49,41 @@ class Cluster(NamedTuple):
 
 
 class Costs:
-    def __init__(self, shape: ModelShape, grid: Grid, plan: Plan, cluster: Cluster, achieved: Achieved = FITTED):
-        self._shape, self._grid, self._plan, self._cluster, self._achieved = shape, grid, plan, cluster, achieved
-        self._itemsize, self._token_bytes = ITEMSIZES[plan.dtype], shape.hidden * ITEMSIZES[plan.dtype]
+    def __init__(
+        self,
+        shape: ModelShape,
+        parallel: ParallelLayout,
+        plan: EnginePlan,
+        cluster: Cluster,
+        achieved: Achieved = FITTED,
+    ):
+        self._shape, self._parallel, self._plan, self._cluster, self._achieved = (
+            shape,
+            parallel,
+            plan,
+            cluster,
+            achieved,
+        )
+        self._itemsize, self._token_bytes = ITEMSIZES[plan.dtype], shape.hidden_size * ITEMSIZES[plan.dtype]
         self._cache_itemsize = plan.cache.number_bytes(shape.cached_sizes, self._itemsize)
-        stages = busiest_lane(shape, grid)  # Ranks and stages that are alike are timed once.
+        stages = busiest_dp_rank(shape, parallel)  # Ranks and stages that are alike are timed once.
         ranks = {_kind(shape, shard): shard for stage in stages for shard in stage}
         counts = collections.Counter(frozenset(_kind(shape, shard) for shard in stage) for stage in stages)
-        works = {k: RankWork(shape, shard, grid.lanes, self._itemsize, plan.eight_bit) for k, shard in ranks.items()}
+        works = {
+            k: RankWork(shape, shard, parallel.dp_size, self._itemsize, plan.eight_bit) for k, shard in ranks.items()
+        }
         self._stages = [([works[k] for k in kinds], n) for kinds, n in counts.items()]
 
-    def step_seconds(self, load: Load, turns: int = 1) -> float:
+    def step_seconds(self, load: StepLoad, turns: int = 1) -> float:
         """From one step's end to the next's, when `turns` of them follow each other through the stages."""
         stages = [(max(self._rank_seconds(rank, load) for rank in ranks), count) for ranks, count in self._stages]
-        hop = self.hop_seconds(load.tokens) if self._grid.stages > 1 else 0
-        through = sum(seconds * count for seconds, count in stages) + (self._grid.stages - 1) * hop
+        hop = self.hop_seconds(load.tokens) if self._parallel.pp_size > 1 else 0
+        through = sum(seconds * count for seconds, count in stages) + (self._parallel.pp_size - 1) * hop
         return max(through / turns, max(stages)[0], hop)
 
     def all_reduce_seconds(self, tokens: float, halves: int = 1) -> float:
         """For each half of a step of that many tokens."""
-        parts, size = self._grid.parts, tokens / halves * self._token_bytes
+        parts, size = self._parallel.tp_size, tokens / halves * self._token_bytes
         kernel = self._plan.kernel("all_reduce", tokens)
         if kernel == "one_shot_all_reduce":
             return PEER_SECONDS + self._cluster.seconds((parts - 1) * size, 0)
@@ -77,7 +92,7 @@ class Costs:
     def exchange_seconds(self, tokens: float, halves: int = 1) -> float:
         """For each half: to the lanes that hold its tokens' experts, and back."""
         assert self._shape.experts
-        parts, lanes, cluster = self._grid.parts, self._grid.lanes, self._cluster
+        parts, lanes, cluster = self._parallel.tp_size, self._parallel.dp_size, self._cluster
         padded = tokens <= self._plan.padded_tokens
         sent = 1 if padded else 1 - (1 - 1 / (parts * lanes)) ** self._shape.experts.top_k
         size = sent * tokens / halves * self._token_bytes
@@ -89,18 +104,18 @@ class Costs:
     def hop_seconds(self, tokens: float) -> float:
         """Each rank sends the whole state to its like in the next stage."""
         size = tokens * self._token_bytes
-        if self._cluster.in_one_node(self._grid.ranks):
+        if self._cluster.in_one_node(self._parallel.ranks):
             return NCCL_SECONDS + self._cluster.seconds(size, 0)
         return NCCL_SECONDS + NETWORK_SECONDS + self._cluster.seconds(0, size)
 
     def _gather_seconds(self, size: float) -> float:
         """Of equal pieces from all parts. Between nodes, a node's ranks share the sending."""
-        near = self._cluster.together(self._grid.parts)
-        nodes = self._grid.parts // near
+        near = self._cluster.together(self._parallel.tp_size)
+        nodes = self._parallel.tp_size // near
         sending = self._cluster.seconds(size * (1 - 1 / near), size / near * (1 - 1 / nodes))
         return NETWORK_SECONDS * math.log2(nodes) + sending
 
-    def _rank_seconds(self, rank: RankWork, load: Load) -> float:
+    def _rank_seconds(self, rank: RankWork, load: StepLoad) -> float:
         gpu, achieved, plan = self._cluster.gpu, self._achieved, self._plan
         assert gpu.bandwidth and gpu.flops
         bandwidth, flops = gpu.bandwidth * achieved.bandwidth, gpu.flops
@@ -115,10 +130,10 @@ class Costs:
         rest = rank.activations(load) * reading + halves * rank.layers * layer
 
         travel = gather = 0.0
-        if self._grid.parts > 1:
+        if self._parallel.tp_size > 1:
             travel += halves * 2 * rank.layers * self.all_reduce_seconds(load.tokens, halves)
-            gather = rank.last * (NCCL_SECONDS + self._gather_seconds(4 * load.decoding * self._shape.vocabulary))
-        if self._grid.lanes > 1 and rank.sparse_layers:
+            gather = rank.last * (NCCL_SECONDS + self._gather_seconds(4 * load.decoding * self._shape.vocab_size))
+        if self._parallel.dp_size > 1 and rank.sparse_layers:
             travel += halves * rank.sparse_layers * self.exchange_seconds(load.tokens, halves)
         # Attention needs both halves, so of a layer's transfers only about half have a product to hide behind.
         hidden = min(travel / 2, multiplying) if halves > 1 else 0

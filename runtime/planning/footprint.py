@@ -14,7 +14,7 @@ from hocket.runtime.model.sharding import Shard
 Role = Literal["dense", "experts", "embedding", "head", "plain"]  # plain: norms, biases and routers
 
 
-class Held(NamedTuple):
+class HeldWeight(NamedTuple):
     """A rank's slices of one matrix, in all the layers that hold it alike."""
 
     role: Role
@@ -34,7 +34,7 @@ class Held(NamedTuple):
         return self.numbers * (self.itemsize or itemsize)
 
 
-def _padded(held: Held, all_inputs: int) -> Held:
+def _padded(held: HeldWeight, all_inputs: int) -> HeldWeight:
     """With act-order, a rank's heads have some of every group. Each piece is padded, by half a run on average."""
     if not (held.scheme and held.scheme.shuffled) or held.inputs == all_inputs:
         return held
@@ -44,67 +44,69 @@ def _padded(held: Held, all_inputs: int) -> Held:
     return held._replace(scheme=replace(held.scheme, group=run), inputs=inputs)
 
 
-def _held_mlp(role: Role, mlp: MlpSchemes, inner: int, hidden: int, copies: int) -> Iterator[Held]:
-    yield Held(role, mlp.gate, inner, hidden, copies)
-    yield Held(role, mlp.up, inner, hidden, copies)
-    yield Held(role, mlp.down, hidden, inner, copies)
+def _held_mlp(role: Role, mlp: MlpSchemes, inner: int, hidden: int, copies: int) -> Iterator[HeldWeight]:
+    yield HeldWeight(role, mlp.gate, inner, hidden, copies)
+    yield HeldWeight(role, mlp.up, inner, hidden, copies)
+    yield HeldWeight(role, mlp.down, hidden, inner, copies)
 
 
-def _held_experts(experts: ExpertsShape, layer: LayerSchemes, hidden: int, shard: Shard, layers: int) -> Iterator[Held]:
+def _held_experts(
+    experts: ExpertsShape, layer: LayerSchemes, hidden: int, shard: Shard, layers: int
+) -> Iterator[HeldWeight]:
     inner = len(shard.expert_inner)
-    yield Held("plain", None, experts.count, hidden + experts.bias, layers)
-    yield Held("plain", None, 1, experts.count * experts.sigmoid, layers, 4)
-    yield Held("experts", None, len(shard.experts), (2 * inner + hidden) * experts.bias, layers)
+    yield HeldWeight("plain", None, experts.count, hidden + experts.bias, layers)
+    yield HeldWeight("plain", None, 1, experts.count * experts.sigmoid, layers, 4)
+    yield HeldWeight("experts", None, len(shard.experts), (2 * inner + hidden) * experts.bias, layers)
     for mlp, numbers in layer.mlps:
         yield from _held_mlp("experts", mlp, inner, hidden, layers * len(numbers.intersection(shard.experts)))
     if experts.shared and layer.shared:
-        yield Held("plain", None, experts.shared.gated, hidden, layers)
+        yield HeldWeight("plain", None, experts.shared.gated, hidden, layers)
         yield from _held_mlp("dense", layer.shared, len(shard.shared_inner), hidden, layers)
 
 
 def _numbers_of_pooler(shape: ModelShape, pooler: PoolerShape, shard: Shard) -> int:
-    hidden, heads, inner = shape.hidden, len(shard.heads) * shape.head_size, len(shard.inner)
+    hidden, heads, inner = shape.hidden_size, len(shard.heads) * shape.head_dim, len(shard.inner)
     layer = hidden * (4 * heads + 2 * inner + 6) + 3 * heads + inner
-    tables = shape.vocabulary + pooler.first_position + shape.max_positions + pooler.token_types + 2
+    tables = shape.vocab_size + pooler.first_position + shape.max_positions + pooler.token_types + 2
     head = hidden * (hidden + 2) + 1 if pooler.head else 0
     return len(shard.layers) * layer + shard.first * tables * hidden + shard.last * head
 
 
-def _held_with_encoder(shape: ModelShape, encoder: EncoderShape, shard: Shard) -> Iterator[Held]:
+def _held_with_encoder(shape: ModelShape, encoder: EncoderShape, shard: Shard) -> Iterator[HeldWeight]:
     """Each block has a norm."""
-    attention, mlp = 4 * len(shard.heads) * shape.head_size + 1, (2 + encoder.gated) * len(shard.inner) + 1
+    attention, mlp = 4 * len(shard.heads) * shape.head_dim + 1, (2 + encoder.gated) * len(shard.inner) + 1
     encoding, decoding = encoder.layers * (attention + mlp) + 1, len(shard.layers) * (2 * attention + mlp)
     rows = shard.first * encoding + decoding + shard.last
     tables = shard.first or shard.last if shape.tied_head else shard.first + shard.last
-    yield Held("dense", None, rows + tables * shard.vocabulary_slots, shape.hidden)
-    yield Held("plain", None, len(shard.heads), 2 * encoder.reach + 1, 1 + shard.first, 4)
+    yield HeldWeight("dense", None, rows + tables * shard.vocabulary_slots, shape.hidden_size)
+    yield HeldWeight("plain", None, len(shard.heads), 2 * encoder.max_distance + 1, 1 + shard.first, 4)
 
 
-def held_weights(shape: ModelShape, shard: Shard) -> Iterator[Held]:
+def held_weights(shape: ModelShape, shard: Shard) -> Iterator[HeldWeight]:
     if shape.pooler:
-        return iter([Held("dense", None, 1, _numbers_of_pooler(shape, shape.pooler, shard))])
+        return iter([HeldWeight("dense", None, 1, _numbers_of_pooler(shape, shape.pooler, shard))])
     return _held_with_encoder(shape, shape.encoder, shard) if shape.encoder else _held_decoder(shape, shard)
 
 
-def _held_decoder(shape: ModelShape, shard: Shard) -> Iterator[Held]:
-    schemes, hidden = model_schemes(shape), shape.hidden
+def _held_decoder(shape: ModelShape, shard: Shard) -> Iterator[HeldWeight]:
+    schemes, hidden = model_schemes(shape), shape.hidden_size
     experts, norm_size = shape.experts, 4 if shape.norm_offset else None
     for layer, numbers in schemes.layers.items():
         if not (layers := len(numbers.intersection(shard.layers))):
             continue
         mixer, whole = shard.mixer(shape, layer.recurrent), whole_mixer(shape, layer.recurrent)
         for scheme, mine, stored in zip(layer.mixer, mixer.matrices, whole.matrices, strict=True):
-            yield _padded(Held("dense", scheme, mine.outputs, mine.inputs, layers), stored.inputs)
-        yield Held("plain", None, 1, mixer.small, layers)
-        yield Held("plain", None, 1, mixer.wide, layers, 4)
-        yield Held("plain", None, 4 if shape.norms_after else 2, hidden, layers, norm_size)
+            yield _padded(HeldWeight("dense", scheme, mine.outputs, mine.inputs, layers), stored.inputs)
+        yield HeldWeight("plain", None, 1, mixer.small, layers)
+        yield HeldWeight("plain", None, 1, mixer.wide, layers, 4)
+        yield HeldWeight("plain", None, 4 if shape.norms_after else 2, hidden, layers, norm_size)
         if experts and layer.sparse:
             yield from _held_experts(experts, layer, hidden, shard, layers)
         else:
-            yield Held("plain", None, 1, (2 * len(shard.inner) + hidden) * shape.mlp_bias, layers)
+            yield HeldWeight("plain", None, 1, (2 * len(shard.inner) + hidden) * shape.mlp_bias, layers)
             yield from _held_mlp("dense", layer.mlps[0][0], len(shard.inner), hidden, layers)
     if shard.first and not (shard.last and schemes.shared):
-        yield Held("embedding", schemes.embedding, shard.vocabulary_slots, hidden)
+        yield HeldWeight("embedding", schemes.embedding, shard.vocabulary_slots, hidden)
     if shard.last:
-        yield Held("plain", None, 1, hidden, itemsize=norm_size)
-        yield Held("head", schemes.head, shard.vocabulary_slots, hidden)
+        yield HeldWeight("plain", None, 1, hidden, itemsize=norm_size)
+        yield HeldWeight("head", schemes.head, shard.vocabulary_slots, hidden)

@@ -33,7 +33,7 @@ _ATTENTION = {
 }
 _LATENT = {"latent_attention": ("latent_attention", "reads each cached vector once for all heads")}
 _DELTA = {"delta_net": ("delta_net", "prompts in chunks on tensor cores; one pass over the state for a token")}
-_ENCODING = {"packed_attention": ("packed_attention", "texts lie end to end, without padding")}
+_ENCODING = {"varlen_attention": ("varlen_attention", "texts lie end to end, without padding")}
 _LAYER_NORM = {"layer_norm": ("layer_norm", "adds the residual in the same pass")}
 _UNGATED = {"activated_linear": ("activated_linear", "has the bias and the activation as its epilogue")}
 _SPANS = {
@@ -79,13 +79,13 @@ def choose_kernels(
             choices |= for_eight_bits(choices, hardware, activations == "on")
     if hardware.kind == "cpu":
         twins = {role: _TWINS.get(each[-1].kernel, each[-1].kernel) for role, each in choices.items()}
-        return {role: [KernelChoice(f"{name}_twin", _ON_A_CPU)] for role, name in twins.items()}
+        return {role: [KernelChoice(f"{name}_torch", _ON_A_CPU)] for role, name in twins.items()}
     return choices
 
 
 def choose_page_copy(hardware: Hardware) -> KernelChoice:
     if hardware.kind == "cpu":
-        return KernelChoice("copy_pages_twin", _ON_A_CPU)
+        return KernelChoice("copy_pages_torch", _ON_A_CPU)
     return KernelChoice("copy_pages", "a few programs read and write pinned memory, beside the step")
 
 

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 
 from hocket.runtime.model.cache_layout import CacheLayout
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
 from hocket.runtime.planning.memory import ITEMSIZES
-from hocket.runtime.planning.work import RankWork, Work, busiest_lane
+from hocket.runtime.planning.work import RankWork, Work, busiest_dp_rank
 
 
 class Limits:
@@ -17,23 +17,23 @@ class Limits:
     def __init__(
         self,
         shape: ModelShape,
-        grid: Grid,
+        parallel: ParallelLayout,
         hardware: Hardware,
         dtype: str,
         activations: str = "auto",
         cache: CacheLayout | None = None,
         replicas: int = 1,
     ) -> None:
-        self._shape, self._grid, self._replicas, self._itemsize = shape, grid, replicas, ITEMSIZES[dtype]
+        self._shape, self._parallel, self._replicas, self._itemsize = shape, parallel, replicas, ITEMSIZES[dtype]
         self._bandwidth, self._flops = hardware.bandwidth or float("inf"), hardware.flops or float("inf")
-        self._stages, self._eight_bit = busiest_lane(shape, grid), eight_bit_codes(hardware, activations)
+        self._stages, self._eight_bit = busiest_dp_rank(shape, parallel), eight_bit_codes(hardware, activations)
         self._cache_itemsize = cache.number_bytes(shape.cached_sizes, self._itemsize) if cache else self._itemsize
         self._ranks = functools.cache(self._ranks_for)
 
     def decode_seconds(self, contexts: Sequence[int]) -> float:
         """A token for each request of these lengths. In a pipeline they take turns."""
         replicas, lanes = self._busy(len(contexts))
-        turns = min(self._grid.stages, len(contexts) // (replicas * lanes))
+        turns = min(self._parallel.pp_size, len(contexts) // (replicas * lanes))
         stages = [
             max(self._seconds(rank.decode(contexts, 1 / (replicas * lanes * turns))) for rank in stage)
             for stage in self._ranks(lanes)
@@ -53,7 +53,7 @@ class Limits:
     def _busy(self, requests: int) -> tuple[int, int]:
         """The replicas that so many requests spread over, and the lanes in each."""
         replicas = min(self._replicas, requests)
-        return replicas, min(self._grid.lanes, requests // replicas)
+        return replicas, min(self._parallel.dp_size, requests // replicas)
 
     def _ranks_for(self, busy_lanes: int) -> list[list[RankWork]]:
         return [

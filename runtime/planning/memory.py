@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from hocket.runtime.model.cache_layout import CacheLayout
 from hocket.runtime.model.mixers import state_bytes
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.quantization.layer_schemes import model_schemes
 from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
@@ -39,7 +39,7 @@ class RankMemory(Struct, frozen=True):
         return self.weights + self.rows + self.activations + self.graphs + self.libraries
 
 
-class Sizes(Struct, frozen=True):
+class EngineSizes(Struct, frozen=True):
     """The most that a replica's steps hold."""
 
     length: int  # of a request
@@ -69,18 +69,24 @@ def weight_bytes(shape: ModelShape, shard: Shard, itemsize: int) -> int:
     return sum(held.bytes(itemsize) for held in held_weights(shape, shard))
 
 
-def _activations(shape: ModelShape, shard: Shard, grid: Grid, itemsize: int, tokens: int, rows: int) -> int:
+def _activations(
+    shape: ModelShape, shard: Shard, parallel: ParallelLayout, itemsize: int, tokens: int, rows: int
+) -> int:
     """The peak of a forward pass or of sampling, and a tenth more for gaps between allocations."""
-    widths = [shard.mixer(shape, each).activations * (1 + (grid.ranks > grid.stages)) for each in (False, True)]
+    widths = [
+        shard.mixer(shape, each).activations * (1 + (parallel.ranks > parallel.pp_size)) for each in (False, True)
+    ]
     if sparse_layers(shape, shard) < len(shard.layers):
         widths.append(3 * len(shard.inner))
     if shape.experts:
-        routed = shape.experts.top_k * (len(shard.expert_inner) + shape.hidden) + 4 * shape.experts.count
+        routed = shape.experts.top_k * (len(shard.expert_inner) + shape.hidden_size) + 4 * shape.experts.count
         # At worst every token goes to every lane: sent and received, then computed, joined and returned.
-        exchanged = 4 * grid.lanes * (shape.hidden + 4 * shape.experts.top_k) if grid.lanes > 1 else 0
-        widths.append(routed * min(grid.lanes, -(-EXPERT_TOKENS // tokens)) + exchanged + 3 * len(shard.shared_inner))
-    forward = tokens * (3 * shape.hidden + max(widths)) * itemsize
-    logit_copies = 2 if grid.parts == 1 else 3  # with the sampler's scratch, and a gather's
+        exchanged = 4 * parallel.dp_size * (shape.hidden_size + 4 * shape.experts.top_k) if parallel.dp_size > 1 else 0
+        widths.append(
+            routed * min(parallel.dp_size, -(-EXPERT_TOKENS // tokens)) + exchanged + 3 * len(shard.shared_inner)
+        )
+    forward = tokens * (3 * shape.hidden_size + max(widths)) * itemsize
+    logit_copies = 2 if parallel.tp_size == 1 else 3  # with the sampler's scratch, and a gather's
     return int(1.1 * max(forward, shard.last * logit_copies * rows * shape.logits * 4))
 
 
@@ -91,7 +97,7 @@ def _dequantized(shape: ModelShape, shard: Shard, eight_bit: frozenset[Code]) ->
         *first, last = (matrix.outputs * matrix.inputs for matrix in shard.mixer(shape, layer.recurrent).matrices)
         fused = [(sum(first), layer.mixer[:-1]), (last, layer.mixer[-1:])]
         if mlp := layer.shared if layer.sparse else layer.mlps[0][0]:
-            size = shape.hidden * len(shard.shared_inner if layer.sparse else shard.inner)
+            size = shape.hidden_size * len(shard.shared_inner if layer.sparse else shard.inner)
             fused += [(2 * size, (mlp.gate, mlp.up)), (size, (mlp.down,))]
         if not numbers.isdisjoint(shard.layers):
             sizes += [size for size, schemes in fused if any(s and not is_eight_bit(s, eight_bit) for s in schemes)]
@@ -101,30 +107,30 @@ def _dequantized(shape: ModelShape, shard: Shard, eight_bit: frozenset[Code]) ->
 def rank_memory(
     shape: ModelShape,
     shard: Shard,
-    grid: Grid,
+    parallel: ParallelLayout,
     dtype: str,
-    sizes: Sizes,
+    sizes: EngineSizes,
     gpu: bool,
     eight_bit: frozenset[Code] = frozenset(),
 ) -> RankMemory:
     itemsize, rows, layers = ITEMSIZES[dtype], sizes.rows, len(shard.layers)
-    state = shape.hidden * itemsize  # of one token
+    state = shape.hidden_size * itemsize  # of one token
     # A stage keeps what it received, and what it has sent for the steps in flight.
-    relayed = (grid.stages > 1) * (grid.stages + 2) * sizes.step_tokens * state
+    relayed = (parallel.pp_size > 1) * (parallel.pp_size + 2) * sizes.step_tokens * state
     scratch = _dequantized(shape, shard, eight_bit) * itemsize if gpu and shape.quantization else 0
-    pool = _activations(shape, shard, grid, itemsize, max(sizes.graph_tokens, rows), rows) + scratch
-    groups = (grid.parts > 1) + (grid.lanes > 1 and bool(shape.experts)) + (grid.stages > 1)
+    pool = _activations(shape, shard, parallel, itemsize, max(sizes.graph_tokens, rows), rows) + scratch
+    groups = (parallel.tp_size > 1) + (parallel.dp_size > 1 and bool(shape.experts)) + (parallel.pp_size > 1)
     states = (rows + sizes.snapshots) * request_state_bytes(shape, shard, itemsize)
     angles = 4 * sizes.length * shape.rope.size * (2 if shape.local_rope else 1)
     cached = sizes.cache.token_bytes(shard.layers, len(shard.kv_heads), shape.cached_sizes, itemsize)
     return RankMemory(
         weights=weight_bytes(shape, shard, itemsize),
         rows=rows * (8 * shape.logits * shard.last + 5 * sizes.length + state) + angles + states,
-        activations=_activations(shape, shard, grid, itemsize, sizes.step_tokens, max(rows, 2 * SCORED_AT_ONCE))
+        activations=_activations(shape, shard, parallel, itemsize, sizes.step_tokens, max(rows, 2 * SCORED_AT_ONCE))
         + relayed
         + scratch,
         graphs=pool + GRAPH_BYTES_A_LAYER * layers if sizes.graph_tokens else 0,
-        libraries=CUDA_BYTES + NCCL_BYTES * groups + 2 * grid.parts * sizes.peer_tokens * state if gpu else 0,
+        libraries=CUDA_BYTES + NCCL_BYTES * groups + 2 * parallel.tp_size * sizes.peer_tokens * state if gpu else 0,
         token=max(1, cached),  # A stage may have no layer with pages.
         states=states,
         quantized=shape.quantization is not None,

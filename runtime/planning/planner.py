@@ -14,10 +14,10 @@ from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning import traffic
 from hocket.runtime.planning.hardware import GIB, Hardware, eight_bit_codes
 from hocket.runtime.planning.kernel_choice import KernelChoice, choose_kernels, choose_page_copy
-from hocket.runtime.planning.memory import GRAPH_TOKENS, RankMemory, Sizes, rank_memory
+from hocket.runtime.planning.memory import GRAPH_TOKENS, EngineSizes, RankMemory, rank_memory
 
 
-class Plan(Struct, frozen=True):
+class EnginePlan(Struct, frozen=True):
     dtype: str
     max_model_len: int
     rows: int  # This, and the tokens of a step and of the cache, are for each lane.
@@ -57,7 +57,9 @@ def choose_dtype(shape: ModelShape, hardware: Hardware, options: EngineOptions) 
     return "float32" if hardware.kind == "cpu" else "float16" if shape.dtype == "float16" else "bfloat16"
 
 
-def make_plan(shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions, mapped: bool = True) -> Plan:
+def make_plan(
+    shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions, mapped: bool = True
+) -> EnginePlan:
     """`hardware` has an entry for each rank, with that rank's share of the memory. `mapped` is whether the GPUs of
     each tensor group can map each other's."""
     rows = min(options.max_num_seqs, options.max_num_batched_tokens)
@@ -71,7 +73,7 @@ def make_plan(shape: ModelShape, hardware: Sequence[Hardware], options: EngineOp
 
 def _plan_rows(
     shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions, mapped: bool, rows: int
-) -> tuple[Plan, list[int]]:
+) -> tuple[EnginePlan, list[int]]:
     """Also each rank's bytes that are left for the cache."""
     first = hardware[0]
     for device in hardware:
@@ -80,7 +82,7 @@ def _plan_rows(
         if device.kind == "cuda" and device.capability < 80:
             raise ConfigError(f"{device.name} is sm_{device.capability}, and the kernels need sm_80. Try --device cpu.")
     dtype, length = choose_dtype(shape, first, options), context_length(shape, options)
-    grid, gpu, exchange = options.grid, first.kind == "cuda", traffic.exchanges(shape, options)
+    parallel, gpu, exchange = options.parallel, first.kind == "cuda", traffic.exchanges(shape, options)
     step_tokens = min(options.max_num_batched_tokens, rows * length)
     graphs = gpu and not options.enforce_eager
     padded = traffic.padded_tokens(options, rows, graphs) if exchange else step_tokens
@@ -91,11 +93,13 @@ def _plan_rows(
     shares = gpu and options.enable_shared_attention and caching and rows > 1
     shares = shares and None in cache.windows and not shape.latent
     snapshots = max(4, rows // 4) if shape.delta and options.enable_prefix_caching else 0
-    sizes = Sizes(
+    sizes = EngineSizes(
         length, rows, step_tokens, graph_tokens, traffic.peer_tokens(shape, options, mapped), cache, snapshots
     )
     eight_bit = eight_bit_codes(first, options.quantize_activations)
-    memory = [rank_memory(shape, shard, grid, dtype, sizes, gpu, eight_bit) for shard in shard_model(shape, grid)]
+    memory = [
+        rank_memory(shape, shard, parallel, dtype, sizes, gpu, eight_bit) for shard in shard_model(shape, parallel)
+    ]
     spare = []
     for rank, device in zip(memory, hardware, strict=True):
         check_weights_fit(rank, device.memory_bytes, device.name, options)
@@ -104,11 +108,11 @@ def _plan_rows(
         spare.append(int(left / (2 if device.shares_host_memory else 1)))
     room = min(left // rank.token for left, rank in zip(spare, memory, strict=True))
     kernels = choose_kernels(shape, first, dtype, exchange, options.quantize_activations)
-    if grid.parts > 1:
+    if parallel.tp_size > 1:
         kernels["all_reduce"] = traffic.choose_all_reduce(shape, options, dtype, sizes.peer_tokens)
     if host_tokens := _host_tokens(options, max(rank.token for rank in memory)):
         kernels["copy_pages"] = [choose_page_copy(first)]
-    plan = Plan(
+    plan = EnginePlan(
         dtype, length, rows, step_tokens, room, graph_tokens, sizes.peer_tokens, padded,
         traffic.overlap_tokens(shape, options), kernels, memory, cache, host_tokens, shares, eight_bit, snapshots,
         caching,
@@ -132,7 +136,7 @@ def check_weights_fit(rank: RankMemory, available: int, device: str, options: En
         )
 
 
-def fit_cache(plan: Plan, options: EngineOptions, room: int) -> Plan:
+def fit_cache(plan: EnginePlan, options: EngineOptions, room: int) -> EnginePlan:
     """The plan with a cache of whole pages and at most `room` tokens, and no request longer than that."""
     if not plan.cache.windows:
         return replace(plan, cache_tokens=0)

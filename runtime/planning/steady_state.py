@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.planning.costs import Costs
-from hocket.runtime.planning.planner import Plan
-from hocket.runtime.planning.work import Load
+from hocket.runtime.planning.planner import EnginePlan
+from hocket.runtime.planning.work import StepLoad
 
 CACHE_SHARE = 0.9  # Any fuller, and requests are preempted whenever their lengths run above the average.
 
@@ -23,8 +23,8 @@ class Workload(NamedTuple):
 class SteadyState:
     """Each lane runs so many requests, and starts another when one ends. Prompts share steps with answers."""
 
-    def __init__(self, costs: Costs, grid: Grid, plan: Plan, workload: Workload) -> None:
-        self._costs, self._grid, self._plan = costs, grid, plan
+    def __init__(self, costs: Costs, parallel: ParallelLayout, plan: EnginePlan, workload: Workload) -> None:
+        self._costs, self._parallel, self._plan = costs, parallel, plan
         self._prompt, self._answer = workload.prompt_tokens, workload.answer_tokens
         self._chunks = -(-self._prompt // plan.step_tokens)
         self._life = self._chunks + self._answer - 1  # the steps that a request is in
@@ -32,18 +32,18 @@ class SteadyState:
     def most_requests(self, page_size: int, max_ms_per_token: float = math.inf) -> int:
         held = self._plan.cache.held_tokens(self._prompt + (self._answer + page_size) / 2)
         by_cache = CACHE_SHARE * self._plan.cache_tokens / held
-        by_steps = self._grid.stages * self._plan.step_tokens * self._life / (self._prompt + self._answer - 1)
+        by_steps = self._parallel.pp_size * self._plan.step_tokens * self._life / (self._prompt + self._answer - 1)
         most = max(1, int(min(self._plan.rows, by_cache, by_steps)))
         if max_ms_per_token == math.inf or self.ms_per_token(most) <= max_ms_per_token:
             return most
         return bisect.bisect_right(range(1, most), max_ms_per_token, key=self.ms_per_token)
 
     def tokens_per_second(self, requests: int) -> float:
-        return self._grid.lanes * requests * self._answer / self._life / self.ms_per_token(requests) * 1e3
+        return self._parallel.dp_size * requests * self._answer / self._life / self.ms_per_token(requests) * 1e3
 
     def ms_per_token(self, requests: int) -> float:
         """A step with a prompt holds up the other lanes, and the steps that follow it through a pipeline."""
-        lanes, turns = self._grid.lanes, min(self._grid.stages, requests)
+        lanes, turns = self._parallel.dp_size, min(self._parallel.pp_size, requests)
         each, chance = requests / turns, self._chunks / self._life  # requests in a step; that one is in its prompt
         decoding, chunk = each * (1 - chance), self._prompt / self._chunks
         context, needed = self._prompt + self._answer / 2, each * chance * chunk
@@ -52,7 +52,9 @@ class SteadyState:
         widest, seconds = sum(reading * share for reading, share in steps), 0.0
         for reading, share in steps:
             fill = (decoding + reading * min(1, max(needed / widest, 1 / lanes))) / (decoding + reading or 1)
-            seconds += share * self._costs.step_seconds(Load(decoding, context, reading, self._prompt / 2, fill), turns)
+            seconds += share * self._costs.step_seconds(
+                StepLoad(decoding, context, reading, self._prompt / 2, fill), turns
+            )
         return 1e3 * turns * seconds * max(1, needed / widest)  # What a full step leaves over takes further steps.
 
 

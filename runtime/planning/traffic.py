@@ -43,7 +43,7 @@ def peer_tokens(shape: ModelShape, options: EngineOptions, mapped: bool) -> int:
 
 def choose_all_reduce(shape: ModelShape, options: EngineOptions, dtype: str, by_peers: int) -> list[KernelChoice]:
     others, halved = options.tensor_parallel_size - 1, overlap_tokens(shape, options)
-    one_shot = by_peers if others == 1 else ONE_SHOT_BYTES // (others * shape.hidden * ITEMSIZES[dtype])
+    one_shot = by_peers if others == 1 else ONE_SHOT_BYTES // (others * shape.hidden_size * ITEMSIZES[dtype])
     wanted = [
         KernelChoice("one_shot_all_reduce", "one push to every peer, fused with the norm", min(one_shot, by_peers)),
         KernelChoice("two_shot_all_reduce", "each rank sums some tokens for all, fused with the norm", by_peers),

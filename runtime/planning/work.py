@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard, shard_model
@@ -21,7 +21,7 @@ class Work(NamedTuple):
     states: float = 0  # bytes read and written by recurrent layers
 
 
-class Load(NamedTuple):
+class StepLoad(NamedTuple):
     """A step of the lane with the most tokens. Each figure may be an average."""
 
     decoding: float  # requests that compute one token
@@ -35,10 +35,10 @@ class Load(NamedTuple):
         return self.decoding + self.reading
 
 
-def busiest_lane(shape: ModelShape, grid: Grid) -> list[list[Shard]]:
+def busiest_dp_rank(shape: ModelShape, parallel: ParallelLayout) -> list[list[Shard]]:
     """By stage, the shards of the first lane, which holds at least as many experts as any other."""
-    shards = shard_model(shape, grid)
-    return [shards[grid.rank(stage, 0, 0) : grid.rank(stage, 1, 0)] for stage in range(grid.stages)]
+    shards = shard_model(shape, parallel)
+    return [shards[parallel.rank(stage, 0, 0) : parallel.rank(stage, 1, 0)] for stage in range(parallel.pp_size)]
 
 
 class RankWork:
@@ -56,7 +56,7 @@ class RankWork:
         self._windows = collections.Counter(shape.windows[i] for i in shard.layers if i not in shape.recurrent_layers)
         self._state_bytes = 2 * request_state_bytes(shape, shard, itemsize)
         self._cached = len(shard.kv_heads) * sum(shape.cached_sizes)  # This and the next two are for each key.
-        self._attending = 2 * len(shard.heads) * (shape.head_size + shape.value_size)
+        self._attending = 2 * len(shard.heads) * (shape.head_dim + shape.value_size)
         self._absorbed = 2 * len(shard.heads) * (self._cached + shape.latent.rank) if shape.latent else 0
         self.layers, self.sparse_layers, self.last = len(shard.layers), sparse_layers(shape, shard), shard.last
 
@@ -74,7 +74,7 @@ class RankWork:
         weights, products = self._multiply(tokens)
         return Work(weights, products - 2 * self._head * tokens, 0, pairs * copies * self._attending)
 
-    def step(self, load: Load) -> Work:
+    def step(self, load: StepLoad) -> Work:
         """All lanes are padded to the widest, and padding goes to no expert."""
         seen, attended = self._seen(load.context), self._seen(load.position)
         weights, products = self._multiply(load.tokens, load.fill)
@@ -82,15 +82,15 @@ class RankWork:
         attention = load.reading * attended * self._attending + load.decoding * seen * self._absorbed
         return Work(weights, products - 2 * self._head * load.reading, cache, attention, states)
 
-    def activations(self, load: Load) -> float:
+    def activations(self, load: StepLoad) -> float:
         """Numbers that pass between a step's kernels, each written once and read once."""
         shape, shard = self._shape, self._shard
-        attention = 4 * shape.hidden + (3 * len(shard.heads) + 4 * len(shard.kv_heads)) * shape.head_size
+        attention = 4 * shape.hidden_size + (3 * len(shard.heads) + 4 * len(shard.kv_heads)) * shape.head_dim
         dense_layers = self.layers - self.sparse_layers
         mlps = 3 * (dense_layers * len(shard.inner) + self.sparse_layers * len(shard.shared_inner))
         routes = self.sparse_layers * len(shard.experts) * self._chosen * self._lanes * load.fill
-        each = self.layers * attention + mlps + routes * (2 * shape.hidden + len(shard.expert_inner))
-        return 2 * (load.tokens * each + self.last * load.decoding * shape.vocabulary)
+        each = self.layers * attention + mlps + routes * (2 * shape.hidden_size + len(shard.expert_inner))
+        return 2 * (load.tokens * each + self.last * load.decoding * shape.vocab_size)
 
     def _seen(self, context: float) -> float:
         """The keys that one token attends to, in all layers together."""

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from hocket.runtime.model.parallel_layout import Grid
-from hocket.runtime.planning.planner import Plan
+from hocket.runtime.model.parallel_layout import ParallelLayout
+from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.protocol.worker_messages import (
     AskLoad,
     ExpertLoad,
     Failure,
+    LogprobRows,
     Measured,
     Message,
     Progress,
     Sampling,
-    Scores,
 )
 
 
@@ -42,9 +42,9 @@ class WorkerInfo(Struct, frozen=True):
 
 
 class Ready(Message):
-    plan: Plan
+    plan: EnginePlan
     workers: list[WorkerInfo]
-    grid: Grid
+    parallel: ParallelLayout
     unmapped: str | None  # why the plan's own all-reduce gave way to NCCL's
     pid: int
     transports: list[str] = []  # of NCCL's connections
@@ -99,7 +99,7 @@ class Masks(Message):
     masks: dict[int, bytes]
 
 
-class Beat(Message):
+class ControllerHeartbeat(Message):
     """The controller is alive."""
 
     used_bytes: list[int]  # by rank
@@ -123,8 +123,8 @@ class Outputs(Message):
     ids: list[int] = []
     token_ids: list[int] = []
     finished: dict[int, str] = {}
-    logprobs: dict[int, Scores] = {}
-    prompt_logprobs: dict[int, Scores] = {}
+    logprobs: dict[int, LogprobRows] = {}
+    prompt_logprobs: dict[int, LogprobRows] = {}
     cached_tokens: dict[int, int] = {}
     stats: Stats = Stats()
     prompt_states: dict[int, bytes] = {}
@@ -132,4 +132,4 @@ class Outputs(Message):
 
 
 FromFrontend = Attach | Submit | Cancel | Masks | AskLoad
-ToFrontend = Moved | Progress | Ready | Outputs | Beat | ExpertLoad | Measured | Failure
+ToFrontend = Moved | Progress | Ready | Outputs | ControllerHeartbeat | ExpertLoad | Measured | Failure

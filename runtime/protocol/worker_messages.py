@@ -7,7 +7,7 @@ from msgspec import Struct
 from hocket.runtime.disks import explain_full_disk
 from hocket.runtime.errors import ConfigError, EngineError, HocketError
 from hocket.runtime.planning.hardware import Hardware
-from hocket.runtime.planning.planner import Plan
+from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.protocol.network import Endpoint
 
 
@@ -53,8 +53,8 @@ class Joined(Message):
     transports: list[str] = []  # of NCCL's connections
 
 
-class Load(Message):
-    plan: Plan
+class LoadWeights(Message):
+    plan: EnginePlan
 
 
 class Progress(Message):
@@ -99,7 +99,7 @@ class Sampling(Struct, array_like=True, gc=False):
     texts: list[tuple[int, int]] = []  # in a bundle to pool: each one's tokens, and how many are of the first type
 
 
-class NewRow(Struct, array_like=True, gc=False):
+class NewSlot(Struct, array_like=True, gc=False):
     row: int
     token_ids: list[int]  # after a preemption, the prompt and the answer so far
     prompt_length: int
@@ -139,12 +139,12 @@ class StepPlan(Message):
     starts: list[int]
     counts: list[int]
     samples: list[int]  # the indices that reach their request's end, and draw a token
-    new_rows: list[NewRow] = []
+    new_slots: list[NewSlot] = []
     new_pages: list[tuple[int, int, int, int]] = []  # row, table, place, page
     logprobs: dict[int, int] = {}  # index in `samples`: how many alternatives
     prompt_spans: list[PromptSpan] = []
     number: int = 0
-    ripe: int = 0  # the last step whose tokens this one may need
+    ready: int = 0  # the last step whose tokens this one may need
     joint: JointStep | None = None  # None where a stage has one rank
     masked: list[int] = []  # rows that draw only once the step's masks have come
     copies: Copies | None = None
@@ -159,7 +159,7 @@ class StepMasks(Message):
     masks: list[bytes]
 
 
-class Scores(Struct, array_like=True, gc=False):
+class LogprobRows(Struct, array_like=True, gc=False):
     """Logprobs at consecutive positions, packed, so that passing them on takes no work for each.
 
     A position has `width` tokens: the one that stands there, and then the likeliest ones in order. Its row is the first
@@ -172,8 +172,8 @@ class Scores(Struct, array_like=True, gc=False):
 
 class StepResult(Message):
     token_ids: list[int]  # one for each of the plan's samples; negative where the logits were not finite
-    logprobs: dict[int, Scores] = {}
-    prompt_logprobs: list[Scores] = []  # for each of the plan's spans
+    logprobs: dict[int, LogprobRows] = {}
+    prompt_logprobs: list[LogprobRows] = []  # for each of the plan's spans
     prompt_states: dict[int, bytes] = {}  # by span: [positions, hidden] in the model's dtype; by bundle: float32
 
 
@@ -214,5 +214,5 @@ class Measured(Message):
     transports: list[str]  # of NCCL's connections
 
 
-ToWorker = Join | Load | Allocate | StepPlan | StepMasks | AskLoad
+ToWorker = Join | LoadWeights | Allocate | StepPlan | StepMasks | AskLoad
 FromWorker = Hello | Joined | Progress | Loaded | Allocated | StepResult | Heartbeat | ExpertLoad | Measured | Failure

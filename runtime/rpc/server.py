@@ -91,7 +91,7 @@ class GrpcServer:
 
     async def _get_model(self, request: bytes, context: Any) -> pb.Model:
         service = self._service
-        vocabulary = service.frontend.checkpoint.shape.vocabulary
+        vocabulary = service.frontend.checkpoint.shape.vocab_size
         return pb.Model(name=service.model_name, max_model_len=service.max_model_len, vocab_size=vocabulary)
 
     async def _get_expert_load(self, request: bytes, context: Any) -> pb.ExpertLoad:

@@ -5,12 +5,12 @@ from collections import deque
 import numpy as np
 
 from hocket.runtime.protocol.frontend_messages import Outputs, Stats
-from hocket.runtime.protocol.worker_messages import NewRow, StepPlan, StepResult
+from hocket.runtime.protocol.worker_messages import NewSlot, StepPlan, StepResult
 from hocket.runtime.scheduler.fair_queue import FairQueue
-from hocket.runtime.scheduler.scheduler import Request, Turn
+from hocket.runtime.scheduler.scheduler import PipelineSlot, Request
 
 
-class Packer:
+class PoolingScheduler:
     """Takes a Scheduler's place. A request is a bundle of texts, and lasts one step."""
 
     shared_tokens = 0
@@ -45,7 +45,7 @@ class Packer:
         if request := self.get(request_id):
             self._queue.remove(request)
 
-    def schedule(self, turn: Turn | None = None) -> StepPlan | None:
+    def schedule(self, turn: PipelineSlot | None = None) -> StepPlan | None:
         taken, rows, tokens = list[Request](), self._rows, self._step_tokens
         while self._waiting:
             request = self._queue.first()
@@ -75,5 +75,7 @@ class Packer:
 
     def _step(self, requests: list[Request]) -> StepPlan:
         self._in_flight.append(requests)
-        new = [NewRow(row, request.token_ids, request.length, request.sampling) for row, request in enumerate(requests)]
+        new = [
+            NewSlot(row, request.token_ids, request.length, request.sampling) for row, request in enumerate(requests)
+        ]
         return StepPlan(list(range(len(new))), [0] * len(new), [request.length for request in requests], [], new)

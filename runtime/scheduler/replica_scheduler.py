@@ -11,13 +11,17 @@ from collections.abc import Sequence
 from hocket.runtime.protocol.frontend_messages import NewRequest, Outputs, Stats
 from hocket.runtime.protocol.worker_messages import StepMasks, StepPlan, StepResult
 from hocket.runtime.scheduler.joint_step import joint_step
-from hocket.runtime.scheduler.pooling import Packer
-from hocket.runtime.scheduler.scheduler import Request, Scheduler, Turn
+from hocket.runtime.scheduler.pooling import PoolingScheduler
+from hocket.runtime.scheduler.scheduler import PipelineSlot, Request, Scheduler
 
 
-class Lanes:
+class ReplicaScheduler:
     def __init__(
-        self, schedulers: Sequence[Scheduler | Packer], stages: int, most_in_flight: int, tile_tokens: int | None = None
+        self,
+        schedulers: Sequence[Scheduler | PoolingScheduler],
+        stages: int,
+        most_in_flight: int,
+        tile_tokens: int | None = None,
     ) -> None:
         """With `tile_tokens`, each step says which graph it takes. Ranks that share collectives need that."""
         self._tile_tokens = tile_tokens
@@ -69,13 +73,13 @@ class Lanes:
         if self.steps_in_flight >= self._most_in_flight or (self._unmasked and self._stages > 1):
             return None
         number, ahead = self._scheduled + 1, self._most_in_flight - self._stages + 1
-        for ripe in range(max(number - self._stages, min(self._retired)), number):
-            turn = Turn(number, ripe, self._stages, ahead) if self._stages > 1 else None
+        for ready in range(max(number - self._stages, min(self._retired)), number):
+            turn = PipelineSlot(number, ready, self._stages, ahead) if self._stages > 1 else None
             plans = [scheduler.schedule(turn) for scheduler in self._schedulers]
             if any(plans):
                 self._scheduled = number
                 filled = [plan or lane.idle() for plan, lane in zip(plans, self._schedulers, strict=True)]
-                return self._in_step(filled, ripe)
+                return self._in_step(filled, ready)
         return None
 
     def retire(self, lane: int, result: StepResult) -> Outputs:
@@ -84,14 +88,14 @@ class Lanes:
         outputs.stats = self.stats
         return outputs
 
-    def _in_step(self, plans: list[StepPlan], ripe: int) -> list[StepPlan]:
+    def _in_step(self, plans: list[StepPlan], ready: int) -> list[StepPlan]:
         joint = None
         if self._tile_tokens:
             shared_tokens = max(scheduler.shared_tokens for scheduler in self._schedulers)
             joint = joint_step(plans, self._tile_tokens, shared_tokens)
         for plan in plans:
             plan.number = self._scheduled
-            plan.ripe = ripe
+            plan.ready = ready
             plan.joint = joint
         if any(plan.masked for plan in plans):
             self._unmasked.append([lane.masked(plan) for lane, plan in zip(self._schedulers, plans, strict=True)])

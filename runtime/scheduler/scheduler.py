@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from hocket.runtime.protocol.frontend_messages import NewRequest, Outputs, Stats
-from hocket.runtime.protocol.worker_messages import NewRow, PromptSpan, Sampling, StepPlan, StepResult
+from hocket.runtime.protocol.worker_messages import NewSlot, PromptSpan, Sampling, StepPlan, StepResult
 from hocket.runtime.scheduler.fair_queue import FairQueue, turn_size
 from hocket.runtime.scheduler.page_pool import PagePool
 from hocket.runtime.scheduler.page_tables import Pages, PageTables
@@ -40,7 +40,7 @@ class Request:
     steady_until: int = 0  # the length up to which it decodes with no new page, no logprobs and no mask
     review_at: int = 0  # the number of known tokens at which there is more to do than to append one
     cached_tokens: int = 0
-    drew_at: int = 0  # in a pipeline: the last step that drew a token for it
+    last_sampled_step: int = 0  # in a pipeline: the last step that drew a token for it
     mask: bytes | None = None  # for its next token, from when that has come until the workers have it
     finished: bool = False
 
@@ -68,11 +68,11 @@ class Request:
         )
 
 
-class Turn(NamedTuple):
+class PipelineSlot(NamedTuple):
     """A step's place in a pipeline."""
 
     number: int
-    ripe: int  # Requests that drew after this step sit out.
+    ready: int  # Requests that drew after this step sit out.
     stages: int
     ahead: int  # the most tokens that one request may have in flight
 
@@ -138,7 +138,7 @@ class Scheduler:
         if request := self.get(request_id):
             self._finish(request)
 
-    def schedule(self, turn: Turn | None = None) -> StepPlan | None:
+    def schedule(self, turn: PipelineSlot | None = None) -> StepPlan | None:
         if self._waiting:
             self._make_room_for_first()
         self._scoring_budget = self._scored_tokens
@@ -168,7 +168,7 @@ class Scheduler:
             self._snapshots.save(plan)
         if turn:
             for request in owners[0]:
-                request.drew_at = turn.number
+                request.last_sampled_step = turn.number
         self._in_flight.append(owners)
         return plan
 
@@ -177,14 +177,14 @@ class Scheduler:
         self._in_flight.append(([], []))
         return StepPlan([], [], [], [])
 
-    def _taking(self, turn: Turn) -> list[Request]:
+    def _taking(self, turn: PipelineSlot) -> list[Request]:
         """All that still read their prompts, and one stage's share of the others: the ripe that have waited longest."""
         decoding = [
             r for r in self._running.values() if r.uncomputed == 1 and r.prompt_length < r.length < r.final_length
         ]
-        ripe = [r for r in decoding if r.drew_at <= turn.ripe and r.length - len(r.token_ids) < turn.ahead]
-        ripe.sort(key=lambda request: request.drew_at)
-        resting = set(decoding).difference(ripe[: -(-len(decoding) // turn.stages)])
+        ready = [r for r in decoding if r.last_sampled_step <= turn.ready and r.length - len(r.token_ids) < turn.ahead]
+        ready.sort(key=lambda request: request.last_sampled_step)
+        resting = set(decoding).difference(ready[: -(-len(decoding) // turn.stages)])
         return [request for request in self._running.values() if request not in resting]
 
     def retire(self, result: StepResult) -> Outputs:
@@ -314,7 +314,7 @@ class Scheduler:
         if request.length > len(request.token_ids):  # preempted, with its last token still in flight
             return None
         encoded = request.sampling.encoded  # The encoder has a step's budget of its own.
-        if encoded and encoded + sum(new.sampling.encoded for new in plan.new_rows) > self._step_tokens:
+        if encoded and encoded + sum(new.sampling.encoded for new in plan.new_slots) > self._step_tokens:
             return None
         pages, found = request.pages, self.cached_pages(request)
         if not self._tables.fits(pages, found, request.length):
@@ -330,8 +330,8 @@ class Scheduler:
             request.cached_tokens = found * self._page_size
         self._queue.start(request)
         tables = [table.copy() for table in pages.tables]
-        plan.new_rows.append(
-            NewRow(request.row, request.token_ids.copy(), request.prompt_length, request.sampling, tables)
+        plan.new_slots.append(
+            NewSlot(request.row, request.token_ids.copy(), request.prompt_length, request.sampling, tables)
         )
         return request
 

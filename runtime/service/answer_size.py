@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hocket.runtime.errors import RequestError
-from hocket.runtime.frontend.input_processor import Accepted
+from hocket.runtime.frontend.input_processor import TokenizedRequest
 
 MAX_ANSWER_TOKENS = 2**26
 MAX_ANSWER_LOGPROBS = 2**25  # They take 8 bytes each.
@@ -17,7 +17,7 @@ class AnswerSize:
     otherwise it fails when it does pass a limit.
     """
 
-    def __init__(self, requests: Sequence[Accepted]) -> None:
+    def __init__(self, requests: Sequence[TokenizedRequest]) -> None:
         params = requests[0].params  # The prompts of a call share them.
         self._logprobs_a_token = _logprobs_a_position(params.logprobs)
         self._tokens = 0

@@ -12,7 +12,7 @@ from hocket.runtime.errors import HocketError, NonFiniteError, RequestError
 from hocket.runtime.frontend.batches import name_prompt
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.frontend import Frontend
-from hocket.runtime.frontend.input_processor import Accepted
+from hocket.runtime.frontend.input_processor import TokenizedRequest
 from hocket.runtime.outputs import Delta
 from hocket.runtime.service.answer_size import AnswerSize
 from hocket.runtime.service.metrics import Metrics
@@ -23,7 +23,7 @@ MOST_UNREAD = 2048
 WOKEN_AT_ONCE, REST_SECONDS = 64, 0.002
 
 
-class Bell:
+class Waker:
     """Wakes, in order, the calls that a delivery has news for.
 
     A message to a client costs several times what a token does. So deliveries go first: when the core is full, it is
@@ -32,9 +32,9 @@ class Bell:
 
     def __init__(self, frontend: Frontend) -> None:
         self._loop, self._lock = asyncio.get_running_loop(), frontend.lock
-        self._due = collections.OrderedDict[Answers, None]()
+        self._due = collections.OrderedDict[OutputStream, None]()
 
-    def ring(self, answers: "Answers") -> None:
+    def ring(self, answers: "OutputStream") -> None:
         """Under the front end's lock."""
         if not self._due:
             with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -50,7 +50,7 @@ class Bell:
                 self._loop.call_soon(self._loop.call_later, REST_SECONDS, self._wake)
 
 
-class Answers:
+class OutputStream:
     """Each turn of `async for` gives what has come since the last: at most one delta for each choice, with the number
     of its prompt. So a reader that falls behind gets fewer and longer deltas. A failure is raised as a HocketError.
 
@@ -58,9 +58,9 @@ class Answers:
     """
 
     def __init__(
-        self, frontend: Frontend, requests: Sequence[Accepted], bell: Bell, metrics: Metrics, arrival: float
+        self, frontend: Frontend, requests: Sequence[TokenizedRequest], waker: Waker, metrics: Metrics, arrival: float
     ) -> None:
-        self.requests, self._frontend, self._bell, self._metrics = requests, frontend, bell, metrics
+        self.requests, self._frontend, self._waker, self._metrics = requests, frontend, waker, metrics
         self._arrival, self._latest = arrival, dict[tuple[int, int], float]()  # when each choice last had a token
         self._streams = [Stream(request, functools.partial(self._sink, at)) for at, request in enumerate(requests)]
         self._unfinished = sum(request.params.n for request in requests)
@@ -147,7 +147,7 @@ class Answers:
             if (gaps := len(news.token_ids) - (not latest)) > 0:
                 self._metrics.gap.observe(now - (latest or now), gaps)
         self._inbox.append((prompt, news))
-        self._bell.ring(self)
+        self._waker.ring(self)
 
 
 def extended(delta: Delta, later: Delta) -> Delta:

@@ -16,10 +16,10 @@ from hocket.runtime.frontend.callers import Caller, authenticate
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.grammar.framing import asked_framing
-from hocket.runtime.frontend.input_processor import MAX_COPIED_IDS, Accepted, Prompt
+from hocket.runtime.frontend.input_processor import MAX_COPIED_IDS, Prompt, TokenizedRequest
 from hocket.runtime.options import ServerOptions
 from hocket.runtime.service.metrics import Metrics
-from hocket.runtime.service.output_stream import Answers, Bell
+from hocket.runtime.service.output_stream import OutputStream, Waker
 from hocket.runtime.service.pools import Job, in_pool, in_pool_if_large
 
 MAX_REQUEST_BYTES = 32 * 2**20
@@ -49,7 +49,7 @@ class Service:
     ) -> None:
         self.frontend, self.model_name, self.max_model_len = frontend, model_name, frontend.max_model_len
         self._draining, self._watchers, loop = False, list[Callable[[], object]](), asyncio.get_running_loop()
-        self._api_keys, self._bell, self._metrics = api_keys, Bell(frontend), Metrics(frontend, model_name)
+        self._api_keys, self._waker, self._metrics = api_keys, Waker(frontend), Metrics(frontend, model_name)
         self._most = sum(replica.rows for replica in frontend.replicas) + max_queued
         self._arriving = 0  # calls that are being checked
 
@@ -83,7 +83,9 @@ class Service:
         if model and model != self.model_name:
             raise UnknownModel(f"This server's only model is {self.model_name}.")
 
-    async def accept(self, prompts: Sequence[Prompt], given: Mapping[str, Any], caller: Caller, size: int) -> Answers:
+    async def accept(
+        self, prompts: Sequence[Prompt], given: Mapping[str, Any], caller: Caller, size: int
+    ) -> OutputStream:
         """`given` has arguments of SamplingParams, and `size` is the request's, in bytes.
 
         Enter the result before the next `await`.
@@ -109,7 +111,7 @@ class Service:
         """The workers are asked one question at a time. A call that is cancelled before its turn asks nothing."""
         return await in_pool(Job.ASK_WORKERS, 0, self.frontend.expert_load)
 
-    async def _admit(self, job: Job, size: int, check: Callable[[], list[Accepted]]) -> Answers:
+    async def _admit(self, job: Job, size: int, check: Callable[[], list[TokenizedRequest]]) -> OutputStream:
         if self._draining:
             raise EngineError("The server is shutting down.")
         arrival = time.monotonic()
@@ -120,7 +122,7 @@ class Service:
         finally:
             self._arriving -= 1
         self._need_room(sum(request.params.n for request in requests))
-        return Answers(self.frontend, requests, self._bell, self._metrics, arrival)
+        return OutputStream(self.frontend, requests, self._waker, self._metrics, arrival)
 
     def metrics(self) -> bytes:
         """In Prometheus' text format."""
@@ -130,9 +132,9 @@ class Service:
         for watcher in self._watchers:
             watcher()
 
-    def _check(self, prompts: Sequence[Prompt], given: Mapping[str, Any], caller: Caller) -> list[Accepted]:
+    def _check(self, prompts: Sequence[Prompt], given: Mapping[str, Any], caller: Caller) -> list[TokenizedRequest]:
         params = self.frontend.sampling_params(**given)
-        requests: dict[int, Accepted] = {}
+        requests: dict[int, TokenizedRequest] = {}
         grammar = None
         copied = 0
         for index in checking_order(prompts, self.max_model_len):
@@ -145,7 +147,7 @@ class Service:
                 raise RequestError(f"n times the ids in all the prompts may be at most {MAX_COPIED_IDS}. Send fewer.")
         return [requests[index] for index in range(len(prompts))]
 
-    def _bundle(self, task: Task, inputs: Sequence[Any], truncate: int | None) -> list[Accepted]:
+    def _bundle(self, task: Task, inputs: Sequence[Any], truncate: int | None) -> list[TokenizedRequest]:
         if not 0 < len(inputs) <= MAX_TEXTS:
             raise RequestError(f"Send from 1 to {MAX_TEXTS} {'documents' if task == 'rerank' else 'texts as input'}.")
         return list(self.frontend.bundles(task, inputs, truncate))

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from hocket import SamplingParams
-from hocket.kernels.attention.cascade import SharedPages
+from hocket.kernels.attention.cascade import CascadeFinder
 from support.collectives import Fabric, RecordedGraphs, recorded_llm
 from support.layouts import layout, slow
 from support.oracle import generate, greedy, random_prompts
@@ -76,7 +76,7 @@ def test_ranks_agree_under_random_loads(tiny, family, name):
     model = tiny(family)
     rng = random.Random(name)
     with recorded_llm(model, **SIZES, **layout(name)) as (llm, fabric):
-        for prompts in random_waves(rng, llm._frontend.ready.grid.lanes):
+        for prompts in random_waves(rng, llm._frontend.ready.parallel.dp_size):
             plain = SamplingParams(temperature=0, ignore_eos=True, max_tokens=3)
             settings = [plain if len(prompt) in (3, 49, 50) else random_settings(rng) for prompt in prompts]
             results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False)
@@ -90,8 +90,8 @@ def test_ranks_agree_under_random_loads(tiny, family, name):
 
 def test_tp_ranks_take_one_graph_though_sharing_pays_only_on_some(tiny, monkeypatch):
     """What sharing costs depends on a rank's share of the heads."""
-    find = SharedPages.find
-    monkeypatch.setattr(SharedPages, "find", lambda pages, *step: find(pages, *step) if pages.group == 3 else None)
+    find = CascadeFinder.find
+    monkeypatch.setattr(CascadeFinder, "find", lambda pages, *step: find(pages, *step) if pages.group == 3 else None)
     (prefix,) = random_prompts(100)
     with recorded_llm(tiny("llama"), **SIZES, **layout("tp4")) as (llm, fabric):
         generate(llm, [prefix + tail for tail in random_prompts(*[2] * 5, seed=1)], max_tokens=4)

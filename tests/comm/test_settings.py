@@ -13,7 +13,7 @@ from hocket.comm import checks
 from hocket.comm.nccl_log import NcclLog, transports_in
 from hocket.comm.process_group import Group
 from hocket.comm.settings import apply_settings
-from hocket.runtime.engine.connections import Crew
+from hocket.runtime.engine.connections import WorkerConnections
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.protocol.network import describe_transports
 from hocket.runtime.protocol.worker_messages import Hello
@@ -43,13 +43,13 @@ def test_graphs_register_no_buffers_and_no_multicast_is_set_up_unless_the_user_s
 @pytest.mark.parametrize(("gpus", "sharers", "own_sharers"), [(4, 1, 1), (2, 2, 1), (1, 4, 2)])
 def test_only_a_replicas_own_ranks_on_one_gpu_force_nccl_onto_sockets(gpus, sharers, own_sharers):
     deployment = mock.Mock(options=EngineOptions("m", tensor_parallel_size=2, replicas=2), replica=0)
-    crew = Crew(deployment)
+    connections = WorkerConnections(deployment)
     with mock.patch("torch.cuda.device_count", return_value=gpus):
         for rank in range(2):
             device = torch.device("cuda", rank % gpus)
-            crew.hellos.append(Hello(rank, None, str(device), 0, None, 0, count_neighbours(device, deployment)))
-    with mock.patch.object(crew, "send", side_effect=StopIteration) as send, pytest.raises(StopIteration):
-        crew.join("bfloat16", 0)
+            connections.hellos.append(Hello(rank, None, str(device), 0, None, 0, count_neighbours(device, deployment)))
+    with mock.patch.object(connections, "send", side_effect=StopIteration) as send, pytest.raises(StopIteration):
+        connections.join("bfloat16", 0)
     join = send.call_args.args[1]
     assert (join.sharers, join.own_sharers) == (sharers, own_sharers)
 

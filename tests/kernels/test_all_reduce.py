@@ -7,7 +7,14 @@ import torch
 
 from hocket.comm.process_group import Group
 from hocket.comm.symmetric_memory import agrees_with_the_library
-from hocket.kernels.all_reduce import all_reduce_twin, finish, mailbox_bytes, open_mailbox, publish, relay
+from hocket.kernels.all_reduce import (
+    all_reduce_torch,
+    finish,
+    open_symmetric_buffer,
+    publish,
+    relay,
+    symmetric_buffer_bytes,
+)
 from hocket.kernels.norm import Norm
 from hocket.kernels.quant.activations import room_to_round
 from support.packed import EIGHT_BITS, assert_rounded, random_packed
@@ -15,10 +22,13 @@ from support.tensors import DEVICE, assert_close, every_dtype, exact, on_gpu, ra
 
 
 def mailboxes(ranks, tokens, hidden, dtype, seconds=20):
-    size = mailbox_bytes(ranks, tokens, hidden, dtype)
+    size = symmetric_buffer_bytes(ranks, tokens, hidden, dtype)
     memories = [torch.zeros(size, dtype=torch.uint8, device=DEVICE) for _ in range(ranks)]
     addresses = [memory.data_ptr() for memory in memories]
-    boxes = [open_mailbox(mine, addresses, rank, tokens, hidden, dtype, seconds) for rank, mine in enumerate(memories)]
+    boxes = [
+        open_symmetric_buffer(mine, addresses, rank, tokens, hidden, dtype, seconds)
+        for rank, mine in enumerate(memories)
+    ]
     for box in boxes:
         box.inbox.fill_(torch.nan)
     return boxes
@@ -40,7 +50,7 @@ def test_rounds_of_any_size_and_kind_match_the_twin_with_the_same_bits_on_every_
         parts, x = [randn(tokens, hidden, dtype=dtype) for _ in boxes], randn(tokens, hidden, dtype=dtype)
         residuals, summed = [x.clone() for _ in boxes], exact(x)
         outs = in_turn(boxes, parts, residuals, norm, two_shot)
-        assert_close(outs[0], all_reduce_twin(summed, exact(norm), parts), dtype)
+        assert_close(outs[0], all_reduce_torch(summed, exact(norm), parts), dtype)
         assert_close(residuals[0], summed, dtype)
         assert all(torch.equal(each[0], other) for each in (outs, residuals) for other in each)
     assert not any(box.stalled for box in boxes)
@@ -51,7 +61,7 @@ def test_a_sum_is_rounded_to_8_bits_on_the_way(name):
     boxes, (x, *parts) = mailboxes(2, 3, 200, torch.float32), randn(3, 3, 200, dtype=torch.float32).unbind()
     x, parts = x.clone(), [part.clone() for part in parts]
     norm, rounded = Norm(randn(200, dtype=x.dtype), 1e-5), room_to_round(3, random_packed(name, 8, 200, x.dtype))
-    expected = all_reduce_twin(x.clone(), norm, parts)
+    expected = all_reduce_torch(x.clone(), norm, parts)
     for box, part in zip(boxes, parts, strict=True):
         publish(part, box, two_shot=False)
     assert_close(finish(x, norm, boxes[0], False, rounded), expected, torch.float32)
@@ -71,7 +81,7 @@ def test_a_wait_for_a_rank_that_never_publishes_ends_and_is_flagged(two_shot):
 
 def test_the_self_check_passes_a_sound_mailbox_and_fails_one_whose_parts_land_elsewhere():
     group, ((box,), (other,)) = Group(), (mailboxes(1, 4, 64, torch.float32, seconds=0.05) for _ in range(2))
-    group.mailbox = box
+    group.symmetric_buffer = box
     assert agrees_with_the_library(group)
     box.distances.fill_(other.inbox.data_ptr() - box.inbox.data_ptr())
     assert not agrees_with_the_library(group)

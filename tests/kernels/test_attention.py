@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hocket.kernels.attention.work import split_contexts
-from hocket.kernels.kv_cache.rope import Rope, rope_and_store, rope_and_store_twin
+from hocket.kernels.kv_cache.rope import Rope, rope_and_store, rope_and_store_torch
 from hocket.kernels.norm import Norm
 from hocket.workers.runners.batch import Batcher
 from support.attention import check, scene
@@ -75,10 +75,10 @@ def test_pages_past_two_billion_numbers_are_read():
 )
 def test_rope_and_the_cache_write_match_the_twin(heads, kv_heads, size, turning, norm, dtype):
     cache, tokens, _ = scene([(14, 4), (31, 1)], kv_heads, size, 16, dtype)
-    qkv, live = randn(len(tokens.rows), (heads + 2 * kv_heads + 1) * size, dtype=dtype)[:, :-size], tokens.rows >= 0
+    qkv, live = randn(len(tokens.slots), (heads + 2 * kv_heads + 1) * size, dtype=dtype)[:, :-size], tokens.slots >= 0
     rope = Rope(randn(40, turning, dtype=torch.float32), Norm(randn(2, size, dtype=dtype), 0.1) if norm else None)
     twins = exact(cache)
-    expected = rope_and_store_twin(exact(qkv), exact(rope), twins, tokens)
+    expected = rope_and_store_torch(exact(qkv), exact(rope), twins, tokens)
     assert_close(rope_and_store(qkv, rope, cache, tokens)[live], expected[live], dtype)
     for got, wanted in zip(cache[:2], twins[:2], strict=True):
         assert torch.equal(got.isnan(), wanted.isnan())

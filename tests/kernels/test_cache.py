@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hocket.kernels.kv_cache.dequantize import load_heads_twin
-from hocket.kernels.kv_cache.quantize import rotate_twin, store_heads_twin
-from hocket.kernels.kv_cache.rope import Rope, rope_and_store, rope_and_store_twin
+from hocket.kernels.kv_cache.dequantize import load_heads_torch
+from hocket.kernels.kv_cache.quantize import rotate_torch, store_heads_torch
+from hocket.kernels.kv_cache.rope import Rope, rope_and_store, rope_and_store_torch
 from hocket.kernels.norm import Norm
 from support.attention import check, poisoned_cache, scene
 from support.cache import hadamard, rounded_heads
@@ -32,8 +32,8 @@ def test_the_twins_read_back_what_the_format_describes(codes, size, group):
     x, places = (3 * torch.randn(16, 2, size) + 1).to(DEVICE), torch.arange(16, device=DEVICE)
     cache = poisoned_cache(2, 2, 16, size, torch.float32, codes, group)
     for code, side in zip(codes.split(), cache.sides, strict=True):
-        store_heads_twin(x, *side, ints([1] * 16), places)
-        got = load_heads_twin(*side, ints([1] * 16), places)
+        store_heads_torch(x, *side, ints([1] * 16), places)
+        got = load_heads_torch(*side, ints([1] * 16), places)
         assert ((got - rounded_heads(x, code, group)).abs() > 1e-5).float().mean() < 1e-3
         if "int" in code:  # A group's errors cancel, but for the rounding of its zero.
             assert (got - x).unflatten(2, (-1, group)).mean(3).abs().max() < 2**-7
@@ -43,7 +43,7 @@ def test_the_twins_read_back_what_the_format_describes(codes, size, group):
 def test_the_rotation_is_householders_and_then_hadamards(size):
     x, mirror = torch.randn(5, 3, size), F.normalize(torch.randn(size), dim=0)
     torch.testing.assert_close(
-        rotate_twin(x, mirror), x @ (torch.eye(size) - 2 * mirror.outer(mirror)) @ hadamard(size)
+        rotate_torch(x, mirror), x @ (torch.eye(size) - 2 * mirror.outer(mirror)) @ hadamard(size)
     )
 
 
@@ -53,7 +53,7 @@ def written(codes, size, group, dtype, rope, qkv, rotated=True):
     frame = F.normalize(randn(2, 3, size, dtype=torch.float32), dim=2) if rotated else None
     _, tokens, _ = scene([(14, 4), (31, 1), (0, 7)], 3, size, 16, dtype)
     caches = [poisoned_cache(7, 3, 16, size, dtype, codes, group)._replace(frame=frame) for _ in "ab"]
-    expected, live = rope_and_store_twin(exact(qkv), exact(rope), caches[1], tokens), tokens.rows >= 0
+    expected, live = rope_and_store_torch(exact(qkv), exact(rope), caches[1], tokens), tokens.slots >= 0
     assert_close(rope_and_store(qkv, rope, caches[0], tokens)[live], expected[live], dtype)
     return [[part.view(torch.uint8) for part in cache[:4] if part is not None] for cache in caches]
 

@@ -38,7 +38,7 @@ def test_a_copy_is_torchs_and_touches_nothing_else(data, shape, to, at, moved):
     expected, twin = got.clone(), got.clone()
     wanted = memory.as_strided(shape, source[0], source[1] + shifts[1])
     expected.as_strided(shape, out[0], out[1] + shifts[0]).copy_(wanted)
-    for run, into in (copying.copy, got), (copying.copy_twin, twin):
+    for run, into in (copying.copy, got), (copying.copy_torch, twin):
         run(into.as_strided(shape, *out), memory.as_strided(shape, *source), *(map(ints, shifts) if moved else ()))
         assert torch.equal(into, expected)
 
@@ -62,7 +62,7 @@ def test_odd_numbers_convert_as_in_torch(to):
     torch.testing.assert_close(got, source.to(to), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("run", [copying.copy, copying.copy_twin])
+@pytest.mark.parametrize("run", [copying.copy, copying.copy_torch])
 @pytest.mark.parametrize("shifts", [(5, 0), (-3, 0), (0, 1), (0, -(2**31))])
 def test_an_offset_that_leaves_the_storage_copies_nothing(run, shifts):
     out = torch.zeros(10, device=DEVICE)
@@ -70,7 +70,7 @@ def test_an_offset_that_leaves_the_storage_copies_nothing(run, shifts):
     assert not out.any()
 
 
-@pytest.mark.parametrize("run", [copying.copy_pages, copying.copy_pages_twin])
+@pytest.mark.parametrize("run", [copying.copy_pages, copying.copy_pages_torch])
 @pytest.mark.parametrize("width", [7, 4096])
 def test_pages_are_gathered_and_scattered_and_those_that_do_not_exist_skipped(run, width):
     pool, pages = torch.randn(2, 9, width, device=DEVICE).transpose(0, 1), ints([8, -1, 0, 9, 3])

@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hocket.kernels.cross_entropy import Logits, cross_entropy, cross_entropy_twin
+from hocket.kernels.cross_entropy import Logits, cross_entropy, cross_entropy_torch
 from support.tensors import DEVICE, every_dtype, on_gpu, randn
 
-both = pytest.mark.parametrize("kernel", [cross_entropy, cross_entropy_twin])
+both = pytest.mark.parametrize("kernel", [cross_entropy, cross_entropy_torch])
 
 
 def random_logits(tokens, vocabulary, hidden, dtype, scale=1.0):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet, Qwen3_5TextConfig
 
-from hocket.kernels.gated_delta.forward import DeltaNet, State, delta_net, delta_net_twin
+from hocket.kernels.gated_delta.forward import GatedDeltaWeights, State, delta_net, delta_net_torch
 from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.norm import Norm
 from hocket.runtime.protocol.worker_messages import StepPlan
@@ -18,7 +18,7 @@ def step(requests, tile=32):
     """A padded step for requests of (row, cached, new) tokens."""
     batcher = Batcher(256, 2**14, 8, (tile, tile), DEVICE)
     batch = batcher.views(batcher.load(StepPlan(*map(list, zip(*requests, strict=True)), []), for_graph=True))
-    return Tokens(batch.rows, batch.positions, None), batch.work
+    return Tokens(batch.slots, batch.positions, None), batch.work
 
 
 def scene(requests, sizes, dtype, width=4):
@@ -26,7 +26,7 @@ def scene(requests, sizes, dtype, width=4):
     key_heads, heads, key, value = sizes
     channels, slots = 2 * key_heads * key + heads * value, max(row for row, _, _ in requests) + 2
     rates = torch.stack([torch.linspace(-5, 1, heads, device=DEVICE), randn(heads, dtype=torch.float32)])
-    layer = DeltaNet(randn(channels, width, dtype=dtype, scale=0.5), rates, Norm(randn(value, dtype=dtype), 1e-6))
+    layer = GatedDeltaWeights(randn(channels, width, dtype=dtype, scale=0.5), rates, Norm(randn(value, dtype=dtype), 1e-6))
     state = State(randn(slots, width - 1, channels, dtype=dtype), randn(slots, heads, key, value, dtype=torch.float32))
     for part in state:
         part[sorted(set(range(slots)) - {row for row, cached, _ in requests if cached})] = torch.nan
@@ -35,8 +35,8 @@ def scene(requests, sizes, dtype, width=4):
 
 def check(requests, layer, state, x, tile=32, at_least=0.0):
     (tokens, work), rows = step(requests, tile), [row for row, _, _ in requests]
-    padded, twins = torch.cat([x, x.new_full((len(tokens.rows) - len(x), x.shape[1]), torch.nan)]), exact(state)
-    expected = delta_net_twin(exact(padded), exact(layer), twins, tokens, work)[: len(x)]
+    padded, twins = torch.cat([x, x.new_full((len(tokens.slots) - len(x), x.shape[1]), torch.nan)]), exact(state)
+    expected = delta_net_torch(exact(padded), exact(layer), twins, tokens, work)[: len(x)]
     got = delta_net(padded, layer, state, tokens, work)[: len(x)]
     if x.itemsize == 2 and state.memory.shape[1] < 32:
         # Now and then a head's result nearly cancels, and its norm magnifies the rounding. Few heads do not hide that.
@@ -109,11 +109,11 @@ def test_the_twin_equals_transformers_however_a_prompt_is_cut(counts):
     oracle.A_log.uniform_(-5, 1), oracle.dt_bias.normal_(), oracle.norm.weight.normal_()
     x = torch.cat([getattr(oracle, f"in_proj_{name}")(hidden) for name in ("qkv", "z", "b", "a")], 1).to(DEVICE)
     weights = oracle.conv1d.weight[:, 0], torch.stack([oracle.A_log, oracle.dt_bias]), oracle.norm.weight
-    taps, rates, gain = (weight.to(DEVICE) for weight in weights)
-    layer = DeltaNet(taps, rates, Norm(gain, config.rms_norm_eps))
-    state = State(x.new_full((2, 3, len(taps)), torch.nan), x.new_full((2, 6, 24, 20), torch.nan))
+    conv_kernel_size, rates, gain = (weight.to(DEVICE) for weight in weights)
+    layer = GatedDeltaWeights(conv_kernel_size, rates, Norm(gain, config.rms_norm_eps))
+    state = State(x.new_full((2, 3, len(conv_kernel_size)), torch.nan), x.new_full((2, 6, 24, 20), torch.nan))
     got = [
-        delta_net_twin(x[start:end], layer, state, *step([(1, start, end - start)]))[: end - start]
+        delta_net_torch(x[start:end], layer, state, *step([(1, start, end - start)]))[: end - start]
         for start, end in itertools.pairwise([0, *itertools.accumulate(counts)])
     ]
     assert_close(oracle.out_proj(torch.cat(got).cpu()), oracle(hidden[None])[0], torch.float32)

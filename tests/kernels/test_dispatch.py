@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from hocket.kernels.gemm.linear import Linear
-from hocket.kernels.moe.dispatch import combine, combine_twin, dispatch, dispatch_twin, unpack
-from hocket.kernels.moe.experts import Experts, experts_twin
+from hocket.kernels.moe.dispatch import combine, combine_torch, dispatch, dispatch_torch, unpack
+from hocket.kernels.moe.experts import Experts, experts_torch
 from hocket.kernels.moe.grouped_gemm import follow_grouped_routes
 from hocket.runtime.model.sharding import split
 from support.tensors import DEVICE, assert_close, every_dtype, exact, ints, on_gpu, randn
@@ -31,7 +31,7 @@ def test_parcels_match_the_twin_and_come_back_as_the_whole_layers_result(
 ):
     x, layer, rows = make(tokens, count, routed, top_k, hidden, 20 if hidden < 100 else 768, dtype)
     twin_layer = layer._replace(load=torch.zeros_like(layer.load))
-    got, expected = dispatch(x, layer, rows, lanes, padded), dispatch_twin(x, twin_layer, rows, lanes, padded)
+    got, expected = dispatch(x, layer, rows, lanes, padded), dispatch_torch(x, twin_layer, rows, lanes, padded)
     assert torch.equal(got.counts, expected.counts) and torch.equal(got.places, expected.places)
     assert torch.equal(layer.load, twin_layer.load) and layer.load.sum() == top_k * (rows >= 0).sum()
     sent = slice(None if padded else int(got.counts.sum()))
@@ -46,8 +46,8 @@ def test_parcels_match_the_twin_and_come_back_as_the_whole_layers_result(
         states, routes = unpack(parcels, hidden, top_k)
         returned.append(follow_grouped_routes(states, there, routes) if len(parcels) else states)
     returned = torch.cat(returned)
-    assert_close(combine(returned, got.places), combine_twin(exact(returned), got.places), dtype)
-    assert_close(combine(returned, got.places), experts_twin(exact(x), exact(layer), rows), dtype)
+    assert_close(combine(returned, got.places), combine_torch(exact(returned), got.places), dtype)
+    assert_close(combine(returned, got.places), experts_torch(exact(x), exact(layer), rows), dtype)
 
 
 def test_all_tokens_for_one_lane_arrive_in_order_and_the_others_get_none():

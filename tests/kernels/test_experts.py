@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from hocket.kernels.gemm.linear import Linear
-from hocket.kernels.moe.experts import Experts, experts_twin
+from hocket.kernels.moe.experts import Experts, experts_torch
 from hocket.kernels.moe.gemv import experts_gemv
 from hocket.kernels.moe.grouped_gemm import experts_grouped
-from hocket.kernels.moe.routing import Choice, group, group_twin, route, route_twin
+from hocket.kernels.moe.routing import RoutingRule, group, group_torch, route, route_torch
 from hocket.kernels.norm import Norm
 from support.tensors import DEVICE, assert_close, every_dtype, exact, ints, on_gpu, randn
 
@@ -15,7 +15,7 @@ from support.tensors import DEVICE, assert_close, every_dtype, exact, ints, on_g
 def test_routes_match_the_twin_with_ties_and_padding(experts, top_k, held, normalize):
     logits, rows = randn(5, experts, dtype=torch.float32), ints([0, 3, -1, 1, 2])
     logits[1], logits[3] = 0.5, -logits[3].abs()
-    got, expected = (kernel(logits, rows, top_k, normalize, held) for kernel in (route, route_twin))
+    got, expected = (kernel(logits, rows, top_k, normalize, held) for kernel in (route, route_torch))
     assert torch.equal(got.experts, expected.experts)
     assert_close(got.weights, expected.weights, torch.float32)
 
@@ -24,9 +24,9 @@ def test_routes_match_the_twin_with_ties_and_padding(experts, top_k, held, norma
 @pytest.mark.parametrize(("experts", "groups", "top_groups"), [(256, 8, 4), (15, 3, 2), (160, 1, 1)])
 def test_routes_by_group_match_the_twin(experts, groups, top_groups, sigmoid):
     logits, bias = randn(6, experts, dtype=torch.float32), randn(experts, dtype=torch.float32) - 2
-    logits[1], choice = 0.5, Choice(bias if sigmoid else None, groups, top_groups)
+    logits[1], choice = 0.5, RoutingRule(bias if sigmoid else None, groups, top_groups)
     got, expected = (
-        kernel(logits, ints(range(6)), 6, sigmoid, range(experts), None, choice) for kernel in (route, route_twin)
+        kernel(logits, ints(range(6)), 6, sigmoid, range(experts), None, choice) for kernel in (route, route_torch)
     )
     assert torch.equal(got.experts, expected.experts)
     assert_close(got.weights, expected.weights, torch.float32)
@@ -41,7 +41,7 @@ def test_nan_logits_still_route_to_distinct_experts_that_exist():
 @pytest.mark.parametrize("tokens", [1, 200, 1500])
 def test_groups_match_the_twin(tokens):
     experts = (torch.rand(tokens, 6, device=DEVICE).argsort()[:, :3] - 1).int()
-    got, expected = group(experts, 6), group_twin(experts, 6)
+    got, expected = group(experts, 6), group_torch(experts, 6)
     assert torch.equal(got.counts, expected.counts)
     for expert, count in enumerate(expected.counts.tolist()):
         assert torch.equal(got.pairs[expert, :count], expected.pairs[expert, :count])
@@ -68,7 +68,7 @@ def check(kernel, tokens, count, held, top_k, hidden, inner, dtype, fused, biase
     logits = (arguments[0].float() / 2 * (arguments[3].weight if fused else 1)) @ router.weight.float().T
     gaps = logits.topk(top_k + 1).values.diff()[:, -1]
     rows[gaps > -1e-4] = -1
-    expected = experts_twin(*map(exact, arguments))
+    expected = experts_torch(*map(exact, arguments))
     assert expected.abs().sum() > 0
     assert_close(kernel(*arguments), expected, dtype)
 

@@ -6,9 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hocket.kernels.attention.flash import packed_attention, packed_attention_twin, span_attention, span_attention_twin
+from hocket.kernels.attention.flash import (
+    span_attention,
+    span_attention_torch,
+    varlen_attention,
+    varlen_attention_torch,
+)
 from hocket.kernels.kv_cache.layout import Cache, Tokens
-from hocket.kernels.kv_cache.store import store_tokens, store_tokens_twin
+from hocket.kernels.kv_cache.store import store_tokens, store_tokens_torch
 from support.tensors import DEVICE, GPU, assert_close, every_dtype, ints, randn
 
 HEADS, SIZE, REACH = (12, 64, 128) if GPU else (2, 16, 5)
@@ -30,7 +35,7 @@ def test_packed_sequences_see_all_of_themselves_and_nothing_else(dtype, biased):
     qkv[-9:] = torch.nan
     relative = randn(HEADS, 2 * REACH + 1, dtype=torch.float32) if biased else None
     wanted = torch.cat([expected(*each.unbind(1), relative) for each in qkv[:-9].split(lengths) if len(each)])
-    for attend in packed_attention, packed_attention_twin:
+    for attend in varlen_attention, varlen_attention_torch:
         assert_close(attend(*qkv.unbind(1), ints(bounds), 0.2, relative)[:-9].cpu(), wanted, dtype)
 
 
@@ -43,7 +48,7 @@ def test_a_token_sees_its_span_of_what_was_stored(dtype, biased):
     relative = randn(HEADS, 2 * REACH + 1, dtype=torch.float32) if biased else None
     spans, q = [(1, 0, 90), (0, 70, 71), (1, 13, 67), (-1, 0, 5)], qkv[0, :4, 0]
     wanted = [expected(q[t, None], *qkv[row, a:b, 1:].unbind(1), relative) for t, (row, a, b) in enumerate(spans[:3])]
-    for store, attend in (store_tokens, span_attention), (store_tokens_twin, span_attention_twin):
+    for store, attend in (store_tokens, span_attention), (store_tokens_torch, span_attention_torch):
         keys, values = torch.full((2, 12, HEADS, 16, SIZE), torch.nan, dtype=dtype, device=DEVICE)
         store(*qkv.flatten(0, 1).unbind(1)[1:], Cache(keys, values), tokens)
         got = attend(q, keys, values, table, *map(ints, zip(*spans, strict=True)), 0.2, relative)

@@ -3,14 +3,14 @@ import torch
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention, DeepseekV3RotaryEmbedding
 
-from hocket.kernels.device.info import chip_of
-from hocket.kernels.kv_cache.dequantize import load_heads_twin
+from hocket.kernels.device.info import device_info
+from hocket.kernels.kv_cache.dequantize import load_heads_torch
 from hocket.kernels.kv_cache.layout import Cache, Tokens
-from hocket.kernels.kv_cache.quantize import store_heads_twin
+from hocket.kernels.kv_cache.quantize import store_heads_torch
 from hocket.kernels.mla.forward import (
     Latent,
     latent_attention,
-    latent_attention_twin,
+    latent_attention_torch,
     latent_split_target,
     latent_tile_sizes,
 )
@@ -36,16 +36,16 @@ def empty_cache(requests, rank, rope, page, dtype, code="auto", group=None):
 def step(requests, table, heads, dtype, target=None):
     """Padded, for requests of (cached, new) tokens."""
     starts, counts = map(list, zip(*requests, strict=True))
-    target = target or latent_split_target(heads, chip_of(DEVICE))
+    target = target or latent_split_target(heads, device_info(DEVICE))
     batcher = Batcher(256, 2**15, target, latent_tile_sizes(dtype.itemsize), DEVICE)
     batch = batcher.views(batcher.load(StepPlan(list(range(len(requests))), starts, counts, []), for_graph=True))
-    return Tokens(batch.rows, batch.positions, table), batch.work
+    return Tokens(batch.slots, batch.positions, table), batch.work
 
 
 def contents(cache):
     pages, _, page, _ = cache.shape
     slots = torch.arange(pages * page, device=DEVICE)
-    return [load_heads_twin(*side, slots // page, slots % page).float() for side in cache.sides]
+    return [load_heads_torch(*side, slots // page, slots % page).float() for side in cache.sides]
 
 
 def check(requests, heads, sizes, page, dtype, code="auto", group=None, interleaved=True, target=None):
@@ -54,18 +54,21 @@ def check(requests, heads, sizes, page, dtype, code="auto", group=None, interlea
     for row, (cached, _) in enumerate(requests):
         at = torch.arange(cached, device=DEVICE)
         for side, size in zip(cache.sides, (rank, rope), strict=True):
-            store_heads_twin(randn(cached, 1, size, dtype=torch.float32), *side, table[row, at // page], at % page)
+            store_heads_torch(randn(cached, 1, size, dtype=torch.float32), *side, table[row, at // page], at % page)
     tokens, work = step(requests, table, heads, dtype, target)
     turns = randn(max(map(sum, requests)), rope // 2, dtype=torch.float32, scale=3)
     layer = Latent(
         Norm(1 + randn(rank, dtype=dtype, scale=0.1), 1e-6), torch.cat([turns.cos(), turns.sin()], 1),
         randn(heads, nope + value, rank, dtype=dtype, scale=rank**-0.5), value, (nope + rope) ** -0.5, interleaved,
     )  # fmt: skip
-    both, live = randn(len(tokens.rows), heads * (nope + rope) + rank + rope, dtype=dtype, scale=1.5), tokens.rows >= 0
+    both, live = (
+        randn(len(tokens.slots), heads * (nope + rope) + rank + rope, dtype=dtype, scale=1.5),
+        tokens.slots >= 0,
+    )
     both[~live] = torch.nan
     q, kv = both.split([heads * (nope + rope), rank + rope], 1)
     twins = Cache(*(x if x is None else x.clone() for x in cache))
-    expected = latent_attention_twin(exact(q), exact(kv), exact(layer), twins, tokens, work)
+    expected = latent_attention_torch(exact(q), exact(kv), exact(layer), twins, tokens, work)
     got = latent_attention(q, kv, layer, cache, tokens, work)
     # On a GPU the norm's last bit differs, and now and then a code with it.
     slack = 2e-2 if cache.quantized and DEVICE.type == "cuda" else 0
@@ -140,5 +143,5 @@ def test_the_twin_matches_transformers_through_two_chunks_and_a_decode(interleav
     for start, count in (0, 21), (21, 78), (99, 1):
         tokens, work = step([(start, count)], table, heads, x.dtype)
         q, kv = oracle.q_proj(x[tokens.positions]), oracle.kv_a_proj_with_mqa(x[tokens.positions])
-        got = oracle.o_proj(latent_attention_twin(q, kv, layer, cache, tokens, work))
+        got = oracle.o_proj(latent_attention_torch(q, kv, layer, cache, tokens, work))
         assert_close(got[:count], expected[start : start + count], x.dtype)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hocket.kernels.gemm.linear import Linear, cublas_gemm, gemv, linear_twin, skinny_gemm
+from hocket.kernels.gemm.linear import Linear, cublas_gemm, gemv, linear_torch, skinny_gemm
 from hocket.kernels.norm import Norm
 from support.tensors import assert_close, every_dtype, exact, on_gpu, randn
 
@@ -25,7 +25,7 @@ def check(kernel, tokens, outputs, inputs, dtype, norm=False, bias=False, add=Fa
         Norm(randn(inputs, dtype=dtype), 0.01) if norm else None,
         randn(tokens, outputs, dtype=dtype) if add else None,
     )
-    expected, got = linear_twin(*map(exact, arguments)), kernel(*arguments)
+    expected, got = linear_torch(*map(exact, arguments)), kernel(*arguments)
     assert got.dtype == (torch.float32 if layer.float32 else dtype)
     assert not add or got.data_ptr() == arguments[3].data_ptr()
     assert_close(got, expected, dtype)

@@ -3,24 +3,24 @@ from unittest import mock
 import pytest
 import torch
 
-from hocket.kernels.embedding import embed, embed_twin
+from hocket.kernels.embedding import embed, embed_torch
 from hocket.kernels.gemm.linear import (
     Linear,
     cublas_eight_bit_gemm,
     cublas_gemm,
     eight_bit_gemm,
-    eight_bit_gemm_twin,
+    eight_bit_gemm_torch,
     gemv,
-    linear_twin,
+    linear_torch,
     skinny_gemm,
     streamed_gemm,
 )
 from hocket.kernels.gemm.quantized_tiles import Teams
 from hocket.kernels.kv_cache.layout import Tokens
-from hocket.kernels.moe.experts import Experts, follow_grouped_routes_twin
+from hocket.kernels.moe.experts import Experts, follow_grouped_routes_torch
 from hocket.kernels.moe.gemv import follow_each_route
 from hocket.kernels.moe.grouped_gemm import follow_grouped_routes
-from hocket.kernels.moe.routing import route_twin
+from hocket.kernels.moe.routing import route_torch
 from hocket.kernels.norm import Norm
 from hocket.kernels.quant.matrix import dense_weight
 from hocket.runtime.model.quantization.schemes import CODE_BITS
@@ -47,7 +47,7 @@ def check(kernel, name, tokens, outputs, inputs, dtype, gated):
     before = Norm(randn(inputs, dtype=dtype), 0.01) if gated else "silu" if rounds else None
     x = randn(tokens, inputs * (2 if before == "silu" else 1), dtype=dtype, scale=2)
     arguments = x, layer, before, None if gated else randn(tokens, outputs, dtype=dtype, scale=0.1)
-    expected = (eight_bit_gemm_twin if rounds else linear_twin)(*map(exact, arguments))
+    expected = (eight_bit_gemm_torch if rounds else linear_torch)(*map(exact, arguments))
     assert_close(kernel(*arguments), expected, ROUNDED if rounds else dtype, integer_error(kernel, name))
 
 
@@ -118,7 +118,7 @@ def test_each_kind_of_streamed_job_matches_the_twin_and_repeats_its_bits(m, piec
 def test_a_gemv_in_integers_takes_a_huge_input_zeros_and_nan():
     layer, x = Linear(random_packed("int4", 16, 256, HALF), float32=True), randn(1, 256, dtype=HALF)
     x[0, 40] = 3000
-    assert_close(gemv(x, layer), linear_twin(exact(x), exact(layer)), torch.float32, 3e-4)
+    assert_close(gemv(x, layer), linear_torch(exact(x), exact(layer)), torch.float32, 3e-4)
     assert not gemv(x * 0, layer).any()
     x[0, 100] = torch.nan
     assert gemv(x, layer).isnan().all()
@@ -137,7 +137,7 @@ def test_integers_are_summed_exactly_past_the_range_of_a_floats_mantissa():
 def test_a_packed_embedding_matches_the_twin(name):
     weight, ids = random_packed(name, 9, 200, HALF), ints([[3, 4, 12, 13, 7]])
     arguments = ids, Tokens(ints([0, 0, 0, 0, -1]), ints(range(5)), None), weight, 4, 0.5
-    expected = embed_twin(*arguments)
+    expected = embed_torch(*arguments)
     assert expected.any(1).tolist() == [False, True, True, False, False]
     assert_close(embed(*arguments), expected, HALF)
 
@@ -155,12 +155,12 @@ def check_experts(kernel, names, tokens, top_k, hidden, inner, eight_bits=False,
     layer = Experts(router, bank(2 * inner, hidden), bank(hidden, inner), held, top_k, True, "silu", 0.5)
     if ups:
         layer = layer._replace(gate_up=bank(inner, hidden), up=bank(inner, hidden, ups))
-    routes = route_twin(randn(tokens, len(held) + 2, dtype=torch.float32), ints(range(tokens)), top_k, True, held)
+    routes = route_torch(randn(tokens, len(held) + 2, dtype=torch.float32), ints(range(tokens)), top_k, True, held)
     x, options = randn(tokens, hidden, dtype=HALF), dict(eight_bits=True) if eight_bits else {}
-    expected = follow_grouped_routes_twin(exact(x), exact(layer), routes, **options)
+    expected = follow_grouped_routes_torch(exact(x), exact(layer), routes, **options)
     got = kernel(x, layer, routes, **options)
     if eight_bits:  # Two roundings in a row: the kernel is much nearer to its twin than either is to 16 bits.
-        unrounded = follow_grouped_routes_twin(exact(x), exact(layer), routes)
+        unrounded = follow_grouped_routes_torch(exact(x), exact(layer), routes)
         assert (got - expected).norm() < 0.7 * (unrounded - expected).norm() < 0.1 * expected.norm()
     else:
         assert_close(got, expected, HALF, integer_error(kernel, names[0][0]))

@@ -3,9 +3,9 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from hocket.kernels.sampling import NO_TOKEN, plain_rows, sample, sample_twin
-from hocket.runtime.protocol.worker_messages import NewRow, Sampling, StepPlan
-from hocket.workers.runners.request_states import Rows
+from hocket.kernels.sampling import NO_TOKEN, plain_rows, sample, sample_torch
+from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
+from hocket.workers.runners.request_states import RequestStates
 from support.tensors import DEVICE, GPU, ints, on_gpu, randn
 
 SETTINGS = [
@@ -26,9 +26,9 @@ SETTINGS = [
 def draw(kernel, logits, settings, history=(1, 2, 2, 3), masks=()):
     """One token for each of `settings`, and a last row of padding."""
     count = len(settings)
-    rows = Rows(count, 8, 16, logits.shape[1], DEVICE)
+    rows = RequestStates(count, 8, 16, logits.shape[1], DEVICE)
     rows.sampling.marks.zero_()
-    new = [NewRow(i, list(history), 1, Sampling(noise_key=(i * 7919, -i), **each)) for i, each in enumerate(settings)]
+    new = [NewSlot(i, list(history), 1, Sampling(noise_key=(i * 7919, -i), **each)) for i, each in enumerate(settings)]
     rows.apply(StepPlan([], [], [], [], new))
     rows.mask(list(range(len(masks))), masks)
     out = ints([-1] * (count + 1))
@@ -43,12 +43,12 @@ def test_every_setting_draws_the_twins_tokens(vocabulary, repeats):
     logits = randn(len(settings) + 1, vocabulary + 5, dtype=torch.float32, scale=2)[:, :vocabulary]
     logits[:, 1:4] += 8
     before = logits.clone()
-    (got, marks), (expected, twins_marks) = (draw(kernel, logits, settings) for kernel in (sample, sample_twin))
+    (got, marks), (expected, twins_marks) = (draw(kernel, logits, settings) for kernel in (sample, sample_torch))
     assert got.tolist() == expected.tolist()
     assert torch.equal(marks, twins_marks) and torch.equal(logits, before)
 
 
-@pytest.mark.parametrize("kernel", [sample, sample_twin])
+@pytest.mark.parametrize("kernel", [sample, sample_torch])
 @pytest.mark.parametrize("vocabulary", [2500, on_gpu(151936)])
 @pytest.mark.parametrize(("temperature", "top_p"), [(0.0, 1.0), (1.0, 0.9)])
 def test_one_logit_that_is_not_finite_is_reported_for_its_row_alone(kernel, vocabulary, temperature, top_p):
@@ -75,7 +75,7 @@ def test_a_mask_draws_what_logits_of_minus_infinity_draw(vocabulary, allowed):
     bits = torch.rand(len(settings) + 1, vocabulary).argsort(1) < allowed
     masks = [row.tobytes() for row in np.packbits(bits[:-1].numpy(), axis=1, bitorder="little")]
     got, _ = draw(sample, logits, [each | {"constrained": True} for each in settings], masks=masks)
-    expected, _ = draw(sample_twin, logits.masked_fill(~bits.to(DEVICE), -torch.inf), settings)
+    expected, _ = draw(sample_torch, logits.masked_fill(~bits.to(DEVICE), -torch.inf), settings)
     assert got.tolist() == expected.tolist() and all(bits[row, token] for row, token in enumerate(got.tolist()))
 
 
@@ -96,7 +96,7 @@ def test_draws_follow_the_distribution_of_transformers_filters(settings, warpers
         scores = warper(None, scores)
     expected = scores.softmax(-1)[0] * count
     drawn, _ = draw(
-        sample if GPU else sample_twin, logits.repeat(count + 1, 1), [dict(temperature=0.8, **settings)] * count
+        sample if GPU else sample_torch, logits.repeat(count + 1, 1), [dict(temperature=0.8, **settings)] * count
     )
     seen = drawn.bincount(minlength=16)
     assert seen[expected == 0].sum() == 0

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hocket.kernels.attention import cascade as shared_pages
-from hocket.kernels.attention.cascade import SharedPages
+from hocket.kernels.attention.cascade import CascadeFinder
 from support.attention import check
 from support.layouts import slow
 from support.tensors import every_dtype, on_gpu
@@ -38,9 +38,9 @@ def test_a_long_prefix_matches_the_twin(codes, size, count):
 def test_requests_that_share_a_prefix_read_it_once_for_each_tile_of_queries():
     table = np.tile(np.arange(66, dtype=np.int32), (64, 1))
     table[:, 64] = 100 + np.arange(64)
-    found = SharedPages(4, 128, 16, 128, 1.5).find(table, np.arange(64), np.full(64, 8200))
+    found = CascadeFinder(4, 128, 16, 128, 1.5).find(table, np.arange(64), np.full(64, 8200))
     assert (found.shares[:, 4] - found.shares[:, 3]).sum() == 2 * 64 and len(found.shares) == 16
-    assert SharedPages(4, 128, 16, 128, 1.5).find(table, np.arange(2), np.full(2, 130)) is None
+    assert CascadeFinder(4, 128, 16, 128, 1.5).find(table, np.arange(2), np.full(2, 130)) is None
 
 
 paths = st.lists(st.tuples(st.lists(st.integers(0, 1), max_size=7), st.integers(0, 40)), min_size=2, max_size=60)
@@ -51,7 +51,7 @@ def test_shares_cover_just_the_skipped_pages_once_within_the_room_that_graphs_ha
     names, table = collections.defaultdict(lambda: len(names)), np.zeros((len(requests), 40), np.int32)
     for row, (path, _) in enumerate(requests):  # What follows a row's own pages is stale, and looks shared.
         table[row, : run * len(path)] = [names[(*path[: place // run + 1], place)] for place in range(run * len(path))]
-    pages = SharedPages(group, 32, programs, 256, 1.5)
+    pages = CascadeFinder(group, 32, programs, 256, 1.5)
     positions = np.array([256 * run * len(path) + more for path, more in requests])
     if not (found := pages.find(table, np.arange(len(requests)), positions)):
         return

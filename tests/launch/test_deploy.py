@@ -33,7 +33,7 @@ def parse_serve(words):
 
 
 def ranks(arguments):
-    return engine_options(arguments).grid.ranks
+    return engine_options(arguments).parallel.ranks
 
 
 def parse_ray_start(words):

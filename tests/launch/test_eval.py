@@ -16,7 +16,7 @@ from hocket.launch.eval import run as eval_run
 from hocket.launch.eval import scores as eval_scores
 from hocket.launch.eval.command import add_flags, evaluate, reference_options, run
 from hocket.launch.eval.text import cut_windows, read_text
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.options import EngineOptions
 from support.cache import logprobs_through
 from support.checkpoints import BOS, edited
@@ -147,7 +147,7 @@ def test_a_cap_reads_only_the_start_even_if_that_ends_within_a_character(text):
 def test_without_bos_a_last_window_of_one_token_is_dropped(tiny, tmp_path):
     folder = edited(tiny(), tmp_path, "tokenizer.json", post_processor=None)
     ids = AutoTokenizer.from_pretrained(folder)(CONTENT).input_ids
-    assert cut_windows(CONTENT, Text(folder), 4, 9) == [ids[:4], ids[4:8]]
+    assert cut_windows(CONTENT, Tokenizer(folder), 4, 9) == [ids[:4], ids[4:8]]
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,7 @@ def test_serve_takes_the_recommended_command_also_for_more_gpus_than_a_server_ha
     parser = argparse.ArgumentParser()
     serve.add_flags(parser)
     options = engine_options(parser.parse_args(shlex.split(command)[2:]))
-    assert 256 <= options.replicas * options.grid.ranks <= 300
+    assert 256 <= options.replicas * options.parallel.ranks <= 300
     assert (options.quantization, options.enable_prefix_caching, options.ray_address) == ("fp8", False, "auto")
     assert max(layout["replicas"] for layout in planned(model, *flags)["layouts"]) == 256
 
@@ -153,8 +153,8 @@ def test_stages_and_lanes_get_their_layers_and_thresholds(model):
 def test_256_ranks_fold_into_a_few_rows_and_the_ranking_comes_last(tmp_path):
     text = hocket("plan", saved(tmp_path, QWEN3_235B), "--gpu=h100", "--tp=8", "--pp=4", "--dp=8").stdout
     assert text.count("\n") < 70 and "  0-127      24" in text and "128-255      23" in text
-    ranking, links = text.split("\n\n")[-2:]
-    assert "modelled" in ranking and "--tp 8 --pp 4 --dp 8" in ranking and "not measured" in links
+    ranking, groups = text.split("\n\n")[-2:]
+    assert "modelled" in ranking and "--tp 8 --pp 4 --dp 8" in ranking and "not measured" in groups
 
 
 def test_ranks_share_a_cpus_memory_and_get_no_ranking(tiny):

@@ -61,7 +61,7 @@ def test_grpcurl_streams_from_two_ray_actors_that_listen_only_on_loopback_and_wa
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    """A 2-CPU cluster's address, and a function that counts its placement groups."""
+    """A 2-CPU cluster's address, and a function that counts its placement links."""
     environment = os.environ | dict(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # keeps Ray from asking cloud metadata services
@@ -71,19 +71,19 @@ def cluster(tmp_path_factory):
         environment |= dict(RAY_AUTH_MODE="disabled", RAY_SCHEDULER_EVENTS="0", PYTHONPATH=str(ROOT), HOME=str(home))
         with subprocess.Popen([sys.executable, "-c", CLUSTER], env=environment, **pipes) as head:
 
-            def groups():
+            def links():
                 head.stdin.write("\n")
                 return int(head.stdout.readline())
 
-            yield head.stdout.readline().strip(), groups
+            yield head.stdout.readline().strip(), links
 
 
 def test_a_joined_cluster_gets_one_placement_group_and_gets_it_back(tiny, cluster):
-    address, groups = cluster
+    address, links = cluster
     with LLM(tiny("mixtral"), tensor_parallel_size=2, enable_expert_parallel=True, ray_address=address) as llm:
-        assert groups() == 1
+        assert links() == 1
         assert_matches(llm, tiny("mixtral"), random_prompts(20), 8)
-    assert groups() == 0
+    assert links() == 0
 
 
 @pytest.mark.parametrize(
@@ -94,10 +94,10 @@ def test_a_joined_cluster_gets_one_placement_group_and_gets_it_back(tiny, cluste
     ],
 )
 def test_a_cluster_that_is_too_small_is_told_what_is_needed(tiny, cluster, options, message):
-    address, groups = cluster
+    address, links = cluster
     with pytest.raises(ConfigError, match=message):
         LLM(tiny(), ray_address=address, **options)
-    assert groups() == 0
+    assert links() == 0
 
 
 def test_an_address_where_nothing_listens_is_named(tiny):

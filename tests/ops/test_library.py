@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hocket import ops
-from hocket.kernels.device.info import Chip
+from hocket.kernels.device.info import DeviceInfo
 from hocket.launch.bench.kernels.operators.case import Inputs
 from hocket.launch.bench.kernels.operators.table import FAMILIES
 from support.processes import ROOT
@@ -27,7 +27,7 @@ def test_the_references_examples_hold(example):
 def test_every_operator_is_in_the_reference_and_in_the_benchmark(monkeypatch):
     for family in "quantized", "attention":
         monkeypatch.setattr(
-            f"hocket.launch.bench.kernels.operators.{family}.chip_of", lambda _: Chip(90, 132, 227 * 1024)
+            f"hocket.launch.bench.kernels.operators.{family}.device_info", lambda _: DeviceInfo(90, 132, 227 * 1024)
         )
     timed = {case.operator for family in FAMILIES for case in family.cases(Inputs(torch.device("meta")))}
     assert timed == set(ops.__all__) - {"QuantizedWeight", "register_with_transformers"}

@@ -146,10 +146,10 @@ def pairs(least, most):
 )  # fmt: skip
 @example((7, 8), (2, 4), 1, "same", (3, 1), 1, (16, 80), True, True)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_conv2d_matches_torch(dtype, size, taps, stride, padding, dilation, groups, channels, biased, last):
+def test_conv2d_matches_torch(dtype, size, conv_kernel_size, stride, padding, dilation, groups, channels, biased, last):
     layout = torch.channels_last if last else torch.contiguous_format
     x = randn(2, groups * channels[0], *size, dtype=dtype).contiguous(memory_format=layout)
-    weight = randn(groups * channels[1], channels[0], *taps, dtype=dtype)
+    weight = randn(groups * channels[1], channels[0], *conv_kernel_size, dtype=dtype)
     bias, options = randn(len(weight), dtype=dtype) if biased else None, (stride, padding, dilation, groups)
     expected = F.conv2d(*wide(x, weight, bias), *options)
     for got in both_ways(ops.conv2d, x, weight, bias, *options, backend="triton"):

@@ -2,16 +2,16 @@
 
 import torch
 
-from hocket.kernels.attention.cascade import SharedPages
-from hocket.kernels.attention.decode import decode_attention, decode_attention_twin
-from hocket.kernels.attention.prefill import prefill_attention, prefill_attention_twin
+from hocket.kernels.attention.cascade import CascadeFinder
+from hocket.kernels.attention.decode import decode_attention, decode_attention_torch
+from hocket.kernels.attention.prefill import prefill_attention, prefill_attention_torch
 from hocket.kernels.attention.work import share_target, split_target, tile_sizes
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 from hocket.kernels.kv_cache.layout import Cache, Tokens
-from hocket.kernels.kv_cache.quantize import store_heads_twin
-from hocket.runtime.protocol.worker_messages import NewRow, Sampling, StepPlan
+from hocket.kernels.kv_cache.quantize import store_heads_torch
+from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
 from hocket.workers.runners.batch import Batcher
-from hocket.workers.runners.cascade import PageMirror
+from hocket.workers.runners.cascade import CascadePlanner
 from support.tensors import DEVICE, assert_close, exact, randn
 
 HOLDERS = dict(fp8=torch.float8_e4m3fn, int8=torch.uint8, int4=torch.int16)
@@ -35,7 +35,7 @@ def scene(requests, kv_heads, size, page, dtype, spare_pages=1, target=None, sha
     Each of `shared` is a slice of the requests, and how many pages they all take from its first.
     """
     starts, counts = map(list, zip(*requests, strict=True))
-    width, chip = -(-max(map(sum, requests)) // page), chip_of(DEVICE)
+    width, gpu_info = -(-max(map(sum, requests)) // page), device_info(DEVICE)
     table = spare_pages + torch.randperm(len(requests) * width, device=DEVICE).int().view(len(requests), width)
     cache = poisoned_cache(spare_pages + table.numel(), kv_heads, page, size, dtype, **held)
     for some, pages in shared:
@@ -43,25 +43,25 @@ def scene(requests, kv_heads, size, page, dtype, spare_pages=1, target=None, sha
     for row, request in enumerate(requests):
         at = torch.arange(sum(request), device=DEVICE)
         for side in cache.sides:
-            store_heads_twin(
+            store_heads_torch(
                 randn(len(at), kv_heads, size, dtype=torch.float32), *side, table[row, at // page], at % page
             )
     tile, mirror = tile_sizes(size, dtype.itemsize), None
     if shared:
-        pages = SharedPages(heads // kv_heads, tile[1], target or share_target(kv_heads, chip), page, 1.5)
-        mirror = PageMirror(pages, len(requests), width * page)
-    batcher = Batcher(256, 2**15, target or split_target(kv_heads, chip), tile, DEVICE, sharing=mirror)
-    new = [NewRow(row, [], 0, Sampling(), [pages]) for row, pages in enumerate(table.tolist())]
+        pages = CascadeFinder(heads // kv_heads, tile[1], target or share_target(kv_heads, gpu_info), page, 1.5)
+        mirror = CascadePlanner(pages, len(requests), width * page)
+    batcher = Batcher(256, 2**15, target or split_target(kv_heads, gpu_info), tile, DEVICE, sharing=mirror)
+    new = [NewSlot(row, [], 0, Sampling(), [pages]) for row, pages in enumerate(table.tolist())]
     batch = batcher.views(batcher.load(StepPlan(list(range(len(requests))), starts, counts, [], new), for_graph=True))
-    return cache, Tokens(batch.rows, batch.positions, table), batch.work
+    return cache, Tokens(batch.slots, batch.positions, table), batch.work
 
 
 def check(requests, heads, kv_heads, size, page, window, dtype, sinks=False, **settings):
     cache, tokens, work = scene(requests, kv_heads, size, page, dtype, heads=heads, **settings)
-    q = randn(len(tokens.rows), heads + 2, size, dtype=dtype, scale=2)[:, :heads]
-    got, live = q.new_full(q.shape, torch.nan), tokens.rows >= 0
+    q = randn(len(tokens.slots), heads + 2, size, dtype=dtype, scale=2)[:, :heads]
+    got, live = q.new_full(q.shape, torch.nan), tokens.slots >= 0
     expected, sinks = exact(got), randn(heads, dtype=torch.float32) + 4 if sinks else None
-    for kernel, twin in (prefill_attention, prefill_attention_twin), (decode_attention, decode_attention_twin):
+    for kernel, twin in (prefill_attention, prefill_attention_torch), (decode_attention, decode_attention_torch):
         kernel(q, cache, tokens, work, size**-0.5, window, got, sinks)
         twin(exact(q), cache, tokens, work, size**-0.5, window, expected, sinks)
     assert_close(got[live], expected[live], dtype)

@@ -21,7 +21,7 @@ from hocket.comm.process_group import Group
 from hocket.runtime.planning import traffic
 from hocket.runtime.planning.memory import GRAPH_TOKENS
 from hocket.runtime.planning.planner import make_plan
-from hocket.workers.runners.batch import Layout
+from hocket.workers.runners.batch import BatchLayout
 from support.threads import threaded_llm
 
 PATIENCE = 120  # Seconds that a rank waits for its peers.
@@ -54,7 +54,7 @@ class RecordedGraphs:
 
     def replay(self, key):
         number, run = self._graphs[key]
-        if isinstance(key, Layout):  # The room in these lists follows from a rank's share of the heads.
+        if isinstance(key, BatchLayout):  # The room in these lists follows from a rank's share of the heads.
             key = key._replace(splits=0, merges=0, shares=min(key.shares, 1))
         _thread.graph = (key, number)
         try:
@@ -145,7 +145,7 @@ class Distributed:
 
 
 class RecordedWorld:
-    links = World.links
+    groups = World.groups
 
     def __init__(self, rank, barrier):
         self._rank = rank

@@ -18,9 +18,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hocket.comm.groups import Links
+from hocket.comm.groups import Groups
 from hocket.comm.process_group import Group
-from hocket.kernels.all_reduce import mailbox_bytes, open_mailbox
+from hocket.kernels.all_reduce import open_symmetric_buffer, symmetric_buffer_bytes
 from hocket.kernels.copying import copy_pages
 from hocket.kernels.cross_entropy import Logits, cross_entropy
 from hocket.kernels.device.precompile import missing_variants
@@ -33,7 +33,7 @@ from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
 from hocket.runtime.planning.planner import make_plan
-from hocket.runtime.protocol.worker_messages import NewRow, Sampling, StepPlan
+from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
 from hocket.workers.loading.weights import Weights
 from hocket.workers.runners import results
 from hocket.workers.worker import classes_for
@@ -101,7 +101,7 @@ def serve(runner):
             step = StepPlan(list(range(len(counts))), [300 * n % 30000 for n in range(len(counts))], counts, [0])
             for padded, shared in (False, 0), (True, 0), (decodes % 2, 200):
                 own = [[*range(shared), *range(row * 300 + 300 + shared, row * 300 + 540)] for row in step.rows]
-                step.new_rows = [NewRow(row, [], 0, Sampling(), [pages]) for row, pages in enumerate(own)]
+                step.new_slots = [NewSlot(row, [], 0, Sampling(), [pages]) for row, pages in enumerate(own)]
                 runner._forward(runner._batcher.load(step, padded), always_padded=True)
             runner._sample(len(counts))
 
@@ -111,21 +111,27 @@ def make_runner(capability, options, stored, config):
     if stored or options.quantization:
         config["num_experts"] = 16  # which are packed one by one
     shape = quantize_at_load(read_shape(ConfigFile("config", config)), options)
-    hardware, grid, dtype = Hardware("cuda", "GPU", 2**40, capability), options.grid, getattr(torch, options.dtype)
-    plan = make_plan(shape, [hardware] * grid.ranks, options)
-    links = Links(Silent(0, grid.parts), Silent(0, grid.lanes))
-    sizes = plan.peer_tokens, shape.hidden, dtype
-    memory = torch.empty(mailbox_bytes(grid.parts, *sizes), dtype=torch.uint8, device="meta")
-    links.parts.mailbox = open_mailbox(memory, [0] * grid.parts, 0, *sizes, 1) if plan.peer_tokens else None
+    hardware, parallel, dtype = (
+        Hardware("cuda", "GPU", 2**40, capability),
+        options.parallel,
+        getattr(torch, options.dtype),
+    )
+    plan = make_plan(shape, [hardware] * parallel.ranks, options)
+    groups = Groups(Silent(0, parallel.tp_size), Silent(0, parallel.dp_size))
+    sizes = plan.peer_tokens, shape.hidden_size, dtype
+    memory = torch.empty(symmetric_buffer_bytes(parallel.tp_size, *sizes), dtype=torch.uint8, device="meta")
+    groups.tp.symmetric_buffer = (
+        open_symmetric_buffer(memory, [0] * parallel.tp_size, 0, *sizes, 1) if plan.peer_tokens else None
+    )
     source, codes = SimpleNamespace(has_matrix=bool, fill=lambda *_: None), eight_bit_codes(hardware, "auto")
     weights = Weights(source, torch.device("meta"), dtype, eight_bit=codes)
     model, runner = classes_for(shape)
-    return runner(model(weights, shape, shard_model(shape, grid)[0], plan.max_model_len), plan, options, links)
+    return runner(model(weights, shape, shard_model(shape, parallel)[0], plan.max_model_len), plan, options, groups)
 
 
 def rehearsed(capability, stored=None, config=CONFIG, **options):
     runner = make_runner(capability, EngineOptions("model", **options), stored, config)
-    variants = missing_variants(runner.rehearse)
+    variants = missing_variants(runner.warm_up_steps)
     assert set(missing_variants(partial(serve, runner))) <= set(variants), "a step would compile while serving"
     return variants
 

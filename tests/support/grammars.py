@@ -3,7 +3,7 @@
 import numpy as np
 
 from hocket.runtime.frontend.grammar.masks import Grammars, advance_grammars
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from support.checkpoints import EOS, byte_level_tokenizer
 
 
@@ -15,7 +15,7 @@ class Vocabulary:
         tokenizer.add_tokens(list(tags))
         tokenizer.chat_template = template or tokenizer.chat_template
         tokenizer.save_pretrained(folder)
-        self.text = Text(folder)
+        self.text = Tokenizer(folder)
         self.grammars = Grammars(self.text, len(tokenizer), [EOS])
 
     def admits(self, grammar, *pieces):

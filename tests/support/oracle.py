@@ -65,7 +65,7 @@ def assert_matches_under_pressure(llm, model, vocabulary=1003, tolerance=2e-4):
         assert hits.pop().num_cached_tokens == 0
         hits += assert_matches(llm, model, [first[:40] + short[2]], 6, tolerance)
     assert [result.num_cached_tokens for result in hits] == [64, 32]
-    assert_matches(llm, model, short * llm._frontend.ready.grid.lanes, 36, tolerance)
+    assert_matches(llm, model, short * llm._frontend.ready.parallel.dp_size, 36, tolerance)
     assert llm._frontend.stats.preemptions > 0
 
 

@@ -20,7 +20,7 @@ class ThreadLauncher:
     def __init__(self, deployment):
         listener = socket.create_server(("127.0.0.1", 0))
         self._address = listener.getsockname()
-        ranks = range(deployment.options.grid.ranks)
+        ranks = range(deployment.options.parallel.ranks)
         jobs = (
             functools.partial(run_controller, deployment, listener),
             *(functools.partial(run_worker, deployment, rank, "127.0.0.1", self._address) for rank in ranks),
@@ -46,7 +46,7 @@ class ThreadLauncher:
 class ThreadWorld:
     """torch has one world a process, so these gloo groups belong to none. Pipeline stages need real processes."""
 
-    links = World.links
+    groups = World.groups
 
     def __init__(self, store, rank, size, _address, listener, interface, *_):
         self._store, self._rank, self._size, self._interface, self._groups = store, rank, size, interface, 0

@@ -12,7 +12,7 @@ from triton import knobs
 
 from hocket.launch.launchers import local
 from hocket.launch.launchers.child import Child
-from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.decoder import DecoderRunner
 
 
 class Kernel(NamedTuple):
@@ -46,7 +46,7 @@ def kernels_of(folder, rank):
 
 def _main():
     profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-    run, numbers = Runner.run, itertools.count(1)
+    run, numbers = DecoderRunner.run, itertools.count(1)
 
     def refuse(**launch):
         raise AssertionError(f"compiled while serving: {launch['repr']}")
@@ -61,7 +61,7 @@ def _main():
             profiler.export_chrome_trace(os.environ["TRACE"])
         return result
 
-    Runner.run = traced
+    DecoderRunner.run = traced
     local._main()
 
 

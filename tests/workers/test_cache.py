@@ -8,7 +8,7 @@ import torch
 from triton import knobs
 
 from hocket import LLM, ConfigError
-from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.decoder import DecoderRunner
 from hocket.workers.runners.graphs import Graphs
 from support import oracle
 from support.cache import logprobs_through
@@ -28,14 +28,14 @@ EXPERTS = dict(head_dim=64, num_hidden_layers=3)
 
 
 def poisoned_caches():
-    allocate = Runner.allocate_cache
+    allocate = DecoderRunner.allocate_cache
 
     def poisoned(self, pages):
         allocate(self, pages)
         for tensor in self.cache.tensors:
             tensor.view(torch.uint8).fill_(255)
 
-    return mock.patch.object(Runner, "allocate_cache", poisoned)
+    return mock.patch.object(DecoderRunner, "allocate_cache", poisoned)
 
 
 def assert_reads_through(llm, model, codes, group, rotated):
@@ -43,7 +43,7 @@ def assert_reads_through(llm, model, codes, group, rotated):
     draw, (first, *short) = random.Random(0).random, random_prompts(70, 5, 9, 14, 3)
     calibration = [int(1003 ** draw()) - 1 for _ in range(12)] if rotated else None
     results = generate(llm, [first], max_tokens=6, logprobs=20) + generate(llm, [first], max_tokens=6, logprobs=20)
-    results += generate(llm, short * llm._frontend.ready.grid.lanes, max_tokens=36, logprobs=20)
+    results += generate(llm, short * llm._frontend.ready.parallel.dp_size, max_tokens=36, logprobs=20)
     assert results[1].num_cached_tokens == 64 and llm._frontend.stats.preemptions > 0
     errors, costs = [], []
     for result in results[:6]:

@@ -74,7 +74,7 @@ def test_t5_gives_transformers_tokens_also_when_it_is_preempted(encoder, kind, n
     model, sizes = encoder(kind), dict(kv_cache_tokens=112, max_num_batched_tokens=48)
     with engine(model, device, name, **sizes) as llm:
         assert_answers(llm, model, random_prompts(48, 48, 1, 16), 4)
-        assert_answers(llm, model, random_prompts(5, 9, 14, 3) * llm._frontend.ready.grid.lanes, 36)
+        assert_answers(llm, model, random_prompts(5, 9, 14, 3) * llm._frontend.ready.parallel.dp_size, 36)
         assert llm._frontend.stats.preemptions > 0
         assert_answers(llm, model, [list(range(2, 1003, 21))], 12, repetition_penalty=1.7)
 
@@ -154,5 +154,5 @@ def test_what_is_not_supported_is_refused_by_name(encoder, tmp_path, kind, chang
 @pytest.mark.parametrize("kind", ["bert", "flan"])
 def test_a_plan_gives_memory_and_kernels_but_no_speed(encoder, kind):
     plan = json.loads(hocket("plan", encoder(kind), "--gpu=h100", "--gpus=2", "--json").stdout)
-    assert len(plan["ranks"]) == 2 and "packed_attention" in plan["kernels"] and not plan["decode_limits"]
+    assert len(plan["ranks"]) == 2 and "varlen_attention" in plan["kernels"] and not plan["decode_limits"]
     assert "not modelled" in hocket("plan", encoder(kind), "--gpu=h100").stdout

@@ -23,20 +23,20 @@ class Fixture:
 
     def sizes(self):
         """Each matrix's outputs and inputs, with experts taken one by one."""
-        shape, hidden = self.shape, self.shape.hidden
-        q, kv = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        shape, hidden = self.shape, self.shape.hidden_size
+        q, kv = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         sizes = {"self_attn.q_proj": (q, hidden), "self_attn.o_proj": (hidden, q)}
         sizes |= dict.fromkeys(("self_attn.k_proj", "self_attn.v_proj"), (kv, hidden))
-        mlps, inner = [("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")], shape.inner
+        mlps, inner = [("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")], shape.intermediate_size
         if experts := shape.experts:
             spelling = next(one for one in experts.spellings if one.gate.endswith("{}.gate_proj.weight"))
             router, *names = (name.removesuffix(".weight") for name in astuple(spelling))
-            mlps, inner = [[name.format(i) for name in names] for i in range(experts.count)], experts.inner
+            mlps, inner = [[name.format(i) for name in names] for i in range(experts.count)], experts.intermediate_size
             sizes[router] = experts.count, hidden
         for gate, up, down in mlps:
             sizes |= {gate: (inner, hidden), up: (inner, hidden), down: (hidden, inner)}
         ends = ["model.embed_tokens"] + ["lm_head"] * (not shape.tied_head)
-        return {LAYER + name: size for name, size in sizes.items()} | dict.fromkeys(ends, (shape.vocabulary, hidden))
+        return {LAYER + name: size for name, size in sizes.items()} | dict.fromkeys(ends, (shape.vocab_size, hidden))
 
     def module(self, name):
         if (expert := re.search(r"experts\.(\d+)", name)) and any("switch_mlp" in key for key in self.tensors):

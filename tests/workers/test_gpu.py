@@ -15,9 +15,9 @@ from triton.runtime import build
 from hocket import LLM, Client, SamplingParams, ops
 from hocket.kernels.device.precompile import compile_variants, missing_variants
 from hocket.runtime.planning.hardware import detect_gpu
-from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.decoder import DecoderRunner
 from hocket.workers.runners.graphs import Graphs
-from hocket.workers.staging import Conveyor
+from hocket.workers.staging import PinnedUploader
 from support.accuracy import assert_as_near_as_bfloat16, assert_same_until_rounding_decides, load_references
 from support.checkpoints import BEYOND_PLAIN, SMOLLM2
 from support.oracle import PRESSURE, assert_matches_under_pressure, generate, random_prompts
@@ -46,7 +46,7 @@ def test_float32_matches_transformers_with_every_step_replayed_and_nothing_compi
     with (
         threaded_llm(tiny(family), device="cuda", **PRESSURE) as llm,
         mock.patch.object(Graphs, "replay", counting),
-        mock.patch.object(Runner, "_forward", side_effect=AssertionError("a step ran outside its graph")),
+        mock.patch.object(DecoderRunner, "_forward", side_effect=AssertionError("a step ran outside its graph")),
         knobs.runtime.scope(),
     ):
         knobs.runtime.jit_cache_hook = lambda **launch: compiled.append(launch["repr"])
@@ -149,7 +149,7 @@ def test_kernels_that_are_compiled_at_once_each_get_their_own_launcher():
 
 
 def test_the_conveyor_moves_strided_tensors_that_outgrow_its_buffers():
-    whole, conveyor = torch.randn(3, 70, 500), Conveyor(torch.bfloat16, buffer_bytes=600)
+    whole, conveyor = torch.randn(3, 70, 500), PinnedUploader(torch.bfloat16, buffer_bytes=600)
     sources = [whole[1:, 5:, 30:], whole[:1, :, :7], whole[0, 0, :9], whole[:, 3, 3]]
     outs = [torch.empty(source.shape, dtype=torch.bfloat16, device="cuda") for source in sources]
     torch.cuda._sleep(10**8)  # Uploads lag, so a buffer that is refilled too early shows.

@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from hocket import ConfigError
 from hocket.runtime.model.checkpoint import open_checkpoint
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import parse_options
 from hocket.runtime.planning.memory import weight_count
@@ -122,7 +122,7 @@ def test_an_impossible_option_is_named(tiny, options, message):
 def test_a_rank_reads_only_its_slice_and_holds_what_the_planner_counts(tiny, family):
     shape = open_checkpoint(parse_options(tiny(family))).shape
     stored = sum(tensor.numel() for tensor in load_file(tiny(family) / "model.safetensors").values())
-    assert weight_count(shape, shard_model(shape, Grid())[0]) == stored
+    assert weight_count(shape, shard_model(shape, ParallelLayout())[0]) == stored
 
     class Counting(SafetensorsSource):
         read = 0
@@ -131,7 +131,7 @@ def test_a_rank_reads_only_its_slice_and_holds_what_the_planner_counts(tiny, fam
             self.read += part.size
             super().fill(part, out)
 
-    for shard in shard_model(shape, Grid(3, by_expert=family == "mixtral")):
+    for shard in shard_model(shape, ParallelLayout(3, by_expert=family == "mixtral")):
         source = Counting([tiny(family) / "model.safetensors"], shape)
         weights = Weights(source, torch.device("cpu"), torch.float32)
         Decoder(weights, shape, shard, 8)

@@ -5,7 +5,7 @@ import torch
 
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.model.files.headers import read_header
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import parse_options
 from hocket.workers.loading import read_ahead
@@ -47,25 +47,25 @@ def load(path, shape, shard):
 
 
 @pytest.mark.parametrize(
-    ("name", "grid"),
+    ("name", "parallel"),
     [
-        ("llama", Grid(3)),
-        ("llama", Grid(stages=2)),
-        ("gpt_oss", Grid(2)),
-        ("granitemoe", Grid(2, by_expert=True)),
-        ("qwen3_next", Grid(3)),
-        ("awq-moe", Grid(2)),
-        ("gptq-dynamic-moe", Grid(2)),
-        ("ct-w4a16-moe", Grid(2)),
-        ("bnb-nf4-double-moe", Grid(2)),
+        ("llama", ParallelLayout(3)),
+        ("llama", ParallelLayout(pp_size=2)),
+        ("gpt_oss", ParallelLayout(2)),
+        ("granitemoe", ParallelLayout(2, by_expert=True)),
+        ("qwen3_next", ParallelLayout(3)),
+        ("awq-moe", ParallelLayout(2)),
+        ("gptq-dynamic-moe", ParallelLayout(2)),
+        ("ct-w4a16-moe", ParallelLayout(2)),
+        ("bnb-nf4-double-moe", ParallelLayout(2)),
     ],
     ids=str,
 )
-def test_a_rank_reads_ahead_all_that_it_uses_and_leaves_out_the_rest(tiny, tmp_path, blocks, name, grid):
+def test_a_rank_reads_ahead_all_that_it_uses_and_leaves_out_the_rest(tiny, tmp_path, blocks, name, parallel):
     """The matrices are overwritten wherever no block was read, and the rank must get the same weights from them."""
     model = FIXTURES.get(name) or tiny(name)
     shape = open_checkpoint(parse_options(model, skip_tokenizer_init=True)).shape
-    shard = shard_model(shape, grid)[-1]
+    shard = shard_model(shape, parallel)[-1]
     wanted = load(model / FILE, shape, shard)
     assert len(blocks) == len(set(blocks))
 

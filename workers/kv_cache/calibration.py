@@ -14,8 +14,8 @@ from torch import Tensor
 
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.kv_cache.rope import Rope, normalized_heads, turned
-from hocket.runtime.planning.planner import Plan
-from hocket.runtime.protocol.worker_messages import NewRow, Sampling, StepPlan
+from hocket.runtime.planning.planner import EnginePlan
+from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
 from hocket.workers.layers.parameters import rope_angles
 from hocket.workers.models.decoder import Decoder
 
@@ -23,12 +23,12 @@ TOKENS = 256
 POSITIONS = 4096  # over which RoPE is averaged. Channels that turn within them keep little of a mean.
 
 
-def calibration_step(vocabulary: int, plan: Plan) -> StepPlan:
+def calibration_step(vocabulary: int, plan: EnginePlan) -> StepPlan:
     """Its ids need no tokenizer. They follow Zipf's law, since vocabularies start with their commonest tokens."""
     count, draw = min(TOKENS, plan.step_tokens, plan.max_model_len), random.Random(0).random
     ids, places = [int(vocabulary ** draw()) - 1 for _ in range(count)], -(-count // plan.cache.page_size)
     tables = [list(range(i * places, (i + 1) * places)) for i in range(len(plan.cache.windows))]
-    return StepPlan([0], [0], [count], [], [NewRow(0, ids, count, Sampling(), tables)])
+    return StepPlan([0], [0], [count], [], [NewSlot(0, ids, count, Sampling(), tables)])
 
 
 def measuring(model: Decoder, rope_and_store: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -12,7 +12,7 @@ class States:
         self.tensors: list[torch.Tensor] = []  # each [layers, slots, ...]
         if delta := model.shape.delta:
             layers, heads = sorted(delta.layers.intersection(model.shard.layers)), len(model.shard.key_heads)
-            recent = delta.taps - 1, heads * delta.channels
+            recent = delta.conv_kernel_size - 1, heads * delta.channels
             memory = heads * delta.group, delta.key_size, delta.value_size
             for size, dtype in (recent, model.dtype), (memory, torch.float32):
                 self.tensors.append(torch.empty(len(layers), slots, *size, dtype=dtype, device=model.device))

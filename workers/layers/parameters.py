@@ -10,17 +10,17 @@ from hocket.kernels.norm import Norm
 from hocket.kernels.quant.matrix import Weight
 from hocket.runtime.model.shape import ModelShape, RopeShape
 from hocket.runtime.model.sharding import Shard
-from hocket.workers.loading.formats.stored import Cut
+from hocket.workers.loading.formats.stored import Indices
 from hocket.workers.loading.matrices import Matrices
-from hocket.workers.loading.weights import Part, Weights
+from hocket.workers.loading.weights import TensorSlice, Weights
 
-Rows = tuple[str, int, Cut]  # a layer's name, its number of outputs, and some of them
+Rows = tuple[str, int, Indices]  # a layer's name, its number of outputs, and some of them
 
 
 def load_norm(weights: Weights, shape: ModelShape, *names: str, size: int | None = None) -> Norm:
     """Several are stacked. Gains with an offset are held in float32, where adding it loses nothing."""
-    size = size or shape.hidden
-    parts = (Part(f"{name}.weight", (size,)) for name in names)
+    size = size or shape.hidden_size
+    parts = (TensorSlice(f"{name}.weight", (size,)) for name in names)
     gains = weights.tensor((len(names), size), *parts, float32=bool(shape.norm_offset)).squeeze(0)
     return Norm(gains.add_(shape.norm_offset), shape.norm_eps)
 
@@ -41,38 +41,40 @@ def scaled(heads: range, size: int, first: int = 0) -> range:
 
 def load_table(weights: Weights, shape: ModelShape, shard: Shard, name: str, stored: str) -> Weight:
     """The embedding or the head. A tied head that is quantized at load is made from the stored embedding."""
-    part = Part(f"{stored}.weight", (shape.vocabulary, shape.hidden), (shard.vocabulary, range(shape.hidden)))
+    part = TensorSlice(
+        f"{stored}.weight", (shape.vocab_size, shape.hidden_size), (shard.vocabulary, range(shape.hidden_size))
+    )
     return Matrices(weights, shape.quantization).table(part, shard.vocabulary_slots, name)
 
 
-def split_outputs(
+def column_parallel(
     weights: Weights, shape: ModelShape, bias: bool, *stacked: Rows, gate: str | None = None, inputs: int | None = None
 ) -> Linear | Stack:
     """The rows that this rank holds of several layers, as one."""
-    inputs = inputs or shape.hidden
-    parts = (Part(f"{name}.weight", (n, inputs), (cut, range(inputs))) for name, n, cut in stacked)
+    inputs = inputs or shape.hidden_size
+    parts = (TensorSlice(f"{name}.weight", (n, inputs), (cut, range(inputs))) for name, n, cut in stacked)
     pieces = Matrices(weights, shape.quantization).stack(*parts)
-    sizes, stored = list(map(len, pieces)), (Part(f"{name}.bias", (n,), (cut,)) for name, n, cut in stacked)
+    sizes, stored = list(map(len, pieces)), (TensorSlice(f"{name}.bias", (n,), (cut,)) for name, n, cut in stacked)
     biases = weights.tensor((sum(sizes),), *stored).split(sizes) if bias else [None] * len(pieces)
     return Linear(pieces[0], biases[0], gate) if len(pieces) == 1 else Stack(list(map(Linear, pieces, biases)), gate)
 
 
-def split_inputs(weights: Weights, shape: ModelShape, bias: bool, name: str, inputs: int, cut: Cut) -> Linear:
+def row_parallel(weights: Weights, shape: ModelShape, bias: bool, name: str, inputs: int, cut: Indices) -> Linear:
     """A layer whose results the ranks sum. The bias must count once, so all ranks but the first hold zeros."""
-    hidden, matrices = shape.hidden, Matrices(weights, shape.quantization)
-    (weight,) = matrices.stack(Part(f"{name}.weight", (hidden, inputs), (range(hidden), cut)))
-    biases = Part(f"{name}.bias", (hidden,), (range(0 if cut[0] else hidden),))
+    hidden, matrices = shape.hidden_size, Matrices(weights, shape.quantization)
+    (weight,) = matrices.stack(TensorSlice(f"{name}.weight", (hidden, inputs), (range(hidden), cut)))
+    biases = TensorSlice(f"{name}.bias", (hidden,), (range(0 if cut[0] else hidden),))
     return Linear(weight, weights.tensor((hidden,), biases) if bias else None, scale=shape.residual_scale)
 
 
 def load_mlp(weights: Weights, shape: ModelShape, inner: int, cut: range, prefix: str) -> tuple[Linear | Stack, Linear]:
-    hidden, bias = range(shape.hidden), shape.mlp_bias
+    hidden, bias = range(shape.hidden_size), shape.mlp_bias
     gate, up, down = (f"{prefix}{name}_proj" for name in ("gate", "up", "down"))
-    sources = (Part(f"{name}.weight", (inner, shape.hidden), (cut, hidden)) for name in (gate, up))
-    last = Part(f"{down}.weight", (shape.hidden, inner), (hidden, cut))
+    sources = (TensorSlice(f"{name}.weight", (inner, shape.hidden_size), (cut, hidden)) for name in (gate, up))
+    last = TensorSlice(f"{down}.weight", (shape.hidden_size, inner), (hidden, cut))
     channels = cut if bias else Matrices(weights, shape.quantization).channels(last, *sources)
-    gate_up = split_outputs(weights, shape, bias, (gate, inner, channels), (up, inner, channels), gate=shape.gate)
-    return gate_up, split_inputs(weights, shape, bias, down, inner, channels)
+    gate_up = column_parallel(weights, shape, bias, (gate, inner, channels), (up, inner, channels), gate=shape.gate)
+    return gate_up, row_parallel(weights, shape, bias, down, inner, channels)
 
 
 def rope_angles(rope: RopeShape, positions: int, device: torch.device) -> Tensor:

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from hocket.comm.all_reduce import Finish
-from hocket.comm.all_to_all import Exchange
+from hocket.comm.all_to_all import AllToAll
 from hocket.kernels.gemm.linear import Linear, Stack
 from hocket.kernels.moe.dispatch import unpack
 from hocket.kernels.moe.experts import Experts
 from hocket.kernels.norm import Norm
-from hocket.kernels.quant.activations import Rounded, room_to_round
+from hocket.kernels.quant.activations import QuantizedActivations, room_to_round
 from hocket.runtime.planning.memory import EXPERT_TOKENS
-from hocket.workers.step import Step
+from hocket.workers.step import ForwardContext
 
 
-class Shared(NamedTuple):
+class SharedExpertWeights(NamedTuple):
     """An expert for all tokens, which is split over the parts as any MLP is."""
 
     gate_up: Linear | Stack
@@ -33,7 +33,7 @@ class Residual:
     when it is next read. Attention alone needs both.
     """
 
-    def __init__(self, x: Tensor, step: Step) -> None:
+    def __init__(self, x: Tensor, step: ForwardContext) -> None:
         self._x, self._step = x, step
         self._halves = [_Half(x, cut, step) for cut in step.halves]
 
@@ -66,8 +66,8 @@ class Residual:
         for half in self._halves:
             half.add(half.project(norm, gate_up), down, gate, after)
 
-    def add_experts(self, norm: Norm, layer: Experts, shared: Shared | None = None) -> None:
-        if self._step.links.lanes.size == 1:
+    def add_experts(self, norm: Norm, layer: Experts, shared: SharedExpertWeights | None = None) -> None:
+        if self._step.groups.ep.size == 1:
             for half in self._halves:
                 half.add_experts(norm, layer, shared)
             return
@@ -97,9 +97,9 @@ class _Half:
     """Alone, a rank adds in the last product's epilogue and normalizes in the next one's prologue. Otherwise one kernel
     does both, when the sum has arrived."""
 
-    def __init__(self, x: Tensor, cut: slice, step: Step) -> None:
-        self._x, self._rows, self._step, self._kernels = x[cut], step.tokens.rows[cut], step, step.kernels
-        self._parts = step.links.parts
+    def __init__(self, x: Tensor, cut: slice, step: ForwardContext) -> None:
+        self._x, self._rows, self._step, self._kernels = x[cut], step.tokens.slots[cut], step, step.kernels
+        self._parts = step.groups.tp
         self._epilogue = self._x if self._parts.size == 1 else None
         self._pending: Finish | None = None
 
@@ -107,7 +107,9 @@ class _Half:
         x, before = self.read(norm)
         return self._kernels.norm(x, norm) if before else x
 
-    def read(self, norm: Norm, reader: Linear | Stack | Experts | None = None) -> tuple[Tensor, Norm | Rounded | None]:
+    def read(
+        self, norm: Norm, reader: Linear | Stack | Experts | None = None
+    ) -> tuple[Tensor, Norm | QuantizedActivations | None]:
         """An input, and either the norm that it still needs or what it has been rounded to."""
         pending, self._pending = self._pending, None
         if pending is None:
@@ -125,13 +127,13 @@ class _Half:
         if after:
             finish, add_and_norm = self._pending, self._kernels.norm
 
-            def arrive(x: Tensor, norm: Norm, rounded: Rounded | None) -> Tensor:
+            def arrive(x: Tensor, norm: Norm, rounded: QuantizedActivations | None) -> Tensor:
                 result = finish(torch.zeros_like(x), after, None) if finish else add_and_norm(part, after)
                 return add_and_norm(x, norm, result, rounded)
 
             self._pending = arrive
 
-    def add_experts(self, norm: Norm, layer: Experts, shared: Shared | None) -> None:
+    def add_experts(self, norm: Norm, layer: Experts, shared: SharedExpertWeights | None) -> None:
         assert self._kernels.experts
         x, prologue = self.read(norm, layer)
         if shared and isinstance(prologue, Norm) and len(x) > 1 and not self._kernels.rounds_for(layer):
@@ -141,14 +143,16 @@ class _Half:
         part = self._kernels.experts(x, layer, self._rows, prologue, self._epilogue)
         self.reduce(self._kernels.linear(middle, shared.down, None, part) if shared and middle is not None else part)
 
-    def dispatch(self, norm: Norm, layer: Experts, shared: Shared | None) -> tuple[Exchange, Tensor | None]:
+    def dispatch(
+        self, norm: Norm, layer: Experts, shared: SharedExpertWeights | None
+    ) -> tuple[AllToAll, Tensor | None]:
         """Also the shared expert's result, which is computed while the tokens travel."""
         assert self._kernels.dispatch
-        x, lanes, padded = self.normalized(norm), self._step.links.lanes, self._step.padded
-        exchange = Exchange(self._kernels.dispatch(x, layer, self._rows, lanes.size, padded), lanes, padded)
+        x, lanes, padded = self.normalized(norm), self._step.groups.ep, self._step.padded
+        exchange = AllToAll(self._kernels.dispatch(x, layer, self._rows, lanes.size, padded), lanes, padded)
         return exchange, self._kernels.linear(self._enter(shared, x, None), shared.down, None) if shared else None
 
-    def combine(self, exchange: Exchange, own: Tensor | None) -> None:
+    def combine(self, exchange: AllToAll, own: Tensor | None) -> None:
         combine, add_and_norm = self._kernels.combine, self._kernels.norm
         assert combine
         if self._parts.size > 1:
@@ -158,7 +162,7 @@ class _Half:
                 x, norm, combine(exchange.arrived(), exchange.places, own), rounded
             )
 
-    def _enter(self, shared: Shared, x: Tensor, norm: Norm | None) -> Tensor:
+    def _enter(self, shared: SharedExpertWeights, x: Tensor, norm: Norm | None) -> Tensor:
         linear = self._kernels.linear
         middle = linear(x, shared.gate_up, norm)
         return self._kernels.sigmoid_gate(middle, linear(x, shared.share, norm)) if shared.share else middle

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from hocket.kernels.moe.experts import Bank
-from hocket.kernels.quant.matrix import Packed, Weight, dense_weight
+from hocket.kernels.quant.matrix import QuantizedMatrix, Weight, dense_weight
 from hocket.runtime.model.quantization.resolved import Quantization
-from hocket.workers.loading.formats.stored import Cut, Stored
+from hocket.workers.loading.formats.stored import Indices, Stored
 from hocket.workers.loading.formats.table import read
 from hocket.workers.loading.packing import join, layout_of, pack, with_empty_rows
 from hocket.workers.loading.quantizers import quantize
-from hocket.workers.loading.weights import Part, SafetensorsSource, Weights
+from hocket.workers.loading.weights import SafetensorsSource, TensorSlice, Weights
 
 _AT_ONCE = 2**25  # weights that are repacked together, which bounds the scratch memory
 
@@ -25,7 +25,7 @@ class Matrices:
     def __init__(self, weights: Weights, quantization: Quantization | None) -> None:
         self._weights, self._quantization = weights, quantization
 
-    def stack(self, *parts: Part) -> list[Weight]:
+    def stack(self, *parts: TensorSlice) -> list[Weight]:
         """The parts one below the other: in one piece, unless the checkpoint holds them in different ways."""
         if not self._quantization:
             return [
@@ -33,17 +33,17 @@ class Matrices:
             ]
         return [self._weights.keep(piece) for piece in self._stack(parts)]
 
-    def table(self, part: Part, rows: int, name: str) -> Weight:
+    def table(self, part: TensorSlice, rows: int, name: str) -> Weight:
         """A slice of the vocabulary for the module `name`, padded with empty rows."""
         if (weight := self._quantized(part, self._stored(part), name)) is not None:
             return self._weights.keep(with_empty_rows(weight, rows))
         return self._weights.tensor((rows, part.shape[1]), part)
 
-    def plain(self, part: Part) -> Tensor:
+    def plain(self, part: TensorSlice) -> Tensor:
         """For a matrix too small to be worth keeping packed."""
         return self._weights.keep(dense_weight(self._piece(part), self._weights.dtype))
 
-    def banks(self, experts: Sequence[Sequence[Part]]) -> list[Bank]:
+    def banks(self, experts: Sequence[Sequence[TensorSlice]]) -> list[Bank]:
         """Each expert is a stack. They make one bank; or, if any stack's parts are held differently, one for each."""
         if not self._quantization:
             rows, inputs = sum(len(part.ranges[-2]) for part in experts[0]), len(experts[0][0].ranges[-1])
@@ -55,7 +55,7 @@ class Matrices:
             each += pieces
         return [[self._weights.keep(_joined(list(run), True)) for _, run in itertools.groupby(each, layout_of)]]
 
-    def channels(self, down: Part, *sources: Part) -> Cut:
+    def channels(self, down: TensorSlice, *sources: TensorSlice) -> Indices:
         """An MLP's channels for this rank. Taken in act-order, they spare `down` a shuffle and keep groups whole."""
         cut: range = down.ranges[-1]
         stored = self._stored(down)
@@ -63,25 +63,25 @@ class Matrices:
             return cut
         return stored.groups.argsort(stable=True)[cut.start : cut.stop]
 
-    def _stack(self, parts: Sequence[Part]) -> list[Weight]:
+    def _stack(self, parts: Sequence[TensorSlice]) -> list[Weight]:
         def kind(weight: Weight) -> object:
-            order = weight.order if isinstance(weight, Packed) else None
+            order = weight.order if isinstance(weight, QuantizedMatrix) else None
             return layout_of(weight), None if order is None or order.is_meta else order.tolist()
 
         return [_joined(list(run)) for _, run in itertools.groupby(map(self._piece, parts), kind)]
 
-    def _piece(self, part: Part) -> Weight:
+    def _piece(self, part: TensorSlice) -> Weight:
         weight = self._quantized(part, self._stored(part))
         return self._weights.scratch(part) if weight is None else weight
 
-    def _stored(self, part: Part) -> Stored | None:
+    def _stored(self, part: TensorSlice) -> Stored | None:
         source, name = self._weights.source, part.name.removesuffix(".weight")
         scheme = self._quantization.stored_scheme(name) if self._quantization else None
         if scheme and scheme.reader and isinstance(source, SafetensorsSource):
             return read(source.module(part), scheme)
         return None
 
-    def _quantized(self, part: Part, stored: Stored | None, name: str | None = None) -> Weight | None:
+    def _quantized(self, part: TensorSlice, stored: Stored | None, name: str | None = None) -> Weight | None:
         weights, (rows, columns) = self._weights, part.ranges[-2:]
         scheme = self._quantization.scheme(name or part.name.removesuffix(".weight")) if self._quantization else None
         real = isinstance(weights.source, SafetensorsSource)
@@ -105,4 +105,6 @@ class Matrices:
 
 
 def _joined(pieces: list, bank: bool = False) -> Weight:  # type: ignore[type-arg]
-    return join(pieces, bank) if isinstance(pieces[0], Packed) else (torch.stack if bank else torch.cat)(pieces)
+    return (
+        join(pieces, bank) if isinstance(pieces[0], QuantizedMatrix) else (torch.stack if bank else torch.cat)(pieces)
+    )

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hocket.kernels.quant.matrix import CHUNK, Packed, Weight, pack_codes
+from hocket.kernels.quant.matrix import CHUNK, QuantizedMatrix, Weight, pack_codes
 from hocket.runtime.errors import ConfigError
-from hocket.workers.loading.formats.stored import Cut, Stored
+from hocket.workers.loading.formats.stored import Indices, Stored
 
 
-def pack(stored: Stored, rows: Cut, columns: Cut, device: torch.device, dtype: torch.dtype) -> Packed:
+def pack(stored: Stored, rows: Indices, columns: Indices, device: torch.device, dtype: torch.dtype) -> QuantizedMatrix:
     scheme, gains = stored.scheme, None
     order, groups, group = _arrange(stored, columns)
     wanted = columns if order is None else _numbers(columns)[order.clamp(min=0)]
@@ -36,7 +36,7 @@ def pack(stored: Stored, rows: Cut, columns: Cut, device: torch.device, dtype: t
         gains = torch.full((len(rows),), stored.gain, device=device)
     if not scheme.group and zeros is None:
         gains = scales[:, 0].float() * (1 if gains is None else gains)
-        return Packed(scheme.code, len(columns), dtype, data, gains=gains, activations=scheme.activations)
+        return QuantizedMatrix(scheme.code, len(columns), dtype, data, gains=gains, activations=scheme.activations)
     if scheme.scale == "e8m0":
         scales = scales.to(torch.float8_e8m0fnu).view(torch.uint8)
     elif scheme.span > 1:  # Scales of blocks are few, and cuBLAS takes no others.
@@ -46,10 +46,10 @@ def pack(stored: Stored, rows: Cut, columns: Cut, device: torch.device, dtype: t
         scales = (scales / gains[:, None]).round().short()
     eight_bits = scheme.activations and zeros is None and order is None and group >= CHUNK and group.bit_count() == 1
     order = None if order is None else order.to(device, torch.int32)
-    return Packed(scheme.code, len(columns), dtype, data, scales, zeros, gains, order, group, span, eight_bits)
+    return QuantizedMatrix(scheme.code, len(columns), dtype, data, scales, zeros, gains, order, group, span, eight_bits)
 
 
-def _arrange(stored: Stored, columns: Cut) -> tuple[Tensor | None, Cut, int]:
+def _arrange(stored: Stored, columns: Indices) -> tuple[Tensor | None, Indices, int]:
     """An order for the columns in which equal runs of them share a scale; each run's stored group; and their length.
 
     A cut inside a group shortens the runs. Act-order scatters groups, so a rank has some of each, padded to runs.
@@ -75,18 +75,18 @@ def _arrange(stored: Stored, columns: Cut) -> tuple[Tensor | None, Cut, int]:
     return order, present.repeat_interleave(runs), run
 
 
-def _numbers(cut: Cut) -> Tensor:
+def _numbers(cut: Indices) -> Tensor:
     return torch.arange(cut.start, cut.stop) if isinstance(cut, range) else cut
 
 
-def _every(cut: Cut, step: int, size: int) -> Cut:
+def _every(cut: Indices, step: int, size: int) -> Indices:
     """The block of `size` in which each run of `step` lies."""
     if isinstance(cut, range) and step == size:
         return range(cut.start // size, -(-cut.stop // size))
     return _numbers(cut)[::step] // size
 
 
-def _take(x: Tensor, axis: int, cut: Cut) -> Tensor:
+def _take(x: Tensor, axis: int, cut: Indices) -> Tensor:
     return x.narrow(axis, cut.start, len(cut)) if isinstance(cut, range) else x.index_select(axis, cut.to(x.device))
 
 
@@ -98,11 +98,11 @@ def layout_of(weight: Weight) -> object:
     return weight.code, weight.group, weight.activations, tensors
 
 
-def join(pieces: Sequence[Packed], bank: bool = False) -> Packed:
+def join(pieces: Sequence[QuantizedMatrix], bank: bool = False) -> QuantizedMatrix:
     """One below the other, when they must share their order too; or as a bank."""
     span = math.gcd(*(piece.span for piece in pieces))
 
-    def part(piece: Packed, name: str) -> Tensor:
+    def part(piece: QuantizedMatrix, name: str) -> Tensor:
         x: Tensor = getattr(piece, name)
         return x.repeat_interleave(piece.span // span, 0) if piece.span > span and name in ("scales", "zeros") else x
 

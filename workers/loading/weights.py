@@ -23,9 +23,9 @@ from hocket.runtime.model.tensor_names import other_part, own_name
 from hocket.workers.loading.formats.interleaved import plain_names, with_plain_experts
 from hocket.workers.loading.formats.table import CACHE_SCALES
 from hocket.workers.loading.read_ahead import ReadAhead
-from hocket.workers.staging import Conveyor
+from hocket.workers.staging import PinnedUploader
 
-Held = TypeVar("Held", bound=Weight)
+AnyWeight = TypeVar("AnyWeight", bound=Weight)
 # Copies of tied tensors, heads for training, and constants.
 _SPARE_STARTS = "lm_head.", "encoder.embed_tokens.", "decoder.embed_tokens.", "cls.", "pooler."
 _SPARE_ENDS = "inv_freq", "position_ids", "token_type_ids", "EncDecAttention.relative_attention_bias.weight"
@@ -33,7 +33,7 @@ _SPARE_ENDS = "inv_freq", "position_ids", "token_type_ids", "EncDecAttention.rel
 _CACHE_SCALE = re.compile(rf".*attn\.(\w+\.)?({'|'.join(CACHE_SCALES)})")
 
 
-class Part(NamedTuple):
+class TensorSlice(NamedTuple):
     """A slice of a stored tensor: `ranges` cut its leading dimensions."""
 
     name: str
@@ -86,7 +86,7 @@ class SafetensorsSource:
             self._files.setdefault(embedding, self._files["lm_head.weight"])
             self._tensors.setdefault(embedding, self._tensors["lm_head.weight"])
         self._unread = set(self._files)
-        self._conveyor: Conveyor | None = None
+        self._uploader: PinnedUploader | None = None
         self._read_ahead: ReadAhead | None = None
 
     def start_reading_ahead(self, layers: range) -> None:
@@ -113,10 +113,10 @@ class SafetensorsSource:
         self._unread.discard(name)
         return self._files[name]()
 
-    def module(self, part: Part) -> "StoredModule":
+    def module(self, part: TensorSlice) -> "StoredModule":
         return StoredModule(self, part)
 
-    def fill(self, part: Part, out: Tensor) -> None:
+    def fill(self, part: TensorSlice, out: Tensor) -> None:
         stored = self.slice(part.name)
         if tuple(stored.get_shape()) != part.shape:
             raise ConfigError(
@@ -128,8 +128,8 @@ class SafetensorsSource:
             self.prefetch(part.name, part.extent(transposed=self._interleaved and len(part.shape) == 3))
             values = stored[tuple(slice(cut.start, cut.stop) for cut in part.ranges) or slice(None)]
             if out.is_cuda and len(part.shape) > 1:
-                self._conveyor = self._conveyor or Conveyor(out.dtype)
-                self._conveyor.move(values, out.view(values.shape))
+                self._uploader = self._uploader or PinnedUploader(out.dtype)
+                self._uploader.move(values, out.view(values.shape))
             else:
                 out.view(values.shape).copy_(values)
 
@@ -146,7 +146,7 @@ def _is_spare(name: str) -> bool:
 class StoredModule:
     """The tensors of a part's matrix, as a format's reader asks for them. Of stacked ones it sees one expert's."""
 
-    def __init__(self, source: SafetensorsSource, part: Part) -> None:
+    def __init__(self, source: SafetensorsSource, part: TensorSlice) -> None:
         self.name, (*self._stack, self.outputs, self.inputs) = part.name.removesuffix(".weight"), part.shape
         self._source, self._part = source, part
 
@@ -180,7 +180,7 @@ class RandomSource:
     def has_matrix(self, name: str) -> bool:
         return True
 
-    def fill(self, part: Part, out: Tensor) -> None:
+    def fill(self, part: TensorSlice, out: Tensor) -> None:
         if len(part.shape) == 1 or part.name.endswith("bias"):
             out.fill_(0 if part.name.endswith("bias") else 1)
         else:
@@ -212,7 +212,7 @@ class Weights:
         self.bytes = 0  # made so far
         self._progress = progress
 
-    def tensor(self, shape: tuple[int, ...], *parts: Part, float32: bool = False) -> Tensor:
+    def tensor(self, shape: tuple[int, ...], *parts: TensorSlice, float32: bool = False) -> Tensor:
         """The parts end to end, and then zeros. Only vectors may be wider than the model's dtype."""
         out, at = torch.empty(math.prod(shape), device=self.device, dtype=torch.float32 if float32 else self.dtype), 0
         for part in parts:
@@ -221,13 +221,13 @@ class Weights:
         out[at:] = 0
         return self.keep(out.view(shape))
 
-    def scratch(self, part: Part) -> Tensor:
+    def scratch(self, part: TensorSlice) -> Tensor:
         """A matrix that is not counted, since it is only on its way."""
         out = torch.empty(*map(len, part.ranges[-2:]), device=self.device, dtype=self.dtype)
         self.source.fill(part, out.view(-1))
         return out
 
-    def keep(self, weight: Held) -> Held:
+    def keep(self, weight: AnyWeight) -> AnyWeight:
         self.bytes += weight.nbytes
         self._progress(self.bytes)
         return weight

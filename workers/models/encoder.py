@@ -10,8 +10,8 @@ from torch import Tensor
 from hocket.comm.process_group import Group
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import Shard
-from hocket.workers.layers.parameters import scaled, split_inputs, split_outputs
-from hocket.workers.loading.weights import Part, Weights
+from hocket.workers.layers.parameters import column_parallel, row_parallel, scaled
+from hocket.workers.loading.weights import TensorSlice, Weights
 from hocket.workers.step import Kernels
 
 
@@ -25,7 +25,7 @@ class Texts(NamedTuple):
 
 
 def _whole(weights: Weights, name: str, *shape: int) -> Tensor:
-    return weights.tensor(shape, Part(name, shape))
+    return weights.tensor(shape, TensorSlice(name, shape))
 
 
 def _with_bias(weights: Weights, name: str, *shape: int) -> tuple[Tensor, Tensor]:
@@ -34,20 +34,22 @@ def _with_bias(weights: Weights, name: str, *shape: int) -> tuple[Tensor, Tensor
 
 class Layer:
     def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, prefix: str) -> None:
-        self.shape, width, heads = shape, shape.heads * shape.head_size, scaled(shard.heads, shape.head_size)
+        self.shape, width, heads = shape, shape.heads * shape.head_dim, scaled(shard.heads, shape.head_dim)
         qkv = ((f"{prefix}attention.self.{name}", width, heads) for name in ("query", "key", "value"))
-        self.qkv = split_outputs(weights, shape, True, *qkv)
-        self.out = split_inputs(weights, shape, True, prefix + "attention.output.dense", width, heads)
-        self.up = split_outputs(weights, shape, True, (prefix + "intermediate.dense", shape.inner, shard.inner))
-        self.down = split_inputs(weights, shape, True, prefix + "output.dense", shape.inner, shard.inner)
+        self.qkv = column_parallel(weights, shape, True, *qkv)
+        self.out = row_parallel(weights, shape, True, prefix + "attention.output.dense", width, heads)
+        self.up = column_parallel(
+            weights, shape, True, (prefix + "intermediate.dense", shape.intermediate_size, shard.inner)
+        )
+        self.down = row_parallel(weights, shape, True, prefix + "output.dense", shape.intermediate_size, shard.inner)
         self.norms = [
-            (*_with_bias(weights, f"{prefix}{block}output.LayerNorm", shape.hidden), shape.norm_eps)
+            (*_with_bias(weights, f"{prefix}{block}output.LayerNorm", shape.hidden_size), shape.norm_eps)
             for block in ("attention.", "")
         ]
 
     def __call__(self, x: Tensor, bounds: Tensor, kernels: Kernels, parts: Group) -> Tensor:
-        q, k, v = kernels.dense(x, self.qkv).view(len(x), 3, -1, self.shape.head_size).unbind(1)
-        attended = kernels.packed_attention(q, k, v, bounds, self.shape.attention_scale).flatten(1)
+        q, k, v = kernels.dense(x, self.qkv).view(len(x), 3, -1, self.shape.head_dim).unbind(1)
+        attended = kernels.varlen_attention(q, k, v, bounds, self.shape.attention_scale).flatten(1)
         x = kernels.layer_norm(parts.all_reduce(kernels.dense(attended, self.out)), *self.norms[0], x)
         middle = kernels.activated_linear(x, *self.up[:2], self.shape.gate)
         return kernels.layer_norm(parts.all_reduce(kernels.dense(middle, self.down)), *self.norms[1], x)
@@ -59,10 +61,10 @@ class Encoder:
     def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, positions: int) -> None:
         assert shape.pooler
         self.shape, self.shard, self.device, self.dtype = shape, shard, weights.device, weights.dtype
-        self.pooler, hidden = shape.pooler, shape.hidden
+        self.pooler, hidden = shape.pooler, shape.hidden_size
         if shard.first:
             places = self.pooler.first_position + shape.max_positions
-            sizes = dict(word=shape.vocabulary, position=places, token_type=self.pooler.token_types)
+            sizes = dict(word=shape.vocab_size, position=places, token_type=self.pooler.token_types)
             self.tables = [_whole(weights, f"embeddings.{k}_embeddings.weight", n, hidden) for k, n in sizes.items()]
             self.norm = *_with_bias(weights, "embeddings.LayerNorm", hidden), shape.norm_eps
         self.layers = [Layer(weights, shape, shard, f"encoder.layer.{i}.") for i in shard.layers]

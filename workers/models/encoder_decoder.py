@@ -13,24 +13,24 @@ from hocket.kernels.gemm.linear import Linear
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.runtime.model.shape import EncoderShape, ModelShape
 from hocket.runtime.model.sharding import Shard
-from hocket.workers.layers.parameters import load_norm, load_table, scaled, split_inputs, split_outputs
+from hocket.workers.layers.parameters import column_parallel, load_norm, load_table, row_parallel, scaled
 from hocket.workers.layers.residual import Residual
-from hocket.workers.loading.weights import Part, Weights
+from hocket.workers.loading.weights import TensorSlice, Weights
 from hocket.workers.models.decoder import Decoder
-from hocket.workers.step import Kernels, Step
+from hocket.workers.step import ForwardContext, Kernels
 
 
 class Projections:
     """Of one attention. Each of `fused` names those that read the same input, such as "kv"."""
 
     def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, block: str, name: str, *fused: str) -> None:
-        width, mine = shape.heads * shape.head_size, scaled(shard.heads, shape.head_size)
-        self.norm, self._heads = load_norm(weights, shape, f"{block}.layer_norm"), (len(shard.heads), shape.head_size)
+        width, mine = shape.heads * shape.head_dim, scaled(shard.heads, shape.head_dim)
+        self.norm, self._heads = load_norm(weights, shape, f"{block}.layer_norm"), (len(shard.heads), shape.head_dim)
         self.inputs = [
-            split_outputs(weights, shape, False, *((f"{block}.{name}.{letter}", width, mine) for letter in letters))
+            column_parallel(weights, shape, False, *((f"{block}.{name}.{letter}", width, mine) for letter in letters))
             for letters in fused
         ]
-        self.out = split_inputs(weights, shape, False, f"{block}.{name}.o", width, mine)
+        self.out = row_parallel(weights, shape, False, f"{block}.{name}.o", width, mine)
 
     def heads(self, product: Tensor) -> tuple[Tensor, ...]:
         return product.view(len(product), -1, *self._heads).unbind(1)
@@ -44,9 +44,11 @@ class Mlp:
         assert shape.encoder
         self.norm, self._activation = load_norm(weights, shape, f"{block}.layer_norm"), shape.gate
         gate, names = (shape.gate, ("wi_0", "wi_1")) if shape.encoder.gated else (None, ("wi",))
-        rows = ((f"{block}.DenseReluDense.{name}", shape.inner, shard.inner) for name in names)
-        self.up = split_outputs(weights, shape, False, *rows, gate=gate)
-        self.down = split_inputs(weights, shape, False, f"{block}.DenseReluDense.wo", shape.inner, shard.inner)
+        rows = ((f"{block}.DenseReluDense.{name}", shape.intermediate_size, shard.inner) for name in names)
+        self.up = column_parallel(weights, shape, False, *rows, gate=gate)
+        self.down = row_parallel(
+            weights, shape, False, f"{block}.DenseReluDense.wo", shape.intermediate_size, shard.inner
+        )
 
     def __call__(self, x: Residual, kernels: Kernels) -> None:
         if self.up.gate:
@@ -60,7 +62,7 @@ class EncoderLayer:
         self.mlp = Mlp(weights, shape, shard, prefix + "1")
 
     def __call__(self, x: Residual, kernels: Kernels, bounds: Tensor, biases: Tensor) -> None:
-        x.add(kernels.packed_attention(*self.own.read(x), bounds, 1.0, biases).flatten(1), self.own.out)
+        x.add(kernels.varlen_attention(*self.own.read(x), bounds, 1.0, biases).flatten(1), self.own.out)
         self.mlp(x, kernels)
 
 
@@ -74,7 +76,7 @@ class DecoderLayer:
         self, x: Residual, kernels: Kernels, cache: Cache, tokens: Tokens, edges: tuple[Tensor, ...], biases: Tensor
     ) -> None:
         """`edges` has each token's places in its pages: where the prompt starts and ends, and where the answer ends."""
-        (q, k, v), pages = self.own.read(x), (cache.keys, cache.values, tokens.page_table, tokens.rows)
+        (q, k, v), pages = self.own.read(x), (cache.keys, cache.values, tokens.page_table, tokens.slots)
         kernels.store(k, v, cache, tokens)
         x.add(kernels.span_attention(q, *pages, *edges[1:], 1.0, biases).flatten(1), self.own.out)
         x.add(kernels.span_attention(*self.cross.read(x), *pages, *edges[:2], 1.0).flatten(1), self.cross.out)
@@ -102,7 +104,7 @@ class EncoderDecoder(Decoder):
             head = self.embedding if tied else load_table(weights, shape, shard, "lm_head", "lm_head")
             self.head = Linear(head, scale=shape.logit_scale, float32=True)
 
-    def encode(self, step: Step, bounds: Tensor, incoming: Tensor) -> Tensor:
+    def encode(self, step: ForwardContext, bounds: Tensor, incoming: Tensor) -> Tensor:
         """For a step of whole prompts: caches what this stage will attend to, and returns the encoder's states."""
         states, kernels = incoming, step.kernels
         if self.shard.first:
@@ -114,8 +116,8 @@ class EncoderDecoder(Decoder):
             kernels.store(*layer.cross.heads(kernels.dense(states, layer.cross.inputs[1])), *cache)
         return states
 
-    def forward(self, step: Step, incoming: Tensor) -> Tensor:
-        prompts = step.encoded[step.tokens.rows]
+    def forward(self, step: ForwardContext, incoming: Tensor) -> Tensor:
+        prompts = step.encoded[step.tokens.slots]
         edges = torch.zeros_like(prompts), prompts, step.tokens.positions + 1
         x = self._embed(step) if self.shard.first else Residual(incoming.clone(), step)
         for layer, (cache, tokens) in zip(self._decoder, step.caches, strict=True):
@@ -130,10 +132,13 @@ def _load_biases(weights: Weights, encoder: EncoderShape, heads: int, shard: Sha
     Near distances have a bucket each, and the others share theirs by their logarithm. The encoder has half of the
     buckets for each direction.
     """
-    offsets, count = torch.arange(-encoder.reach, encoder.reach + 1), encoder.buckets // (1 + (stack == "encoder"))
+    offsets, count = (
+        torch.arange(-encoder.max_distance, encoder.max_distance + 1),
+        encoder.buckets // (1 + (stack == "encoder")),
+    )
     distances, near = offsets.abs(), count // 2
-    far = near + ((distances.clamp(min=1) / near).log() / math.log(encoder.reach / near) * (count - near)).long()
+    far = near + ((distances.clamp(min=1) / near).log() / math.log(encoder.max_distance / near) * (count - near)).long()
     buckets = distances.where(distances < near, far.clamp(max=count - 1)) + count * (offsets > 0) * (stack == "encoder")
     name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-    stored = weights.scratch(Part(name, (encoder.buckets, heads), (range(encoder.buckets), shard.heads)))
+    stored = weights.scratch(TensorSlice(name, (encoder.buckets, heads), (range(encoder.buckets), shard.heads)))
     return weights.keep(stored[buckets.to(stored.device)].T.float().contiguous())

@@ -12,14 +12,14 @@ from torch import Tensor
 from hocket.kernels.attention.work import LONG_CONTEXT, AttentionWork, Ints, split_contexts, tile_chunks
 from hocket.runtime.planning.memory import GRAPH_TOKENS
 from hocket.runtime.protocol.worker_messages import JointStep, StepPlan
-from hocket.workers.runners.cascade import PageMirror
+from hocket.workers.runners.cascade import CascadePlanner
 
 GRAPH_CHUNKS = 16  # Prompts in a graph's step. Room for each costs every replay idle programs.
 _WIDTHS = dict(splits=8, merges=4, shares=8, sharers=2, tiles=4)
 _NAMING_ROWS = ("sample_rows", "new_pages", "rows")  # sections whose padding is -1
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     """The room for each list. A layout fixes every shape and address in a forward pass, so it names a graph."""
 
     tokens: int
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 class Batch(NamedTuple):
     """Views of the buffer."""
 
-    rows: Tensor
+    slots: Tensor
     positions: Tensor
     work: AttentionWork
 
@@ -44,7 +44,7 @@ def _sizes_up_to(most: int, *ladder: int) -> list[int]:
 
 
 @functools.lru_cache(256)
-def _sections(rows: int, layout: Layout) -> dict[str, slice]:
+def _sections(rows: int, layout: BatchLayout) -> dict[str, slice]:
     """Each starts at a multiple of 16 bytes, since Triton compiles a kernel again for a pointer aligned otherwise.
     Those that no layout changes come first."""
     sizes = dict(
@@ -70,7 +70,7 @@ class Batcher:
         tile_sizes: tuple[int, int],
         device: torch.device,
         graph_tokens: int = GRAPH_TOKENS,
-        sharing: PageMirror | None = None,
+        sharing: CascadePlanner | None = None,
     ) -> None:
         self._sharing = sharing
         self._rows, self._split_target, self._tile_sizes, self._device = rows, split_target, tile_sizes, device
@@ -91,20 +91,20 @@ class Batcher:
 
     @property
     def no_work(self) -> AttentionWork:
-        return self.views(Layout(0, 0, 0, 0, 0)).work
+        return self.views(BatchLayout(0, 0, 0, 0, 0)).work
 
-    def write_new_pages(self, page_tables: Tensor, layout: Layout) -> None:
+    def write_new_pages(self, page_tables: Tensor, layout: BatchLayout) -> None:
         """On the device, so that a graph can do it."""
         rows, tables, places, pages = self._new_pages[: layout.tokens].unbind(1)
         page_tables[rows, tables, places] = pages
 
-    def layout(self, tokens: int, chunks: int) -> Layout:
+    def layout(self, tokens: int, chunks: int) -> BatchLayout:
         decodes, target = min(tokens, self._rows), self._split_target
         splits = target if decodes == 1 else decodes + target
         size = self._tile_sizes[0]
-        return Layout(tokens, splits, min(decodes, target), tokens // size + chunks if chunks else 0, size)
+        return BatchLayout(tokens, splits, min(decodes, target), tokens // size + chunks if chunks else 0, size)
 
-    def load(self, plan: StepPlan, for_graph: bool) -> Layout:
+    def load(self, plan: StepPlan, for_graph: bool) -> BatchLayout:
         """Uploads a step, padded to the widest lane's tokens, and if `for_graph` to the next of `graph_layouts`."""
         rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
         ends = counts.cumsum(dtype=np.int32)
@@ -124,7 +124,7 @@ class Batcher:
             size = self._tile_size(total, positions.mean() > LONG_CONTEXT)
             tiles = tile_chunks(firsts[more], rows[more], starts[more], counts[more], size)
         tokens = joint.tokens if joint else total
-        layout = Layout(tokens, len(decoding["splits"]), len(decoding["merges"]), len(tiles), size)
+        layout = BatchLayout(tokens, len(decoding["splits"]), len(decoding["merges"]), len(tiles), size)
         if for_graph:
             layout = self._fit_to_graph(layout, joint)
         if "shares" in decoding or (layout.in_graph and joint and joint.shares_pages):
@@ -138,14 +138,14 @@ class Batcher:
         )  # fmt: skip
         return layout
 
-    def load_padding(self, tokens: int, sharing: bool = False) -> Layout:
+    def load_padding(self, tokens: int, sharing: bool = False) -> BatchLayout:
         """Uploads a step without requests, whose kernels touch no row and no page."""
         layout = self.layout(tokens, 1)._replace(tile_tokens=self._tile_size(tokens, long_contexts=True))
         layout = self._with_shares(layout) if sharing else layout
         self._upload(layout)
         return layout
 
-    def views(self, layout: Layout) -> Batch:
+    def views(self, layout: BatchLayout) -> Batch:
         part = {name: self._buffer[section] for name, section in _sections(self._rows, layout).items()}
         lists = {name: part[name].view(-1, width) for name, width in _WIDTHS.items()}
         results = layout.splits + (self._share_room(layout)[1] if layout.shares else 0)
@@ -153,10 +153,10 @@ class Batcher:
             part["rows"], part["positions"], AttentionWork(**lists, results=results, tile_tokens=layout.tile_tokens)
         )
 
-    def _graph_layout(self, tokens: int, chunks: int) -> Layout:
+    def _graph_layout(self, tokens: int, chunks: int) -> BatchLayout:
         return self.layout(tokens, min(tokens // 2, chunks))._replace(in_graph=True)
 
-    def _fit_to_graph(self, exact: Layout, joint: JointStep | None) -> Layout:
+    def _fit_to_graph(self, exact: BatchLayout, joint: JointStep | None) -> BatchLayout:
         """The smallest graph that has room for the step, if any has. It must have room for every lane's step."""
         tiles = joint.tiles if joint else exact.tiles
         ladder = self._mixed_layouts if tiles else self._decode_layouts
@@ -179,17 +179,17 @@ class Batcher:
             splits=splits, merges=merges, shares=found.shares, sharers=np.stack([sharers, after_splits[sharers]], 1)
         )
 
-    def _share_room(self, layout: Layout) -> tuple[int, int]:
+    def _share_room(self, layout: BatchLayout) -> tuple[int, int]:
         return self._sharing.pages.room(min(layout.tokens, self._rows)) if self._sharing else (0, 0)
 
-    def _with_shares(self, layout: Layout) -> Layout:
+    def _with_shares(self, layout: BatchLayout) -> BatchLayout:
         shares = self._share_room(layout)[0]
         return layout._replace(merges=min(layout.tokens, self._rows), shares=shares) if shares else layout
 
     def _tile_size(self, tokens: int, long_contexts: bool) -> int:
         return self._tile_sizes[int(tokens > GRAPH_TOKENS and long_contexts)]
 
-    def _upload(self, layout: Layout, **lists: Ints) -> None:
+    def _upload(self, layout: BatchLayout, **lists: Ints) -> None:
         sections = _sections(self._rows, layout)
         # Torch keeps pinned memory out of reuse until the copies from it are done.
         staging = torch.empty(sections["tiles"].stop, dtype=torch.int32, pin_memory=self._device.type == "cuda")

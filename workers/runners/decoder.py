@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.comm.groups import Links
+from hocket.comm.groups import Groups
 from hocket.kernels.attention.work import AttentionWork, split_target, tile_sizes
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 from hocket.kernels.gemm.linear import STREAMED_SIZES
 from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.mla.forward import latent_split_target, latent_tile_sizes
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.memory import SCORED_AT_ONCE
-from hocket.runtime.planning.planner import Plan
+from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.protocol.worker_messages import PromptSpan, StepPlan
 from hocket.runtime.sampling_params import MAX_LOGPROBS
 from hocket.workers.kv_cache.allocation import allocate_cache
@@ -24,39 +24,39 @@ from hocket.workers.kv_cache.calibration import calibration_step, measuring
 from hocket.workers.kv_cache.host import HostCache
 from hocket.workers.kv_cache.recurrent_states import States
 from hocket.workers.models.decoder import Decoder
-from hocket.workers.runners.batch import Batcher, Layout
-from hocket.workers.runners.cascade import mirror_for
+from hocket.workers.runners.batch import Batcher, BatchLayout
+from hocket.workers.runners.cascade import cascade_planner_for
 from hocket.workers.runners.graphs import Graphs
 from hocket.workers.runners.pipeline import Pipeline
-from hocket.workers.runners.request_states import Rows
-from hocket.workers.runners.results import PendingResult, PendingScores, download
+from hocket.workers.runners.request_states import RequestStates
+from hocket.workers.runners.results import PendingLogprobs, PendingResult, download
 from hocket.workers.staging import upload
-from hocket.workers.step import Step, halves_for, kernels_for
+from hocket.workers.step import ForwardContext, kernels_for, micro_batches_for
 
 
-class Runner:
+class DecoderRunner:
     await_masks: Callable[[], list[bytes]]  # called between a step's forward pass and its draw, if it has masked rows
 
-    def __init__(self, model: Decoder, plan: Plan, options: EngineOptions, links: Links) -> None:
-        self._model, self._plan, self._links = model, plan, links
+    def __init__(self, model: Decoder, plan: EnginePlan, options: EngineOptions, groups: Groups) -> None:
+        self._model, self._plan, self._groups = model, plan, groups
         shape, self._shard, self._device = model.shape, model.shard, model.device
-        vocabulary = shape.vocabulary if self._shard.last else 0
-        self._rows = Rows(
+        vocabulary = shape.vocab_size if self._shard.last else 0
+        self._rows = RequestStates(
             plan.rows, plan.max_model_len, options.page_size, vocabulary, self._device, len(plan.cache.windows)
         )
-        target = split_target(len(self._shard.kv_heads), chip_of(self._device))
-        tile = tile_sizes(shape.head_size, model.dtype.itemsize)
+        target = split_target(len(self._shard.kv_heads), device_info(self._device))
+        tile = tile_sizes(shape.head_dim, model.dtype.itemsize)
         if shape.latent:
-            target = latent_split_target(len(self._shard.heads), chip_of(self._device))
+            target = latent_split_target(len(self._shard.heads), device_info(self._device))
             tile = latent_tile_sizes(model.dtype.itemsize)
         self.tile_tokens = tile[0]
-        sharing = mirror_for(model, plan) if plan.shares_pages else None
+        sharing = cascade_planner_for(model, plan) if plan.shares_pages else None
         self._batcher = Batcher(plan.rows, plan.step_tokens, target, tile, self._device, plan.graph_tokens, sharing)
-        self._pipeline = Pipeline(links, options.most_steps_in_flight)
+        self._pipeline = Pipeline(groups, options.most_steps_in_flight)
         # Before the forward graphs, between them and the sampling graphs, and after those.
         zeros = functools.partial(torch.zeros, dtype=model.dtype, device=self._device)
-        self._incoming = zeros(0 if self._shard.first else plan.step_tokens, shape.hidden)
-        self._last_hidden = zeros(plan.rows, shape.hidden)
+        self._incoming = zeros(0 if self._shard.first else plan.step_tokens, shape.hidden_size)
+        self._last_hidden = zeros(plan.rows, shape.hidden_size)
         self._drawn = zeros(plan.rows, dtype=torch.int32)
         self._checked = zeros(plan.rows, dtype=torch.int32)  # the same for the controller, which may be NO_TOKEN
         self._graphs: Graphs | None = None
@@ -72,7 +72,7 @@ class Runner:
 
     def calibrate(self) -> None:
         """All ranks together, before any request."""
-        step = calibration_step(self._model.shape.vocabulary, self._plan)
+        step = calibration_step(self._model.shape.vocab_size, self._plan)
         self._rows.apply(step)
         layout = self._batcher.load(step, for_graph=False)
         self._pipeline.receive_states(self._incoming[: layout.tokens])
@@ -102,15 +102,15 @@ class Runner:
             self._pipeline.expect_tokens(plan, self._device)
         return PendingResult()
 
-    def rehearse(self) -> None:
+    def warm_up_steps(self) -> None:
         """Runs steps of padding, in sizes that between them launch every variant of every kernel, and that exchange
         as many tokens as any step can."""
         plan = self._plan
-        for tokens in self._rehearsed_sizes():
+        for tokens in self._warm_up_sizes():
             hidden = self._forward(self._batcher.load_padding(tokens), always_padded=True)
             if self._shard.last:
                 logits = self._logits(hidden[:SCORED_AT_ONCE])
-                PendingScores.of(logits, self._drawn.new_zeros(len(logits)), MAX_LOGPROBS)
+                PendingLogprobs.of(logits, self._drawn.new_zeros(len(logits)), MAX_LOGPROBS)
                 self._sample(min(tokens, plan.rows))
         for tokens in {2, min(plan.rows, 32)} if plan.shares_pages else ():
             self._forward(self._batcher.load_padding(tokens, sharing=True), always_padded=True)
@@ -118,7 +118,7 @@ class Runner:
     def capture_graphs(self, progress: Callable[[int, int], None]) -> int:
         graphs, batcher = Graphs(), self._batcher
         counts = batcher.row_counts if self._shard.last else []
-        jobs: list[tuple[Layout | int, Callable[[], Tensor]]] = [
+        jobs: list[tuple[BatchLayout | int, Callable[[], Tensor]]] = [
             *((count, functools.partial(self._sample, count)) for count in reversed(counts)),
             *((layout, functools.partial(self._forward, layout)) for layout in sorted(batcher.graph_layouts)[::-1]),
         ]
@@ -128,7 +128,7 @@ class Runner:
         self._graphs = graphs
         return len(graphs)
 
-    def _rehearsed_sizes(self) -> list[int]:
+    def _warm_up_sizes(self) -> list[int]:
         plan, most = self._plan, self._plan.step_tokens
         sizes = {2**power for power in range(most.bit_length() + 1)} | {plan.peer_tokens or 1, *STREAMED_SIZES}
         sizes |= {plan.overlap_tokens - 1, plan.overlap_tokens} if plan.overlap_tokens else set()
@@ -137,25 +137,25 @@ class Runner:
     def _start_rows(self, plan: StepPlan) -> None:
         self._rows.apply(plan)
 
-    def _step(self, tokens: list[Tokens], work: AttentionWork, always_padded: bool = False) -> Step:
+    def _step(self, tokens: list[Tokens], work: AttentionWork, always_padded: bool = False) -> ForwardContext:
         """`tokens` has an entry for each page table."""
-        plan, held, count = self._plan, self.cache.layers | self.states.layers, len(tokens[0].rows)
-        return Step(
+        plan, held, count = self._plan, self.cache.layers | self.states.layers, len(tokens[0].slots)
+        return ForwardContext(
             ids=self._rows.sampling.ids,
             encoded=self._rows.encoded,
             tokens=tokens[0],
             work=work,
             caches=[(held[layer], tokens[plan.cache.tables.get(layer, 0)]) for layer in self._shard.layers],
             kernels=kernels_for(plan, count),
-            links=self._links,
-            halves=halves_for(plan, count),
+            groups=self._groups,
+            halves=micro_batches_for(plan, count),
             padded=always_padded or count <= plan.padded_tokens,
         )
 
-    def _forward(self, layout: Layout, always_padded: bool = False, calibrating: bool = False) -> Tensor:
+    def _forward(self, layout: BatchLayout, always_padded: bool = False, calibrating: bool = False) -> Tensor:
         plan, batch, count = self._plan, self._batcher.views(layout), layout.tokens
         self._batcher.write_new_pages(self._rows.page_tables, layout)
-        tokens = [Tokens(batch.rows, batch.positions, table) for table in self._rows.page_tables.unbind(1)]
+        tokens = [Tokens(batch.slots, batch.positions, table) for table in self._rows.page_tables.unbind(1)]
         step = self._step(tokens, batch.work, always_padded)
         if calibrating:
             step = step._replace(kernels=step.kernels._replace(rope=measuring(self._model, step.kernels.rope)))
@@ -171,7 +171,7 @@ class Runner:
             first = sum(plan.counts[: span.index]) + span.start - plan.starts[span.index]
             states = hidden[first : first + span.stop - span.start]
             result.prompt_logprobs.append(self._score_prompt(states, plan.rows[span.index], span))
-            if span.top is None and self._links.parts.rank == 0:
+            if span.top is None and self._groups.tp.rank == 0:
                 result.prompt_states[index] = download(states)
         if plan.masked:
             self._rows.mask(plan.masked, self.await_masks())
@@ -183,12 +183,12 @@ class Runner:
             if plan.logprobs:
                 parts = upload(list(plan.logprobs), np.int64, self._device).split(SCORED_AT_ONCE)
                 top = max(plan.logprobs.values())
-                result.logprobs = [PendingScores.of(logits[part], self._drawn[part], top) for part in parts]
+                result.logprobs = [PendingLogprobs.of(logits[part], self._drawn[part], top) for part in parts]
         result.mark(self._device)
         return result
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        return self._model.logits(hidden, kernels_for(self._plan, len(hidden)), self._links.parts)
+        return self._model.logits(hidden, kernels_for(self._plan, len(hidden)), self._groups.tp)
 
     def _sample(self, count: int) -> Tensor:
         logits, batcher = self._logits(self._last_hidden[:count]), self._batcher
@@ -196,11 +196,11 @@ class Runner:
         kernels_for(self._plan, count).sample(logits, self._rows.sampling, rows, positions, self._drawn, self._checked)
         return logits
 
-    def _score_prompt(self, states: Tensor, row: int, span: PromptSpan) -> list[PendingScores]:
+    def _score_prompt(self, states: Tensor, row: int, span: PromptSpan) -> list[PendingLogprobs]:
         if span.top is None:
             return []
         following = self._rows.sampling.ids[row, span.start + 1 : span.stop + 1].split(SCORED_AT_ONCE)
         return [
-            PendingScores.of(self._logits(part), chosen, span.top)
+            PendingLogprobs.of(self._logits(part), chosen, span.top)
             for part, chosen in zip(states.split(SCORED_AT_ONCE), following, strict=True)
         ]

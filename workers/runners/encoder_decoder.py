@@ -5,22 +5,22 @@ import numpy as np
 from hocket.kernels.kv_cache.layout import Tokens
 from hocket.runtime.protocol.worker_messages import StepPlan
 from hocket.workers.models.encoder_decoder import EncoderDecoder
-from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.decoder import DecoderRunner
 from hocket.workers.staging import upload
 
 
-class EncodingRunner(Runner):
+class EncoderDecoderRunner(DecoderRunner):
     _model: EncoderDecoder
 
-    def rehearse(self) -> None:
-        super().rehearse()
-        for tokens in self._rehearsed_sizes():
+    def warm_up_steps(self) -> None:
+        super().warm_up_steps()
+        for tokens in self._warm_up_sizes():
             self._encode([-1], [tokens], alone=True)
 
     def _start_rows(self, plan: StepPlan) -> None:
         super()._start_rows(plan)
-        if plan.new_rows:
-            self._encode([new.row for new in plan.new_rows], [new.sampling.encoded for new in plan.new_rows])
+        if plan.new_slots:
+            self._encode([new.row for new in plan.new_slots], [new.sampling.encoded for new in plan.new_slots])
 
     def _encode(self, rows: list[int], lengths: list[int], alone: bool = False) -> None:
         """A row of -1 is padding. A stage that is `alone` neither waits for the one before it nor feeds the next."""

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hocket.comm.groups import Links
+from hocket.comm.groups import Groups
 from hocket.comm.process_group import Group, Wait
 from hocket.runtime.protocol.worker_messages import StepPlan
 from hocket.workers.staging import upload
@@ -24,20 +24,20 @@ class _Awaited(NamedTuple):
 class Pipeline:
     """With one stage, nothing here does anything."""
 
-    def __init__(self, links: Links, steps_in_flight: int) -> None:
-        self._links, self._steps_in_flight = links, steps_in_flight
+    def __init__(self, groups: Groups, steps_in_flight: int) -> None:
+        self._groups, self._steps_in_flight = groups, steps_in_flight
         self._sent: deque[Wait] = deque()
         self._awaited: deque[_Awaited] = deque()
 
     def receive_states(self, out: Tensor) -> None:
-        if self._links.before.size > 1:
-            self._links.before.start_receive(out)()
+        if self._groups.pp_prev.size > 1:
+            self._groups.pp_prev.start_receive(out)()
 
     def send_states(self, states: Tensor) -> None:
-        self._send(self._links.after, states)
+        self._send(self._groups.pp_next, states)
 
     def send_tokens(self, tokens: Tensor) -> None:
-        self._send(self._links.ends, tokens)
+        self._send(self._groups.pp_ends, tokens)
 
     def expect_tokens(self, plan: StepPlan, device: torch.device) -> None:
         """On the first stage, after it has sent the step on. The tokens arrive beside the steps that follow."""
@@ -45,13 +45,13 @@ class Pipeline:
             tokens = torch.empty(len(plan.samples), dtype=torch.int32, device=device)
             rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int64)[:, plan.samples]
             places = np.stack([np.arange(len(rows)), rows, starts + counts])
-            self._awaited.append(_Awaited(plan.number, self._links.ends.start_receive(tokens), tokens, places))
+            self._awaited.append(_Awaited(plan.number, self._groups.pp_ends.start_receive(tokens), tokens, places))
 
     def take_tokens(self, plan: StepPlan, ids: Tensor) -> None:
         """Writes those that the step may need into `ids`. A token whose row has gone to another request is dropped."""
-        if self._awaited and (taken := [new.row for new in plan.new_rows]):
+        if self._awaited and (taken := [new.row for new in plan.new_slots]):
             self._awaited = deque(a._replace(places=a.places[:, ~np.isin(a.places[1], taken)]) for a in self._awaited)
-        while self._awaited and self._awaited[0].step <= plan.ripe:
+        while self._awaited and self._awaited[0].step <= plan.ready:
             awaited = self._awaited.popleft()
             index, rows, positions = upload(np.ascontiguousarray(awaited.places), np.int64, ids.device)
             awaited.wait()

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.comm.groups import Links
+from hocket.comm.groups import Groups
 from hocket.runtime.options import EngineOptions
-from hocket.runtime.planning.planner import Plan
+from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.protocol.worker_messages import StepPlan
 from hocket.workers.models.encoder import Encoder, Texts
 from hocket.workers.runners.graphs import Graphs
@@ -23,22 +23,22 @@ from hocket.workers.step import kernels_for
 class PoolingRunner:
     tile_tokens = 1  # Its graphs depend on the tokens alone.
 
-    def __init__(self, model: Encoder, plan: Plan, options: EngineOptions, links: Links) -> None:
-        self._model, self._plan, self._links = model, plan, links
-        self._pipeline = Pipeline(links, options.most_steps_in_flight)
+    def __init__(self, model: Encoder, plan: EnginePlan, options: EngineOptions, groups: Groups) -> None:
+        self._model, self._plan, self._groups = model, plan, groups
+        self._pipeline = Pipeline(groups, options.most_steps_in_flight)
         self._graphs: Graphs | None = None
         ladder = 16, 32, 64, *range(128, 1024, 128), *range(1024, plan.step_tokens, max(256, plan.step_tokens // 32))
         self._sizes = [*(size for size in ladder if size < plan.step_tokens), plan.step_tokens]
         # The lists of Texts, each starting at a multiple of 16 bytes.
         self._buffer = torch.zeros(4, plan.step_tokens // 4 * 4 + 4, dtype=torch.int32, device=model.device)
         received = 0 if model.shard.first else plan.step_tokens
-        self._incoming = torch.zeros(received, model.shape.hidden, dtype=model.dtype, device=model.device)
+        self._incoming = torch.zeros(received, model.shape.hidden_size, dtype=model.dtype, device=model.device)
 
     def run(self, plan: StepPlan) -> PendingResult:
         result, tokens, model = PendingResult(), sum(plan.counts), self._model
         if not tokens:
             return result
-        counts = [len(new.sampling.texts) for new in plan.new_rows]
+        counts = [len(new.sampling.texts) for new in plan.new_slots]
         size = self._sizes[bisect.bisect_left(self._sizes, tokens)] if model.device.type == "cuda" else tokens
         self._upload(plan, tokens)
         self._pipeline.receive_states(self._incoming[:size])
@@ -51,7 +51,7 @@ class PoolingRunner:
             self._pipeline.send_states(states)
         return result
 
-    def rehearse(self) -> None:
+    def warm_up_steps(self) -> None:
         """Steps without texts, of every size."""
         for size in reversed(self._sizes):
             states = self._forward(size)
@@ -69,14 +69,14 @@ class PoolingRunner:
     def _forward(self, size: int) -> Tensor:
         ids, positions, types, bounds = self._buffer
         texts = Texts(ids[:size], positions[:size], types[:size], bounds[: min(size, self._plan.rows) + 1])
-        return self._model.forward(texts, self._incoming[:size], kernels_for(self._plan, size), self._links.parts)
+        return self._model.forward(texts, self._incoming[:size], kernels_for(self._plan, size), self._groups.tp)
 
     def _upload(self, plan: StepPlan, tokens: int) -> None:
         """numpy fills the pinned memory. torch would copy with all cores, and wait for those that are tokenizing."""
         staging = torch.empty(self._buffer.shape, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         pooler, packed = self._model.pooler, staging.numpy()
-        lengths, firsts = np.array([text for new in plan.new_rows for text in new.sampling.texts]).T
-        ids = np.fromiter(itertools.chain.from_iterable(new.token_ids for new in plan.new_rows), np.int32, tokens)
+        lengths, firsts = np.array([text for new in plan.new_slots for text in new.sampling.texts]).T
+        ids = np.fromiter(itertools.chain.from_iterable(new.token_ids for new in plan.new_slots), np.int32, tokens)
         starts = lengths.cumsum() - lengths
         places = np.arange(tokens) - starts.repeat(lengths)
         types = np.minimum(places >= firsts.repeat(lengths), pooler.token_types - 1)

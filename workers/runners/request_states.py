@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from hocket.kernels.sampling import IN_PROMPT, IS_STOP, SamplingRows
-from hocket.runtime.protocol.worker_messages import NewRow, StepPlan
+from hocket.runtime.protocol.worker_messages import NewSlot, StepPlan
 from hocket.workers.staging import staged, upload
 
 _MASKS_AT_ONCE = 32  # bounds the memory that unpacking them takes
 
 
-class Rows:
+class RequestStates:
     def __init__(
         self, rows: int, positions: int, page_size: int, vocabulary: int, device: torch.device, tables: int = 1
     ) -> None:
@@ -32,9 +32,9 @@ class Rows:
         )
 
     def apply(self, plan: StepPlan) -> None:
-        if plan.new_rows:
-            floats, ints = zip(*map(self._start, plan.new_rows), strict=True)
-            rows = upload([new.row for new in plan.new_rows], np.int64, self._device)
+        if plan.new_slots:
+            floats, ints = zip(*map(self._start, plan.new_slots), strict=True)
+            rows = upload([new.row for new in plan.new_slots], np.int64, self._device)
             self.sampling.floats[rows] = upload(floats, np.float32, self._device)
             self.sampling.ints[rows] = upload(ints, np.int32, self._device)
         if more := plan.new_pages[len(plan.rows) :]:  # The step's own graph writes one for each of its rows.
@@ -52,7 +52,7 @@ class Rows:
         for row in self._biases.keys() & {row for row, _ in live}:
             bias[row].index_add_(0, *self._biases[row])
 
-    def _start(self, new: NewRow) -> tuple[tuple[float, ...], tuple[int, ...]]:
+    def _start(self, new: NewSlot) -> tuple[tuple[float, ...], tuple[int, ...]]:
         """Uploads a row's tokens and pages, and returns its settings."""
         s, device = new.sampling, self._device
         ids = self.sampling.ids[new.row, : len(new.token_ids)]

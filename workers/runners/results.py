@@ -8,20 +8,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hocket.runtime.protocol.worker_messages import Scores, StepResult
+from hocket.runtime.protocol.worker_messages import LogprobRows, StepResult
 
 
 def download(x: Tensor) -> Tensor:
     return x.to("cpu", non_blocking=True, copy=True)
 
 
-class PendingScores(NamedTuple):
+class PendingLogprobs(NamedTuple):
     token_ids: Tensor  # [n, 1 + top]
     logprobs: Tensor
     ranks: Tensor
 
     @classmethod
-    def of(cls, logits: Tensor, chosen: Tensor, top: int) -> "PendingScores":
+    def of(cls, logits: Tensor, chosen: Tensor, top: int) -> "PendingLogprobs":
         """From the model's own distribution, before any penalty, temperature or filter."""
         token_ids = torch.cat([chosen[:, None].long(), logits.topk(min(top, logits.shape[1])).indices], 1)
         picked = logits.gather(1, token_ids)
@@ -38,8 +38,8 @@ class PendingScores(NamedTuple):
 class PendingResult:
     token_ids: Tensor | None = None
     wanted: dict[int, int] = field(default_factory=dict)  # the plan's `logprobs`
-    logprobs: list[PendingScores] = field(default_factory=list)
-    prompt_logprobs: list[list[PendingScores]] = field(default_factory=list)
+    logprobs: list[PendingLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[list[PendingLogprobs]] = field(default_factory=list)
     prompt_states: dict[int, Tensor] = field(default_factory=dict)  # by span
     done: torch.cuda.Event | None = None
 
@@ -61,16 +61,16 @@ class PendingResult:
         return result
 
 
-def _narrowed(row: NDArray[np.int32], width: int) -> Scores:
+def _narrowed(row: NDArray[np.int32], width: int) -> LogprobRows:
     """A step's rows are all as wide as its most demanding request wants them."""
     full_width = len(row) // 2
     width = min(width, full_width)
     rank_and_ids = row[: 1 + width]
     logprobs = row[1 + full_width : 1 + full_width + width]
-    return Scores(width=width, rows=rank_and_ids.tobytes() + logprobs.tobytes())
+    return LogprobRows(width=width, rows=rank_and_ids.tobytes() + logprobs.tobytes())
 
 
-def _joined(parts: list[PendingScores]) -> Scores:
+def _joined(parts: list[PendingLogprobs]) -> LogprobRows:
     """A span that wants states has no parts."""
     width = parts[0].token_ids.shape[1] if parts else 0
-    return Scores(width=width, rows=b"".join(part.read().tobytes() for part in parts))
+    return LogprobRows(width=width, rows=b"".join(part.read().tobytes() for part in parts))

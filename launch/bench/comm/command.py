@@ -9,7 +9,7 @@ import hocket
 from hocket.launch.bench.report.report import Figure, add_output_flag, output_name, publish
 from hocket.launch.cli.flags import add_option_flags
 from hocket.launch.launchers.launcher import attach, launch
-from hocket.runtime.engine.connections import FRONTEND, Crew
+from hocket.runtime.engine.connections import FRONTEND, WorkerConnections
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.qwen import qwen3_moe
@@ -74,13 +74,13 @@ def run(arguments: argparse.Namespace) -> None:
     publish(output, "comm", f"hocket {hocket.__version__}", measured.hardware, settings, figures)
 
 
-def collect(crew: Crew) -> None:
+def collect(connections: WorkerConnections) -> None:
     """The controller's job."""
-    first, options = crew.hellos[0].hardware, crew.deployment.options
-    crew.join(choose_dtype(crew.deployment.shape, first, options), 0)
-    replies = crew.gather(Measured).values()
+    first, options = connections.hellos[0].hardware, connections.deployment.options
+    connections.join(choose_dtype(connections.deployment.shape, first, options), 0)
+    replies = connections.gather(Measured).values()
     notes = [note for reply in replies for note in reply.notes]
-    if first.kind == "cuda" and max(crew.sharers) > 1:
+    if first.kind == "cuda" and max(connections.sharers) > 1:
         notes.append("Ranks take turns on one GPU, so these figures say nothing about the speed of several.")
     measured = Measured(
         hardware=first,
@@ -89,6 +89,6 @@ def collect(crew: Crew) -> None:
         checks=sum(reply.checks for reply in replies),
         transports=sorted({transport for reply in replies for transport in reply.transports}),
     )
-    crew.send(FRONTEND, measured)
+    connections.send(FRONTEND, measured)
     while True:  # It raises when the front end leaves.
-        crew.receive()
+        connections.receive()

@@ -8,16 +8,16 @@ import msgspec
 import torch
 
 from hocket.kernels.attention.work import split_target
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 from hocket.launch.bench.report.report import Figure
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.protocol.frontend_messages import NewRequest
 from hocket.runtime.protocol.worker_messages import Sampling, StepPlan, StepResult
-from hocket.runtime.scheduler.replica_scheduler import Lanes
+from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
 from hocket.runtime.scheduler.scheduler import Scheduler
 from hocket.workers.runners.batch import Batcher
-from hocket.workers.runners.request_states import Rows
+from hocket.workers.runners.request_states import RequestStates
 
 RUNNING, STEPS, ROUNDS = 256, 256, 7
 
@@ -25,9 +25,9 @@ RUNNING, STEPS, ROUNDS = 256, 256, 7
 def _step_seconds(context: int, waiting: int, device: torch.device) -> float:
     """The median round; each is long enough for every request to cross into new pages."""
     page, length = EngineOptions.page_size, context + 2 * ROUNDS * STEPS
-    lanes = Lanes([Scheduler(RUNNING * length // page, page, RUNNING, RUNNING * length, True)], 1, 2)
-    rows = Rows(RUNNING, length, page, 16, device)
-    batcher = Batcher(RUNNING, RUNNING, split_target(8, chip_of(device)), (64, 128), device)
+    lanes = ReplicaScheduler([Scheduler(RUNNING * length // page, page, RUNNING, RUNNING * length, True)], 1, 2)
+    rows = RequestStates(RUNNING, length, page, 16, device)
+    batcher = Batcher(RUNNING, RUNNING, split_target(8, device_info(device)), (64, 128), device)
     for number in range(RUNNING + waiting):
         prompt = [number] * (context + number if number < RUNNING else 128)
         lanes.add(NewRequest(number, prompt, (ROUNDS + 1) * STEPS, Sampling()))

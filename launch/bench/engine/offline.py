@@ -89,10 +89,10 @@ def run(arguments: argparse.Namespace) -> None:
     llm = engine.LLM(options.model, **given_options(options))
     hardware = detect(options.device)  # only now: an engine that forks needs CUDA untouched
     dtype, cache = choose_dtype(shape, hardware, options), cache_layout(shape, options)
-    limits = Limits(shape, options.grid, hardware, dtype, options.quantize_activations, cache, options.replicas)
+    limits = Limits(shape, options.parallel, hardware, dtype, options.quantize_activations, cache, options.replicas)
 
     def seconds(requests: Requests) -> float:
-        prompts = [{"prompt_token_ids": rng.choices(range(shape.vocabulary), k=n)} for n, _ in requests]  # never cached
+        prompts = [{"prompt_token_ids": rng.choices(range(shape.vocab_size), k=n)} for n, _ in requests]  # never cached
         each = [engine.SamplingParams(max_tokens=n, ignore_eos=True, detokenize=False, **sampling) for _, n in requests]
         start = time.perf_counter()
         results = llm.generate(prompts, each, use_tqdm=False)

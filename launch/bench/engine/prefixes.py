@@ -67,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
     own = -(-(OWN_TOKENS + ANSWER + 1) // size) * size
     tokens, longest = max(shared + REQUESTS * own, evicted + size), max(shared + own, evicted + size)
     options = dataclasses.replace(options, skip_tokenizer_init=True, kv_cache_tokens=tokens, max_model_len=longest)
-    vocabulary = open_decoder(options, "bench prefixes").shape.vocabulary
+    vocabulary = open_decoder(options, "bench prefixes").shape.vocab_size
     subject, figures = Path(options.model).resolve().name, []
     for sharing in True, False:
         changes = {} if sharing else dict(enable_shared_attention=False, host_cache_gib=0)

@@ -20,7 +20,7 @@ from hocket.runtime.options import EngineOptions, ServerOptions
 from hocket.runtime.protocol.worker_messages import Allocated, Loaded, StepPlan, StepResult
 
 if TYPE_CHECKING:
-    from hocket.workers.context import Member
+    from hocket.workers.context import WorkerContext
 
 STEP_SECONDS = 0.008
 
@@ -31,8 +31,8 @@ class Orders(Struct):
     core: int  # the front end's only one
 
 
-def pretend(member: "Member") -> None:
-    channel, tokens, due = member.channel, range(member.deployment.shape.vocabulary), 0.0
+def pretend(worker: "WorkerContext") -> None:
+    channel, tokens, due = worker.channel, range(worker.deployment.shape.vocab_size), 0.0
     channel.send(Loaded(channel.receive().plan.cache_tokens, 0))
     channel.receive()
     channel.send(Allocated(0))
@@ -40,7 +40,7 @@ def pretend(member: "Member") -> None:
         plan = channel.receive()
         if isinstance(plan, StepPlan):
             now = time.monotonic()  # The clients may take its core for a while, so it makes up for lost time.
-            due = (now if plan.new_rows else due) + STEP_SECONDS
+            due = (now if plan.new_slots else due) + STEP_SECONDS
             time.sleep(max(0, due - now))
             channel.send(StepResult(random.choices(tokens, k=len(plan.samples))))
 
@@ -49,7 +49,7 @@ def _main() -> None:
     orders = read_orders(Orders)
     checkpoint = open_checkpoint(orders.options)
     sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1, rope_theta=1e4)
-    sizes |= dict(vocab_size=checkpoint.shape.vocabulary, max_position_embeddings=checkpoint.shape.max_positions)
+    sizes |= dict(vocab_size=checkpoint.shape.vocab_size, max_position_embeddings=checkpoint.shape.max_positions)
     tiny = dataclasses.replace(checkpoint, shape=llama(ConfigFile("The stand-in", sizes)))  # whose cache fits anywhere
     with start_engine(orders.options, tiny, "bench frontend") as frontend:
         for thread in os.listdir("/proc/self/task"):  # Those that start later inherit it.

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from hocket.kernels.attention.work import split_target
-from hocket.kernels.device.info import chip_of
-from hocket.kernels.gated_delta.forward import DeltaNet, State, delta_net
+from hocket.kernels.device.info import device_info
+from hocket.kernels.gated_delta.forward import GatedDeltaWeights, State, delta_net
 from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.norm import Norm
 from hocket.launch.bench.kernels.graph_timing import DEVICE, random_tensor, seconds_of
@@ -30,11 +30,11 @@ STEPS = {  # each request's new tokens
 
 def _delta(counts: list[int]) -> Case:
     requests, channels = len(counts), (2 * KEY_HEADS + HEADS) * SIZE
-    batcher = Batcher(256, 8192, split_target(KV_HEADS, chip_of(DEVICE)), (TILE, TILE), DEVICE)
+    batcher = Batcher(256, 8192, split_target(KV_HEADS, device_info(DEVICE)), (TILE, TILE), DEVICE)
     batch = batcher.views(batcher.load(StepPlan(list(range(requests)), [64] * requests, counts, []), for_graph=True))
-    tokens = Tokens(batch.rows, batch.positions, batch.rows.new_empty(0, 0))
-    layer = DeltaNet(random_tensor(channels, WIDTH), random_tensor(2, HEADS).float(), Norm(random_tensor(SIZE), 1e-6))
-    x = random_tensor(len(batch.rows), channels + HEADS * (SIZE + 2))
+    tokens = Tokens(batch.slots, batch.positions, batch.slots.new_empty(0, 0))
+    layer = GatedDeltaWeights(random_tensor(channels, WIDTH), random_tensor(2, HEADS).float(), Norm(random_tensor(SIZE), 1e-6))
+    x = random_tensor(len(batch.slots), channels + HEADS * (SIZE + 2))
 
     def call() -> Callable[[], object]:
         memory = torch.randn(requests, HEADS, SIZE, SIZE, device=DEVICE)

@@ -7,10 +7,10 @@ import torch
 from hocket.kernels.attention.decode import decode_attention
 from hocket.kernels.attention.prefill import prefill_attention
 from hocket.kernels.attention.work import split_target, tile_sizes
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 from hocket.kernels.gemm.linear import Linear, gemv
 from hocket.kernels.kv_cache.layout import Cache, Tokens
-from hocket.kernels.kv_cache.quantize import store_heads_twin
+from hocket.kernels.kv_cache.quantize import store_heads_torch
 from hocket.kernels.moe.experts import Experts
 from hocket.kernels.moe.gemv import follow_each_route
 from hocket.kernels.moe.grouped_gemm import follow_grouped_routes
@@ -46,7 +46,7 @@ def _random_cache(held: CacheFormat, pages: int) -> Cache:
     cache, tokens = Cache(*tensors), torch.arange(pages * EngineOptions.page_size, device=DEVICE)  # type: ignore[arg-type]
     for side in cache.sides:
         x = torch.randn(len(tokens), KV_HEADS, SIZE, device=DEVICE)
-        store_heads_twin(x, *side, tokens // EngineOptions.page_size, tokens % EngineOptions.page_size)
+        store_heads_torch(x, *side, tokens // EngineOptions.page_size, tokens % EngineOptions.page_size)
     return cache
 
 
@@ -54,10 +54,12 @@ def _attention(requests: int, new: int, context: int, held: CacheFormat) -> Case
     page, cached = EngineOptions.page_size, requests * context * KV_HEADS * held.head_bytes((SIZE, SIZE), 2)
     pages, copies = requests * context // page, min(16, max(1, 2**29 // cached))
     caches = [_random_cache(held, pages) for _ in range(copies)]
-    batcher = Batcher(requests, requests * new, split_target(KV_HEADS, chip_of(DEVICE)), tile_sizes(SIZE, 2), DEVICE)
+    batcher = Batcher(
+        requests, requests * new, split_target(KV_HEADS, device_info(DEVICE)), tile_sizes(SIZE, 2), DEVICE
+    )
     plan = StepPlan(list(range(requests)), [context - new] * requests, [new] * requests, [])
     batch = batcher.views(batcher.load(plan, for_graph=new == 1))
-    tokens = Tokens(batch.rows, batch.positions, torch.randperm(pages, device=DEVICE).int().view(requests, -1))
+    tokens = Tokens(batch.slots, batch.positions, torch.randperm(pages, device=DEVICE).int().view(requests, -1))
     q, out = random_tensor(2, requests * new, HEADS, SIZE)
     kernel = decode_attention if new == 1 else prefill_attention
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import torch
 
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 from hocket.kernels.kv_cache.layout import CODES, Cache, Tokens
-from hocket.kernels.kv_cache.quantize import store_heads_twin
-from hocket.kernels.mla.forward import Latent, latent_attention, latent_split_target, latent_tile_sizes
+from hocket.kernels.kv_cache.quantize import store_heads_torch
+from hocket.kernels.mla.forward import MLAWeights, latent_attention, latent_split_target, latent_tile_sizes
 from hocket.kernels.norm import Norm
 from hocket.launch.bench.kernels.graph_timing import DEVICE, random_tensor, seconds_of
 from hocket.launch.bench.kernels.kernel_cases import Case, figure_of
@@ -37,7 +37,7 @@ def _random_cache(held: torch.dtype, pages: int) -> Cache:
     scales = torch.empty(pages, 1, page, 2 * RANK // GROUP, dtype=torch.float16, device=DEVICE)
     latents, slots = scales.new_empty(pages, 1, page, RANK, dtype=held), torch.arange(pages * page, device=DEVICE)
     cache = Cache(latents, random_tensor(pages, 1, page, ROPE), scales if held == torch.uint8 else None)
-    store_heads_twin(random_tensor(len(slots), 1, RANK).float(), *cache.sides[0], slots // page, slots % page)
+    store_heads_torch(random_tensor(len(slots), 1, RANK).float(), *cache.sides[0], slots // page, slots % page)
     return cache
 
 
@@ -46,13 +46,13 @@ def _latent(heads: int, held: torch.dtype, requests: int, new: int, context: int
     read = requests * context * (RANK * held.itemsize + 2 * ROPE + (held == torch.uint8) * 4 * RANK // GROUP)
     norm, angles = Norm(random_tensor(RANK), 1e-6), random_tensor(context, ROPE, scale=0.7).float()
     ups = (random_tensor(heads, NOPE + VALUE, RANK, scale=RANK**-0.5) for _ in range(min(16, max(2, 2**29 // read))))
-    layers = [(Latent(norm, angles, up, VALUE, (NOPE + ROPE) ** -0.5, True), _random_cache(held, pages)) for up in ups]
-    target = latent_split_target(heads, chip_of(DEVICE))
+    layers = [(MLAWeights(norm, angles, up, VALUE, (NOPE + ROPE) ** -0.5, True), _random_cache(held, pages)) for up in ups]
+    target = latent_split_target(heads, device_info(DEVICE))
     batcher = Batcher(requests, requests * new, target, latent_tile_sizes(2), DEVICE)
     plan = StepPlan(list(range(requests)), [context - new] * requests, [new] * requests, [])
     batch = batcher.views(batcher.load(plan, for_graph=new == 1))
-    tokens = Tokens(batch.rows, batch.positions, torch.randperm(pages, device=DEVICE).int().view(requests, -1))
-    q, kv = random_tensor(len(batch.rows), heads * (NOPE + ROPE)), random_tensor(len(batch.rows), RANK + ROPE)
+    tokens = Tokens(batch.slots, batch.positions, torch.randperm(pages, device=DEVICE).int().view(requests, -1))
+    q, kv = random_tensor(len(batch.slots), heads * (NOPE + ROPE)), random_tensor(len(batch.slots), RANK + ROPE)
     seconds = seconds_of(lambda: [latent_attention(q, kv, *layer, tokens, batch.work) for layer in layers])
     each_head = (context - new) * (2 * RANK + ROPE) + new / 2 * (NOPE + ROPE + VALUE)
     return seconds / len(layers), read + 2 * weights, 2 * requests * new * (heads * each_head + weights)

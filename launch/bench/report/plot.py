@@ -99,8 +99,8 @@ def _bars(reports: Sequence[Report]) -> Canvas:
 
     heights = [sum(len(bars) + 0.6 for bars in workloads.values()) for workloads in panels.values()] or [1]
     canvas = Canvas(figsize=(8, 0.9 + 0.17 * sum(heights) + 0.4 * len(heights)), layout="constrained")
-    grid, handles = canvas.subplots(len(heights), squeeze=False, sharex=True, height_ratios=heights), {}
-    for axes, (subject, workloads) in zip(grid[:, 0], panels.items(), strict=False):
+    parallel, handles = canvas.subplots(len(heights), squeeze=False, sharex=True, height_ratios=heights), {}
+    for axes, (subject, workloads) in zip(parallel[:, 0], panels.items(), strict=False):
         y, middles = 0.0, []
         for bars in workloads.values():
             middles.append(y + (len(bars) - 1) / 2)
@@ -117,6 +117,6 @@ def _bars(reports: Sequence[Report]) -> Canvas:
         if shares:
             axes.axvline(1, color="#555555", linewidth=0.6, linestyle=":")
             axes.xaxis.set_major_formatter(PercentFormatter(1))
-            grid[-1, 0].set_xlabel("share of what the card's bandwidth and arithmetic allow")
+            parallel[-1, 0].set_xlabel("share of what the card's bandwidth and arithmetic allow")
     canvas.legend(handles.values(), handles.keys(), loc="outside upper center", ncols=2, frameon=False)
     return canvas

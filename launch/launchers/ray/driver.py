@@ -127,7 +127,7 @@ def main() -> None:
                 os.write(orders.reply_fd, msgspec.json.encode(message) + b"\n")
 
         try:
-            cluster = joined_ray(options.ray_address) if options.ray_address else embedded_ray(options.grid.ranks)
+            cluster = joined_ray(options.ray_address) if options.ray_address else embedded_ray(options.parallel.ranks)
             with cluster as environment:
                 _drive(orders.deployment, environment, reply)
         except Exception as error:

@@ -40,10 +40,10 @@ def order_ranks(sizes: list[int], nodes: list[str]) -> list[int]:
 def place(options: EngineOptions) -> Placement:
     import ray
 
-    grid, gpus, started = options.grid, ray.cluster_resources().get("GPU", 0), time.monotonic()
+    parallel, gpus, started = options.parallel, ray.cluster_resources().get("GPU", 0), time.monotonic()
     share = float(options.device == "cuda" or (options.device == "auto" and gpus > 0))
     if share and not options.ray_address:  # On this machine, ranks that outnumber the GPUs share them.
-        share = math.floor(1e4 / math.ceil(grid.ranks / gpus)) / 1e4 if gpus else 0
+        share = math.floor(1e4 / math.ceil(parallel.ranks / gpus)) / 1e4 if gpus else 0
     rank = {"CPU": 1.0} | ({"GPU": share} if share else {})
 
     def nodes() -> list[Resources]:
@@ -51,20 +51,23 @@ def place(options: EngineOptions) -> Placement:
 
     def refusal() -> ConfigError:
         total, free = ray.cluster_resources(), ray.available_resources()
-        needed = " and ".join(f"{amount * grid.ranks:g} {name}" for name, amount in rank.items())
+        needed = " and ".join(f"{amount * parallel.ranks:g} {name}" for name, amount in rank.items())
         found = " and ".join(f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name in rank)
         rooms = ", ".join(map(str, sorted(room(nodes(), rank), reverse=True)[:32]))
         return ConfigError(
-            f"{grid.ranks} ranks need {needed}, and the Ray cluster has {found}. Its nodes, when idle, hold this many "
+            f"{parallel.ranks} ranks need {needed}, and the Ray cluster has {found}. Its nodes, when idle, hold this many "
             f"ranks: {rooms}. Add nodes, or lower --tp, --pp or --dp."
         )
 
     def waiting() -> bool:
-        fits = sum(room(nodes(), rank)) >= grid.ranks
+        fits = sum(room(nodes(), rank)) >= parallel.ranks
         return time.monotonic() - started < (BUSY_SECONDS if fits else TOO_SMALL_SECONDS)
 
     # Ray cannot split a GPU that is shared among bundles, so shares always go rank by rank.
-    whole, single = bundle_sizes(room(nodes(), rank), grid.ranks, 1 if 0 < share < 1 else grid.parts), [1] * grid.ranks
+    whole, single = (
+        bundle_sizes(room(nodes(), rank), parallel.ranks, 1 if 0 < share < 1 else parallel.tp_size),
+        [1] * parallel.ranks,
+    )
     for sizes in (single,) if whole == single else (whole, single):
         bundles = [{name: amount * size for name, amount in rank.items()} for size in sizes]
         group = ray.util.placement_group(bundles, strategy="PACK")

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from hocket.runtime.frontend.chat.harmony import CHANNEL, END, MESSAGE, START
 from hocket.runtime.frontend.chat.tags import CALL, END_CALL, END_THINK, HARMONY_STOPS, THINK
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 
 MAX_LINE_BREAKS_AFTER_REASONING = 2
 CallPlace = Literal["instead of the content", "among free text", "alone"]
@@ -50,7 +50,7 @@ def asked_framing(prompt: Any) -> Framing | None:
     return framing if isinstance(framing, Framing) else None
 
 
-def framing_of(text: Text, prompt: Any, rendered: str) -> Framing:
+def framing_of(text: Tokenizer, prompt: Any, rendered: str) -> Framing:
     """The framing that the prompt asks for, with the reasoning as the prompt's `rendered` text leaves it.
 
     A chat's text is guarded, so a tag that a user or a tool wrote is not found in it.
@@ -82,7 +82,7 @@ def _harmony_framing(framing: Framing, rendered: str) -> Framing:
     return Framing() if header else framing
 
 
-def _text_is_in_reasoning(text: Text, prompt: str) -> bool:
+def _text_is_in_reasoning(text: Tokenizer, prompt: str) -> bool:
     """A plain prompt may be a chat that its sender has rendered, or a document that merely holds the tag."""
     if not _ends_in_think(text, prompt):
         return False
@@ -90,12 +90,12 @@ def _text_is_in_reasoning(text: Text, prompt: str) -> bool:
     return not after.strip() or any(token in before for token in text.special_tokens)
 
 
-def _ends_in_think(text: Text, prompt: str) -> bool:
+def _ends_in_think(text: Tokenizer, prompt: str) -> bool:
     after = _rest_of_turn(text, prompt, THINK)
     return after is not None and END_THINK not in after
 
 
-def _rest_of_turn(text: Text, prompt: str, tag: str) -> str | None:
+def _rest_of_turn(text: Tokenizer, prompt: str, tag: str) -> str | None:
     """What follows the last `tag`. None if there is none, or if a special token has since ended its turn."""
     _, found, after = prompt.rpartition(tag)
     if not found or any(token in after for token in text.special_tokens - _ANSWER_TAGS):

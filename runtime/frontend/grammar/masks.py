@@ -11,7 +11,7 @@ from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.grammar.answer_grammar import Content
 from hocket.runtime.frontend.grammar.framing import Framing
 from hocket.runtime.frontend.grammar.trial import GrammarTrials, one_line, parser_limits
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.structured_outputs import StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class Grammar:
 class Grammars:
     """Compiles constraints for one model. Most requests have none, so nothing is loaded before the first that does."""
 
-    def __init__(self, text: Text | None, vocabulary: int, eos: Collection[int]) -> None:
+    def __init__(self, text: Tokenizer | None, vocabulary: int, eos: Collection[int]) -> None:
         self._text = text
         self._vocabulary_size = vocabulary
         self._eos = sorted(eos)

@@ -13,7 +13,7 @@ from hocket.runtime.frontend.text.tokenizer_files import load_tokenizer
 _BYTE_LEVEL = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
 
 
-class Text:
+class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.tokenizer = load_tokenizer(folder)
         self.backend = self.tokenizer.backend_tokenizer

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hocket.runtime.frontend.chat import tags
 from hocket.runtime.frontend.chat.tags import CALL_TAGS, CallTags
 from hocket.runtime.http.parsers.json_calls import read_json_calls
-from hocket.runtime.http.parsers.message import Message
+from hocket.runtime.http.parsers.message import AssistantMessage
 from hocket.runtime.http.parsers.named_calls import read_deepseek_call, read_kimi_call
 from hocket.runtime.http.parsers.scanner import Reading, Scanner, finish
 from hocket.runtime.http.parsers.xml_calls import read_glm_call, read_qwen_call
@@ -32,7 +32,7 @@ class CallReader:
     offered tool or stands in a code span or fence.
     """
 
-    read_call: Callable[[Scanner, Message], Reading[bool]]  # from after the opening tag
+    read_call: Callable[[Scanner, AssistantMessage], Reading[bool]]  # from after the opening tag
     tags: CallTags
     untagged_start: str  # a pattern, whose group `name` is the tool's name
 
@@ -40,15 +40,15 @@ class CallReader:
     def openers(self) -> tuple[str, ...]:
         return (self.tags.begin, *self.tags.section)
 
-    def read(self, scanner: Scanner, message: Message) -> Reading[None]:
+    def read(self, scanner: Scanner, message: AssistantMessage) -> Reading[None]:
         """Reads the rest of the answer, into the message's content and calls."""
         while opener := (yield from scanner.until(message.content, *self.openers, pattern=self.untagged_start)):
             yield from self._read_markup(scanner, message, opener)
 
-    def start_of_last_calls(self, text: str, message: Message) -> int:
+    def start_of_last_calls(self, text: str, message: AssistantMessage) -> int:
         """Where the calls begin with which `text` ends. That is its length if it ends in words."""
         scanner = Scanner.of(text)
-        draft = Message(message.tools)
+        draft = AssistantMessage(message.tools)
         start = len(text)
         while True:
             opener = finish(scanner.until(draft.content, *self.openers, pattern=self.untagged_start))
@@ -61,7 +61,7 @@ class CallReader:
             if "content" in draft.delta():
                 start = len(text)
 
-    def _read_markup(self, scanner: Scanner, message: Message, opener: str) -> Reading[None]:
+    def _read_markup(self, scanner: Scanner, message: AssistantMessage, opener: str) -> Reading[None]:
         if opener in self.tags.section:
             scanner.taken()
             yield from self._drop_cut_tag(scanner)
@@ -94,7 +94,7 @@ class CallReader:
             scanner.taken()
 
 
-def _read_llama_calls(scanner: Scanner, message: Message) -> Reading[bool]:
+def _read_llama_calls(scanner: Scanner, message: AssistantMessage) -> Reading[bool]:
     """Llama also writes its tag before code."""
     return read_json_calls(scanner, message, tagged=False)
 

@@ -5,7 +5,7 @@ import re
 from hocket.runtime.frontend.chat.harmony import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from hocket.runtime.frontend.chat.tags import HARMONY_STOPS
 from hocket.runtime.http.parsers.arguments import read_json_arguments
-from hocket.runtime.http.parsers.message import Message
+from hocket.runtime.http.parsers.message import AssistantMessage
 from hocket.runtime.http.parsers.scanner import Emit, Reading, Scanner, ignore
 
 _ENDS = (END, *HARMONY_STOPS)
@@ -15,7 +15,7 @@ _CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 
-def read_harmony(scanner: Scanner, message: Message, thinks: bool, constrained: bool) -> Reading[None]:
+def read_harmony(scanner: Scanner, message: AssistantMessage, thinks: bool, constrained: bool) -> Reading[None]:
     """A call is reasoning unless the message has tools. Reasoning is content unless it `thinks`."""
     reasoning = _Paragraphs(message.reasoning)
     content = _Paragraphs(message.content)

@@ -4,14 +4,14 @@ from typing import Any
 
 from hocket.runtime.http.parsers.arguments import ArgumentWriter, read_json_arguments
 from hocket.runtime.http.parsers.lenient_json import QUOTES, dumps, read_string, read_value
-from hocket.runtime.http.parsers.message import Message
+from hocket.runtime.http.parsers.message import AssistantMessage
 from hocket.runtime.http.parsers.scanner import Reading, Scanner, finish
 
 _ARGUMENTS = ("arguments", "parameters")
 _CALL_KEYS = (*_ARGUMENTS, "name", "type", "id")
 
 
-def read_json_calls(scanner: Scanner, message: Message, tagged: bool = True) -> Reading[bool]:
+def read_json_calls(scanner: Scanner, message: AssistantMessage, tagged: bool = True) -> Reading[bool]:
     """One call, several in a row, or a list of them.
 
     Without a tag before it, only the name of an offered tool tells a call from an answer in JSON.
@@ -26,7 +26,7 @@ def read_json_calls(scanner: Scanner, message: Message, tagged: bool = True) -> 
     return message.calls > before
 
 
-def _call(scanner: Scanner, message: Message, tagged: bool) -> Reading[bool]:
+def _call(scanner: Scanner, message: AssistantMessage, tagged: bool) -> Reading[bool]:
     if not (yield from scanner.skips("{")):
         return False
     writer: ArgumentWriter | None = None

@@ -23,7 +23,7 @@ class _CallDelta:
         return {"index": index, "id": self.id, "type": "function", "function": function}
 
 
-class Message:
+class AssistantMessage:
     def __init__(self, tools: Mapping[str, Any], parallel_tool_calls: bool = True) -> None:
         """`tools` has the schema of each offered tool's arguments, by the tool's name."""
         self.tools = tools

@@ -9,7 +9,7 @@ from hocket.runtime.frontend.grammar.framing import MAX_LINE_BREAKS_AFTER_REASON
 from hocket.runtime.http.parsers.call_reader import CALL_READERS, CallReader
 from hocket.runtime.http.parsers.harmony import MARKS, read_harmony
 from hocket.runtime.http.parsers.json_calls import read_json_calls
-from hocket.runtime.http.parsers.message import Message
+from hocket.runtime.http.parsers.message import AssistantMessage
 from hocket.runtime.http.parsers.scanner import Reading, Scanner
 
 
@@ -43,7 +43,7 @@ class MessageParser:
         """`reasoning` tells where the prompt has left it."""
         self._markup = markup
         self._scanner = Scanner()
-        self._message = Message(markup.tools, markup.parallel_tool_calls)
+        self._message = AssistantMessage(markup.tools, markup.parallel_tool_calls)
         self._call_reader = CALL_READERS.get(markup.tool_call_parser)
         if markup.harmony:
             thinks = markup.reasoning_parser != "none"

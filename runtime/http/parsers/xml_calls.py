@@ -14,7 +14,7 @@ from hocket.runtime.frontend.grammar.subschema import Subschema
 from hocket.runtime.http.parsers import lenient_json
 from hocket.runtime.http.parsers.arguments import ArgumentWriter, read_json_arguments
 from hocket.runtime.http.parsers.json_calls import read_json_calls
-from hocket.runtime.http.parsers.message import Message
+from hocket.runtime.http.parsers.message import AssistantMessage
 from hocket.runtime.http.parsers.scanner import Reading, Scanner
 
 # The first reading gives up after this many keys within a value, which bounds how often a text is read.
@@ -37,7 +37,7 @@ _QWEN = _Form(tags.QWEN_PARAMETER, ">", begin_value="", end_value=tags.QWEN_END_
 _GLM = _Form(tags.GLM_KEY, tags.GLM_END_KEY, begin_value=tags.GLM_VALUE, end_value=tags.GLM_END_VALUE, padding="")
 
 
-def read_qwen_call(scanner: Scanner, message: Message) -> Reading[bool]:
+def read_qwen_call(scanner: Scanner, message: AssistantMessage) -> Reading[bool]:
     """Qwen's models write calls in XML or in JSON, and sometimes not in the form that their template asks for."""
     if not (yield from scanner.skips(tags.QWEN_FUNCTION)):
         return (yield from read_json_calls(scanner, message))
@@ -48,7 +48,7 @@ def read_qwen_call(scanner: Scanner, message: Message) -> Reading[bool]:
     return True
 
 
-def read_glm_call(scanner: Scanner, message: Message) -> Reading[bool]:
+def read_glm_call(scanner: Scanner, message: AssistantMessage) -> Reading[bool]:
     name = yield from scanner.word()
     if not name:
         return (yield from read_json_calls(scanner, message))

@@ -9,13 +9,13 @@ from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile, Count, Positive, Size, require
 from hocket.runtime.model.families.reading import decoder, usual_spellings, with_defaults, with_experts
 from hocket.runtime.model.rope_scaling import softmax_gain
-from hocket.runtime.model.shape import LatentShape, ModelShape, SharedExpert
+from hocket.runtime.model.shape import MLAShape, ModelShape, SharedExpert
 
 
 def _latent(config: ConfigFile) -> ModelShape:
     require(config, attention_bias=False, mlp_bias=False)
     still, turning = config.get("qk_nope_head_dim", Size), config.get("qk_rope_head_dim", Size)
-    latent = LatentShape(
+    latent = MLAShape(
         rank=config.get("kv_lora_rank", Size),
         query_rank=config.get("q_lora_rank", Size, None if "q_lora_rank" in config.values else 1536),
         value_size=config.get("v_head_dim", Size),
@@ -28,7 +28,7 @@ def _latent(config: ConfigFile) -> ModelShape:
         )
     shape = decoder(ConfigFile(config.name, config.values | dict(head_dim=turning, num_key_value_heads=1)))
     scale = (still + turning) ** -0.5 * softmax_gain(config)
-    return replace(shape, latent=latent, head_size=still + turning, attention_scale=scale)
+    return replace(shape, latent=latent, head_dim=still + turning, attention_scale=scale)
 
 
 def with_grouped_experts(shape: ModelShape, config: ConfigFile, sigmoid: bool, grouped: bool = True) -> ModelShape:
@@ -40,7 +40,7 @@ def with_grouped_experts(shape: ModelShape, config: ConfigFile, sigmoid: bool, g
         shape,
         config,
         *usual_spellings(),
-        inner=inner,
+        intermediate_size=inner,
         layers=frozenset(range(max(0, config.get("first_k_dense_replace", int)), shape.layers)),
         normalize=config.get("norm_topk_prob", bool, sigmoid),
         scale=config.get("routed_scaling_factor", Positive),

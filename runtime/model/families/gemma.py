@@ -27,11 +27,11 @@ def gemma3(config: ConfigFile) -> ModelShape:
     every = config.get("sliding_window_pattern", Size, 6)
     return replace(
         with_windows(shape, config, [i for i in range(shape.layers) if (i + 1) % every]),
-        local_rope=read_rope(ConfigFile(config.name, near), shape.head_size, shape.max_positions, 1e4),
+        local_rope=read_rope(ConfigFile(config.name, near), shape.head_dim, shape.max_positions, 1e4),
         max_positions=config.get("max_position_embeddings", Size),  # which counts the scaling already
         gate=gate_of(config, "hidden_activation", "gelu_pytorch_tanh"),
         attention_scale=config.get("query_pre_attn_scalar", Positive, 256) ** -0.5,
-        embedding_scale=shape.hidden**0.5,
+        embedding_scale=shape.hidden_size**0.5,
         qk_norm=True,
         norm_offset=1.0,
         norms_after=True,

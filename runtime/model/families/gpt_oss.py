@@ -19,7 +19,7 @@ def gpt_oss(config: ConfigFile) -> ModelShape:
     require(config, swiglu_limit=7.0, swiglu_alpha=1.702)
     if not config.get("rope_parameters|rope_scaling", dict, None):
         config = ConfigFile(config.name, config.values | {"rope_parameters": _USUAL_ROPE})
-    shape = decoder(config, theta=150000, eps=1e-5, head_size=64)
+    shape = decoder(config, theta=150000, eps=1e-5, head_dim=64)
     shape = with_attention_bias(shape, with_defaults(config, attention_bias=True))
     shape = with_windows(shape, config, range(0, shape.layers, 2), usual=128)
     names = ExpertNames("mlp.router.weight", *(f"mlp.experts.{name}_proj.weight" for name in ("gate", "up", "down")))

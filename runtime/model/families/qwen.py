@@ -27,7 +27,7 @@ def qwen2(config: ConfigFile) -> ModelShape:
 
 
 def qwen3(config: ConfigFile) -> ModelShape:
-    shape = replace(with_attention_bias(decoder(config, head_size=128), config), qk_norm=True)
+    shape = replace(with_attention_bias(decoder(config, head_dim=128), config), qk_norm=True)
     return _with_qwen_windows(shape, config, config.get("max_window_layers", int, 28))
 
 
@@ -39,4 +39,4 @@ def qwen3_moe(config: ConfigFile) -> ModelShape:
 def with_qwen_experts(shape: ModelShape, config: ConfigFile, **differences: Any) -> ModelShape:
     step, dense = config.get("decoder_sparse_step", Size, 1), config.get("mlp_only_layers", set[int], set())
     inner, layers = config.get("moe_intermediate_size", Size), frozenset(range(step - 1, shape.layers, step)) - dense
-    return with_experts(shape, config, *usual_spellings(), inner=inner, layers=layers, **differences)
+    return with_experts(shape, config, *usual_spellings(), intermediate_size=inner, layers=layers, **differences)

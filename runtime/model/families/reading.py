@@ -36,27 +36,27 @@ def decoder(
     config: ConfigFile,
     theta: float = 1e4,
     eps: float = 1e-6,
-    head_size: int | None = None,
+    head_dim: int | None = None,
     turning: float | None = None,
 ) -> ModelShape:
     """The arguments are a family's defaults. `turning` is the share of a head that RoPE turns, unless always all."""
     hidden, heads = config.get("hidden_size", Size), config.get("num_attention_heads", Count)
     kv_heads, positions = config.get("num_key_value_heads", Count, heads), config.get("max_position_embeddings", Size)
-    size = config.get("head_dim", Size, head_size or hidden // heads)
+    size = config.get("head_dim", Size, head_dim or hidden // heads)
     if heads % kv_heads:
         raise ConfigError(f"{config.name}: {heads} attention heads cannot share {kv_heads} key-value heads evenly.")
     if size % 2 or not 0 < size <= 256:
         raise ConfigError(f"{config.name}: the head size must be even and at most 256, not {size}.")
     rope = read_rope(config, size, positions, theta, turning)
     return ModelShape(
-        vocabulary=config.get("vocab_size", Size),
-        hidden=hidden,
-        inner=config.get("intermediate_size", Size),
+        vocab_size=config.get("vocab_size", Size),
+        hidden_size=hidden,
+        intermediate_size=config.get("intermediate_size", Size),
         heads=heads,
         kv_heads=kv_heads,
-        head_size=size,
+        head_dim=size,
         windows=(None,) * config.get("num_hidden_layers", Count),
-        max_positions=max(positions, rope.reach),
+        max_positions=max(positions, rope.max_distance),
         rope=rope,
         norm_eps=config.get("rms_norm_eps", Positive, eps),
         gate=gate_of(config),
@@ -97,7 +97,7 @@ def with_experts(shape: ModelShape, config: ConfigFile, *spellings: ExpertNames,
     top_k = config.get("num_experts_per_tok", Count)
     if top_k > count:
         raise ConfigError(f"num_experts_per_tok in {config.name} is {top_k}, and there are only {count} experts.")
-    experts = ExpertsShape(count, top_k, shape.inner, True, frozenset(range(shape.layers)), spellings)
+    experts = ExpertsShape(count, top_k, shape.intermediate_size, True, frozenset(range(shape.layers)), spellings)
     experts = replace(experts, **differences)
     each, left = divmod(count, experts.groups)
     if left or experts.top_groups > experts.groups or top_k > each * experts.top_groups or each == 1 < experts.groups:

@@ -17,7 +17,7 @@ def t5(config: ConfigFile) -> ModelShape:
     encoder = EncoderShape(
         layers=config.get("num_layers", Count),
         buckets=config.get("relative_attention_num_buckets", Count, 32),
-        reach=config.get("relative_attention_max_distance", Count, 128),
+        max_distance=config.get("relative_attention_max_distance", Count, 128),
         start_token=config.get("decoder_start_token_id|pad_token_id", int, 0),
         gated=config.get("is_gated_act", bool, kind.startswith("gated-")),
     )
@@ -25,18 +25,18 @@ def t5(config: ConfigFile) -> ModelShape:
     for wrong, problem in (
         (size > 256, f"the head size must be at most 256, not {size}"),
         (encoder.gated and activation == "relu", "gated-relu is not supported"),
-        (not 4 <= encoder.buckets < 2 * encoder.reach, "the relative_attention settings do not fit each other"),
+        (not 4 <= encoder.buckets < 2 * encoder.max_distance, "the relative_attention settings do not fit each other"),
         (not 0 <= encoder.start_token < vocabulary, "decoder_start_token_id is outside the vocabulary"),
     ):
         if wrong:
             raise ConfigError(f"{config.name}: {problem}.")
     return ModelShape(
-        vocabulary=vocabulary,
-        hidden=hidden,
-        inner=config.get("d_ff", Size),
+        vocab_size=vocabulary,
+        hidden_size=hidden,
+        intermediate_size=config.get("d_ff", Size),
         heads=heads,
         kv_heads=heads,
-        head_size=size,
+        head_dim=size,
         windows=(None,) * config.get("num_decoder_layers|num_layers", Count),
         max_positions=POSITIONS,
         rope=NO_ROPE,

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from hocket.runtime.engine import connections as crew
+from hocket.runtime.engine import connections
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import PROFILES
 from hocket.runtime.protocol import network
 from hocket.runtime.protocol.channel import Channel
 from hocket.runtime.protocol.deployment import Deployment
-from hocket.runtime.protocol.frontend_messages import Attach, Beat, ToFrontend
+from hocket.runtime.protocol.frontend_messages import Attach, ControllerHeartbeat, ToFrontend
 from hocket.runtime.protocol.worker_messages import Hello, Joined, ToWorker
 
 INTERFACES = dict(lo=["127.0.0.1"], eth0=["fe80::1%eth0", "10.0.0.5"], ib0=["fd00::5", "10.1.0.5"], ib01=["10.2.0.5"])
@@ -42,11 +42,11 @@ def test_the_probed_interface_is_one_that_nccl_may_use(monkeypatch, setting, cho
 
 
 def test_a_first_collective_that_hangs_names_the_node_that_did_not_finish(monkeypatch):
-    monkeypatch.setattr(crew, "JOIN_SECONDS", 2)
+    monkeypatch.setattr(connections, "JOIN_SECONDS", 2)
     deployment = Deployment(EngineOptions("m", tensor_parallel_size=2), None, "", b"key")
     listener = socket.create_server(("127.0.0.1", 0))
     address, job = listener.getsockname(), lambda started: started.join("float32", 0)
-    threading.Thread(target=crew.Crew(deployment).run, args=(listener, job), daemon=True).start()
+    threading.Thread(target=connections.WorkerConnections(deployment).run, args=(listener, job), daemon=True).start()
     with contextlib.ExitStack() as stack:
 
         def connect(first, incoming):
@@ -60,6 +60,6 @@ def test_a_first_collective_that_hangs_names_the_node_that_did_not_finish(monkey
         ]
         workers[0].receive()
         workers[0].send(Joined(None))
-        while isinstance(message := frontend.receive(), Beat):
+        while isinstance(message := frontend.receive(), ControllerHeartbeat):
             pass
         assert "for 1 of 2 ranks, on node b (ib0)." in message.message

@@ -13,22 +13,22 @@ import pytest
 from hocket import EngineError
 from hocket.launch.launchers import launcher as replica
 from hocket.runtime import options as option_module
-from hocket.runtime.engine import connections as crew
+from hocket.runtime.engine import connections
 from hocket.runtime.engine.liveness import Liveness
 from hocket.runtime.engine.watchdog import Watchdog
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.qwen import qwen3
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import PROFILES, Hardware
 from hocket.runtime.planning.slowest_step import slowest_step_seconds
 from hocket.runtime.protocol.channel import Channel
 from hocket.runtime.protocol.deployment import Deployment
-from hocket.runtime.protocol.frontend_messages import Attach, Beat, FromFrontend, Ready, ToFrontend
+from hocket.runtime.protocol.frontend_messages import Attach, ControllerHeartbeat, FromFrontend, Ready, ToFrontend
 from hocket.runtime.protocol.network import Endpoint
 from hocket.runtime.protocol.worker_messages import Failure, Heartbeat, Hello, Loaded, StepPlan, ToWorker
-from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.decoder import DecoderRunner
 from support.oracle import generate, greedy
 from support.threads import ThreadLauncher, threaded_llm
 
@@ -83,7 +83,7 @@ def test_the_deadline_on_gpus_is_far_above_measured_steps_and_far_below_ten_minu
     shape = qwen3(ConfigFile("Qwen3-8B", QWEN3_8B))
 
     def slowest(starts, counts, hardware=PROFILES["h100"]):
-        return slowest_step_seconds(shape, Grid(), hardware, "bfloat16", starts, counts)
+        return slowest_step_seconds(shape, ParallelLayout(), hardware, "bfloat16", starts, counts)
 
     # The H100 takes 5.3 ms for one token, and about 0.2 s for 8,192 (docs/performance.md).
     assert 10 * 0.0053 < slowest([100], [1]) < 1
@@ -95,7 +95,7 @@ def test_every_kind_of_model_has_a_deadline(tiny, encoder):
     for model in (*map(tiny, ["qwen3_moe", "deepseek_v3", "qwen3_next"]), encoder("t5"), encoder("bert")):
         shape = open_checkpoint(EngineOptions(str(model))).shape
         idle, busy = (
-            slowest_step_seconds(shape, Grid(2, 1, 2), PROFILES["h100"], "float32", [0] * len(counts), counts)
+            slowest_step_seconds(shape, ParallelLayout(2, 1, 2), PROFILES["h100"], "float32", [0] * len(counts), counts)
             for counts in ([], [1, 50])
         )
         assert 0 <= idle < busy < 1
@@ -126,7 +126,7 @@ def compute_for(seconds):
 
 
 def test_a_long_step_is_no_fault_and_a_hung_one_is_though_its_worker_lives(tiny, short_limits):
-    run = Runner.run
+    run = DecoderRunner.run
     steps = itertools.count()
     released = threading.Event()
 
@@ -134,7 +134,7 @@ def test_a_long_step_is_no_fault_and_a_hung_one_is_though_its_worker_lives(tiny,
         {0: lambda: compute_for(4), 2: released.wait}.get(next(steps), lambda: None)()
         return run(self, plan)
 
-    with threaded_llm(tiny()) as llm, mock.patch.object(Runner, "run", slow_then_hung):
+    with threaded_llm(tiny()) as llm, mock.patch.object(DecoderRunner, "run", slow_then_hung):
         assert generate(llm, [[5, 6]], max_tokens=2)[0].outputs[0].token_ids == greedy(tiny(), [5, 6], 2)
         with pytest.raises(EngineError, match=r"no rank computed anything for 1\.5 s"):
             generate(llm, [[5, 6]], max_tokens=2)
@@ -142,13 +142,13 @@ def test_a_long_step_is_no_fault_and_a_hung_one_is_though_its_worker_lives(tiny,
 
 
 def test_a_restart_that_makes_progress_may_outlast_the_recovery_timeout(tiny, short_limits):
-    allocate = Runner.allocate_cache
+    allocate = DecoderRunner.allocate_cache
 
     def slowly(self, pages):
         compute_for(5)
         allocate(self, pages)
 
-    with threaded_llm(tiny(), recovery_timeout=2) as llm, mock.patch.object(Runner, "allocate_cache", slowly):
+    with threaded_llm(tiny(), recovery_timeout=2) as llm, mock.patch.object(DecoderRunner, "allocate_cache", slowly):
         llm._frontend.replicas[0].outbox._channel.hang_up()
         assert generate(llm, [[5, 6]], max_tokens=2)[0].outputs[0].token_ids == greedy(tiny(), [5, 6], 2)
         assert llm._frontend.replicas[0].restarts == 1
@@ -161,7 +161,7 @@ def starting(job, workers=2):
     deployment = mock.Mock(Deployment, options=options, key=b"key")
     listener = socket.create_server(("127.0.0.1", 0))
     address = listener.getsockname()
-    threading.Thread(target=crew.Crew(deployment).run, args=(listener, job), daemon=True).start()
+    threading.Thread(target=connections.WorkerConnections(deployment).run, args=(listener, job), daemon=True).start()
     with contextlib.ExitStack() as stack:
 
         def connect(first, incoming):
@@ -178,13 +178,13 @@ def failure_while(frontend, beat):
     """Calls `beat` for each of the controller's own beats. Returns the failure, and how many beats came first."""
     for beats in itertools.count():
         message = frontend.receive()
-        if not isinstance(message, Beat):
+        if not isinstance(message, ControllerHeartbeat):
             return message.message, beats
         beat(beats)
 
 
 def test_a_start_ends_when_no_rank_has_made_progress_for_a_while(monkeypatch):
-    monkeypatch.setattr(crew, "STALL_SECONDS", 1)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 1)
     with starting(lambda started: started.gather(Loaded)) as (frontend, workers):
         workers[0].send(Loaded(0, 0))
         # Beats are at least 0.125 s apart, so this progress outlasts the limit.
@@ -205,7 +205,7 @@ def test_a_frozen_worker_is_named_even_if_it_leaves_a_large_message_unread(monke
 
 
 def test_a_worker_that_never_connects_is_named(monkeypatch):
-    monkeypatch.setattr(crew, "CONNECT_SECONDS", 1)
+    monkeypatch.setattr(connections, "CONNECT_SECONDS", 1)
     with starting(None, workers=1) as (frontend, _):
         assert failure_while(frontend, lambda beats: None)[0] == "The worker of rank 1 did not start in 1 s."
 

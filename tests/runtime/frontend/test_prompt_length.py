@@ -6,14 +6,15 @@ from unittest import mock
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer as BackendTokenizer
+from tokenizers import models, pre_tokenizers
 from transformers import AutoTokenizer
 
 from hocket import RequestError, SamplingParams
 from hocket.runtime.frontend.bundles import Bundler
-from hocket.runtime.frontend.input_processor import Intake
+from hocket.runtime.frontend.input_processor import InputProcessor
 from hocket.runtime.frontend.text.prompt_length import sufficient_prefix
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.options import parse_options
 from support.chats import call, turn
@@ -43,13 +44,13 @@ def counted_text(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer._tokenizer = Counting(tokenizer.backend_tokenizer)
     with mock.patch("hocket.runtime.frontend.text.tokenizer.load_tokenizer", return_value=tokenizer):
-        return Text(folder)
+        return Tokenizer(folder)
 
 
 @pytest.fixture
 def generator(tiny):
     text = counted_text(tiny())
-    intake = Intake(open_checkpoint(parse_options(tiny())), text, CONTEXT, CONTEXT)
+    intake = InputProcessor(open_checkpoint(parse_options(tiny())), text, CONTEXT, CONTEXT)
     return SimpleNamespace(text=text, accept=lambda prompt: intake.accept(prompt, SamplingParams()))
 
 
@@ -97,11 +98,11 @@ def test_a_huge_chat_is_refused_before_it_is_rendered(generator, prompt):
 def test_a_prompt_that_just_fits_keeps_its_ids(tiny):
     tokenizer = AutoTokenizer.from_pretrained(tiny())
     expected = tokenizer.encode(LONG[:200_000])
-    assert Text(tiny()).encode(LONG[:200_000], len(expected), True) == expected
+    assert Tokenizer(tiny()).encode(LONG[:200_000], len(expected), True) == expected
 
 
 def word_piece_tokenizer():
-    tokenizer = Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1, "##a": 2, "b": 3}))
+    tokenizer = BackendTokenizer(models.WordPiece({"[UNK]": 0, "a": 1, "##a": 2, "b": 3}))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     return tokenizer
 

@@ -10,8 +10,8 @@ import openai
 import pytest
 
 from hocket import ConfigError, EngineError, SamplingParams
-from hocket.runtime.frontend.crash_record import MOST_FAILURES, Suspicion
-from hocket.workers.runners.decoder import Runner
+from hocket.runtime.frontend.crash_record import MOST_FAILURES, CrashRecord
+from hocket.workers.runners.decoder import DecoderRunner
 from support.http import LEGACY_COMPLETIONS, MODEL, http_server, posted
 from support.oracle import generate, greedy, random_prompts
 from support.processes import wait_for
@@ -30,14 +30,14 @@ def restarts_are_threads_too(monkeypatch):
 @contextlib.contextmanager
 def failing(when):
     """A worker fails in each step for which `when(plan)` holds."""
-    run = Runner.run
+    run = DecoderRunner.run
 
     def fragile(self, plan):
         if when(plan):
             raise EngineError("The test broke a worker.")
         return run(self, plan)
 
-    with mock.patch.object(Runner, "run", fragile):
+    with mock.patch.object(DecoderRunner, "run", fragile):
         yield
 
 
@@ -84,7 +84,7 @@ def test_answers_are_the_same_with_failures_in_prefill_and_in_decoding(tiny, rep
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_request_that_keeps_killing_replicas_fails_and_its_neighbours_do_not(tiny, replicas):
     def poisoned(plan):
-        return any(new.token_ids[:3] == POISON for new in plan.new_rows)
+        return any(new.token_ids[:3] == POISON for new in plan.new_slots)
 
     with threaded_llm(tiny(), launcher="local", replicas=replicas, **OPTIONS) as llm, failing(poisoned):
         with ThreadPoolExecutor() as pool:
@@ -100,7 +100,7 @@ def test_a_request_that_keeps_killing_replicas_fails_and_its_neighbours_do_not(t
 @LEGACY_COMPLETIONS
 def test_a_request_that_met_three_failures_gets_503_even_behind_a_call_that_fills_the_rows(tiny):
     def poisoned(plan):
-        return any(new.token_ids[:3] == POISON for new in plan.new_rows)
+        return any(new.token_ids[:3] == POISON for new in plan.new_slots)
 
     large = dict(prompt=PROMPTS[1], n=100, max_tokens=400, ignore_eos=True)
     with threaded_llm(tiny(), **OPTIONS) as llm, http_server(llm) as server, failing(poisoned), posted(server, large):
@@ -111,13 +111,13 @@ def test_a_request_that_met_three_failures_gets_503_even_behind_a_call_that_fill
 
 
 def test_progress_clears_a_request_but_not_for_ever():
-    suspicion = Suspicion()
-    verdicts = [suspicion.strike(tokens) for tokens in range(0, 100 * MOST_FAILURES, 100)]
+    crash_record = CrashRecord()
+    verdicts = [crash_record.strike(tokens) for tokens in range(0, 100 * MOST_FAILURES, 100)]
     assert verdicts == [False] * (MOST_FAILURES - 1) + [True]
 
 
 def test_failed_starts_are_tried_again_while_requests_wait(tiny):
-    allocate, starts = Runner.allocate_cache, itertools.count()
+    allocate, starts = DecoderRunner.allocate_cache, itertools.count()
 
     def second_time_lucky(self, pages):
         if next(starts) == 0:
@@ -125,13 +125,13 @@ def test_failed_starts_are_tried_again_while_requests_wait(tiny):
         allocate(self, pages)
 
     with threaded_llm(tiny(), **OPTIONS) as llm, failing(at_steps(3)):
-        with mock.patch.object(Runner, "allocate_cache", second_time_lucky):
+        with mock.patch.object(DecoderRunner, "allocate_cache", second_time_lucky):
             assert generate(llm, PROMPTS[1:2], max_tokens=9)[0].outputs[0].token_ids == greedy(tiny(), PROMPTS[1], 9)
         assert llm._frontend.replicas[0].last_failure == "The GPU is still taken."
 
 
 def test_requests_fail_with_the_reason_if_no_replica_comes_back(tiny):
-    broken = mock.patch.object(Runner, "allocate_cache", side_effect=ConfigError("The GPU is gone."))
+    broken = mock.patch.object(DecoderRunner, "allocate_cache", side_effect=ConfigError("The GPU is gone."))
     with threaded_llm(tiny(), **OPTIONS | dict(recovery_timeout=4)) as llm, failing(at_steps(3)), broken:
         for _ in range(2):
             with pytest.raises(EngineError, match=r"No replica came back in 4 s .* The GPU is gone"):
@@ -139,7 +139,7 @@ def test_requests_fail_with_the_reason_if_no_replica_comes_back(tiny):
 
 
 def test_closing_in_a_restart_ends_waiting_requests(tiny):
-    starting, allocate = threading.Event(), Runner.allocate_cache
+    starting, allocate = threading.Event(), DecoderRunner.allocate_cache
 
     def slowly(self, pages):
         starting.set()
@@ -147,7 +147,7 @@ def test_closing_in_a_restart_ends_waiting_requests(tiny):
         allocate(self, pages)
 
     with threaded_llm(tiny(), **OPTIONS) as llm, failing(at_steps(3)), ThreadPoolExecutor() as pool:
-        with mock.patch.object(Runner, "allocate_cache", slowly):
+        with mock.patch.object(DecoderRunner, "allocate_cache", slowly):
             answer = pool.submit(generate, llm, PROMPTS[1:2], max_tokens=9)
             assert starting.wait(60) and not llm._frontend.healthy
             llm.close()

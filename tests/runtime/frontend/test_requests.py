@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from hocket import EngineError, RequestError, SamplingParams
 from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.outputs import join_deltas
-from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.decoder import DecoderRunner
 from support import oracle
 from support.checkpoints import BOS, EOS, VOCABULARY, edited
 from support.oracle import PRESSURE, generate, greedy, random_prompts
@@ -142,7 +142,7 @@ def test_steps_that_pile_up_come_as_one_delta_with_the_same_answer(llm, ending):
     expected = answer(llm, **settings)
     assert expected.token_ids == ids[: 9 if ending in ("stop string", "stop token") else 16]
     request = frontend.accept({"prompt_token_ids": PROMPT}, SamplingParams(**settings))
-    with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run, frontend.lock:
+    with mock.patch.object(DecoderRunner, "run", autospec=True, side_effect=DecoderRunner.run) as run, frontend.lock:
         frontend.submit([Stream(request, deltas.append)])
         wait_for(lambda: run.call_count >= len(expected.token_ids))
     wait_for(lambda: deltas and deltas[-1].finish_reason)

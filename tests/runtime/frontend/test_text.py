@@ -1,19 +1,20 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer as BackendTokenizer
+from tokenizers import decoders, models
 from transformers import AutoTokenizer
 
 from hocket import RequestError
 from hocket.runtime.frontend.text.detokenizer import Detokenizer, StopStrings
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from support.checkpoints import BOS, VOCABULARY, byte_level_tokenizer
 
 
 def byte_fallback_tokenizer():
     """Decodes as Llama 2's and Mistral's do."""
     tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁a", "b"]
-    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [], byte_fallback=True))
+    tokenizer = BackendTokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, [], byte_fallback=True))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer
@@ -34,7 +35,7 @@ def test_characters_that_span_tokens_arrive_whole(tokenizer, text):
 
 
 def test_a_character_split_two_and_one_is_held_back_until_it_is_whole():
-    tokenizer = Tokenizer(models.BPE({"æ¼": 0, "¢": 1}, []))
+    tokenizer = BackendTokenizer(models.BPE({"æ¼": 0, "¢": 1}, []))
     tokenizer.decoder = decoders.ByteLevel()
     assert pieces(tokenizer, [0, 1, 0]) == ["", "漢", "", "\ufffd"]
 
@@ -70,7 +71,7 @@ def test_long_runs_of_skipped_tokens_and_stray_bytes_stream_to_one_decode_of_the
 
 
 def test_tokens_that_each_end_within_a_character_lose_none():
-    tokenizer = Tokenizer(models.BPE({"æ¼": 0, "¢æ¼": 1, "¢": 2}, []))
+    tokenizer = BackendTokenizer(models.BPE({"æ¼": 0, "¢æ¼": 1, "¢": 2}, []))
     tokenizer.decoder = decoders.ByteLevel()
     assert "".join(pieces(tokenizer, [0, *[1] * 99, 2])) == "漢" * 100
 
@@ -103,7 +104,7 @@ def test_no_part_of_a_stop_string_is_sent_and_all_before_it_is(chunks, stops):
 
 
 def test_a_chat_has_one_bos_and_transformers_ids_whether_content_is_a_string_or_parts(tiny):
-    template = Text(tiny()).chat_template
+    template = Tokenizer(tiny()).chat_template
     messages = [{"role": "user", "content": "abc\n{{ 1 + 1 }}"}]
     parts = [{"role": "user", "content": [{"type": "text", "text": t} for t in ("abc", "{{ 1 + 1 }}")]}]
     expected = AutoTokenizer.from_pretrained(tiny()).apply_chat_template(messages, add_generation_prompt=True)
@@ -125,4 +126,4 @@ def test_a_chat_has_one_bos_and_transformers_ids_whether_content_is_a_string_or_
 )
 def test_a_bad_chat_is_named(tiny, messages, variables, message):
     with pytest.raises(RequestError, match=message):
-        Text(tiny()).chat_template.render(messages, variables, 99)
+        Tokenizer(tiny()).chat_template.render(messages, variables, 99)

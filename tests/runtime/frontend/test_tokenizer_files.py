@@ -5,13 +5,13 @@ import json
 from unittest import mock
 
 import pytest
+from tokenizers import Tokenizer as BackendTokenizer
 import tiktoken
-from tokenizers import Tokenizer
 from transformers import AutoConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from hocket import ConfigError
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from support.chats import turn
 from support.checkpoints import byte_level_tokenizer
 
@@ -34,8 +34,8 @@ def write_tokenizer(folder, model_type, tokenizer_class):
 
 def test_a_byte_level_tokenizer_that_is_saved_as_llamas_keeps_its_spaces(tmp_path):
     write_tokenizer(tmp_path, "llama", "LlamaTokenizerFast")
-    text = Text(tmp_path)
-    expected = Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(SENTENCE, add_special_tokens=False).ids
+    text = Tokenizer(tmp_path)
+    expected = BackendTokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(SENTENCE, add_special_tokens=False).ids
     assert text.encode(SENTENCE, 99, False) == expected
     assert text.decode(expected) == SENTENCE
 
@@ -46,7 +46,7 @@ def test_a_byte_order_mark_changes_nothing(tmp_path, name, encoding):
     tokenizer = write_tokenizer(tmp_path, "llama", "TokenizersBackend")
     (tmp_path / name).write_text((tmp_path / name).read_text("utf-8"), encoding)
     expected = tokenizer.apply_chat_template([turn("user", SENTENCE)], add_generation_prompt=True)["input_ids"]
-    assert chat_ids(Text(tmp_path), SENTENCE) == expected
+    assert chat_ids(Tokenizer(tmp_path), SENTENCE) == expected
 
 
 def test_mistral_uses_its_tokenizer_json_though_mistral_common_is_installed(tmp_path):
@@ -57,7 +57,7 @@ def test_mistral_uses_its_tokenizer_json_though_mistral_common_is_installed(tmp_
         mock.patch.dict("transformers.models.auto.tokenization_auto.TOKENIZER_MAPPING_NAMES") as classes,
     ):
         classes["mistral"] = "MistralCommonBackend"
-        assert Text(tmp_path).encode(SENTENCE, 99, True) == tokenizer.encode(SENTENCE)
+        assert Tokenizer(tmp_path).encode(SENTENCE, 99, True) == tokenizer.encode(SENTENCE)
 
 
 def write_kimi(folder, class_name="tokenization_kimi.TikTokenTokenizer"):
@@ -87,7 +87,7 @@ def write_kimi(folder, class_name="tokenization_kimi.TikTokenTokenizer"):
 
 def test_kimis_tokenizer_gives_tiktokens_ids_without_running_its_code(tmp_path):
     ranks = write_kimi(tmp_path)
-    text = Text(tmp_path)
+    text = Tokenizer(tmp_path)
     oracle = tiktoken.Encoding("words", pat_str=r"(?s).+", mergeable_ranks=ranks, special_tokens={})
     words = ["abcdefghijklabc", " lkjihg", "漢字", "z", "漢", "123", "4", "z", "Yz's", " ", " é", "!?\n"]
     expected = [token for word in words for token in oracle.encode(word)]
@@ -101,4 +101,4 @@ def test_kimis_tokenizer_gives_tiktokens_ids_without_running_its_code(tmp_path):
 def test_a_tiktoken_file_of_an_unknown_class_is_refused(tmp_path):
     write_kimi(tmp_path, "tokenization_other.Tokenizer")
     with pytest.raises(ConfigError, match="only with Kimi's tokenizer class"):
-        Text(tmp_path)
+        Tokenizer(tmp_path)

@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hocket import ConfigError, Delta, EngineError
 from hocket.runtime.errors import OverloadedError
 from hocket.runtime.frontend.grammar.trial import GrammarTrials
-from hocket.runtime.service.output_stream import Answers
+from hocket.runtime.service.output_stream import OutputStream
 from hocket.runtime.service.service import MAX_REQUEST_BYTES, MAX_TEXTS, Service
 from support.http import KEY, LEGACY_COMPLETIONS, MODEL, dictating, http_server, posted
 from support.oracle import random_prompts
@@ -180,7 +180,7 @@ def test_health_and_metrics_are_the_services(server):
 
 
 @pytest.mark.parametrize(("error", "status"), [(OverloadedError, 429), (EngineError, 503)])
-@pytest.mark.parametrize("place", [(Service, "accept"), (Answers, "__enter__")], ids=["accept", "submit"])
+@pytest.mark.parametrize("place", [(Service, "accept"), (OutputStream, "__enter__")], ids=["accept", "submit"])
 def test_a_full_queue_or_a_lost_engine_is_a_status_even_for_a_stream(server, error, status, place):
     for stream in (False, True):
         with mock.patch.object(*place, side_effect=error("No.")), pytest.raises(openai.APIStatusError) as caught:

@@ -11,7 +11,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from transformers import AutoTokenizer
 
 from hocket.runtime.frontend.grammar.framing import Reasoning
-from hocket.runtime.frontend.text.tokenizer import Text
+from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.http.parsers.dialects import reasoning_parser_of, tool_call_parser_of
 from hocket.runtime.http.parsers.message_parser import Markup, MessageParser
 from support.checkpoints import TEMPLATE, VOCABULARY, byte_level_tokenizer, edited
@@ -180,7 +180,9 @@ def test_a_template_gets_arguments_as_text_and_thinking_by_that_name_if_it_wants
     template = "{{ messages[0].tool_calls[0].function['arguments'] + '.' }}{{ not thinking is defined or thinking }}"
     (tmp_path / "chat_template.jinja").write_text(template)
     message = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": "é"}'}}]}
-    assert Text(tmp_path).chat_template.render([message], {"enable_thinking": False}, 99).text == '{"a": "é"}.False'
+    assert (
+        Tokenizer(tmp_path).chat_template.render([message], {"enable_thinking": False}, 99).text == '{"a": "é"}.False'
+    )
 
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "<think>", "</think>", '{"name":"f"', '"arguments":', *'{}[]",:;<\\ a1']

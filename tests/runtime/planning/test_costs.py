@@ -13,7 +13,7 @@ from hocket import ConfigError
 from hocket.launch.bench.engine.offline import WORKLOADS
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.table import read_shape
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.costs import FITTED, Achieved, Cluster, Costs
@@ -21,10 +21,10 @@ from hocket.runtime.planning.hardware import PROFILES
 from hocket.runtime.planning.layouts import Fixed, plan_on, rank_layouts
 from hocket.runtime.planning.memory import weight_count
 from hocket.runtime.planning.steady_state import SteadyState, Workload
-from hocket.runtime.planning.work import Load
+from hocket.runtime.planning.work import StepLoad
 from hocket.runtime.protocol.frontend_messages import NewRequest
 from hocket.runtime.protocol.worker_messages import Sampling, StepResult
-from hocket.runtime.scheduler.replica_scheduler import Lanes
+from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
 from hocket.runtime.scheduler.scheduler import Request, Scheduler
 from support.configs import LLAMA_405B, QWEN3_06B, QWEN3_8B, QWEN3_30B, QWEN3_235B
 from support.layouts import layout
@@ -41,15 +41,15 @@ def shape_of(config):
 def planned(config, name="", cluster=None, **options):
     """What `Costs` takes."""
     shape, options = shape_of(config), EngineOptions("m", **layout(name), **options)
-    cluster = cluster or Cluster(H100, options.grid.ranks)
-    return shape, options.grid, plan_on(shape, options, cluster), cluster
+    cluster = cluster or Cluster(H100, options.parallel.ranks)
+    return shape, options.parallel, plan_on(shape, options, cluster), cluster
 
 
 def load_of(step):
     spans = list(zip(step.starts, step.counts, strict=True))
     contexts, chunks = [start + 1 for start, count in spans if count == 1], [span for span in spans if span[1] > 1]
     reading, pairs = sum(count for _, count in chunks), sum(count * (start + count / 2) for start, count in chunks)
-    return Load(len(contexts), sum(contexts) / max(1, len(contexts)), reading, pairs / max(1, reading))
+    return StepLoad(len(contexts), sum(contexts) / max(1, len(contexts)), reading, pairs / max(1, reading))
 
 
 def scheduler_for(plan, prefix_caching):
@@ -65,7 +65,7 @@ def scheduled(plan, requests):
         loads.append(load_of(step))
         scheduler.retire(StepResult([0] * len(step.samples)))
     runs = [list(run) for _, run in itertools.groupby(loads, lambda load: (load.decoding, load.reading))]
-    return [(Load(*np.mean(run, 0).tolist()), len(run)) for run in runs]
+    return [(StepLoad(*np.mean(run, 0).tolist()), len(run)) for run in runs]
 
 
 @functools.cache
@@ -128,7 +128,7 @@ def test_it_predicts_a_measured_model_that_the_fit_has_not_seen():
 @pytest.mark.parametrize(("config", "billions"), [(QWEN3_235B, 235.1), (LLAMA_405B, 405.9), (QWEN3_8B, 8.2)])
 def test_the_shapes_have_as_many_weights_as_the_published_models(config, billions):
     shape = shape_of(config)
-    assert weight_count(shape, shard_model(shape, Grid())[0]) / 1e9 == pytest.approx(billions, abs=0.1)
+    assert weight_count(shape, shard_model(shape, ParallelLayout())[0]) / 1e9 == pytest.approx(billions, abs=0.1)
 
 
 NVLINK, NETWORK = 0.8 * 450e3, 0.8 * 50e3  # bytes a microsecond
@@ -165,17 +165,17 @@ def step_seconds(config, name, load, turns=1, cluster=None):
 
 
 def test_stages_speed_nothing_up_until_requests_take_turns():
-    alone, load = step_seconds(LLAMA_405B, "tp8 pp2", Load(8, 1000)), Load(8, 1000)
+    alone, load = step_seconds(LLAMA_405B, "tp8 pp2", StepLoad(8, 1000)), StepLoad(8, 1000)
     assert alone == pytest.approx(811.7e9 / 8 / (0.95 * 3.18e12) + 126 * (23e-6 + 2 * 9e-6), rel=0.03)
     assert step_seconds(LLAMA_405B, "tp8 pp2", load, turns=2) == pytest.approx(alone / 2, rel=0.01)
 
 
 def test_lanes_of_a_dense_model_exchange_nothing():
-    assert step_seconds(QWEN3_8B, "dp16", Load(64, 1000)) == step_seconds(QWEN3_8B, "", Load(64, 1000))
+    assert step_seconds(QWEN3_8B, "dp16", StepLoad(64, 1000)) == step_seconds(QWEN3_8B, "", StepLoad(64, 1000))
 
 
 def test_halves_win_on_long_steps_and_lose_on_short_ones():
-    long, short = Load(0, 0, 8192, 4096), Load(16, 1000)
+    long, short = StepLoad(0, 0, 8192, 4096), StepLoad(16, 1000)
     assert step_seconds(QWEN3_8B, "tp8 on", long) < 0.9 * step_seconds(QWEN3_8B, "tp8 off", long)
     assert step_seconds(QWEN3_8B, "tp8 on", short) > 1.5 * step_seconds(QWEN3_8B, "tp8 off", short)
 
@@ -185,29 +185,29 @@ def test_halves_win_on_long_steps_and_lose_on_short_ones():
     [(QWEN3_8B, "tp8"), (QWEN3_30B, "tp2"), (QWEN3_30B, "dp2"), (QWEN3_30B, "dp8"), (QWEN3_235B, "dp16")],
 )
 def test_the_planner_halves_no_step_that_is_modelled_to_lose_by_it(config, name):
-    load = Load(0, 0, planned(config, name)[2].overlap_tokens, 512)
+    load = StepLoad(0, 0, planned(config, name)[2].overlap_tokens, 512)
     assert step_seconds(config, name, load) < step_seconds(config, f"{name} off", load)
 
 
 def simulate(setting, workload, requests, steps=2000):
     """Tokens a second from the real schedulers, with each step taking its modelled time in each stage."""
-    (_, grid, plan, _), costs, rng, ids = setting, Costs(*setting), random.Random(0), itertools.count()
-    schedulers = [scheduler_for(plan, prefix_caching=False) for _ in range(grid.lanes)]
-    lanes, answer = Lanes(schedulers, grid.stages, grid.stages + 1), workload.answer_tokens
+    (_, parallel, plan, _), costs, rng, ids = setting, Costs(*setting), random.Random(0), itertools.count()
+    schedulers = [scheduler_for(plan, prefix_caching=False) for _ in range(parallel.dp_size)]
+    lanes, answer = ReplicaScheduler(schedulers, parallel.pp_size, parallel.pp_size + 1), workload.answer_tokens
 
     def add(least, most):
         lanes.add(NewRequest(next(ids), [0] * workload.prompt_tokens, rng.randint(least, most), Sampling()))
 
-    for _ in range(requests * grid.lanes):
+    for _ in range(requests * parallel.dp_size):
         add(1, answer)
-    free, ends, drawn, in_flight = [0.0] * grid.stages, [0.0], [0], collections.deque()
+    free, ends, drawn, in_flight = [0.0] * parallel.pp_size, [0.0], [0], collections.deque()
     while len(drawn) <= steps:
         while plans := lanes.schedule():
             loads = [load_of(step) for step in plans]
             widest = max(loads, key=lambda load: load.tokens)
             fill = np.mean([load.tokens for load in loads]) / widest.tokens
-            now, seconds = ends[plans[0].ripe], costs.step_seconds(widest._replace(fill=fill)) / grid.stages
-            for stage in range(grid.stages):
+            now, seconds = ends[plans[0].ready], costs.step_seconds(widest._replace(fill=fill)) / parallel.pp_size
+            for stage in range(parallel.pp_size):
                 now = free[stage] = max(now, free[stage]) + seconds
             ends.append(now)
             in_flight.append(plans)
@@ -238,22 +238,26 @@ def ranked(config, gpus, bound=None, gpu="h100", network=400, **fixed):
 @pytest.mark.parametrize("gpus", [1, 3, 5, 7, 24])
 def test_a_small_dense_model_gets_a_replica_on_each_gpu(gpus):
     layouts = ranked(QWEN3_8B, gpus)
-    assert (layouts[0].grid, layouts[0].replicas) == (Grid(), gpus)
-    assert all(0 < layout.replicas * layout.grid.ranks <= gpus for layout in layouts)
-    assert len({layout.grid for layout in layouts}) == len(layouts)
+    assert (layouts[0].parallel, layouts[0].replicas) == (ParallelLayout(), gpus)
+    assert all(0 < layout.replicas * layout.parallel.ranks <= gpus for layout in layouts)
+    assert len({layout.parallel for layout in layouts}) == len(layouts)
 
 
 @pytest.mark.parametrize(
-    ("gpu", "gpus", "grid", "replicas"),
-    [("h100", 16, Grid(8, stages=2), 1), ("h100", 64, Grid(8, stages=2), 4), ("h200", 8, Grid(8), 1)],
+    ("gpu", "gpus", "parallel", "replicas"),
+    [
+        ("h100", 16, ParallelLayout(8, pp_size=2), 1),
+        ("h100", 64, ParallelLayout(8, pp_size=2), 4),
+        ("h200", 8, ParallelLayout(8), 1),
+    ],
 )
-def test_the_405b_gets_a_tensor_group_on_each_node(gpu, gpus, grid, replicas):
-    assert ranked(LLAMA_405B, gpus, gpu=gpu)[0][:2] == (grid, replicas)
+def test_the_405b_gets_a_tensor_group_on_each_node(gpu, gpus, parallel, replicas):
+    assert ranked(LLAMA_405B, gpus, gpu=gpu)[0][:2] == (parallel, replicas)
 
 
 def test_a_slow_network_hurts_a_tensor_group_that_spans_nodes_and_hardly_a_pipeline():
     def kept(parts):
-        slow, fast = (ranked(LLAMA_405B, 16, network=gbps, parts=parts)[0].tokens_per_second for gbps in (50, 400))
+        slow, fast = (ranked(LLAMA_405B, 16, network=gbps, tp_size=parts)[0].tokens_per_second for gbps in (50, 400))
         return slow / fast
 
     assert kept(16) < 0.6 and kept(8) > 0.95
@@ -263,19 +267,19 @@ def test_a_tighter_bound_costs_throughput_and_widens_the_tensor_groups():
     bounds = [100, 10, 3]
     best = [ranked(QWEN3_8B, 8, bound)[0] for bound in bounds]
     for (a, b), bound in zip(itertools.pairwise(best), bounds[1:], strict=True):
-        assert a.grid.parts < b.grid.parts and a.tokens_per_second > b.tokens_per_second
+        assert a.parallel.tp_size < b.parallel.tp_size and a.tokens_per_second > b.tokens_per_second
         assert b.ms_per_token <= bound and b.max_num_seqs == b.requests
 
 
 def test_tensor_groups_span_nodes_when_nothing_else_meets_the_bound():
     # On 8 GPUs, reading the weights alone takes 811.7 GB / 8 / 3.18 TB/s = 32 ms.
-    assert {layout.grid.parts > 8 for layout in ranked(LLAMA_405B, 32, bound=31)} == {True}
+    assert {layout.parallel.tp_size > 8 for layout in ranked(LLAMA_405B, 32, bound=31)} == {True}
 
 
-@pytest.mark.parametrize("fixed", [dict(parts=2), dict(stages=3), dict(lanes=5), dict(parts=4, by_expert=False)])
+@pytest.mark.parametrize("fixed", [dict(tp_size=2), dict(pp_size=3), dict(dp_size=5), dict(tp_size=4, by_expert=False)])
 def test_a_users_choices_are_held(fixed):
     for found in ranked(QWEN3_30B, 24, **fixed):
-        assert {name: getattr(found.grid, name) for name in fixed} == fixed
+        assert {name: getattr(found.parallel, name) for name in fixed} == fixed
 
 
 def test_the_least_that_is_said_to_fit_does_and_nothing_smaller():
@@ -283,6 +287,6 @@ def test_the_least_that_is_said_to_fit_does_and_nothing_smaller():
     for gpus in (1, 8, 11):
         with pytest.raises(ConfigError, match=r"756\.0 GiB of weights.*least that fits is --gpus 12\."):
             ranked(LLAMA_405B, gpus)
-    assert ranked(LLAMA_405B, 12)[0].grid.ranks == 12
+    assert ranked(LLAMA_405B, 12)[0].parallel.ranks == 12
     with pytest.raises(ConfigError, match="least that fits is --gpus 16"):
-        ranked(LLAMA_405B, 8, parts=8)
+        ranked(LLAMA_405B, 8, tp_size=8)

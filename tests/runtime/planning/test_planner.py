@@ -9,7 +9,7 @@ from hocket import ConfigError
 from hocket.launch.bench.engine.offline import WORKLOADS
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.table import read_shape
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import GIB, PROFILES, Hardware
@@ -39,14 +39,14 @@ def test_plans_name_every_kernel_and_a_gpus_names_no_twin():
         layouts = dict(), dict(tensor_parallel_size=4, data_parallel_size=2), dict(tensor_parallel_size=4)
         each = [EngineOptions("m", quantize_activations="on", host_cache_gib=1, **layout) for layout in layouts]
         models = shape(), shape(quantization_config=dict(quant_method="fp8"))
-        plans = [make_plan(model, [device] * options.grid.ranks, options) for model in models for options in each]
+        plans = [make_plan(model, [device] * options.parallel.ranks, options) for model in models for options in each]
         plans.append(make_plan(shape(quantization_config=awq), [device], EngineOptions("m")))
         families = configs.DEEPSEEK_V2_LITE, configs.QWEN35_4B, configs.BERT_BASE, configs.T5_BASE
         others = (shape_of(each) for each in families)
         plans += [make_plan(model, [device], EngineOptions("m")) for model in others]
         return {choice.kernel for plan in plans for choices in plan.kernels.values() for choice in choices}
 
-    twins = {name for name in OPERATIONS if name.endswith("_twin")}
+    twins = {name for name in OPERATIONS if name.endswith("_torch")}
     assert named(CPU) == twins | {"all_reduce", "overlapped_all_reduce"} and named(H100) == set(OPERATIONS) - twins
 
 
@@ -70,7 +70,7 @@ def test_where_gpus_cannot_map_each_other_or_have_only_pcie_the_library_sums(gpu
 )
 def test_a_shape_has_as_many_weights_as_its_published_text_model(name, stored):
     model = shape_of(getattr(configs, name))
-    assert weight_count(model, shard_model(model, Grid())[0]) == stored
+    assert weight_count(model, shard_model(model, ParallelLayout())[0]) == stored
 
 
 @pytest.mark.parametrize(("cache", "size"), [("auto", 1152), ("fp8", 640), ("int8", 656)])
@@ -117,7 +117,7 @@ def test_a_small_cache_shortens_the_default_context_and_never_one_that_was_asked
 @given(st.integers(1, 8), st.integers(1, 8), st.integers(1, 3000), st.booleans(), st.data())
 def test_shards_cover_everything_once_and_queries_stay_with_their_keys(kv_heads, group, vocabulary, by_expert, data):
     model = shape(num_attention_heads=kv_heads * group, num_key_value_heads=kv_heads, vocab_size=vocabulary)
-    shards = shard_model(model, Grid(data.draw(st.integers(1, model.heads)), by_expert=by_expert))
+    shards = shard_model(model, ParallelLayout(data.draw(st.integers(1, model.heads)), by_expert=by_expert))
     wholes = dict(heads=model.heads, inner=6144, vocabulary=vocabulary) | (
         {"experts": 128} if by_expert else {"expert_inner": 768}
     )
@@ -130,11 +130,11 @@ def test_shards_cover_everything_once_and_queries_stay_with_their_keys(kv_heads,
 
 @given(st.integers(1, 7), st.integers(2, 7), st.integers(1, 7))
 def test_each_expert_of_each_layer_has_one_holder_where_its_tokens_are_sent(parts, lanes, stages):
-    grid = Grid(parts, lanes, stages)
-    shards = shard_model(shape(), grid)
+    parallel = ParallelLayout(parts, lanes, stages)
+    shards = shard_model(shape(), parallel)
     held = sorted((layer, expert) for shard in shards for layer in shard.layers for expert in shard.experts)
     assert held == list(itertools.product(range(48), range(128)))
-    for ranks in grid.lane_groups():
+    for ranks in parallel.ep_groups():
         assert [expert for rank in ranks for expert in shards[rank].experts] == list(shards[ranks[0]].routed)
 
 
@@ -149,7 +149,7 @@ def test_memory_that_is_shared_with_the_host_leaves_it_half():
 
 @pytest.mark.parametrize(("workload", "by_hand"), [("single", 520), ("batch16", 1190), ("mixed", 6100)])
 def test_limits_on_the_30b_are_those_worked_out_by_hand(workload, by_hand):
-    limits, requests = Limits(shape(), Grid(), H100, "bfloat16"), WORKLOADS[workload]
+    limits, requests = Limits(shape(), ParallelLayout(), H100, "bfloat16"), WORKLOADS[workload]
     prompts, answers = zip(*requests, strict=True)
     seconds = limits.prefill_seconds(prompts) + limits.answer_seconds(requests)
     assert sum(answers) / seconds == pytest.approx(by_hand, rel=0.03)
@@ -157,9 +157,11 @@ def test_limits_on_the_30b_are_those_worked_out_by_hand(workload, by_hand):
     assert 511 / limits.answer_seconds(WORKLOADS["long"]) == pytest.approx(340, rel=0.01)
 
 
-@pytest.mark.parametrize("grid", [Grid(), Grid(lanes=2, stages=2)], ids=["one rank", "dp2 pp2"])
+@pytest.mark.parametrize(
+    "parallel", [ParallelLayout(), ParallelLayout(dp_size=2, pp_size=2)], ids=["one rank", "dp2 pp2"]
+)
 @pytest.mark.parametrize(("requests", "each"), [(16, 4), (3, 1), (1, 1)])
-def test_the_limit_of_four_replicas_is_that_of_one_on_its_share_of_the_requests(grid, requests, each):
-    one, four = (Limits(shape(), grid, H100, "bfloat16", replicas=replicas) for replicas in (1, 4))
+def test_the_limit_of_four_replicas_is_that_of_one_on_its_share_of_the_requests(parallel, requests, each):
+    one, four = (Limits(shape(), parallel, H100, "bfloat16", replicas=replicas) for replicas in (1, 4))
     assert four.decode_seconds([1024] * requests) == pytest.approx(one.decode_seconds([1024] * each))
     assert four.prefill_seconds([1024] * requests) == pytest.approx(one.prefill_seconds([1024] * each))

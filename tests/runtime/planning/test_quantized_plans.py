@@ -7,7 +7,7 @@ from hocket.launch.bench.engine.offline import WORKLOADS
 from hocket.runtime.model.checkpoint import quantize_at_load
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.table import read_shape
-from hocket.runtime.model.parallel_layout import Grid
+from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.costs import Cluster, Costs
@@ -17,7 +17,7 @@ from hocket.runtime.planning.limits import Limits
 from hocket.runtime.planning.memory import weight_bytes
 from hocket.runtime.planning.planner import make_plan
 from hocket.runtime.planning.steady_state import Workload
-from hocket.runtime.planning.work import Load
+from hocket.runtime.planning.work import StepLoad
 from support.configs import LLAMA_405B, QWEN3_06B, QWEN3_8B, QWEN3_30B
 
 H100 = PROFILES["h100"]
@@ -40,8 +40,8 @@ def shape_of(config, stored=None, **options):
     return quantize_at_load(shape, EngineOptions("m", **options))
 
 
-def held(shape, **grid):
-    return [weight_bytes(shape, shard, 2) for shard in shard_model(shape, Grid(**grid))]
+def held(shape, **parallel):
+    return [weight_bytes(shape, shard, 2) for shard in shard_model(shape, ParallelLayout(**parallel))]
 
 
 @pytest.mark.parametrize(
@@ -59,8 +59,8 @@ def test_weights_take_what_the_checkpoints_tensors_do(stored, layer_bytes, withi
 
 def test_skipped_layers_stay_wide_and_weigh_on_their_own_stage():
     shape = shape_of(QWEN3_8B, W4A16 | dict(ignore=["lm_head", r"re:model\.layers\.20\..*"]))
-    usual = held(shape_of(QWEN3_8B, W4A16), stages=3)
-    assert held(shape, stages=3) == [usual[0], usual[1] + 2 * LAYER - LAYER // 2 - LAYER // 64, usual[2]]
+    usual = held(shape_of(QWEN3_8B, W4A16), pp_size=3)
+    assert held(shape, pp_size=3) == [usual[0], usual[1] + 2 * LAYER - LAYER // 2 - LAYER // 64, usual[2]]
 
 
 def test_experts_are_packed_and_their_routers_are_not():
@@ -96,7 +96,7 @@ def test_weight_only_formats_unpack_one_matrix_and_the_others_multiply_twice_as_
     shapes = shape_of(QWEN3_8B), shape_of(QWEN3_8B, stored)
     wide, packed = (make_plan(shape, [device], options).memory[0] for shape in shapes)
     assert packed.activations - wide.activations == unpacks * 2 * 12288 * 4096 * 2
-    seconds = Limits(shapes[1], Grid(), device, "bfloat16", activations).prefill_seconds([64])
+    seconds = Limits(shapes[1], ParallelLayout(), device, "bfloat16", activations).prefill_seconds([64])
     assert seconds == pytest.approx(2 * 36 * LAYER * 64 / device.flops / (1 if unpacks else 2), rel=0.01)
 
 
@@ -110,7 +110,7 @@ def test_weight_only_formats_unpack_one_matrix_and_the_others_multiply_twice_as_
     ids=["8b-w4a16", "8b-fp8", "30b-fp8"],
 )
 def test_limits_are_those_worked_out_by_hand(config, stored, by_hand):
-    limits = Limits(shape_of(config, stored), Grid(), H100, "bfloat16")
+    limits = Limits(shape_of(config, stored), ParallelLayout(), H100, "bfloat16")
 
     def rate(workload):
         prompts, answers = zip(*WORKLOADS[workload], strict=True)
@@ -125,11 +125,11 @@ def test_limits_are_those_worked_out_by_hand(config, stored, by_hand):
 def test_a_modelled_step_saves_the_bytes_that_it_does_not_read_and_half_of_its_products():
     def saved(load):
         shapes, cluster = (shape_of(QWEN3_8B), shape_of(QWEN3_8B, FP8)), Cluster(H100)
-        wide, packed = (Costs(s, Grid(), plan_on(s, EngineOptions("m"), cluster), cluster) for s in shapes)
+        wide, packed = (Costs(s, ParallelLayout(), plan_on(s, EngineOptions("m"), cluster), cluster) for s in shapes)
         return wide.step_seconds(load) - packed.step_seconds(load)
 
-    assert saved(Load(1, 100)) == pytest.approx(36 * LAYER / (0.95 * 3.18e12), rel=0.01)
-    assert saved(Load(0, 0, 8192, 4096)) == pytest.approx(36 * LAYER * 8192 / (0.88 * 798e12), rel=0.01)
+    assert saved(StepLoad(1, 100)) == pytest.approx(36 * LAYER / (0.95 * 3.18e12), rel=0.01)
+    assert saved(StepLoad(0, 0, 8192, 4096)) == pytest.approx(36 * LAYER * 8192 / (0.88 * 798e12), rel=0.01)
 
 
 def test_the_405b_fits_one_node_in_fp8():
@@ -138,7 +138,7 @@ def test_the_405b_fits_one_node_in_fp8():
 
     with pytest.raises(ConfigError, match="--quantization fp8"):
         ranked(shape_of(LLAMA_405B))
-    assert ranked(shape_of(LLAMA_405B, quantization="fp8"))[0].grid.ranks == 8
+    assert ranked(shape_of(LLAMA_405B, quantization="fp8"))[0].parallel.ranks == 8
 
 
 def test_only_a_model_that_is_not_quantized_is_told_to_be():
@@ -164,7 +164,7 @@ def test_only_a_model_that_is_not_quantized_is_told_to_be():
 )
 def test_mlps_and_experts_are_cut_between_groups_where_there_are_enough(stored, options, inner, widths):
     config = SMALL_MOE | dict(intermediate_size=inner, moe_intermediate_size=inner, mlp_only_layers=[0])
-    shards = shard_model(shape_of(config, stored, **options), Grid(len(widths)))
+    shards = shard_model(shape_of(config, stored, **options), ParallelLayout(len(widths)))
     assert [len(shard.inner) for shard in shards] == [len(shard.expert_inner) for shard in shards] == widths
 
 
@@ -172,13 +172,13 @@ def test_heads_that_end_inside_a_group_are_refused_with_a_number_of_parts_that_w
     config = QWEN3_8B | dict(head_dim=80, num_attention_heads=8)
     # Three parts cut after 3 and 6 heads, at 240 and 480. Two cut at 320, which is ten times 32.
     with pytest.raises(ConfigError, match=r"--tp 3 would cut attention at channel 240.*Try --tp 2\."):
-        shard_model(shape_of(config, AWQ), Grid(3))
+        shard_model(shape_of(config, AWQ), ParallelLayout(3))
     for shape, parts in (shape_of(config, AWQ), 2), (shape_of(config, quantization="fp8"), 3):
-        assert len(shard_model(shape, Grid(parts))) == parts
+        assert len(shard_model(shape, ParallelLayout(parts))) == parts
 
 
 def test_experts_too_narrow_to_cut_are_refused_unless_they_stay_whole():
     shape = shape_of(SMALL_MOE | dict(moe_intermediate_size=128), AWQ)
     with pytest.raises(ConfigError, match=r"each expert at channel 16.*Try --tp 4\."):
-        shard_model(shape, Grid(8))
-    assert [len(shard.expert_inner) for shard in shard_model(shape, Grid(8, by_expert=True))] == [128] * 8
+        shard_model(shape, ParallelLayout(8))
+    assert [len(shard.expert_inner) for shard in shard_model(shape, ParallelLayout(8, by_expert=True))] == [128] * 8

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from hocket import AsyncClient, Client, EngineError, RequestError, SamplingParams, Usage
 from hocket.runtime.rpc import inference_pb2 as pb
-from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.decoder import DecoderRunner
 from support.oracle import greedy, random_prompts
 from support.processes import ROOT, wait_for
 from support.rpc import grpc_server
@@ -149,14 +149,14 @@ def test_300_dropped_streams_free_their_pages_whether_queued_in_prefill_or_decod
 
 @pytest.mark.parametrize(("silence", "period"), [(6, 1), pytest.param(60, 10, marks=pytest.mark.slow)])
 def test_a_silent_call_survives_its_clients_pings(address, silence, period):
-    run, pause = Runner.run, threading.Event()
+    run, pause = DecoderRunner.run, threading.Event()
 
     def slow(self, plan):
         pause.wait(silence)
         return run(self, plan)
 
     pings = [("grpc.keepalive_time_ms", 1000 * period), ("grpc.http2.max_pings_without_data", 0)]
-    with mock.patch.object(Runner, "run", slow), grpc.insecure_channel(address, pings) as channel:
+    with mock.patch.object(DecoderRunner, "run", slow), grpc.insecure_channel(address, pings) as channel:
         call = channel.unary_stream(*GENERATE)(pb.GenerateRequest(prompt="a", sampling=dict(max_tokens=1)))
         assert [response.finish_reason for response in call] == ["length"]
 

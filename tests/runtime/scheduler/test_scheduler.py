@@ -14,7 +14,7 @@ from hocket.runtime.protocol.frontend_messages import NewRequest
 from hocket.runtime.protocol.worker_messages import Sampling, StepResult
 from hocket.runtime.scheduler import page_tables
 from hocket.runtime.scheduler.page_pool import PagePool
-from hocket.runtime.scheduler.replica_scheduler import Lanes
+from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
 from hocket.runtime.scheduler.scheduler import Request, Scheduler
 
 PAGE, STOP = 4, 6
@@ -28,7 +28,7 @@ class PaperWorker:
     """Copies that the step does not wait for end after it, and meanwhile their pages may hold anything."""
 
     def __init__(self, windows=(None,), recurrent=False):
-        self.ids, self.table, self.drew_at, self.windows = {}, {}, {}, windows
+        self.ids, self.table, self.last_sampled_step, self.windows = {}, {}, {}, windows
         self.pages, self.host, self.loaded = collections.defaultdict(dict), {}, 0
         self.states = {} if recurrent else None
 
@@ -38,10 +38,10 @@ class PaperWorker:
         self.loaded += len(copies.loads)
 
     def run(self, plan):
-        self.drew_at |= {new.row: 0 for new in plan.new_rows}
-        assert all(self.drew_at[row] <= plan.ripe < plan.number for row in plan.rows)
-        self.ids |= {new.row: list(new.token_ids) for new in plan.new_rows}
-        for new in plan.new_rows:
+        self.last_sampled_step |= {new.row: 0 for new in plan.new_slots}
+        assert all(self.last_sampled_step[row] <= plan.ready < plan.number for row in plan.rows)
+        self.ids |= {new.row: list(new.token_ids) for new in plan.new_slots}
+        for new in plan.new_slots:
             for table, pages in enumerate(new.pages):
                 self.table |= {(new.row, table, place): page for place, page in enumerate(pages)}
         self.table |= {(row, table, place): page for row, table, place, page in plan.new_pages}
@@ -68,7 +68,7 @@ class PaperWorker:
             row, start, count = work[index]
             assert len(self.ids[row]) == start + count
             self.ids[row].append(following(self.ids[row]))
-            self.drew_at[row] = plan.number
+            self.last_sampled_step[row] = plan.number
         spans = [list(range(span.start, span.stop)) for span in plan.prompt_spans]
         return StepResult([self.ids[plan.rows[index]][-1] for index in plan.samples], prompt_logprobs=spans)
 
@@ -113,7 +113,7 @@ def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
         Scheduler(pages, PAGE, rows, budget, caching, windows, host, snapshots * caching, scored_tokens=5)
         for _ in workers
     ]
-    scheduler = Lanes(each, stages, depth + stages - 1)
+    scheduler = ReplicaScheduler(each, stages, depth + stages - 1)
     tokens, scored, reasons = collections.defaultdict(list), collections.defaultdict(list), {}
     for tick in range(3000):
         for number, request in enumerate(load):
@@ -166,7 +166,7 @@ def test_a_second_step_is_planned_before_the_first_one_ends():
 
 @pytest.mark.parametrize("stages", [2, 3, 4])
 def test_a_pipeline_has_a_step_for_every_stage_and_none_waits_for_another_in_it(stages):
-    lanes, worker = Lanes([Scheduler(999, PAGE, 12, 99, True)], stages, stages + 1), PaperWorker()
+    lanes, worker = ReplicaScheduler([Scheduler(999, PAGE, 12, 99, True)], stages, stages + 1), PaperWorker()
     for number in range(12):
         lanes.add(NewRequest(number, [number], 60, Sampling()))
     in_flight = collections.deque()
@@ -176,12 +176,15 @@ def test_a_pipeline_has_a_step_for_every_stage_and_none_waits_for_another_in_it(
         plan, result = in_flight.popleft()
         if tick > 3 * stages:
             assert len(in_flight) == stages
-            assert len(plan.rows) == 12 // stages and plan.ripe <= plan.number - stages
+            assert len(plan.rows) == 12 // stages and plan.ready <= plan.number - stages
         lanes.retire(0, result)
 
 
 def test_requests_spread_over_the_lanes_and_follow_their_prefix():
-    lanes, workers = Lanes([Scheduler(99, PAGE, 9, 99, True) for _ in range(3)], 1, 1), [PaperWorker() for _ in "abc"]
+    lanes, workers = (
+        ReplicaScheduler([Scheduler(99, PAGE, 9, 99, True) for _ in range(3)], 1, 1),
+        [PaperWorker() for _ in "abc"],
+    )
 
     def started(*prompts):
         for prompt in prompts:
@@ -209,7 +212,7 @@ def test_the_pool_takes_blank_pages_first_and_then_evicts_a_prefix_from_its_end(
 
 class Bench:
     def __init__(self, pages, budget, windows=(None,), host=0):
-        self.lanes = Lanes([Scheduler(pages, PAGE, 4, budget, True, windows, host)], 1, 1)
+        self.lanes = ReplicaScheduler([Scheduler(pages, PAGE, 4, budget, True, windows, host)], 1, 1)
         self.worker = PaperWorker(windows)
         self.cached, self.plans, self.used, self.numbers = {}, [], [], itertools.count()
 

@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from hocket.runtime.protocol.frontend_messages import NewRequest, Submit
-from hocket.runtime.protocol.worker_messages import Sampling, Scores, StepResult
-from hocket.runtime.scheduler.pooling import Packer
-from hocket.runtime.scheduler.replica_scheduler import Lanes
+from hocket.runtime.protocol.worker_messages import LogprobRows, Sampling, StepResult
+from hocket.runtime.scheduler.pooling import PoolingScheduler
+from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
 from hocket.runtime.scheduler.scheduler import MAX_SCORED_TOKENS, Scheduler
 
 PAGE, ENDLESS = 4, 10_000
@@ -20,7 +20,7 @@ class Engine:
 
     def __init__(self, rows=256, pages=100_000, step_tokens=8192, lanes=1, stages=1):
         schedulers = [Scheduler(pages, PAGE, rows, step_tokens, True) for _ in range(lanes)]
-        self.lanes = Lanes(schedulers, stages, stages + 1)
+        self.lanes = ReplicaScheduler(schedulers, stages, stages + 1)
         self.plans = []
         self.finished = []
         self.started = []  # the ids, in the order of their first tokens
@@ -46,7 +46,7 @@ class Engine:
                 self.plans += plans
             drew = []
             for lane, plan in enumerate(self._in_flight.popleft()):
-                scores = [Scores(width=0, rows=b"")] * len(plan.prompt_spans)
+                scores = [LogprobRows(width=0, rows=b"")] * len(plan.prompt_spans)
                 outputs = self.lanes.retire(lane, StepResult([7] * len(plan.samples), prompt_logprobs=scores))
                 drew += outputs.ids
                 self.finished += outputs.finished
@@ -169,7 +169,7 @@ def test_what_a_prompts_choices_share_travels_to_the_controller_once():
 
 
 def test_a_text_to_embed_waits_for_no_large_batch_whose_bundles_keep_their_order():
-    lanes = Lanes([Packer(rows=8, step_tokens=64)], 1, 1)
+    lanes = ReplicaScheduler([PoolingScheduler(rows=8, step_tokens=64)], 1, 1)
 
     def add(request_id, group):
         lanes.add(NewRequest(request_id, [5] * 16, 0, Sampling(texts=[(16, 16)]), group=group))

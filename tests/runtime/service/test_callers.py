@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from hocket import Client, EngineError
-from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.decoder import DecoderRunner
 from support.http import KEY, LEGACY_COMPLETIONS, MODEL, http_server
 from support.oracle import greedy, random_prompts
 from support.processes import wait_for
@@ -108,7 +108,7 @@ def test_a_preempted_request_keeps_its_salt(llm, server, tiny):
 def test_a_request_keeps_its_salt_when_its_replica_restarts(llm, server, monkeypatch):
     monkeypatch.setattr("hocket.launch.launchers.launcher.LocalLauncher", ThreadLauncher)
     (prompt,) = random_prompts(33, seed=4)
-    run = Runner.run
+    run = DecoderRunner.run
     steps = itertools.count()
 
     def failing_once(runner, plan):
@@ -116,7 +116,7 @@ def test_a_request_keeps_its_salt_when_its_replica_restarts(llm, server, monkeyp
             raise EngineError("The test broke a worker.")
         return run(runner, plan)
 
-    with mock.patch.object(Runner, "run", failing_once):
+    with mock.patch.object(DecoderRunner, "run", failing_once):
         complete(server, ALICE, prompt, max_tokens=8)
     wait_for(lambda: llm._frontend.replicas[0].restarts)
     assert [cached(server, caller, prompt) for caller in (CALLERS[0], BOB, ALICE)] == [0, 0, 32]
@@ -126,10 +126,10 @@ def test_running_requests_read_no_page_of_another_caller(llm):
     """Attention over a shared prefix finds its requests by the pages that they have in common."""
     (prompt,) = random_prompts(33, seed=5)
     prompts = [{"prompt_token_ids": prompt, "cache_salt": salt} for salt in "aabb"]
-    with mock.patch.object(Runner, "run", autospec=True, side_effect=Runner.run) as run:
+    with mock.patch.object(DecoderRunner, "run", autospec=True, side_effect=DecoderRunner.run) as run:
         llm.generate(prompts, use_tqdm=False)
     readers = collections.defaultdict(list)
-    for index, new in enumerate(new for call in run.call_args_list for new in call.args[1].new_rows):
+    for index, new in enumerate(new for call in run.call_args_list for new in call.args[1].new_slots):
         for page in new.pages[0]:
             readers[page].append(index)
     assert [each for each in readers.values() if len(each) > 1] == [[0, 1], [0, 1], [2, 3], [2, 3]]

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from hocket import AsyncClient, Client, ConfigError, OverloadedError, RequestError, SamplingParams
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.service import output_stream as answers
-from hocket.workers.runners.decoder import Runner
+from hocket.workers.runners.decoder import DecoderRunner
 from support.oracle import greedy, random_prompts
 from support.processes import wait_for
 from support.rpc import grpc_server
@@ -37,8 +37,8 @@ def llm(model):
 
 @contextlib.contextmanager
 def stalled():
-    run, go = Runner.run, threading.Event()
-    with mock.patch.object(Runner, "run", lambda self, plan: go.wait() and run(self, plan)):
+    run, go = DecoderRunner.run, threading.Event()
+    with mock.patch.object(DecoderRunner, "run", lambda self, plan: go.wait() and run(self, plan)):
         try:
             yield go
         finally:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hocket.runtime.model.quantization.schemes import Scheme
 
-Cut = range | Tensor  # of rows or columns
+Indices = range | Tensor  # of rows or columns
 
 
 class Fields(NamedTuple):
@@ -19,7 +19,7 @@ class Fields(NamedTuple):
     axis: int = 1
     flip: int = 0  # bits to invert in each number
 
-    def take(self, rows: Cut, columns: Cut, device: torch.device) -> Tensor:
+    def take(self, rows: Indices, columns: Indices, device: torch.device) -> Tensor:
         """[rows, columns] uint8, or int16 if that is too narrow."""
         per, cuts = len(self.places), [rows, columns]
         spans = [cut if isinstance(cut, range) else range(int(cut.min()), int(cut.max()) + 1) for cut in cuts]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hocket import ops
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 from hocket.launch.bench.kernels.operators.case import Case, Inputs
 
 HEADS, KV_HEADS, SIZE = 32, 8, 128
@@ -48,7 +48,7 @@ def _batch(inputs: Inputs, batch: int, length: int, masked: bool) -> Case:
         lambda: F.scaled_dot_product_attention(q, keys, values, mask, is_causal=not masked, enable_gqa=not masked),
         2 * (q.nbytes + k.nbytes),
         (4 if masked else 2) * q.numel() * length,
-        "cuDNN" if chip_of(inputs.device).capability >= 90 else None,
+        "cuDNN" if device_info(inputs.device).capability >= 90 else None,
     )
 
 

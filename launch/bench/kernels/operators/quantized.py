@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hocket import ops
-from hocket.kernels.device.info import chip_of
+from hocket.kernels.device.info import device_info
 from hocket.kernels.quant.matrix import dense_weight
 from hocket.launch.bench.kernels.operators.case import Case, Inputs
 from hocket.ops._products import Backend
@@ -18,7 +18,7 @@ HIDDEN, OUTPUTS, WIDE, TOKENS = 8192, 16384, 57344, 2048
 
 def cases(inputs: Inputs) -> Iterator[Case]:
     yield from _scaling(inputs)
-    capability = chip_of(inputs.device).capability
+    capability = device_info(inputs.device).capability
     yield from _layer(inputs, "int4", False, None if capability == 90 else "cuBLAS")
     yield _wide_gemv(inputs)
     yield from _layer(inputs, "int8", True, None)
