@@ -28,8 +28,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import hocket
 import hocket.ops
-from hocket.launch.cli import main
-from hocket.launch.config import read_config
+from hocket.launch.cli.config import read_config
+from hocket.launch.cli.main import main
 from support import configs
 from support.http import http_server
 from support.rpc import grpc_server
@@ -282,8 +282,8 @@ def test_keys_of_an_evaluation(assert_pinned, tiny, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text("a bad cab")
     with (
-        mock.patch("hocket.launch.replica.LocalLauncher", ThreadLauncher),
-        mock.patch("hocket.workers.member.join_world", functools.partial(ThreadWorld, dist.HashStore())),
+        mock.patch("hocket.launch.launchers.launcher.LocalLauncher", ThreadLauncher),
+        mock.patch("hocket.workers.context.join_world", functools.partial(ThreadWorld, dist.HashStore())),
     ):
         result = run_command("eval", tiny(), "--text", text, "--device", "cpu", "--launcher", "local", "--json")
     assert_pinned("eval --json", key_paths(json.loads(result)))

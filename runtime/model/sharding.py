@@ -145,5 +145,5 @@ def shard_model(shape: ModelShape, parallel: ParallelLayout) -> list[Shard]:
             first=stage == 0,
             last=stage == parallel.pp_size - 1,
         )
-        for stage, lane, part in map(parallel.place, range(parallel.ranks))
+        for stage, lane, part in map(parallel.coords, range(parallel.ranks))
     ]

@@ -26,7 +26,9 @@ def scene(requests, sizes, dtype, width=4):
     key_heads, heads, key, value = sizes
     channels, slots = 2 * key_heads * key + heads * value, max(row for row, _, _ in requests) + 2
     rates = torch.stack([torch.linspace(-5, 1, heads, device=DEVICE), randn(heads, dtype=torch.float32)])
-    layer = GatedDeltaWeights(randn(channels, width, dtype=dtype, scale=0.5), rates, Norm(randn(value, dtype=dtype), 1e-6))
+    layer = GatedDeltaWeights(
+        randn(channels, width, dtype=dtype, scale=0.5), rates, Norm(randn(value, dtype=dtype), 1e-6)
+    )
     state = State(randn(slots, width - 1, channels, dtype=dtype), randn(slots, heads, key, value, dtype=torch.float32))
     for part in state:
         part[sorted(set(range(slots)) - {row for row, cached, _ in requests if cached})] = torch.nan

@@ -8,7 +8,7 @@ from hocket.kernels.kv_cache.dequantize import load_heads_torch
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.kv_cache.quantize import store_heads_torch
 from hocket.kernels.mla.forward import (
-    Latent,
+    MLAWeights,
     latent_attention,
     latent_attention_torch,
     latent_split_target,
@@ -57,7 +57,7 @@ def check(requests, heads, sizes, page, dtype, code="auto", group=None, interlea
             store_heads_torch(randn(cached, 1, size, dtype=torch.float32), *side, table[row, at // page], at % page)
     tokens, work = step(requests, table, heads, dtype, target)
     turns = randn(max(map(sum, requests)), rope // 2, dtype=torch.float32, scale=3)
-    layer = Latent(
+    layer = MLAWeights(
         Norm(1 + randn(rank, dtype=dtype, scale=0.1), 1e-6), torch.cat([turns.cos(), turns.sin()], 1),
         randn(heads, nope + value, rank, dtype=dtype, scale=rank**-0.5), value, (nope + rope) ** -0.5, interleaved,
     )  # fmt: skip
@@ -138,7 +138,7 @@ def test_the_twin_matches_transformers_through_two_chunks_and_a_decode(interleav
     expected = oracle(x[None], (cos, sin), torch.full((length, length), -torch.inf, device=DEVICE).triu(1))[0][0]
     norm = Norm(oracle.kv_a_layernorm.weight, oracle.kv_a_layernorm.variance_epsilon)
     angles, up = torch.cat([cos[0, :, : rope // 2], sin[0, :, : rope // 2]], 1), oracle.kv_b_proj.weight
-    layer = Latent(norm, angles, up.view(heads, -1, rank), value, oracle.scaling, interleaved)
+    layer = MLAWeights(norm, angles, up.view(heads, -1, rank), value, oracle.scaling, interleaved)
     cache, table = empty_cache([(0, length)], rank, rope, 16, x.dtype)
     for start, count in (0, 21), (21, 78), (99, 1):
         tokens, work = step([(start, count)], table, heads, x.dtype)

@@ -33,7 +33,9 @@ def _delta(counts: list[int]) -> Case:
     batcher = Batcher(256, 8192, split_target(KV_HEADS, device_info(DEVICE)), (TILE, TILE), DEVICE)
     batch = batcher.views(batcher.load(StepPlan(list(range(requests)), [64] * requests, counts, []), for_graph=True))
     tokens = Tokens(batch.slots, batch.positions, batch.slots.new_empty(0, 0))
-    layer = GatedDeltaWeights(random_tensor(channels, WIDTH), random_tensor(2, HEADS).float(), Norm(random_tensor(SIZE), 1e-6))
+    layer = GatedDeltaWeights(
+        random_tensor(channels, WIDTH), random_tensor(2, HEADS).float(), Norm(random_tensor(SIZE), 1e-6)
+    )
     x = random_tensor(len(batch.slots), channels + HEADS * (SIZE + 2))
 
     def call() -> Callable[[], object]:

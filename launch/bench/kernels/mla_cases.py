@@ -46,7 +46,9 @@ def _latent(heads: int, held: torch.dtype, requests: int, new: int, context: int
     read = requests * context * (RANK * held.itemsize + 2 * ROPE + (held == torch.uint8) * 4 * RANK // GROUP)
     norm, angles = Norm(random_tensor(RANK), 1e-6), random_tensor(context, ROPE, scale=0.7).float()
     ups = (random_tensor(heads, NOPE + VALUE, RANK, scale=RANK**-0.5) for _ in range(min(16, max(2, 2**29 // read))))
-    layers = [(MLAWeights(norm, angles, up, VALUE, (NOPE + ROPE) ** -0.5, True), _random_cache(held, pages)) for up in ups]
+    layers = [
+        (MLAWeights(norm, angles, up, VALUE, (NOPE + ROPE) ** -0.5, True), _random_cache(held, pages)) for up in ups
+    ]
     target = latent_split_target(heads, device_info(DEVICE))
     batcher = Batcher(requests, requests * new, target, latent_tile_sizes(2), DEVICE)
     plan = StepPlan(list(range(requests)), [context - new] * requests, [new] * requests, [])

@@ -5,8 +5,8 @@ import json
 from unittest import mock
 
 import pytest
-from tokenizers import Tokenizer as BackendTokenizer
 import tiktoken
+from tokenizers import Tokenizer as BackendTokenizer
 from transformers import AutoConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -35,7 +35,9 @@ def write_tokenizer(folder, model_type, tokenizer_class):
 def test_a_byte_level_tokenizer_that_is_saved_as_llamas_keeps_its_spaces(tmp_path):
     write_tokenizer(tmp_path, "llama", "LlamaTokenizerFast")
     text = Tokenizer(tmp_path)
-    expected = BackendTokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(SENTENCE, add_special_tokens=False).ids
+    expected = (
+        BackendTokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(SENTENCE, add_special_tokens=False).ids
+    )
     assert text.encode(SENTENCE, 99, False) == expected
     assert text.decode(expected) == SENTENCE
 
