@@ -158,7 +158,7 @@ class LLM:
             if isinstance(error := running[0][1].get(), HocketError):
                 raise error
             stream, _ = running.popleft()
-            bar.update(len(stream.request.choices[0].texts))
+            bar.update(len(stream.request.texts))
             return stream
 
         group = None

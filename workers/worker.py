@@ -15,8 +15,9 @@ from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.planning.memory import GRAPH_BYTES_A_LAYER
 from hocket.runtime.planning.planner import EnginePlan, check_weights_fit
-from hocket.runtime.protocol.worker_messages import Allocated, AskLoad, ExpertLoad, Loaded, StepMasks
+from hocket.runtime.protocol.worker_messages import Allocated, ControlCall, Loaded, StepMasks
 from hocket.workers.context import WorkerContext
+from hocket.workers.control import ControlTarget, run_control_call
 from hocket.workers.device import free_bytes
 from hocket.workers.kv_cache.host import check_host_cache_fits
 from hocket.workers.loading.weights import SafetensorsSource, Weights, open_source
@@ -47,9 +48,9 @@ def work(worker: WorkerContext) -> None:
     with ThreadPoolExecutor(1, "hocket-results", enter_device, (worker.device,)) as results:
         while True:
             match message := early.popleft() if early else worker.channel.receive():
-                case AskLoad():
-                    loads = {layer: load.tolist() for layer, load in model.expert_loads().items()}
-                    results.submit(worker.channel.send, ExpertLoad(message.id, loads))
+                case ControlCall():
+                    reply = run_control_call(message, ControlTarget(worker.rank, worker.groups, model))
+                    results.submit(worker.channel.send, reply)
                 case _:
                     _check_peers(worker)
                     pending = runner.run(message)

@@ -12,8 +12,8 @@ from hocket.runtime.protocol.frontend_messages import Cancel, Masks, Outputs, Re
 from hocket.runtime.protocol.worker_messages import (
     Allocate,
     Allocated,
-    AskLoad,
-    ExpertLoad,
+    ControlCall,
+    ControlReply,
     Loaded,
     LoadWeights,
     StepPlan,
@@ -60,9 +60,9 @@ def control(connections: WorkerConnections) -> None:
                     for request_id in message.ids:
                         lanes.cancel(request_id)
                     connections.send(FRONTEND, Outputs(stats=lanes.stats))
-                case AskLoad():  # All parts route the same tokens, so one answers for them.
-                    connections.broadcast(message, [ranks[0] for ranks in parallel.tp_groups()])
-                case ExpertLoad():
+                case ControlCall():
+                    connections.broadcast(message)
+                case ControlReply():
                     connections.send(FRONTEND, message)
         watchdog.check(lanes.steps_in_flight)
 
@@ -74,7 +74,7 @@ def _slowest_step(connections: WorkerConnections, plan: EnginePlan) -> SlowestSt
         return None
 
     def seconds(step: StepPlan) -> float:
-        encoded = [new.sampling.encoded for new in step.new_slots if new.sampling.encoded]
+        encoded = [new.num_encoder_tokens for new in step.new_slots if new.num_encoder_tokens]
         starts = step.starts + [0] * len(encoded)
         counts = step.counts + encoded
         alone = slowest_step_seconds(

@@ -23,7 +23,6 @@ from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.outputs import RerankResult
 from hocket.runtime.planning.planner import EnginePlan
-from hocket.runtime.protocol.worker_messages import Sampling
 from hocket.runtime.sampling_params import SamplingParams
 
 Task = Literal["embed", "rerank"]
@@ -60,8 +59,8 @@ class Bundler:
 
     def _bundle(self, texts: list[Tokenized]) -> TokenizedRequest:
         token_ids = list(itertools.chain.from_iterable(ids for ids, _ in texts))
-        sampling = Sampling(texts=[(len(ids), first) for ids, first in texts])
-        return TokenizedRequest(None, token_ids, _NO_ANSWER, 0, [sampling], None, len(token_ids))
+        lengths = [(len(ids), first) for ids, first in texts]
+        return TokenizedRequest(None, token_ids, _NO_ANSWER, 0, [], None, len(token_ids), texts=lengths)
 
     def _tokenize(self, task: Task, inputs: Sequence[Any], cut: int | None) -> Iterator[Tokenized]:
         if inputs and not cut:  # An input that is far too long should not wait for all those before it.
@@ -178,13 +177,13 @@ def _kept(owners: list[int | None], most: int) -> list[bool]:
 
 def vectors_of(stream: Stream) -> NDArray[np.float32]:
     """A finished bundle's, with a row for each text."""
-    return np.frombuffer(stream.prompt_states, np.float32).reshape(len(stream.request.choices[0].texts), -1)
+    return np.frombuffer(stream.prompt_states, np.float32).reshape(len(stream.request.texts), -1)
 
 
 def pooled(streams: Iterable[Stream]) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
     """For each text of those finished bundles: its ids, and its vector or its one score."""
     for stream in streams:
-        token_ids, lengths = stream.request.token_ids, [length for length, _ in stream.request.choices[0].texts]
+        token_ids, lengths = stream.request.token_ids, [length for length, _ in stream.request.texts]
         for length, end, vector in zip(lengths, itertools.accumulate(lengths), vectors_of(stream), strict=True):
             yield token_ids[end - length : end], vector
 

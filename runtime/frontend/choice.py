@@ -10,7 +10,8 @@ from hocket.runtime.frontend.packed_logprobs import PackedLogprobs, PackedPrompt
 from hocket.runtime.frontend.text.detokenizer import Detokenizer, StopStrings
 from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.outputs import Delta, Usage
-from hocket.runtime.protocol.frontend_messages import NewRequest
+from hocket.runtime.protocol.frontend_messages import Generate, NewRequest, Pool
+from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import LogprobRows
 
 # Called on the front end's threads, under its lock, so it must not block.
@@ -42,7 +43,7 @@ class Choice:
     def __init__(self, stream: Stream, index: int, text: Tokenizer | None) -> None:
         self.stream, self.index, self.id = stream, index, -1
         self.answer: list[int] = []
-        self.salt = stream.request.salt
+        self.extra_keys = stream.request.extra_keys
         self.scores: list[LogprobRows] = []  # of the tokens that `advance` gets next
         self.prompt_scores: list[LogprobRows] = []
         self.grammar = stream.request.grammar.copy() if stream.request.grammar else None
@@ -60,18 +61,21 @@ class Choice:
         self.id, self.prompt_scores = request_id, []
         if self.index == 0 and not answered:
             self.stream.prompt_states.clear()
-        token_ids, left = [*request.token_ids, *request.opening, *self.answer], request.max_tokens - answered
-        mask = self.grammar.mask if self.grammar else None
-        return NewRequest(
-            id=self.id,
-            token_ids=token_ids,
-            max_tokens=left,
-            sampling=request.choices[self.index],
-            answered=answered,
-            mask=mask,
-            salt=self.salt,
-            group=self.stream.group,
+        inputs = Inputs(
+            token_ids=[*request.token_ids, *request.opening, *self.answer],
+            num_encoder_tokens=len(request.token_ids) if request.opening else 0,
+            texts=request.texts,
+            extra_keys=self.extra_keys,
         )
+        if request.texts:
+            return NewRequest(id=self.id, inputs=inputs, task=Pool(), group=self.stream.group)
+        task = Generate(
+            max_tokens=request.max_tokens - answered,
+            sampling=request.choices[self.index],
+            num_answered=answered,
+            mask=self.grammar.mask if self.grammar else None,
+        )
+        return NewRequest(id=self.id, inputs=inputs, task=task, group=self.stream.group)
 
     def advance(self, tokens: list[int], reason: str | None) -> Delta:
         """`reason` is why the controller ended it after these tokens, if it did."""

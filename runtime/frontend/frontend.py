@@ -36,10 +36,12 @@ from hocket.runtime.protocol.frontend_messages import (
     Stats,
     Submit,
 )
-from hocket.runtime.protocol.worker_messages import AskLoad, ExpertLoad, Failure
+from hocket.runtime.protocol.inputs import ExtraKey
+from hocket.runtime.protocol.worker_messages import ControlCall, ControlReply, Failure
 from hocket.runtime.sampling_params import SamplingParams
 
 log = logging.getLogger("hocket")
+CONTROL_SECONDS = 600  # A control call waits behind the steps in flight, which can take minutes on CPUs.
 RESTART_POLL_SECONDS = 0.25  # It is shorter than any pause between two restarts.
 
 
@@ -61,7 +63,7 @@ class Frontend:
         self._held: dict[Stream, None] = {}  # those of them that no replica can take yet, oldest first
         self._router = Router(options.page_size) if len(readies) > 1 else None
         self._paused: set[Stream] = set()
-        self._load_replies: dict[int, queue.SimpleQueue[ExpertLoad | str]] = {}
+        self._control_replies: dict[int, queue.SimpleQueue[ControlReply | str]] = {}
         self._watchers: list[Callable[[], None]] = []
         self._outage: threading.Timer | None = None
         self._groups = itertools.count()
@@ -150,24 +152,44 @@ class Frontend:
                 self._add_load(stream, len(stream.choices))
             self._place(streams)
 
-    def expert_load(self) -> dict[int, list[int]]:
-        """By layer: how many tokens each expert has been given, by the serving replicas since their starts."""
-        ask, total = AskLoad(next(self._ids)), dict[int, list[int]]()
+    def control(
+        self, operation: str, arguments: dict[str, Any] | None = None, timeout: float = CONTROL_SECONDS
+    ) -> list[Any]:
+        """Runs an operation of `workers/control.py` on every rank of the serving replicas, and returns the results.
+
+        After `timeout` seconds the call fails, although ranks that are only late will still run the operation.
+        """
+        deadline = time.monotonic() + timeout
+        call = ControlCall(id=next(self._ids), operation=operation, arguments=arguments or {})
         with self.lock:
-            if not (serving := self.serving):
+            serving = self.serving
+            if not serving:
                 raise EngineError(self.failure or "No replica is serving.")
-            replies = self._load_replies[ask.id] = queue.SimpleQueue()
+            replies = self._control_replies[call.id] = queue.SimpleQueue()
             for replica in serving:
-                replica.send(ask)
+                replica.send(call)
+        results: list[Any] = []
         try:
-            for _ in range(len(serving) * len(self.ready.parallel.tp_groups())):
-                if isinstance(reply := replies.get(), str):
+            while len(results) < len(serving) * self.ready.parallel.ranks:
+                reply = replies.get(timeout=max(0, deadline - time.monotonic()))
+                if isinstance(reply, str):
                     raise EngineError(reply)
-                for layer, counts in reply.layers.items():
-                    total[layer] = list(map(operator.add, total[layer], counts)) if layer in total else counts
+                if reply.error:
+                    raise reply.error.error()
+                results.append(reply.result)
+        except queue.Empty:
+            raise EngineError(f"The workers did not answer {operation} within {timeout:g} s.") from None
         finally:
             with self.lock:
-                del self._load_replies[ask.id]
+                del self._control_replies[call.id]
+        return results
+
+    def expert_load(self) -> dict[int, list[int]]:
+        """By layer: how many tokens each expert has been given, by the serving replicas since their starts."""
+        total: dict[int, list[int]] = {}
+        for layers in self.control("get_expert_load"):
+            for layer, counts in layers.items():
+                total[layer] = list(map(operator.add, total[layer], counts)) if layer in total else counts
         return dict(sorted(total.items()))
 
     def close(self, reason: str = "The engine is closed.") -> None:
@@ -208,7 +230,7 @@ class Frontend:
                     match message:
                         case ControllerHeartbeat():
                             replica.used_bytes = message.used_bytes
-                        case ExpertLoad() if replies := self._load_replies.get(message.id):
+                        case ControlReply() if replies := self._control_replies.get(message.id):
                             replies.put(message)
                         case Failure():
                             return message.message
@@ -248,7 +270,7 @@ class Frontend:
                 continue
             self._held.pop(stream, None)
             request = stream.request
-            stream.replica = self._router.route(request.token_ids, loads, request.salt) if self._router else 0
+            stream.replica = self._router.route(request.token_ids, loads, request.extra_keys) if self._router else 0
             replica = self.replicas[stream.replica]
             replica.suspect = stream if suspect else replica.suspect
             news[replica].append([choice.restart(next(self._ids)) for choice in stream.choices.values()])
@@ -293,8 +315,8 @@ class Frontend:
         choice = replica.choices.get(request_id)
         if choice is None:
             return
-        if choice.salt == choice.stream.request.salt:
-            choice.salt = secrets.token_bytes(32)
+        if choice.extra_keys == choice.stream.request.extra_keys:
+            choice.extra_keys += (ExtraKey(first_token=0, digest=secrets.token_bytes(32)),)
             del replica.choices[request_id]
             choice.scores.clear()  # They are those of the token that failed.
             replica.send(Submit.of([[choice.restart(next(self._ids))]]))
@@ -313,7 +335,7 @@ class Frontend:
         if replica.outbox:
             replica.outbox.close()
         replica.outbox, replica.stats, replica.last_failure = None, Stats(), reason
-        for replies in self._load_replies.values():
+        for replies in self._control_replies.values():
             replies.put(reason)
 
     def _changed(self) -> None:

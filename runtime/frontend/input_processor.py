@@ -16,6 +16,7 @@ from hocket.runtime.frontend.grammar.masks import Grammar, Grammars
 from hocket.runtime.frontend.text.prompt_length import MESSAGES, PROMPT, too_long
 from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.model.checkpoint import Checkpoint
+from hocket.runtime.protocol.inputs import ExtraKey
 from hocket.runtime.protocol.worker_messages import Sampling
 from hocket.runtime.sampling_params import SamplingParams
 
@@ -38,7 +39,8 @@ class TokenizedRequest:
     grammar: Grammar | None
     copied_ids: int
     opening: tuple[int, ...] = ()  # what a decoder starts from, after its encoder has read the prompt
-    salt: bytes = b""  # Only requests with the same salt share pages.
+    extra_keys: tuple[ExtraKey, ...] = ()  # Only requests with the same keys, such as a salt, share pages.
+    texts: list[tuple[int, int]] = field(default_factory=list)  # Only a bundle to pool has any. See `Inputs`.
     continues_text: bool = True  # Otherwise the answer is a text of its own, such as a new turn of a chat.
     framing: Framing = field(default_factory=Framing)
 
@@ -149,7 +151,6 @@ class InputProcessor:
                 prompt_logprobs=None if choice else params.prompt_logprobs,
                 constrained=grammar is not None,
                 prompt_states=prompt_states and not choice,
-                encoded=len(token_ids) if self._opening else 0,
             )
             for choice in range(params.n)
         ]
@@ -164,7 +165,7 @@ class InputProcessor:
             grammar=grammar,
             copied_ids=copied,
             opening=self._opening,
-            salt=salt,
+            extra_keys=(ExtraKey(first_token=0, digest=salt),) if salt else (),
             continues_text=not self._opening and _continues_text(prompt, params),
             framing=framing,
         )

@@ -6,7 +6,8 @@ What each has cached is estimated from what it was sent, so a burst with a new p
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
-from hocket.runtime.scheduler.page_pool import extend_hashes
+from hocket.runtime.protocol.inputs import ExtraKey
+from hocket.runtime.scheduler.page_hashes import extend_hashes
 
 # Overloaded is more requests than this many times the idlest replica's, and this many more.
 LOAD_RATIO, LOAD_SLACK = 1.5, 8
@@ -22,9 +23,9 @@ class Router:
         """It has started, with an empty cache of that size."""
         self._pages[replica], self._room[replica] = OrderedDict(), pages
 
-    def route(self, token_ids: Sequence[int], loads: Mapping[int, int], salt: bytes = b"") -> int:
+    def route(self, token_ids: Sequence[int], loads: Mapping[int, int], extra_keys: Sequence[ExtraKey] = ()) -> int:
         """`loads` counts the requests of each replica that may be chosen."""
-        names = extend_hashes([], token_ids, self._page_size, (len(token_ids) - 1) // self._page_size, salt)
+        names = extend_hashes([], token_ids, self._page_size, (len(token_ids) - 1) // self._page_size, extra_keys)
         most = LOAD_RATIO * min(loads.values()) + LOAD_SLACK
 
         def merit(replica: int) -> tuple[int, int, int]:

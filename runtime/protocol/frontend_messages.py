@@ -1,4 +1,4 @@
-"""What the front end and the controller say to each other. Here a request is one choice, in token ids."""
+"""The messages between the front end and a controller. Here a request is one choice of one prompt, in token ids."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,12 +7,13 @@ from msgspec.structs import astuple, replace
 
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.planning.planner import EnginePlan
+from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import (
-    AskLoad,
-    ExpertLoad,
+    ControlCall,
+    ControlReply,
     Failure,
+    JobResult,
     LogprobRows,
-    Measured,
     Message,
     Progress,
     Sampling,
@@ -20,11 +21,11 @@ from hocket.runtime.protocol.worker_messages import (
 
 
 class Attach(Message):
-    """The front end's first word."""
+    """The front end's first message."""
 
 
 class Moved(Message):
-    """The answer of a controller that is one of several: go on over gRPC, at this port."""
+    """With several replicas, a controller answers Attach with this: the front end must go on over gRPC at this port."""
 
     port: int
 
@@ -35,36 +36,47 @@ class WorkerInfo(Struct, frozen=True):
     pid: int
     kind: str
     device: str
-    sharers: int
+    sharers: int  # This many ranks use the worker's device.
     graphs: int
     weight_bytes: int
     memory_bytes: int
 
 
 class Ready(Message):
+    """The replica has started, and takes requests."""
+
     plan: EnginePlan
     workers: list[WorkerInfo]
     parallel: ParallelLayout
-    unmapped: str | None  # why the plan's own all-reduce gave way to NCCL's
+    unmapped: str | None  # If NCCL's all-reduce had to replace the fused one, this says why.
     pid: int
-    transports: list[str] = []  # of NCCL's connections
+    transports: list[str] = []  # The transports that NCCL chose for its connections.
+
+
+class Generate(Struct, tag=True, array_like=True, gc=False):
+    """The task of sampling an answer, one token after another."""
+
+    max_tokens: int  # At most this many tokens are still to be sampled.
+    sampling: Sampling
+    num_answered: int = 0  # This many of the input tokens were sampled before the request was submitted again.
+    mask: bytes | None = None  # The grammar mask for the next token.
+
+
+class Pool(Struct, tag=True, array_like=True, gc=False):
+    """The task of returning one vector for each text of the inputs."""
 
 
 class NewRequest(Struct, array_like=True, gc=False):
     id: int
-    token_ids: list[int]
-    max_tokens: int  # still to draw
-    sampling: Sampling
-    answered: int = 0  # how many of `token_ids` were drawn before it was paused, or lost its replica
-    mask: bytes | None = None  # for its next token
-    salt: bytes = b""  # Only requests with the same salt share pages.
-    group: int = 0  # The requests of one call have the same, and groups take turns.
+    inputs: Inputs
+    task: Generate | Pool
+    group: int = 0  # The requests of one call form a group, and groups take turns.
 
 
 class Submit(Message):
     """New requests. The choices of one prompt have the same long lists, which would take seconds to send n times."""
 
-    # For each prompt, its choices. Only the first has the prompt, the logit bias and the stop token ids.
+    # The choices of each prompt. Only the first carries the prompt, the logit bias and the stop token ids.
     prompts: list[list[NewRequest]]
 
     @classmethod
@@ -73,20 +85,31 @@ class Submit(Message):
 
     @property
     def requests(self) -> Iterator[NewRequest]:
-        """Each of them whole again."""
+        """Yields every request, with the shared lists put back."""
         for first, *others in self.prompts:
-            prompt = first.token_ids[: len(first.token_ids) - first.answered] if others else []
-            shared = first.sampling
             yield first
             for other in others:
-                sampling = replace(other.sampling, logit_bias=shared.logit_bias, stop_token_ids=shared.stop_token_ids)
-                yield replace(other, token_ids=prompt + other.token_ids, sampling=sampling)
+                yield _with_shared_lists(other, first)
 
 
 def _without_shared_lists(request: NewRequest) -> NewRequest:
-    answer = request.token_ids[len(request.token_ids) - request.answered :]
-    sampling = replace(request.sampling, logit_bias={}, stop_token_ids=frozenset())
-    return replace(request, token_ids=answer, sampling=sampling)
+    task = request.task
+    assert isinstance(task, Generate), "only a prompt to generate from has several choices"
+    token_ids = request.inputs.token_ids
+    answer = token_ids[len(token_ids) - task.num_answered :]
+    sampling = replace(task.sampling, logit_bias={}, stop_token_ids=frozenset())
+    return replace(request, inputs=replace(request.inputs, token_ids=answer), task=replace(task, sampling=sampling))
+
+
+def _with_shared_lists(request: NewRequest, first: NewRequest) -> NewRequest:
+    task = request.task
+    assert isinstance(task, Generate) and isinstance(first.task, Generate)
+    prompt_length = len(first.inputs.token_ids) - first.task.num_answered
+    token_ids = first.inputs.token_ids[:prompt_length]
+    token_ids += request.inputs.token_ids
+    shared = first.task.sampling
+    sampling = replace(task.sampling, logit_bias=shared.logit_bias, stop_token_ids=shared.stop_token_ids)
+    return replace(request, inputs=replace(request.inputs, token_ids=token_ids), task=replace(task, sampling=sampling))
 
 
 class Cancel(Message):
@@ -94,16 +117,16 @@ class Cancel(Message):
 
 
 class Masks(Message):
-    """For the next token of each of these constrained requests."""
+    """The grammar mask for the next token of each of these requests, by request id."""
 
     masks: dict[int, bytes]
 
 
 class ControllerHeartbeat(Message):
-    """The controller is alive."""
+    """Shows the front end that the controller is alive."""
 
     used_bytes: list[int]  # by rank
-    progressed: bool  # whether any worker got something done since the last beat
+    progressed: bool  # Whether any worker got something done since the last heartbeat.
 
 
 class Stats(Struct, array_like=True, frozen=True):
@@ -114,22 +137,25 @@ class Stats(Struct, array_like=True, frozen=True):
 
     @staticmethod
     def total(each: "list[Stats]") -> "Stats":
-        return each[0] if len(each) == 1 else Stats(*map(sum, zip(*map(astuple, each), strict=True)))
+        if len(each) == 1:
+            return each[0]
+        columns = zip(*map(astuple, each), strict=True)
+        return Stats(*map(sum, columns))
 
 
 class Outputs(Message):
-    """One step's news: request `ids[i]` gained `token_ids[i]`. The rest is by request id, where there is any."""
+    """What one step produced: request `ids[i]` gained `token_ids[i]`. The dicts are keyed by request id."""
 
     ids: list[int] = []
     token_ids: list[int] = []
-    finished: dict[int, str] = {}
+    finished: dict[int, str] = {}  # The values are finish reasons.
     logprobs: dict[int, LogprobRows] = {}
     prompt_logprobs: dict[int, LogprobRows] = {}
-    cached_tokens: dict[int, int] = {}
+    cached_tokens: dict[int, int] = {}  # It comes with a request's first token.
     stats: Stats = Stats()
     prompt_states: dict[int, bytes] = {}
-    non_finite: list[int] = []  # These have ended, because the model gave a NaN or an infinity for them.
+    non_finite: list[int] = []  # These requests have ended, because the model gave a NaN or an infinity for them.
 
 
-FromFrontend = Attach | Submit | Cancel | Masks | AskLoad
-ToFrontend = Moved | Progress | Ready | Outputs | ControllerHeartbeat | ExpertLoad | Measured | Failure
+FromFrontend = Attach | Submit | Cancel | Masks | ControlCall
+ToFrontend = Moved | Progress | Ready | Outputs | ControllerHeartbeat | ControlReply | JobResult | Failure

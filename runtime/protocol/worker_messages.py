@@ -1,6 +1,6 @@
-"""What the controller and its workers say to each other, in the order in which they say it."""
+"""The messages between the controller and its workers, in the order in which they are first sent."""
 
-from typing import NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -8,14 +8,17 @@ from hocket.runtime.disks import explain_full_disk
 from hocket.runtime.errors import ConfigError, EngineError, HocketError
 from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.planning.planner import EnginePlan
+from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.network import Endpoint
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
-    pass
+    """A message travels as a msgpack array that starts with the name of its class."""
 
 
 class Failure(Message):
+    """Carries an error, as one line of text, to the process that shows it to the user."""
+
     message: str
     users_fault: bool = False
 
@@ -23,34 +26,38 @@ class Failure(Message):
     def of(cls, error: Exception, who: str) -> "Failure":
         text = str(error) if isinstance(error, HocketError) else f"{who} failed: {type(error).__name__}: {error}"
         text = explain_full_disk(error, text)
-        return cls(" ".join(text.split()), isinstance(error, ConfigError))
+        return cls(message=" ".join(text.split()), users_fault=isinstance(error, ConfigError))
 
     def error(self) -> HocketError:
-        return (ConfigError if self.users_fault else EngineError)(self.message)
+        return ConfigError(self.message) if self.users_fault else EngineError(self.message)
 
 
 class Hello(Message):
+    """A worker's first message, sent once it has opened its device."""
+
     rank: int
     hardware: Hardware
-    device_id: str  # equal for ranks that share a GPU, or a host's memory
-    store_port: int  # where rank 0 waits for the others
+    device_id: str  # Ranks that share a GPU, or a host's memory, have the same id.
+    store_port: int  # Rank 0 waits for the other ranks at this port.
     endpoint: Endpoint
     pid: int
-    neighbours: int = 0  # other replicas' ranks on its device
+    neighbours: int = 0  # This many ranks of other replicas use the same device.
 
 
 class Join(Message):
+    """Tells a worker to connect to the other ranks."""
+
     store_port: int
     endpoints: list[Endpoint]  # by rank
-    sharers: int  # how many ranks of all replicas use this rank's device
-    own_sharers: int  # how many of those belong to this replica
+    sharers: int  # This many ranks, of all replicas, use this rank's device.
+    own_sharers: int  # This many of those belong to this replica.
     dtype: str
-    peer_tokens: int  # to make room for in the memory that the parts share
+    peer_tokens: int  # The symmetric buffer of the tp ranks needs room for this many tokens.
 
 
 class Joined(Message):
-    unmapped: str | None  # why the parts share no memory
-    transports: list[str] = []  # of NCCL's connections
+    unmapped: str | None  # If the tp ranks could not map each other's memory, this says why.
+    transports: list[str] = []  # The transports that NCCL chose for its connections.
 
 
 class LoadWeights(Message):
@@ -64,21 +71,23 @@ class Progress(Message):
 
 
 class Loaded(Message):
-    room: int  # for this many tokens of cache
+    room: int  # The memory that is still free holds this many tokens of KV cache.
     weight_bytes: int
 
 
 class Allocate(Message):
+    """Tells the workers how many pages the KV cache has."""
+
     pages: int
 
 
 class Allocated(Message):
-    graphs: int
-    tile_tokens: int = 1  # in a tile of prefill attention, in a graph
+    graphs: int  # The number of CUDA graphs that were captured.
+    tile_tokens: int = 1  # A tile of prefill attention has this many tokens, in a step that runs as a graph.
 
 
 class Sampling(Struct, array_like=True, gc=False):
-    """A request's sampling settings, checked, and in the form in which the kernels read them."""
+    """A request's sampling settings, already validated, in the form in which the kernels read them."""
 
     temperature: float = 0.0
     top_p: float = 1.0
@@ -93,77 +102,86 @@ class Sampling(Struct, array_like=True, gc=False):
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None
     prompt_logprobs: int | None = None
-    constrained: bool = False  # each token is drawn under a mask
-    prompt_states: bool = False  # in place of prompt logprobs: what the head would get, at each prompt position
-    encoded: int = 0  # the first tokens, which an encoder reads all at once
-    texts: list[tuple[int, int]] = []  # in a bundle to pool: each one's tokens, and how many are of the first type
+    constrained: bool = False  # Each token is sampled under a grammar mask.
+    prompt_states: bool = False  # The prompt's final hidden states are returned in place of its logprobs.
 
 
 class NewSlot(Struct, array_like=True, gc=False):
-    row: int
-    token_ids: list[int]  # after a preemption, the prompt and the answer so far
+    """Gives a slot to a request that starts, or that resumes after a preemption."""
+
+    slot: int
+    token_ids: list[int]  # The prompt, followed by the answer so far.
     prompt_length: int
     sampling: Sampling
-    pages: list[list[int]] = []  # for each table
+    pages: list[list[int]] = []  # The contents of each of its page tables.
+    num_encoder_tokens: int = 0
 
 
 class PromptSpan(Struct, array_like=True, gc=False):
-    """Prompt positions in this step whose following tokens want logprobs, or whose final states are wanted."""
+    """Prompt positions of this step that return the logprobs of their next tokens, or their final hidden states."""
 
-    index: int  # in the plan's lists
+    index: int  # The request's index in the step's lists.
     start: int
     stop: int
-    top: int | None  # None for states
+    top: int | None  # The number of alternatives for each token, or None for hidden states.
 
 
 class Copies(Struct, array_like=True, gc=False):
-    """Pairs of a page and a slot in host memory. They run beside their step, saves first, and the next step waits."""
+    """Copies between the device and host memory, as pairs of a device page and a host page.
+
+    They run beside their step, with the saves first. The next step waits for them.
+    """
 
     saves: list[tuple[int, int]]
     loads: list[tuple[int, int]]
-    awaited: bool  # whether their own step must wait too
+    awaited: bool  # Their own step uses some of these pages, so it must wait too.
 
 
 class JointStep(Struct, array_like=True, gc=False):
-    """The maxima over all lanes. For ranks that share collectives, these alone decide a step's graph."""
+    """The maxima of a step over all dp ranks. Ranks that share collectives choose their CUDA graph from these alone."""
 
     tokens: int
-    tiles: int  # of prefill attention
-    shares_pages: bool
+    tiles: int  # The number of tiles of prefill attention.
+    shares_pages: bool  # Whether the step may use cascade attention.
 
 
 class StepPlan(Message):
-    """Row `rows[i]` computes `counts[i]` tokens from position `starts[i]`."""
+    """One step of one dp rank. The request in `slots[i]` computes `counts[i]` tokens, from position `starts[i]` on."""
 
-    rows: list[int]
+    slots: list[int]
     starts: list[int]
     counts: list[int]
-    samples: list[int]  # the indices that reach their request's end, and draw a token
+    samples: list[int]  # The indices of the requests that reach their last token, and so sample a new one.
     new_slots: list[NewSlot] = []
-    new_pages: list[tuple[int, int, int, int]] = []  # row, table, place, page
-    logprobs: dict[int, int] = {}  # index in `samples`: how many alternatives
+    new_pages: list[tuple[int, int, int, int]] = []  # slot, table, page index, page
+    logprobs: dict[int, int] = {}  # Maps an index in `samples` to the number of alternatives that it wants.
     prompt_spans: list[PromptSpan] = []
-    number: int = 0
-    ready: int = 0  # the last step whose tokens this one may need
-    joint: JointStep | None = None  # None where a stage has one rank
-    masked: list[int] = []  # rows that draw only once the step's masks have come
+    number: int = 0  # Steps are numbered from 1.
+    ready: int = 0  # This step may need the tokens that were sampled by the steps up to this number.
+    joint: JointStep | None = None  # None where a pipeline stage has only one rank.
+    masked: list[int] = []  # These slots can sample only after the step's StepMasks have arrived.
     copies: Copies | None = None
-    restores: list[tuple[int, int]] = []  # slots of recurrent state, to and from, that are copied before the step
-    saves: list[tuple[int, int]] = []  # and after it
+    # Copies of recurrent state, as (target slot, source slot). Restores run before the step, and saves after it.
+    restores: list[tuple[int, int]] = []
+    saves: list[tuple[int, int]] = []
+    bundles: list[Inputs] = []  # A pooling model keeps nothing between steps, so each step carries its inputs.
 
 
 class StepMasks(Message):
-    """For each of the plan's `masked`: a bit for each token, lowest first, set if it may be drawn. Empty if none is
-    needed, because the request has ended."""
+    """The grammar masks for a step's `masked` slots.
+
+    A mask has one bit for each token, lowest first, which is set if the token is allowed. The mask of a request that
+    has ended is empty.
+    """
 
     masks: list[bytes]
 
 
 class LogprobRows(Struct, array_like=True, gc=False):
-    """Logprobs at consecutive positions, packed, so that passing them on takes no work for each.
+    """The logprobs of consecutive positions, packed so that passing them on takes no work for each position.
 
-    A position has `width` tokens: the one that stands there, and then the likeliest ones in order. Its row is the first
-    token's rank (int32), the tokens' ids (int32), and their logprobs (float32).
+    A position has `width` tokens: the one that stands there, and then the likeliest ones in order. Its row holds the
+    first token's rank (int32), the tokens' ids (int32), and their logprobs (float32).
     """
 
     width: int
@@ -171,48 +189,44 @@ class LogprobRows(Struct, array_like=True, gc=False):
 
 
 class StepResult(Message):
-    token_ids: list[int]  # one for each of the plan's samples; negative where the logits were not finite
-    logprobs: dict[int, LogprobRows] = {}
-    prompt_logprobs: list[LogprobRows] = []  # for each of the plan's spans
-    prompt_states: dict[int, bytes] = {}  # by span: [positions, hidden] in the model's dtype; by bundle: float32
+    token_ids: list[int]  # One for each of the step's samples. It is negative where the logits were not finite.
+    logprobs: dict[int, LogprobRows] = {}  # by index in `samples`
+    prompt_logprobs: list[LogprobRows] = []  # One for each of the step's prompt spans.
+    # By prompt span, [positions, hidden_size] in the model's dtype. Or by bundle, its pooled vectors in float32.
+    prompt_states: dict[int, bytes] = {}
 
 
 class Heartbeat(Message):
-    """Each worker sends these from its Hello on, whatever else it does."""
+    """Each worker sends these from its Hello on, whatever else it is doing."""
 
-    used_bytes: int  # of the device's memory
-    progressed: bool  # since the last heartbeat
-
-
-class AskLoad(Message):
-    id: int
+    used_bytes: int  # The device memory that is in use.
+    progressed: bool  # Whether the worker got anything done since its last heartbeat.
 
 
-class ExpertLoad(Message):
-    """From each stage of each lane: the tokens that it has routed to each expert, by layer."""
+class ControlCall(Message):
+    """Runs an operation of `workers/control.py` on every rank, between two steps. The controller only passes it on."""
 
     id: int
-    layers: dict[int, list[int]]
+    operation: str
+    arguments: dict[str, Any] = {}
 
 
-class Timing(NamedTuple):
-    subject: str
-    workload: str
-    value: float
-    unit: str
-    size: int
-    size_unit: str
+class ControlReply(Message):
+    """One rank's answer to a ControlCall."""
+
+    id: int
+    rank: int
+    result: Any = None
+    error: Failure | None = None
 
 
-class Measured(Message):
-    """A benchmark's ranks say this in place of all that follows Joined."""
+class JobResult(Message):
+    """The outcome of a job other than serving, such as a benchmark. Only that job knows how to decode it."""
 
-    hardware: Hardware
-    figures: list[Timing]
-    notes: list[str]
-    checks: int  # results that were compared with the right ones
-    transports: list[str]  # of NCCL's connections
+    payload: bytes
 
 
-ToWorker = Join | LoadWeights | Allocate | StepPlan | StepMasks | AskLoad
-FromWorker = Hello | Joined | Progress | Loaded | Allocated | StepResult | Heartbeat | ExpertLoad | Measured | Failure
+ToWorker = Join | LoadWeights | Allocate | StepPlan | StepMasks | ControlCall
+FromWorker = (
+    Hello | Joined | Progress | Loaded | Allocated | StepResult | Heartbeat | ControlReply | JobResult | Failure
+)

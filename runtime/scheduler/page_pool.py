@@ -1,28 +1,9 @@
 """Who uses which page of the cache, and which unused pages still hold a prefix worth finding."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from hocket.runtime.scheduler.host_pages import HostPages
-
-
-def page_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    """Names a full page by its tokens and by all that came before them."""
-    return hashlib.blake2b(parent + array("i", token_ids).tobytes(), digest_size=32).digest()
-
-
-def extend_hashes(
-    hashes: list[bytes], token_ids: Sequence[int], page_size: int, pages: int, salt: bytes = b""
-) -> list[bytes]:
-    """Adds to `hashes` until it names that many of the first pages, and returns it.
-
-    The salt stands in for the first page's parent, so requests with different salts share no page.
-    """
-    for start in range(len(hashes) * page_size, pages * page_size, page_size):
-        hashes.append(page_hash(hashes[-1] if hashes else salt, token_ids[start : start + page_size]))
-    return hashes
 
 
 class PagePool:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hocket.runtime.model.cache_layout import window_pages
+from hocket.runtime.protocol.inputs import ExtraKey
 from hocket.runtime.protocol.worker_messages import Copies, StepPlan
-from hocket.runtime.scheduler.page_pool import PagePool, extend_hashes
+from hocket.runtime.scheduler.page_hashes import extend_hashes
+from hocket.runtime.scheduler.page_pool import PagePool
 from hocket.runtime.scheduler.snapshots import Snapshots
 
 COPIED_TOKENS = 1024  # to or from the host beside one step, which takes about as long as a step of decoding
@@ -16,7 +18,7 @@ class Pages:
     """One request's."""
 
     token_ids: list[int]
-    salt: bytes = b""
+    extra_keys: tuple[ExtraKey, ...] = ()
     hashes: list[bytes] = field(default_factory=list)
     tables: list[list[int]] = field(default_factory=list)
     firsts: list[int] = field(default_factory=list)  # in each table, the first place whose page is still held
@@ -69,7 +71,7 @@ class PageTables:
         if self._snapshots is not None and length == len(pages.token_ids):
             for place in pages.fork, (length - 1) // self._size:
                 if start < place * self._size <= stop:
-                    extend_hashes(pages.hashes, pages.token_ids, self._size, place, pages.salt)
+                    extend_hashes(pages.hashes, pages.token_ids, self._size, place, pages.extra_keys)
                     self._snapshots.want(pages.hashes[place - 1], row)
                     return place * self._size
         return stop
@@ -160,5 +162,5 @@ class PageTables:
 
     def _name(self, pages: Pages, table: int, place: int) -> bytes:
         if place >= len(pages.hashes):
-            extend_hashes(pages.hashes, pages.token_ids, self._size, place + 1, pages.salt)
+            extend_hashes(pages.hashes, pages.token_ids, self._size, place + 1, pages.extra_keys)
         return pages.hashes[place] + bytes([table])

@@ -5,7 +5,7 @@ from collections import deque
 import numpy as np
 
 from hocket.runtime.protocol.frontend_messages import Outputs, Stats
-from hocket.runtime.protocol.worker_messages import NewSlot, StepPlan, StepResult
+from hocket.runtime.protocol.worker_messages import StepPlan, StepResult
 from hocket.runtime.scheduler.fair_queue import FairQueue
 from hocket.runtime.scheduler.scheduler import PipelineSlot, Request
 
@@ -49,7 +49,7 @@ class PoolingScheduler:
         taken, rows, tokens = list[Request](), self._rows, self._step_tokens
         while self._waiting:
             request = self._queue.first()
-            rows, tokens = rows - len(request.sampling.texts), tokens - request.length
+            rows, tokens = rows - len(request.inputs.texts), tokens - request.length
             if min(rows, tokens) < 0:
                 break
             self._queue.start(request)
@@ -75,7 +75,6 @@ class PoolingScheduler:
 
     def _step(self, requests: list[Request]) -> StepPlan:
         self._in_flight.append(requests)
-        new = [
-            NewSlot(row, request.token_ids, request.length, request.sampling) for row, request in enumerate(requests)
-        ]
-        return StepPlan(list(range(len(new))), [0] * len(new), [request.length for request in requests], [], new)
+        counts = [request.length for request in requests]
+        bundles = [request.inputs for request in requests]
+        return StepPlan(list(range(len(counts))), [0] * len(counts), counts, [], bundles=bundles)

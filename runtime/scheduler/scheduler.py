@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hocket.runtime.protocol.frontend_messages import NewRequest, Outputs, Stats
+from hocket.runtime.protocol.frontend_messages import Generate, NewRequest, Outputs, Stats
+from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import NewSlot, PromptSpan, Sampling, StepPlan, StepResult
 from hocket.runtime.scheduler.fair_queue import FairQueue, turn_size
 from hocket.runtime.scheduler.page_pool import PagePool
@@ -26,6 +27,7 @@ MAX_PASSED_OVER = 16  # waiting requests, in the search for one that needs no sc
 @dataclass(slots=True, eq=False)
 class Request:
     id: int
+    inputs: Inputs
     token_ids: list[int]  # those that the host has seen
     pages: Pages
     sampling: Sampling
@@ -50,21 +52,22 @@ class Request:
 
     @classmethod
     def of(cls, new: NewRequest) -> "Request":
-        length, prompt = len(new.token_ids), len(new.token_ids) - new.answered
-        wanted = prompt if new.sampling.prompt_states else 0 if new.sampling.prompt_logprobs is None else prompt - 1
-        final, to_score = length + new.max_tokens, 0 if new.answered else wanted
-        pages = Pages(new.token_ids, new.salt)
+        inputs = new.inputs
+        task = new.task if isinstance(new.task, Generate) else Generate(0, Sampling())
+        length, prompt = len(inputs.token_ids), len(inputs.token_ids) - task.num_answered
+        wanted = prompt if task.sampling.prompt_states else 0 if task.sampling.prompt_logprobs is None else prompt - 1
         return cls(
             id=new.id,
-            token_ids=new.token_ids,
-            pages=pages,
-            sampling=new.sampling,
+            inputs=inputs,
+            token_ids=inputs.token_ids,
+            pages=Pages(inputs.token_ids, inputs.extra_keys),
+            sampling=task.sampling,
             prompt_length=prompt,
-            final_length=final,
+            final_length=length + task.max_tokens,
             length=length,
             group=new.group,
-            to_score=to_score,
-            mask=new.mask,
+            to_score=0 if task.num_answered else wanted,
+            mask=task.mask,
         )
 
 
@@ -161,7 +164,7 @@ class Scheduler:
         self._advance_steady(steady, plan, owners[0])
         while budget and (admitted := self._admit(plan)):
             budget -= self._advance(admitted, budget, plan, owners)
-        if not plan.rows:
+        if not plan.slots:
             return None
         plan.copies = self._tables.take_copies(plan.counts)
         if self._snapshots:
@@ -233,8 +236,8 @@ class Scheduler:
     @staticmethod
     def _advance_steady(requests: list[Request], plan: StepPlan, sampled: list[Request]) -> None:
         """`_advance`, in bulk, for requests that just need one more token. Most of every step is these."""
-        plan.samples += range(len(plan.rows), len(plan.rows) + len(requests))
-        plan.rows += [request.row for request in requests]
+        plan.samples += range(len(plan.slots), len(plan.slots) + len(requests))
+        plan.slots += [request.row for request in requests]
         plan.starts += [request.length - 1 for request in requests]
         plan.counts += [1] * len(requests)
         sampled += requests
@@ -248,9 +251,9 @@ class Scheduler:
         scoring = request.needs_prompt_logprobs
         if scoring:
             budget = min(budget, request.scored + self._scoring_budget - start)
-        stop, index = min(request.length, start + budget), len(plan.rows)
+        stop, index = min(request.length, start + budget), len(plan.slots)
         stop = self._tables.stop_for_snapshot(request.pages, request.row, start, stop, request.length)
-        plan.rows.append(request.row)
+        plan.slots.append(request.row)
         plan.starts.append(start)
         plan.counts.append(stop - start)
         request.uncomputed = request.length - stop
@@ -313,15 +316,15 @@ class Scheduler:
             return None
         if request.length > len(request.token_ids):  # preempted, with its last token still in flight
             return None
-        encoded = request.sampling.encoded  # The encoder has a step's budget of its own.
-        if encoded and encoded + sum(new.sampling.encoded for new in plan.new_slots) > self._step_tokens:
+        encoded = request.inputs.num_encoder_tokens  # The encoder has a step's budget of its own.
+        if encoded and encoded + sum(new.num_encoder_tokens for new in plan.new_slots) > self._step_tokens:
             return None
         pages, found = request.pages, self.cached_pages(request)
         if not self._tables.fits(pages, found, request.length):
             self._short_of_pages = request
             return None
         self._short_of_pages = None
-        if plan.rows and self._tables.bring_back(pages, found):
+        if plan.slots and self._tables.bring_back(pages, found):
             return None
         self._tables.open(pages, found, request.length)
         request.row, request.uncomputed = self._free_rows.pop(), request.length - found * self._page_size - encoded
@@ -331,7 +334,7 @@ class Scheduler:
         self._queue.start(request)
         tables = [table.copy() for table in pages.tables]
         plan.new_slots.append(
-            NewSlot(request.row, request.token_ids.copy(), request.prompt_length, request.sampling, tables)
+            NewSlot(request.row, request.token_ids.copy(), request.prompt_length, request.sampling, tables, encoded)
         )
         return request
 
@@ -340,7 +343,7 @@ class Scheduler:
         free, start = self._pool.free, request.length - request.uncomputed
         while (entries := self._tables.advance(request.pages, start, request.length)) is None:
             victim = self._queue.surplus()
-            if victim is None or victim.row in plan.rows:
+            if victim is None or victim.row in plan.slots:
                 victim = next(reversed(self._running.values()))  # Requests are planned oldest first.
             self._preempt(victim)
             if victim is request:

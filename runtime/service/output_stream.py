@@ -103,7 +103,7 @@ class OutputStream:
                     self._woken = True
                     break
                 self._outcome = "error"
-                is_bundle = bool(self.requests[prompt].choices[0].texts)  # Its index would mean nothing to the caller.
+                is_bundle = bool(self.requests[prompt].texts)  # Its index would mean nothing to the caller.
                 if isinstance(news, RequestError | NonFiniteError) and not is_bundle:
                     name_prompt(news, prompt, len(self.requests))
                 raise news

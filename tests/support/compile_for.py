@@ -100,7 +100,7 @@ def serve(runner):
         if counts := [1] * decodes + [chunk] * bool(chunk):
             step = StepPlan(list(range(len(counts))), [300 * n % 30000 for n in range(len(counts))], counts, [0])
             for padded, shared in (False, 0), (True, 0), (decodes % 2, 200):
-                own = [[*range(shared), *range(row * 300 + 300 + shared, row * 300 + 540)] for row in step.rows]
+                own = [[*range(shared), *range(row * 300 + 300 + shared, row * 300 + 540)] for row in step.slots]
                 step.new_slots = [NewSlot(row, [], 0, Sampling(), [pages]) for row, pages in enumerate(own)]
                 runner._forward(runner._batcher.load(step, padded), always_padded=True)
             runner._sample(len(counts))

@@ -106,7 +106,7 @@ class Batcher:
 
     def load(self, plan: StepPlan, for_graph: bool) -> BatchLayout:
         """Uploads a step, padded to the widest lane's tokens, and if `for_graph` to the next of `graph_layouts`."""
-        rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int32)
+        rows, starts, counts = np.array([plan.slots, plan.starts, plan.counts], np.int32)
         ends = counts.cumsum(dtype=np.int32)
         firsts, total, size = ends - counts, int(ends[-1]) if len(ends) else 0, self._tile_sizes[0]
         if self._sharing:

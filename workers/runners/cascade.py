@@ -21,7 +21,7 @@ class CascadePlanner:
 
     def apply(self, plan: StepPlan) -> None:
         for new in plan.new_slots:
-            self._table[new.row, : len(new.pages[0])], self._rows = new.pages[0], None
+            self._table[new.slot, : len(new.pages[0])], self._rows = new.pages[0], None
         for row, table, place, page in plan.new_pages:
             if table == 0:
                 self._table[row, place] = page

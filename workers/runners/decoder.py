@@ -170,7 +170,7 @@ class DecoderRunner:
         for index, span in enumerate(plan.prompt_spans):
             first = sum(plan.counts[: span.index]) + span.start - plan.starts[span.index]
             states = hidden[first : first + span.stop - span.start]
-            result.prompt_logprobs.append(self._score_prompt(states, plan.rows[span.index], span))
+            result.prompt_logprobs.append(self._score_prompt(states, plan.slots[span.index], span))
             if span.top is None and self._groups.tp.rank == 0:
                 result.prompt_states[index] = download(states)
         if plan.masked:

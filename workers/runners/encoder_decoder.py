@@ -20,7 +20,7 @@ class EncoderDecoderRunner(DecoderRunner):
     def _start_rows(self, plan: StepPlan) -> None:
         super()._start_rows(plan)
         if plan.new_slots:
-            self._encode([new.row for new in plan.new_slots], [new.sampling.encoded for new in plan.new_slots])
+            self._encode([new.slot for new in plan.new_slots], [new.num_encoder_tokens for new in plan.new_slots])
 
     def _encode(self, rows: list[int], lengths: list[int], alone: bool = False) -> None:
         """A row of -1 is padding. A stage that is `alone` neither waits for the one before it nor feeds the next."""

@@ -43,13 +43,13 @@ class Pipeline:
         """On the first stage, after it has sent the step on. The tokens arrive beside the steps that follow."""
         if plan.samples:
             tokens = torch.empty(len(plan.samples), dtype=torch.int32, device=device)
-            rows, starts, counts = np.array([plan.rows, plan.starts, plan.counts], np.int64)[:, plan.samples]
+            rows, starts, counts = np.array([plan.slots, plan.starts, plan.counts], np.int64)[:, plan.samples]
             places = np.stack([np.arange(len(rows)), rows, starts + counts])
             self._awaited.append(_Awaited(plan.number, self._groups.pp_ends.start_receive(tokens), tokens, places))
 
     def take_tokens(self, plan: StepPlan, ids: Tensor) -> None:
         """Writes those that the step may need into `ids`. A token whose row has gone to another request is dropped."""
-        if self._awaited and (taken := [new.row for new in plan.new_slots]):
+        if self._awaited and (taken := [new.slot for new in plan.new_slots]):
             self._awaited = deque(a._replace(places=a.places[:, ~np.isin(a.places[1], taken)]) for a in self._awaited)
         while self._awaited and self._awaited[0].step <= plan.ready:
             awaited = self._awaited.popleft()

@@ -38,7 +38,7 @@ class PoolingRunner:
         result, tokens, model = PendingResult(), sum(plan.counts), self._model
         if not tokens:
             return result
-        counts = [len(new.sampling.texts) for new in plan.new_slots]
+        counts = [len(bundle.texts) for bundle in plan.bundles]
         size = self._sizes[bisect.bisect_left(self._sizes, tokens)] if model.device.type == "cuda" else tokens
         self._upload(plan, tokens)
         self._pipeline.receive_states(self._incoming[:size])
@@ -75,8 +75,8 @@ class PoolingRunner:
         """numpy fills the pinned memory. torch would copy with all cores, and wait for those that are tokenizing."""
         staging = torch.empty(self._buffer.shape, dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         pooler, packed = self._model.pooler, staging.numpy()
-        lengths, firsts = np.array([text for new in plan.new_slots for text in new.sampling.texts]).T
-        ids = np.fromiter(itertools.chain.from_iterable(new.token_ids for new in plan.new_slots), np.int32, tokens)
+        lengths, firsts = np.array([text for new in plan.bundles for text in new.texts]).T
+        ids = np.fromiter(itertools.chain.from_iterable(new.token_ids for new in plan.bundles), np.int32, tokens)
         starts = lengths.cumsum() - lengths
         places = np.arange(tokens) - starts.repeat(lengths)
         types = np.minimum(places >= firsts.repeat(lengths), pooler.token_types - 1)

@@ -34,10 +34,10 @@ class RequestStates:
     def apply(self, plan: StepPlan) -> None:
         if plan.new_slots:
             floats, ints = zip(*map(self._start, plan.new_slots), strict=True)
-            rows = upload([new.row for new in plan.new_slots], np.int64, self._device)
+            rows = upload([new.slot for new in plan.new_slots], np.int64, self._device)
             self.sampling.floats[rows] = upload(floats, np.float32, self._device)
             self.sampling.ints[rows] = upload(ints, np.int32, self._device)
-        if more := plan.new_pages[len(plan.rows) :]:  # The step's own graph writes one for each of its rows.
+        if more := plan.new_pages[len(plan.slots) :]:  # The step's own graph writes one for each of its rows.
             rows, tables, places, pages = upload(more, np.int32, self._device).unbind(1)
             self.page_tables[rows, tables, places] = pages
 
@@ -55,25 +55,25 @@ class RequestStates:
     def _start(self, new: NewSlot) -> tuple[tuple[float, ...], tuple[int, ...]]:
         """Uploads a row's tokens and pages, and returns its settings."""
         s, device = new.sampling, self._device
-        ids = self.sampling.ids[new.row, : len(new.token_ids)]
+        ids = self.sampling.ids[new.slot, : len(new.token_ids)]
         ids.copy_(staged(new.token_ids, np.int32, device), non_blocking=True)
         for table, pages in enumerate(new.pages):
-            self.page_tables[new.row, table, : len(pages)].copy_(staged(pages, np.int32, device), non_blocking=True)
+            self.page_tables[new.slot, table, : len(pages)].copy_(staged(pages, np.int32, device), non_blocking=True)
         penalties = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
         adjusted = penalties != (1, 0, 0) or bool(s.logit_bias) or s.min_tokens > 0 or s.constrained
-        self._biases.pop(new.row, None)
+        self._biases.pop(new.slot, None)
         if s.constrained and s.logit_bias:
             tokens, values = zip(*s.logit_bias.items(), strict=True)
-            self._biases[new.row] = upload(tokens, np.int64, device), upload(values, np.float32, device)
+            self._biases[new.slot] = upload(tokens, np.int64, device), upload(values, np.float32, device)
         if adjusted and self.sampling.marks.numel():
             marks = np.bincount(
                 np.array(new.token_ids[new.prompt_length :], int), minlength=self.sampling.marks.shape[1]
             )
-            marks[new.token_ids[s.encoded : new.prompt_length]] |= IN_PROMPT.value
+            marks[new.token_ids[new.num_encoder_tokens : new.prompt_length]] |= IN_PROMPT.value
             marks[list(s.stop_token_ids)] |= IS_STOP.value
             bias = np.zeros(len(marks), np.float32)
             bias[list(s.logit_bias)] = list(s.logit_bias.values())
-            self.sampling.marks[new.row].copy_(staged(marks, np.int32, device), non_blocking=True)
-            self.sampling.bias[new.row].copy_(staged(bias, np.float32, device), non_blocking=True)
+            self.sampling.marks[new.slot].copy_(staged(marks, np.int32, device), non_blocking=True)
+            self.sampling.bias[new.slot].copy_(staged(bias, np.float32, device), non_blocking=True)
         ints = (s.top_k, *s.noise_key, new.prompt_length + s.min_tokens, adjusted)
         return (s.temperature, s.top_p, s.min_p, *penalties), ints

@@ -17,13 +17,14 @@ from hocket.comm.symmetric_memory import map_peers
 from hocket.kernels.device.precompile import warm_up
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_torch
 from hocket.launch.bench.comm.checks import LARGE_BYTES, Reduction, collective_checks, sum_check, verify_everywhere
+from hocket.launch.bench.comm.results import Measured, Timing
 from hocket.runtime.errors import EngineError
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.planning.layouts import with_parallel_layout
 from hocket.runtime.planning.planner import make_plan
 from hocket.runtime.planning.traffic import PEER_TOKENS
-from hocket.runtime.protocol.worker_messages import Measured, NewSlot, Sampling, StepPlan, Timing
+from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
 from hocket.workers.context import WorkerContext
 from hocket.workers.loading.weights import RandomSource, Weights
 from hocket.workers.models.decoder import Decoder
@@ -56,7 +57,7 @@ def measure(worker: WorkerContext) -> None:
             timings = list(cases.all(pair))
             figures += timings if group.rank == 0 else []
         worker.barrier()
-    worker.channel.send(Measured(worker.hardware, figures, notes, checked, worker.transports))
+    worker.channel.send(Measured(worker.hardware, figures, notes, checked, worker.transports).to_message())
     worker.channel.receive()  # until the controller leaves
 
 

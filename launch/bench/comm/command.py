@@ -6,6 +6,7 @@ import logging
 import secrets
 
 import hocket
+from hocket.launch.bench.comm.results import Measured
 from hocket.launch.bench.report.report import Figure, add_output_flag, output_name, publish
 from hocket.launch.cli.flags import add_option_flags
 from hocket.launch.launchers.launcher import attach, launch
@@ -18,7 +19,7 @@ from hocket.runtime.options import MOST_RANKS, parse_options
 from hocket.runtime.planning.planner import choose_dtype
 from hocket.runtime.protocol.deployment import Deployment
 from hocket.runtime.protocol.network import describe_transports
-from hocket.runtime.protocol.worker_messages import Measured
+from hocket.runtime.protocol.worker_messages import JobResult
 
 log = logging.getLogger("hocket")
 LAYERS, HEADS = 4, 32
@@ -58,10 +59,11 @@ def run(arguments: argparse.Namespace) -> None:
     deployment = Deployment(options, shape, None, secrets.token_bytes(32), "bench comm")
     launcher = launch(deployment)
     try:
-        channel, measured = attach(launcher, deployment, Measured)
+        channel, result = attach(launcher, deployment, JobResult)
         channel.close()
     finally:
         launcher.stop()
+    measured = Measured.from_message(result)
     log.info("All %d results that the ranks checked were right.", measured.checks)
     if measured.hardware.kind == "cuda":
         log.info("%s", describe_transports(measured.transports))
@@ -78,7 +80,7 @@ def collect(connections: WorkerConnections) -> None:
     """The controller's job."""
     first, options = connections.hellos[0].hardware, connections.deployment.options
     connections.join(choose_dtype(connections.deployment.shape, first, options), 0)
-    replies = connections.gather(Measured).values()
+    replies = [Measured.from_message(result) for result in connections.gather(JobResult).values()]
     notes = [note for reply in replies for note in reply.notes]
     if first.kind == "cuda" and max(connections.sharers) > 1:
         notes.append("Ranks take turns on one GPU, so these figures say nothing about the speed of several.")
@@ -89,6 +91,6 @@ def collect(connections: WorkerConnections) -> None:
         checks=sum(reply.checks for reply in replies),
         transports=sorted({transport for reply in replies for transport in reply.transports}),
     )
-    connections.send(FRONTEND, measured)
+    connections.send(FRONTEND, measured.to_message())
     while True:  # It raises when the front end leaves.
         connections.receive()

@@ -12,7 +12,8 @@ from hocket.kernels.device.info import device_info
 from hocket.launch.bench.report.report import Figure
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import Hardware
-from hocket.runtime.protocol.frontend_messages import NewRequest
+from hocket.runtime.protocol.frontend_messages import Generate, NewRequest
+from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import Sampling, StepPlan, StepResult
 from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
 from hocket.runtime.scheduler.scheduler import Scheduler
@@ -30,7 +31,7 @@ def _step_seconds(context: int, waiting: int, device: torch.device) -> float:
     batcher = Batcher(RUNNING, RUNNING, split_target(8, device_info(device)), (64, 128), device)
     for number in range(RUNNING + waiting):
         prompt = [number] * (context + number if number < RUNNING else 128)
-        lanes.add(NewRequest(number, prompt, (ROUNDS + 1) * STEPS, Sampling()))
+        lanes.add(NewRequest(number, Inputs(prompt), Generate((ROUNDS + 1) * STEPS, Sampling())))
     lanes.schedule()
     result = msgspec.msgpack.encode(StepResult([1] * RUNNING))
     rounds = []

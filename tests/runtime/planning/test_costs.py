@@ -22,7 +22,8 @@ from hocket.runtime.planning.layouts import Fixed, plan_on, rank_layouts
 from hocket.runtime.planning.memory import weight_count
 from hocket.runtime.planning.steady_state import SteadyState, Workload
 from hocket.runtime.planning.work import StepLoad
-from hocket.runtime.protocol.frontend_messages import NewRequest
+from hocket.runtime.protocol.frontend_messages import Generate, NewRequest
+from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import Sampling, StepResult
 from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
 from hocket.runtime.scheduler.scheduler import Request, Scheduler
@@ -60,7 +61,7 @@ def scheduled(plan, requests):
     """The real scheduler's steps, with its waiting and preemption. Runs of like steps come as (mean, count)."""
     scheduler, loads = scheduler_for(plan, prefix_caching=True), []
     for number, (prompt, answer) in enumerate(requests):
-        scheduler.add(Request.of(NewRequest(number, [number] * prompt, answer, Sampling())))
+        scheduler.add(Request.of(NewRequest(number, Inputs([number] * prompt), Generate(answer, Sampling()))))
     while step := scheduler.schedule():
         loads.append(load_of(step))
         scheduler.retire(StepResult([0] * len(step.samples)))
@@ -196,7 +197,9 @@ def simulate(setting, workload, requests, steps=2000):
     lanes, answer = ReplicaScheduler(schedulers, parallel.pp_size, parallel.pp_size + 1), workload.answer_tokens
 
     def add(least, most):
-        lanes.add(NewRequest(next(ids), [0] * workload.prompt_tokens, rng.randint(least, most), Sampling()))
+        lanes.add(
+            NewRequest(next(ids), Inputs([0] * workload.prompt_tokens), Generate(rng.randint(least, most), Sampling()))
+        )
 
     for _ in range(requests * parallel.dp_size):
         add(1, answer)

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hocket.runtime.model.cache_layout import window_pages
-from hocket.runtime.protocol.frontend_messages import NewRequest
+from hocket.runtime.protocol.frontend_messages import Generate, NewRequest
+from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import Sampling, StepResult
 from hocket.runtime.scheduler import page_tables
 from hocket.runtime.scheduler.page_pool import PagePool
@@ -38,14 +39,14 @@ class PaperWorker:
         self.loaded += len(copies.loads)
 
     def run(self, plan):
-        self.last_sampled_step |= {new.row: 0 for new in plan.new_slots}
-        assert all(self.last_sampled_step[row] <= plan.ready < plan.number for row in plan.rows)
-        self.ids |= {new.row: list(new.token_ids) for new in plan.new_slots}
+        self.last_sampled_step |= {new.slot: 0 for new in plan.new_slots}
+        assert all(self.last_sampled_step[row] <= plan.ready < plan.number for row in plan.slots)
+        self.ids |= {new.slot: list(new.token_ids) for new in plan.new_slots}
         for new in plan.new_slots:
             for table, pages in enumerate(new.pages):
-                self.table |= {(new.row, table, place): page for place, page in enumerate(pages)}
+                self.table |= {(new.slot, table, place): page for place, page in enumerate(pages)}
         self.table |= {(row, table, place): page for row, table, place, page in plan.new_pages}
-        work, copies = list(zip(plan.rows, plan.starts, plan.counts, strict=True)), plan.copies
+        work, copies = list(zip(plan.slots, plan.starts, plan.counts, strict=True)), plan.copies
         busy = {page for page, _ in copies.saves + copies.loads} if copies and not copies.awaited else set()
         if copies and copies.awaited:
             self.copy(copies)
@@ -70,7 +71,7 @@ class PaperWorker:
             self.ids[row].append(following(self.ids[row]))
             self.last_sampled_step[row] = plan.number
         spans = [list(range(span.start, span.stop)) for span in plan.prompt_spans]
-        return StepResult([self.ids[plan.rows[index]][-1] for index in plan.samples], prompt_logprobs=spans)
+        return StepResult([self.ids[plan.slots[index]][-1] for index in plan.samples], prompt_logprobs=spans)
 
 
 requests = st.fixed_dictionaries(
@@ -121,14 +122,18 @@ def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
                 stops = frozenset([STOP] if request["stops"] else [])
                 sampling = Sampling(stop_token_ids=stops, prompt_logprobs=0 if request["scored"] else None)
                 prompt = list(request["prompt"])
-                scheduler.add(NewRequest(number, prompt, request["max_tokens"], sampling, group=request["group"]))
+                scheduler.add(
+                    NewRequest(
+                        number, Inputs(prompt), Generate(request["max_tokens"], sampling), group=request["group"]
+                    )
+                )
             if tick - request["arrives"] == request["cancelled_after"]:
                 scheduler.cancel(number)
                 reasons.setdefault(number, "cancelled")
         while plans := scheduler.schedule():
             for lane, plan in enumerate(plans):
                 assert sum(plan.counts) <= budget and all(plan.counts)
-                assert len(set(plan.rows)) == len(plan.rows) and set(plan.rows) <= set(range(rows))
+                assert len(set(plan.slots)) == len(plan.slots) and set(plan.slots) <= set(range(rows))
                 in_flight.append((lane, workers[lane].run(plan)))
         if in_flight:
             outputs = scheduler.retire(*in_flight.popleft())
@@ -157,8 +162,8 @@ def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
 
 def test_a_second_step_is_planned_before_the_first_one_ends():
     scheduler = Scheduler(8, PAGE, 2, 5, True)
-    scheduler.add(Request.of(NewRequest(0, [1, 2, 3], 9, Sampling())))
-    scheduler.add(Request.of(NewRequest(1, [4] * 9, 9, Sampling())))
+    scheduler.add(Request.of(NewRequest(0, Inputs([1, 2, 3]), Generate(9, Sampling()))))
+    scheduler.add(Request.of(NewRequest(1, Inputs([4] * 9), Generate(9, Sampling()))))
     first, second = scheduler.schedule(), scheduler.schedule()
     assert (first.starts, first.counts, first.samples) == ([0, 0], [3, 2], [0])
     assert (second.starts, second.counts, second.samples) == ([2, 3], [4, 1], [1])
@@ -168,7 +173,7 @@ def test_a_second_step_is_planned_before_the_first_one_ends():
 def test_a_pipeline_has_a_step_for_every_stage_and_none_waits_for_another_in_it(stages):
     lanes, worker = ReplicaScheduler([Scheduler(999, PAGE, 12, 99, True)], stages, stages + 1), PaperWorker()
     for number in range(12):
-        lanes.add(NewRequest(number, [number], 60, Sampling()))
+        lanes.add(NewRequest(number, Inputs([number]), Generate(60, Sampling())))
     in_flight = collections.deque()
     for tick in range(50):
         while plans := lanes.schedule():
@@ -176,7 +181,7 @@ def test_a_pipeline_has_a_step_for_every_stage_and_none_waits_for_another_in_it(
         plan, result = in_flight.popleft()
         if tick > 3 * stages:
             assert len(in_flight) == stages
-            assert len(plan.rows) == 12 // stages and plan.ready <= plan.number - stages
+            assert len(plan.slots) == 12 // stages and plan.ready <= plan.number - stages
         lanes.retire(0, result)
 
 
@@ -188,7 +193,7 @@ def test_requests_spread_over_the_lanes_and_follow_their_prefix():
 
     def started(*prompts):
         for prompt in prompts:
-            lanes.add(NewRequest(sum(prompt), prompt, 1, Sampling()))
+            lanes.add(NewRequest(sum(prompt), Inputs(prompt), Generate(1, Sampling())))
         plans = lanes.schedule()
         for lane, plan in enumerate(plans):
             lanes.retire(lane, workers[lane].run(plan))
@@ -217,7 +222,7 @@ class Bench:
         self.cached, self.plans, self.used, self.numbers = {}, [], [], itertools.count()
 
     def add(self, prompt, tokens=1):
-        self.lanes.add(NewRequest(number := next(self.numbers), list(prompt), tokens, Sampling()))
+        self.lanes.add(NewRequest(number := next(self.numbers), Inputs(list(prompt)), Generate(tokens, Sampling())))
         return number
 
     def step(self):

@@ -6,7 +6,8 @@ import itertools
 import msgspec
 import pytest
 
-from hocket.runtime.protocol.frontend_messages import NewRequest, Submit
+from hocket.runtime.protocol.frontend_messages import Generate, NewRequest, Pool, Submit
+from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import LogprobRows, Sampling, StepResult
 from hocket.runtime.scheduler.pooling import PoolingScheduler
 from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
@@ -35,7 +36,9 @@ class Engine:
         ids = list(itertools.islice(self._ids, n))
         for request_id in ids:
             prompt = [group] * prompt_tokens
-            self.lanes.add(NewRequest(request_id, prompt, max_tokens, Sampling(**sampling), group=group))
+            self.lanes.add(
+                NewRequest(request_id, Inputs(prompt), Generate(max_tokens, Sampling(**sampling)), group=group)
+            )
         return ids
 
     def step(self, count=1):
@@ -162,7 +165,7 @@ def test_what_a_prompts_choices_share_travels_to_the_controller_once():
     for index in range(100):
         answer = [index] * ((index + 1) % 3)
         sampling = Sampling(noise_key=(index, 0), **shared)
-        choices.append(NewRequest(index, prompt + answer, 9, sampling, answered=len(answer)))
+        choices.append(NewRequest(index, Inputs(prompt + answer), Generate(9, sampling, num_answered=len(answer))))
     encoded = msgspec.msgpack.encode(Submit.of([choices]))
     assert len(encoded) < 2 * len(msgspec.msgpack.encode(choices[0]))
     assert list(msgspec.msgpack.decode(encoded, type=Submit).requests) == choices
@@ -172,11 +175,11 @@ def test_a_text_to_embed_waits_for_no_large_batch_whose_bundles_keep_their_order
     lanes = ReplicaScheduler([PoolingScheduler(rows=8, step_tokens=64)], 1, 1)
 
     def add(request_id, group):
-        lanes.add(NewRequest(request_id, [5] * 16, 0, Sampling(texts=[(16, 16)]), group=group))
+        lanes.add(NewRequest(request_id, Inputs([5] * 16, texts=[(16, 16)]), Pool(), group=group))
 
     def step():
         (plan,) = lanes.schedule()
-        vectors = dict.fromkeys(plan.rows, bytes(4))
+        vectors = dict.fromkeys(plan.slots, bytes(4))
         return list(lanes.retire(0, StepResult([], prompt_states=vectors)).finished)
 
     for request_id in range(100):
