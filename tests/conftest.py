@@ -3,6 +3,9 @@ import gc
 import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Ranks and other tests share the cores, and spinning starves them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # The threads of NumPy's BLAS spin too.
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each core already runs a test.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import torch
@@ -11,9 +14,18 @@ from hypothesis import settings
 os.environ["USE_HUB_KERNELS"] = "0"  # the oracle is transformers' own code
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    from support.interpreter import speed_up_interpreter
+
+    speed_up_interpreter()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Without this, each full garbage collection would walk the millions of objects that the imports made."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
@@ -31,6 +43,16 @@ def pytest_runtest_logfinish():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def short_link_check(request, monkeypatch):
+    """Ranks that are threads skip the start's large messages, which take most of a tiny model's time.
+
+    The tests of the check itself, in test_settings.py, and all ranks that are processes still send every size.
+    """
+    if request.path.name != "test_settings.py":
+        monkeypatch.setattr("hocket.comm.checks.START_CHECK_BYTES", (2**8, 2**14))
 
 
 @pytest.fixture(scope="session")
