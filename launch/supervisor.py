@@ -1,4 +1,4 @@
-"""Keeps one replica running: reads what it says, and when it fails, ends all its processes and starts new ones."""
+"""Keeps one replica running. When any of its processes fails, all of them are ended and new ones are started."""
 
 import contextlib
 import dataclasses
@@ -19,41 +19,52 @@ from hocket.runtime.protocol.frontend_messages import Ready
 from hocket.runtime.protocol.worker_messages import Failure
 
 log = logging.getLogger("hocket")
-LONGEST_PAUSE = 30  # seconds between starts that fail
+MAX_RETRY_SECONDS = 30  # The pause after a failed restart doubles up to this.
+_JOIN_SECONDS = 5
 
 
 class Supervisor:
+    """Owns a replica's processes, which start when it is made. Call `attach` and `serve`, then `dismiss` and `join`."""
+
     def __init__(self, deployment: Deployment) -> None:
-        self._deployment, self._launcher = deployment, launch(deployment)
-        self._dismissed, self._launching = threading.Event(), threading.Lock()
-        self._keeper: threading.Thread | None = None
+        self._deployment = deployment
+        self._launcher = launch(deployment)
+        self._dismissed = threading.Event()
+        # This lock keeps a restart from launching new processes just after `dismiss` has ended the old ones.
+        self._launch_lock = threading.Lock()
+        self._thread: threading.Thread | None = None
 
     def attach(self, quiet: bool, on_progress: Callable[[], None] = lambda: None) -> Ready:
+        """Connects to the controller, and waits until the replica has loaded the model."""
         self._channel, self._ready = attach(self._launcher, self._deployment, Ready, quiet, on_progress)
         return self._ready
 
     def serve(self, frontend: Frontend) -> None:
+        """Hands the replica to the front end, and starts the thread that reads its messages and restarts it."""
         replica = frontend.replicas[self._deployment.replica]
         frontend.connect(replica, self._channel, self._ready)
-        self._keeper = threading.Thread(target=self._keep, args=(frontend, replica), daemon=True)
-        self._keeper.start()
+        self._thread = threading.Thread(target=self._supervise, args=(frontend, replica), daemon=True)
+        self._thread.start()
 
     def dismiss(self) -> None:
-        """Replicas end side by side, since each may take seconds."""
-        with self._launching:
+        """Tells the processes to end, and does not wait for them."""
+        with self._launch_lock:
             self._dismissed.set()
             self._launcher.dismiss()
 
     def join(self) -> None:
+        """Returns once none of the replica's processes is left."""
         self._launcher.stop()
-        if self._keeper and self._keeper is not threading.current_thread():
-            self._keeper.join(5)  # One that waits on a node that is cut off owns no process any more.
+        if self._thread and self._thread is not threading.current_thread():
+            # The thread may be stuck on a node that is cut off. It owns no process any more, so it can be left.
+            self._thread.join(_JOIN_SECONDS)
 
-    def _keep(self, frontend: Frontend, replica: Replica) -> None:
+    def _supervise(self, frontend: Frontend, replica: Replica) -> None:
         try:
             while True:
                 with contextlib.closing(self._channel):
-                    frontend.lose(replica, reason := frontend.read(replica, self._channel))
+                    reason = frontend.read(replica, self._channel)  # This returns only when the replica fails.
+                    frontend.lose(replica, reason)
                 if frontend.failure:
                     return
                 log.warning("Replica %d failed, and restarts. %s", replica.index, reason)
@@ -66,18 +77,19 @@ class Supervisor:
             raise
 
     def _restart(self, frontend: Frontend, replica: Replica) -> bool:
-        """Tries until it works, or the engine ends."""
+        """Starts new processes until they are ready. Returns False if the engine ends first."""
         # Requests were accepted up to this length, so a smaller cache than before must not shorten it.
-        options, pause = dataclasses.replace(frontend.options, max_model_len=frontend.max_model_len), 0
+        options = dataclasses.replace(frontend.options, max_model_len=frontend.max_model_len)
 
         def note_progress() -> None:
             replica.restart_progress_at = time.monotonic()
 
+        pause = 0
         while True:
             self._launcher.stop()
             self._dismissed.wait(pause)
             try:
-                with self._launching:
+                with self._launch_lock:
                     if self._dismissed.is_set() or frontend.failure:
                         return False
                     self._deployment = replace(self._deployment, options=options, key=secrets.token_bytes(32))
@@ -87,6 +99,7 @@ class Supervisor:
                 return True
             except (HocketError, OSError) as error:
                 replica.restart_progress_at = None
-                replica.last_failure, pause = str(error), min(2 * pause or 1, LONGEST_PAUSE)
+                replica.last_failure = str(error)
+                pause = min(2 * pause, MAX_RETRY_SECONDS) if pause else 1
                 if not self._dismissed.is_set():
                     log.warning("Replica %d did not start, and tries again in %d s. %s", replica.index, pause, error)

@@ -18,11 +18,12 @@ class Folder(NamedTuple):
 
     path: str
     purpose: str
-    variable: str | None  # the environment variable that moves it
+    variable: str | None  # The environment variable that moves the folder.
 
     def is_full(self) -> bool:
         path = Path(self.path).absolute()
-        nearest = next(each for each in (path, *path.parents) if os.path.exists(each))
+        # The folder may not exist yet. It will be on the disk of its nearest ancestor.
+        nearest = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
         try:
             disk = os.statvfs(nearest)
         except OSError:
@@ -64,7 +65,7 @@ def check_room(folder: Folder) -> None:
 
 
 def explain_full_disk(error: Exception, text: str, written: Folder | None = None) -> str:
-    """The message `text` of `error`, and after it the folders of this machine that are full.
+    """Returns `text`, the message of `error`, followed by the folders of this machine that are full.
 
     `written` is the folder that the failed work wrote to, if the caller knows it. A failed write is often cleaned up,
     and a quota does not show in the free space, so its disk may not look full.

@@ -1,4 +1,4 @@
-"""Starts a replica's processes, and waits for its controller."""
+"""Starts a replica's processes, locally or on Ray, and connects to its controller."""
 
 import contextlib
 import selectors
@@ -16,26 +16,31 @@ from hocket.runtime.protocol.deployment import Deployment
 from hocket.runtime.protocol.frontend_messages import Attach, ControllerHeartbeat, Moved, ToFrontend
 from hocket.runtime.protocol.worker_messages import Failure, Progress
 
-PLACING_SECONDS = 600  # for Ray to start, and to start the replica's actors
+PLACING_SECONDS = 600  # The time that Ray gets to start itself and the replica's actors.
 POLL_SECONDS = 0.2
 _Awaited = TypeVar("_Awaited")
 
 
 class Launcher(Protocol):
-    def controller_address(self) -> Address: ...
+    """Owns the processes of one replica, which it starts when it is made."""
+
+    def controller_address(self) -> Address:
+        """Waits until the controller listens, and returns where."""
 
     def check(self) -> None:
         """Raises if a process has ended."""
 
     def dismiss(self) -> None:
-        """Tells the processes to end."""
+        """Tells the processes to end, and does not wait for them."""
 
     def stop(self) -> None:
-        """Returns once no process is left. Any thread may call it, and again."""
+        """Returns once no process is left. Any thread may call it, any number of times."""
 
 
 def launch(deployment: Deployment) -> Launcher:
-    return (RayLauncher if deployment.options.uses_ray else LocalLauncher)(deployment)
+    if deployment.options.uses_ray:
+        return RayLauncher(deployment)
+    return LocalLauncher(deployment)
 
 
 def attach(
@@ -45,7 +50,7 @@ def attach(
     quiet: bool = False,
     on_progress: Callable[[], None] = lambda: None,
 ) -> tuple[Channel, _Awaited]:
-    """Shows the controller's progress until it sends a message of that kind."""
+    """Connects to the controller, and shows its progress until it sends a message of the type `kind`."""
     silence_seconds = deployment.options.start_silence_seconds
     try:
         with contextlib.ExitStack() as on_error:
@@ -70,6 +75,7 @@ def attach(
 
 
 def _controller_address(launcher: Launcher) -> Address:
+    """Waits for the address for up to PLACING_SECONDS. Stopping the launcher is what interrupts the wait."""
     overdue = threading.Event()
 
     def give_up() -> None:
@@ -97,8 +103,15 @@ def _await(
     quiet: bool,
     on_progress: Callable[[], None],
 ) -> Any:
-    look = "{desc} {percentage:3.0f}%|{bar}| {elapsed}"
-    bar = tqdm(desc="Starting", disable=quiet or None, leave=False, bar_format=look, total=1)
+    """Returns the controller's first message of one of those types. Raises if the replica fails or falls silent."""
+    bar = tqdm(
+        desc="Starting",
+        disable=True if quiet else None,  # With None, tqdm shows the bar only on a terminal.
+        leave=False,
+        bar_format="{desc} {percentage:3.0f}%|{bar}| {elapsed}",
+        total=1,
+    )
+    # Polls are counted in place of time, so a pause of this process does not count as the controller's silence.
     silent_polls = 0
     with bar, selectors.DefaultSelector() as selector:
         selector.register(channel, selectors.EVENT_READ)
@@ -117,6 +130,7 @@ def _await(
                 case ControllerHeartbeat(progressed=True):
                     on_progress()
                 case Progress(stage, done, total):
-                    bar.n, bar.total = done, total
+                    bar.n = done
+                    bar.total = total
                     bar.set_description_str(stage)
     raise EngineError(f"While starting, the controller was silent for {silence_seconds:g} s: it is frozen or cut off.")

@@ -14,23 +14,28 @@ from hocket.runtime.protocol.deployment import Deployment
 from hocket.runtime.protocol.network import listen
 
 LOOPBACK = "127.0.0.1"
+_EXIT_SECONDS = 1  # A dismissed process is killed after this long.
 
 
 class _Orders(Struct):
+    """The arguments of a controller's or a worker's process."""
+
     deployment: Deployment
     controller: Address
-    rank: int | None = None  # None for the controller, which gets the listening socket
-    listener: int = -1
+    rank: int | None = None  # The controller has no rank.
+    listener: int = -1  # The controller inherits its listening socket as this file descriptor.
 
 
 class LocalLauncher:
     def __init__(self, deployment: Deployment) -> None:
+        # The socket is opened here, so that workers can connect before the controller's process is up.
         with listen(LOOPBACK) as listener:
             self._address: Address = listener.getsockname()
-            orders = _Orders(deployment, self._address, listener=listener.fileno())
+            orders = _Orders(deployment=deployment, controller=self._address, listener=listener.fileno())
             self._children = {"The controller": Child(__name__, orders, [listener.fileno()])}
         for rank in range(deployment.options.parallel.ranks):
-            self._children[f"The worker of rank {rank}"] = Child(__name__, _Orders(deployment, self._address, rank))
+            orders = _Orders(deployment=deployment, controller=self._address, rank=rank)
+            self._children[f"The worker of rank {rank}"] = Child(__name__, orders)
 
     def controller_address(self) -> Address:
         return self._address
@@ -48,7 +53,7 @@ class LocalLauncher:
     def stop(self) -> None:
         self.dismiss()
         for child in self._children.values():
-            child.reap(1)
+            child.reap(_EXIT_SECONDS)
 
 
 def _main() -> None:

@@ -12,6 +12,7 @@ _HUB_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_XET_CACH
 
 
 def library_settings() -> dict[str, str]:
+    """The variables that configure NCCL, gloo and OpenMP."""
     return {name: value for name, value in os.environ.items() if name.startswith(_LIBRARY_PREFIXES)}
 
 
@@ -34,6 +35,7 @@ def adopt(settings: Mapping[str, str]) -> None:
         os.environ.pop("OMP_NUM_THREADS", None)
     has_own_folders = any(os.environ.get(name) for name in _HUB_FOLDERS)
     for name, value in settings.items():
+        # The command's cache folder is of use only if this node can see it, and has none of its own.
         if name in _HUB_FOLDERS and (has_own_folders or not Path(value).expanduser().is_dir()):
             continue
         if not os.environ.get(name):

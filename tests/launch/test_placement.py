@@ -3,13 +3,13 @@
 import pytest
 
 from hocket.launch.launchers.ray.driver import gpu_views
-from hocket.launch.launchers.ray.placement import bundle_sizes, order_ranks, room
+from hocket.launch.launchers.ray.placement import bundle_sizes, order_ranks, ranks_per_node
 
 
 def test_a_node_holds_as_many_ranks_as_its_scarcest_resource_allows():
     nodes = [dict(CPU=96, GPU=8), dict(CPU=4, GPU=8), dict(CPU=16)]
-    assert room(nodes, dict(CPU=1, GPU=1)) == [8, 4, 0]
-    assert room([dict(CPU=8, GPU=1)], dict(CPU=1, GPU=0.3333)) == [3]
+    assert ranks_per_node(nodes, dict(CPU=1, GPU=1)) == [8, 4, 0]
+    assert ranks_per_node([dict(CPU=8, GPU=1)], dict(CPU=1, GPU=0.3333)) == [3]
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def filled(folder, free_blocks=0, free_files=1000):
 def test_ray_is_not_started_on_a_full_disk(tmp_path, monkeypatch, lack):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / "not made yet"))
     with filled(tmp_path, **lack), pytest.raises(ConfigError, match=r"not made yet.*full disk.*RAY_TMPDIR"):
-        embedded_ray(ranks=1).__enter__()
+        embedded_ray(num_ranks=1).__enter__()
 
 
 @pytest.mark.parametrize("variable", ["TRITON_CACHE_DIR", "TMPDIR"])

@@ -34,7 +34,7 @@ class _Actor:
 @contextlib.contextmanager
 def ray_generators(address: str | None, count: int | None) -> Iterator[list[tuple[str, Any]]]:
     """Each with its node's address. Without `count`, there is one on each node."""
-    with joined_ray(address) if address else embedded_ray(ranks=1) as environment:
+    with joined_ray(address) if address else embedded_ray(num_ranks=1) as environment:
         os.environ.update(environment)
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy

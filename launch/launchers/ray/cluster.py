@@ -19,23 +19,23 @@ from hocket.runtime.errors import ConfigError
 
 @contextlib.contextmanager
 def _swept_home() -> Iterator[str]:
-    """A temporary folder. No process that is started with it as HOME outlives the block, or this process."""
+    """Yields a temporary folder. Processes that have it as HOME are killed when the block or this process ends."""
     home = tempfile.mkdtemp(prefix="hocket-")
-    sweeper = Child("hocket.launch.launchers.ray.sweeper", SweeperOrders(home))
+    sweeper = Child("hocket.launch.launchers.ray.sweeper", SweeperOrders(home=home))
     try:
         yield home
     finally:
         sweeper.dismiss()
-        sweeper.reap(10)
+        sweeper.reap(timeout=10)
 
 
 @contextlib.contextmanager
-def embedded_ray(ranks: int) -> Iterator[dict[str, str]]:
-    """A private Ray that contacts nothing. Gives the environment variables that workers must put back.
+def embedded_ray(num_ranks: int) -> Iterator[dict[str, str]]:
+    """Starts a private Ray that contacts nothing, and yields the environment variables that workers must restore.
 
     Its processes are killed at the end of the block. A caller that lives on afterwards calls `leave_ray` before that.
     """
-    restore = {"HOME": str(Path.home())}
+    original_environment = {"HOME": str(Path.home())}
     check_room(ray_folder())  # Ray would wait a minute for services that cannot start, and then name a time-out.
     with _swept_home() as home:
         # Even with reports off, Ray asks cloud metadata services where it runs, unless it finds this file.
@@ -44,33 +44,34 @@ def embedded_ray(ranks: int) -> Iterator[dict[str, str]]:
             HOME=home,
             SPT_NOENV="1",  # Ray's processes would write their titles over HOME, by which the sweeper finds them.
             RAY_USAGE_STATS_ENABLED="0",
-            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this is what keeps Ray on loopback
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Despite its name, this keeps Ray on loopback on Linux too.
             RAY_AUTH_MODE="token",
             RAY_AUTH_TOKEN=secrets.token_hex(32),
             RAY_worker_niceness="0",
-            RAY_memory_monitor_refresh_ms="0",  # it would take mapped weights for a leak
+            RAY_memory_monitor_refresh_ms="0",  # The monitor would mistake mapped weights for a leak.
         )
         import ray
 
         ray.init(
             "local",
-            num_cpus=ranks,  # Ranks are what the user asked for, however few the cores.
-            object_store_memory=80 * 2**20,  # the least that Ray accepts; nothing is stored
+            num_cpus=num_ranks,  # Every rank must get a place, however few cores the machine has.
+            object_store_memory=80 * 2**20,  # Nothing is stored, and this is the least that Ray accepts.
             include_dashboard=False,
             logging_level=logging.ERROR,
             _node_ip_address=LOOPBACK,
         )
-        yield restore
+        yield original_environment
 
 
 @contextlib.contextmanager
 def joined_ray(address: str) -> Iterator[dict[str, str]]:
-    """Like `embedded_ray`, but there is nothing to put back."""
+    """Joins a running cluster. It yields what `embedded_ray` does, but here workers have no variables to restore."""
     if "://" in address:
         raise ConfigError("--ray-address takes HOST:PORT or auto, on a node of the cluster. Ray Client cannot be used.")
     host, _, port = address.rpartition(":")
     try:
-        if address != "auto":  # Ray itself would retry for minutes.
+        if address != "auto":
+            # This fails at once for a wrong address, which Ray itself would retry for minutes.
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         import ray
 

@@ -1,4 +1,8 @@
-"""Which of a Ray cluster's nodes each rank goes to."""
+"""Chooses the node of a Ray cluster that each rank runs on.
+
+Ray reserves resources in bundles, and a bundle lies on one node. A tensor-parallel group communicates the most, so it
+gets a bundle to itself wherever a node can hold it.
+"""
 
 import math
 import time
@@ -7,75 +11,112 @@ from typing import Any, NamedTuple
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.options import EngineOptions
 
-BUSY_SECONDS = 30  # for a cluster that is large enough, but busy
-TOO_SMALL_SECONDS = 5  # for one that is too small, in case nodes are just joining
-WHOLE_SECONDS = 3  # for nodes with room for whole tensor groups, before those may span nodes
+BUSY_SECONDS = 30  # The wait for a cluster that is large enough, but busy.
+TOO_SMALL_SECONDS = 5  # The wait for a cluster that is too small, in case nodes are just joining.
+WHOLE_SECONDS = 3  # The wait for nodes that can hold whole tp groups, after which groups may span nodes.
+_RESOURCE_STEPS = 1e4  # Ray counts a resource in this many steps for each unit.
+_MAX_NODES_LISTED = 32
 
-Resources = dict[str, float]
+Resources = dict[str, float]  # An amount for each of Ray's resources, such as "CPU" and "GPU".
 
 
 class Placement(NamedTuple):
-    group: Any
-    bundles: list[int]  # by rank
-    gpu_share: float
+    group: Any  # Ray's placement group.
+    bundle_of_rank: list[int]
+    gpus_per_rank: float
 
 
-def room(nodes: list[Resources], rank: Resources) -> list[int]:
-    """How many ranks each node can hold."""
-    return [min(int(node.get(name, 0) / amount + 1e-6) for name, amount in rank.items()) for node in nodes]
+def ranks_per_node(nodes: list[Resources], rank_needs: Resources) -> list[int]:
+    """Returns how many ranks each node can hold."""
+
+    def capacity(node: Resources) -> int:
+        # The small term keeps a quotient of fractions from landing just under a whole number.
+        return min(int(node.get(name, 0) / amount + 1e-6) for name, amount in rank_needs.items())
+
+    return [capacity(node) for node in nodes]
 
 
-def bundle_sizes(rooms: list[int], ranks: int, parts: int) -> list[int]:
-    """A bundle stays on one node. So each tensor group that fits on one is a bundle, and so is each remaining rank."""
-    whole = min(ranks // parts, sum(count // parts for count in rooms))
-    return [parts] * whole + [1] * (ranks - whole * parts)
+def bundle_sizes(capacities: list[int], num_ranks: int, tp_size: int) -> list[int]:
+    """Returns the number of ranks in each bundle: whole tp groups as far as they fit on nodes, then single ranks."""
+    num_fitting_groups = sum(capacity // tp_size for capacity in capacities)
+    num_whole_groups = min(num_ranks // tp_size, num_fitting_groups)
+    num_single_ranks = num_ranks - num_whole_groups * tp_size
+    return [tp_size] * num_whole_groups + [1] * num_single_ranks
 
 
 def order_ranks(sizes: list[int], nodes: list[str]) -> list[int]:
-    """Each rank's bundle: whole groups first, and neighbours on the same node."""
-    order = sorted(range(len(sizes)), key=lambda bundle: (-sizes[bundle], nodes.index(nodes[bundle])))
-    return [bundle for bundle in order for _ in range(sizes[bundle])]
+    """Returns each rank's bundle. Whole groups come first, and bundles on the same node get neighbouring ranks."""
+    bundles = sorted(range(len(sizes)), key=lambda bundle: (-sizes[bundle], nodes.index(nodes[bundle])))
+    return [bundle for bundle in bundles for _ in range(sizes[bundle])]
 
 
 def place(options: EngineOptions) -> Placement:
+    """Reserves the resources of one replica, or raises a ConfigError that says what the cluster lacks."""
     import ray
 
-    parallel, gpus, started = options.parallel, ray.cluster_resources().get("GPU", 0), time.monotonic()
-    share = float(options.device == "cuda" or (options.device == "auto" and gpus > 0))
-    if share and not options.ray_address:  # On this machine, ranks that outnumber the GPUs share them.
-        share = math.floor(1e4 / math.ceil(parallel.ranks / gpus)) / 1e4 if gpus else 0
-    rank = {"CPU": 1.0} | ({"GPU": share} if share else {})
+    started = time.monotonic()
+    num_ranks = options.parallel.ranks
+    gpus_per_rank = _gpus_per_rank(options, num_gpus=ray.cluster_resources().get("GPU", 0))
+    rank_needs = {"CPU": 1.0}
+    if gpus_per_rank:
+        rank_needs["GPU"] = gpus_per_rank
 
-    def nodes() -> list[Resources]:
-        return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    def worth_waiting() -> bool:
+        large_enough = sum(_node_capacities(rank_needs)) >= num_ranks
+        timeout = BUSY_SECONDS if large_enough else TOO_SMALL_SECONDS
+        return time.monotonic() - started < timeout
 
-    def refusal() -> ConfigError:
-        total, free = ray.cluster_resources(), ray.available_resources()
-        needed = " and ".join(f"{amount * parallel.ranks:g} {name}" for name, amount in rank.items())
-        found = " and ".join(f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name in rank)
-        rooms = ", ".join(map(str, sorted(room(nodes(), rank), reverse=True)[:32]))
-        return ConfigError(
-            f"{parallel.ranks} ranks need {needed}, and the Ray cluster has {found}. Its nodes, when idle, hold this many "
-            f"ranks: {rooms}. Add nodes, or lower --tp, --pp or --dp."
-        )
+    # Ray cannot split a bundle's fraction over several GPUs, so ranks that share GPUs are placed one by one.
+    group_size = 1 if 0 < gpus_per_rank < 1 else options.parallel.tp_size
+    by_group = bundle_sizes(_node_capacities(rank_needs), num_ranks, group_size)
+    by_rank = [1] * num_ranks
+    attempts = [by_rank] if by_group == by_rank else [by_group, by_rank]
 
-    def waiting() -> bool:
-        fits = sum(room(nodes(), rank)) >= parallel.ranks
-        return time.monotonic() - started < (BUSY_SECONDS if fits else TOO_SMALL_SECONDS)
-
-    # Ray cannot split a GPU that is shared among bundles, so shares always go rank by rank.
-    whole, single = (
-        bundle_sizes(room(nodes(), rank), parallel.ranks, 1 if 0 < share < 1 else parallel.tp_size),
-        [1] * parallel.ranks,
-    )
-    for sizes in (single,) if whole == single else (whole, single):
-        bundles = [{name: amount * size for name, amount in rank.items()} for size in sizes]
+    for sizes in attempts:
+        bundles = [{name: amount * size for name, amount in rank_needs.items()} for size in sizes]
         group = ray.util.placement_group(bundles, strategy="PACK")
         ready = group.wait(WHOLE_SECONDS)
-        while not ready and sizes is single and waiting():
+        is_last_attempt = sizes is by_rank
+        while not ready and is_last_attempt and worth_waiting():
             ready = group.wait(0.5)
         if ready:
-            hosts = ray.util.placement_group_table(group)["bundles_to_node_id"]
-            return Placement(group, order_ranks(sizes, [hosts[bundle] for bundle in range(len(sizes))]), share)
+            node_of_bundle = ray.util.placement_group_table(group)["bundles_to_node_id"]
+            nodes = [node_of_bundle[bundle] for bundle in range(len(sizes))]
+            return Placement(group=group, bundle_of_rank=order_ranks(sizes, nodes), gpus_per_rank=gpus_per_rank)
         ray.util.remove_placement_group(group)
-    raise refusal()
+    raise _no_room_error(num_ranks, rank_needs)
+
+
+def _gpus_per_rank(options: EngineOptions, num_gpus: float) -> float:
+    wants_gpus = options.device == "cuda" or (options.device == "auto" and num_gpus > 0)
+    if not wants_gpus:
+        return 0.0
+    if options.ray_address:
+        return 1.0
+    if not num_gpus:
+        return 0.0
+    # On this machine, ranks that outnumber the GPUs share them.
+    ranks_per_gpu = math.ceil(options.parallel.ranks / num_gpus)
+    return math.floor(_RESOURCE_STEPS / ranks_per_gpu) / _RESOURCE_STEPS
+
+
+def _node_capacities(rank_needs: Resources) -> list[int]:
+    import ray
+
+    live_nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return ranks_per_node(live_nodes, rank_needs)
+
+
+def _no_room_error(num_ranks: int, rank_needs: Resources) -> ConfigError:
+    import ray
+
+    total = ray.cluster_resources()
+    free = ray.available_resources()
+    needed = " and ".join(f"{amount * num_ranks:g} {name}" for name, amount in rank_needs.items())
+    found = " and ".join(f"{total.get(name, 0):g} {name} ({free.get(name, 0):g} free)" for name in rank_needs)
+    largest = sorted(_node_capacities(rank_needs), reverse=True)[:_MAX_NODES_LISTED]
+    capacities = ", ".join(str(capacity) for capacity in largest)
+    return ConfigError(
+        f"{num_ranks} ranks need {needed}, and the Ray cluster has {found}. Its nodes, when idle, hold this many "
+        f"ranks: {capacities}. Add nodes, or lower --tp, --pp or --dp."
+    )

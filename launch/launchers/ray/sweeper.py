@@ -1,7 +1,7 @@
-"""Ends a private Ray, also when the process that owns it is killed.
+"""Ends a private Ray, even when the process that owns it is killed.
 
-Ray's agents would then wait on the services that died. So a process of its own waits for the owner's end, however
-that comes, and kills every process that was started with that Ray's temporary home folder.
+Left alone, Ray's agents would wait for the services that died with the owner. So this separate process waits for the
+owner to end, and then kills every process whose HOME is that Ray's temporary folder.
 """
 
 import contextlib
@@ -19,16 +19,21 @@ class SweeperOrders(msgspec.Struct):
     home: str
 
 
-def _started_with(home: str) -> list[psutil.Process]:
-    processes = psutil.process_iter(["environ"])
-    return [process for process in processes if (process.info["environ"] or {}).get("HOME") == home]
+def _processes_with_home(home: str) -> list[psutil.Process]:
+    found = []
+    for process in psutil.process_iter(["environ"]):
+        environment = process.info["environ"] or {}  # It is None for a process that cannot be inspected.
+        if environment.get("HOME") == home:
+            found.append(process)
+    return found
 
 
 def _main() -> None:
     owner_ended = threading.Event()
     orders = read_orders(SweeperOrders, on_dismissal=owner_ended.set)
     owner_ended.wait()
-    while found := _started_with(orders.home):  # They take a moment to end, and Ray may start another meanwhile.
+    # Killed processes take a moment to end, and Ray may start another meanwhile.
+    while found := _processes_with_home(orders.home):
         for process in found:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
