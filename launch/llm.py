@@ -35,7 +35,8 @@ from hocket.runtime.outputs import (
 )
 from hocket.runtime.sampling_params import SamplingParams
 
-_SUBMITTED_AT_ONCE = 16  # bundles. The thread that sends them waits for the GIL after each message.
+# The thread that sends a message to the controller then waits for the GIL, so one message carries several bundles.
+_BUNDLES_PER_SUBMIT = 16
 
 
 class LLM:
@@ -45,12 +46,13 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        if config := options.pop("config", None):
-            stored = read_config(config)
-            options = {name: stored[name] for name in ENGINE_OPTIONS if name in stored} | options
-        running = contextlib.ExitStack()
-        self._frontend = running.enter_context(start_engine(parse_options(model, **options)))
-        self._finalizer = weakref.finalize(self, _close_unless_forked, running, os.getpid())
+        config_file = options.pop("config", None)
+        if config_file:
+            config = read_config(config_file)
+            options = {name: config[name] for name in ENGINE_OPTIONS if name in config} | options
+        engine = contextlib.ExitStack()
+        self._frontend = engine.enter_context(start_engine(parse_options(model, **options)))
+        self._finalizer = weakref.finalize(self, _close_unless_forked, engine, os.getpid())
 
     def generate(
         self,
@@ -59,36 +61,39 @@ class LLM:
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """One result for each prompt, in order. If any prompt is invalid, none is run."""
-        prompts = _listed(prompts)
-        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        each = list(params) if isinstance(params, Sequence) else [params] * len(prompts)
-        if len(each) != len(prompts):
-            raise RequestError(f"There are {len(prompts)} prompts and {len(each)} sampling_params.")
-        ends: queue.SimpleQueue[HocketError | None] = queue.SimpleQueue()
+        """Returns one result for each prompt, in order. If any prompt is invalid, none is run."""
+        prompts = _as_list(prompts)
+        requests = self._tokenize(prompts, sampling_params)
+        # Each choice reports its end here, as None or as an error.
+        endings: queue.SimpleQueue[HocketError | None] = queue.SimpleQueue()
 
-        def collect(deltas: list[Delta], news: Delta | HocketError) -> None:
-            if not isinstance(news, Delta):
-                return ends.put(news)
-            deltas.append(news)
-            if news.finish_reason:
-                ends.put(None)
+        def collect(deltas: list[Delta], output: Delta | HocketError) -> None:
+            if not isinstance(output, Delta):
+                endings.put(output)
+                return
+            deltas.append(output)
+            if output.finish_reason:
+                endings.put(None)
 
-        collected: list[list[Delta]] = [[] for _ in prompts]
-        requests: dict[int, TokenizedRequest] = {}
-        for index in checking_order(prompts, self._frontend.max_model_len):
-            with naming_prompt(index, len(prompts)):
-                requests[index] = self._frontend.accept(prompts[index], each[index])
-        streams = [Stream(requests[index], functools.partial(collect, collected[index])) for index in sorted(requests)]
+        all_deltas: list[list[Delta]] = [[] for _ in requests]
+        streams = [
+            Stream(request, sink=functools.partial(collect, deltas))
+            for request, deltas in zip(requests, all_deltas, strict=True)
+        ]
+        num_choices = sum(request.params.n for request in requests)
         try:
             self._frontend.submit(streams)
-            for _ in tqdm(range(sum(p.n for p in each)), "Generating", leave=False, disable=None if use_tqdm else True):
-                if error := ends.get():
-                    raise error
+            with _progress_bar("Generating", num_choices, use_tqdm) as progress:
+                for _ in range(num_choices):
+                    error = endings.get()
+                    if error:
+                        raise error
+                    progress.update()
         finally:
             self._frontend.cancel(streams)
         return [
-            join_deltas(str(s.number), s.request.text, deltas) for s, deltas in zip(streams, collected, strict=True)
+            join_deltas(str(stream.number), stream.request.text, deltas)
+            for stream, deltas in zip(streams, all_deltas, strict=True)
         ]
 
     def chat(
@@ -101,33 +106,36 @@ class LLM:
         cache_salt: str | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them, through the model's chat template."""
-        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        conversations: Sequence[Any] = messages if several else [messages]
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        conversations: Sequence[Any] = messages if is_batch else [messages]
         shared = {"chat_template_kwargs": chat_template_kwargs, "cache_salt": cache_salt}
-        prompts = [{"messages": turns, **shared} for turns in conversations]
+        prompts = [{"messages": conversation, **shared} for conversation in conversations]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def embed(
         self, prompts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
     ) -> list[EmbeddingRequestOutput]:
-        """One result for each prompt, in order. `truncate_prompt_tokens` of -1 cuts them to what the model takes."""
-        prompts = _listed(prompts)
-        # Made empty and then filled, because the garbage collector walks through every list while that is new.
-        results = [EmbeddingRequestOutput("", EmbeddingOutput([]), []) for _ in prompts]
-        finished = _named(self._pool("embed", prompts, truncate_prompt_tokens, use_tqdm))
-        for result, (name, ids, vector) in zip(results, finished, strict=True):
-            result.request_id = name
-            result.prompt_token_ids += ids
+        """Returns one result for each prompt, in order. `truncate_prompt_tokens=-1` cuts them to fit the model."""
+        prompts = _as_list(prompts)
+        # The results are made empty and filled later, because the garbage collector walks through every new list.
+        results = [
+            EmbeddingRequestOutput(request_id="", outputs=EmbeddingOutput([]), prompt_token_ids=[]) for _ in prompts
+        ]
+        bundles = self._run_bundles("embed", prompts, truncate_prompt_tokens, use_tqdm)
+        for result, (request_id, token_ids, vector) in zip(results, _unbundle(bundles), strict=True):
+            result.request_id = request_id
+            result.prompt_token_ids += token_ids
             result.outputs.embedding += vector
         return results
 
     def embed_array(
         self, prompts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
     ) -> NDArray[np.float32]:
-        """The same vectors as rows of one array, which takes an eighth of the memory of lists, and less time."""
-        prompts = _listed(prompts)
-        parts = list(map(vectors_of, self._pool("embed", prompts, truncate_prompt_tokens, use_tqdm)))
-        return np.concatenate(parts) if parts else np.empty((0, 0), np.float32)
+        """Returns the vectors of `embed` as the rows of one array, which is quicker and an eighth of the size."""
+        prompts = _as_list(prompts)
+        bundles = self._run_bundles("embed", prompts, truncate_prompt_tokens, use_tqdm)
+        arrays = [vectors_of(bundle) for bundle in bundles]
+        return np.concatenate(arrays) if arrays else np.empty((0, 0), np.float32)
 
     def score(
         self,
@@ -138,56 +146,28 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
     ) -> list[ScoringRequestOutput]:
-        """One result for each document, in order: against the one query, or against the one in the same place."""
-        queries, documents = ([each] if isinstance(each, str) else list(each) for each in (queries, documents))
+        """Scores each document, in order: against the only query, or against the query with the same index."""
+        queries = [queries] if isinstance(queries, str) else list(queries)
+        documents = [documents] if isinstance(documents, str) else list(documents)
         if len(queries) not in (1, len(documents)):
             raise RequestError(f"There are {len(queries)} queries and {len(documents)} documents.")
         pairs = list(zip(itertools.cycle(queries), documents))
-        results = _named(self._pool("rerank", pairs, truncate_prompt_tokens, use_tqdm))
-        return [ScoringRequestOutput(name, ScoringOutput(vector[0]), ids) for name, ids, vector in results]
-
-    def _pool(self, task: Task, inputs: Sequence[Any], truncate: int | None, use_tqdm: bool) -> Iterator[Stream]:
-        """The finished bundles, in order. While the caller unpacks them, later ones run or are being tokenized."""
-        bundles = self._frontend.bundles(task, inputs, truncate)
-        running: deque[tuple[Stream, queue.SimpleQueue[Delta | HocketError]]] = deque()
-
-        def take() -> list[TokenizedRequest]:
-            return list(itertools.islice(bundles, _SUBMITTED_AT_ONCE))
-
-        def finish() -> Stream:
-            if isinstance(error := running[0][1].get(), HocketError):
-                raise error
-            stream, _ = running.popleft()
-            bar.update(len(stream.request.texts))
-            return stream
-
-        group = None
-        bar = tqdm(None, "Encoding", len(inputs), leave=False, disable=None if use_tqdm else True)
-        try:
-            with bar, ThreadPoolExecutor(1, "hocket-bundles") as thread:
-                coming = thread.submit(take)
-                while some := coming.result():
-                    coming, ends = thread.submit(take), [queue.SimpleQueue[Delta | HocketError]() for _ in some]
-                    streams = [Stream(bundle, end.put) for bundle, end in zip(some, ends, strict=True)]
-                    running += zip(streams, ends, strict=True)
-                    group = self._frontend.submit(streams, group)
-                    while not coming.done() and running and not running[0][1].empty():
-                        yield finish()
-                while running:
-                    yield finish()
-        finally:
-            self._frontend.cancel(stream for stream, _ in running)
+        bundles = self._run_bundles("rerank", pairs, truncate_prompt_tokens, use_tqdm)
+        return [
+            ScoringRequestOutput(request_id=request_id, outputs=ScoringOutput(vector[0]), prompt_token_ids=token_ids)
+            for request_id, token_ids, vector in _unbundle(bundles)
+        ]
 
     def get_tokenizer(self) -> Any:
-        """The transformers tokenizer; None with `skip_tokenizer_init`."""
+        """Returns the tokenizer of transformers, or None with `skip_tokenizer_init`."""
         return self._frontend.text.tokenizer if self._frontend.text else None
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """With the values of the checkpoint's generation_config.json."""
+        """Returns SamplingParams with the values of the checkpoint's generation_config.json."""
         return self._frontend.sampling_params()
 
     def get_expert_load(self) -> dict[int, list[int]]:
-        """For each layer with experts, by its number: how many tokens each expert has been given since the start."""
+        """Returns, for each MoE layer by its number, how many tokens each expert has been given since the start."""
         return self._frontend.expert_load()
 
     def close(self) -> None:
@@ -199,17 +179,87 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _tokenize(
+        self, prompts: list[Prompt], sampling_params: SamplingParams | Sequence[SamplingParams] | None
+    ) -> list[TokenizedRequest]:
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        if not isinstance(sampling_params, Sequence):
+            sampling_params = [sampling_params] * len(prompts)
+        if len(sampling_params) != len(prompts):
+            raise RequestError(f"There are {len(prompts)} prompts and {len(sampling_params)} sampling_params.")
+        requests: dict[int, TokenizedRequest] = {}
+        for index in checking_order(prompts, self._frontend.max_model_len):
+            with naming_prompt(index, len(prompts)):
+                requests[index] = self._frontend.accept(prompts[index], sampling_params[index])
+        return [requests[index] for index in range(len(prompts))]
 
-def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+    def _run_bundles(self, task: Task, inputs: Sequence[Any], truncate: int | None, use_tqdm: bool) -> Iterator[Stream]:
+        """Yields the finished bundles, in order. While the caller unpacks them, later ones run or are tokenized."""
+        bundles = self._frontend.bundles(task, inputs, truncate)
+        running: deque[_RunningBundle] = deque()
+        progress = _progress_bar("Encoding", len(inputs), use_tqdm)
+
+        def tokenize_some() -> list[TokenizedRequest]:
+            return list(itertools.islice(bundles, _BUNDLES_PER_SUBMIT))
+
+        def finish_oldest() -> Stream:
+            running[0].wait()
+            stream = running.popleft().stream
+            progress.update(len(stream.request.texts))
+            return stream
+
+        group = None
+        try:
+            with progress, ThreadPoolExecutor(1, "hocket-bundles") as tokenizer_thread:
+                tokenizing = tokenizer_thread.submit(tokenize_some)
+                while requests := tokenizing.result():
+                    tokenizing = tokenizer_thread.submit(tokenize_some)
+                    new_bundles = [_RunningBundle(request) for request in requests]
+                    running += new_bundles
+                    group = self._frontend.submit([bundle.stream for bundle in new_bundles], group)
+                    while not tokenizing.done() and running and running[0].finished:
+                        yield finish_oldest()
+                while running:
+                    yield finish_oldest()
+        finally:
+            self._frontend.cancel(bundle.stream for bundle in running)
+
+
+class _RunningBundle:
+    """A bundle has a single output, which is its end or an error."""
+
+    def __init__(self, request: TokenizedRequest) -> None:
+        self._output: queue.SimpleQueue[Delta | HocketError] = queue.SimpleQueue()
+        self.stream = Stream(request, sink=self._output.put)
+
+    @property
+    def finished(self) -> bool:
+        return not self._output.empty()
+
+    def wait(self) -> None:
+        output = self._output.get()
+        if isinstance(output, HocketError):
+            raise output
+
+
+def _as_list(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
     return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
 
 
-def _named(streams: Iterator[Stream]) -> Iterator[tuple[str, list[int], list[float]]]:
-    for stream in streams:
-        for at, (ids, vector) in enumerate(pooled([stream])):
-            yield f"{stream.number}-{at}", ids, vector.tolist()
+def _progress_bar(description: str, total: int, use_tqdm: bool) -> Any:
+    # With `disable=None`, tqdm shows the bar only on a terminal.
+    return tqdm(desc=description, total=total, leave=False, disable=None if use_tqdm else True)
 
 
-def _close_unless_forked(running: contextlib.ExitStack, owner: int) -> None:
-    if os.getpid() == owner:
-        running.close()
+def _unbundle(bundles: Iterator[Stream]) -> Iterator[tuple[str, list[int], list[float]]]:
+    """Yields the request id, the token ids and the vector of each text in these finished bundles."""
+    for bundle in bundles:
+        for index, (token_ids, vector) in enumerate(pooled([bundle])):
+            yield f"{bundle.number}-{index}", token_ids, vector.tolist()
+
+
+def _close_unless_forked(engine: contextlib.ExitStack, owner_pid: int) -> None:
+    """A forked child inherits the finalizer, and must not stop its parent's engine."""
+    if os.getpid() == owner_pid:
+        engine.close()

@@ -2,7 +2,7 @@
 
 
 class HocketError(Exception):
-    """The base of the others."""
+    """The base class of all of hocket's errors."""
 
 
 class ConfigError(HocketError, ValueError):

@@ -11,7 +11,7 @@ class Logprob:
     decoded_token: str | None = None
 
 
-# By token id: the token that was chosen, first, and then the likeliest ones.
+# The logprobs at one position, by token id. The sampled token comes first, and then the likeliest ones.
 TokenLogprobs = dict[int, Logprob]
 
 
@@ -94,20 +94,35 @@ class RerankResult:
 
 
 def join_deltas(request_id: str, prompt: str | None, deltas: list[Delta]) -> RequestOutput:
-    result = RequestOutput(request_id, prompt)
-    choices: dict[int, list[Delta]] = {}
+    """Adds up all the deltas of a finished request."""
+    deltas_by_choice: dict[int, list[Delta]] = {}
     for delta in deltas:
-        choices.setdefault(delta.index, []).append(delta)
-    for index, parts in sorted(choices.items()):
-        first, last = parts[0], parts[-1]
-        text, ids = "".join(part.text for part in parts), [token for part in parts for token in part.token_ids]
-        output = CompletionOutput(index, text, ids, finish_reason=last.finish_reason, stop_reason=last.stop_reason)
-        if first.logprobs is not None:
-            output.logprobs = [entry for part in parts for entry in part.logprobs or ()]
-            output.cumulative_logprob = sum(entry[t].logprob for entry, t in zip(output.logprobs, ids, strict=True))
-        if index == 0:
-            result.prompt_token_ids = first.prompt_token_ids or []
-            result.prompt_logprobs = None if first.prompt_logprobs is None else list(first.prompt_logprobs)
-            result.num_cached_tokens = last.usage.cached_tokens if last.usage else 0
-        result.outputs.append(output)
+        deltas_by_choice.setdefault(delta.index, []).append(delta)
+
+    result = RequestOutput(request_id=request_id, prompt=prompt)
+    result.outputs = [_join_choice(deltas_by_choice[index]) for index in sorted(deltas_by_choice)]
+    if 0 in deltas_by_choice:  # Only choice 0 describes the prompt.
+        first = deltas_by_choice[0][0]
+        last = deltas_by_choice[0][-1]
+        result.prompt_token_ids = first.prompt_token_ids or []
+        if first.prompt_logprobs is not None:
+            result.prompt_logprobs = list(first.prompt_logprobs)
+        if last.usage:
+            result.num_cached_tokens = last.usage.cached_tokens
     return result
+
+
+def _join_choice(deltas: list[Delta]) -> CompletionOutput:
+    last = deltas[-1]
+    output = CompletionOutput(
+        index=last.index,
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+    )
+    if deltas[0].logprobs is not None:
+        output.logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]
+        positions = zip(output.logprobs, output.token_ids, strict=True)
+        output.cumulative_logprob = sum(entry[token].logprob for entry, token in positions)
+    return output

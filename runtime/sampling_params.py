@@ -11,29 +11,63 @@ from hocket.runtime.entries import bounded
 from hocket.runtime.errors import RequestError
 from hocket.runtime.structured_outputs import StructuredOutputsParams
 
-MAX_CHOICES, MAX_LOGPROBS, MAX_STOPS, MAX_STOP_LENGTH = 1024, 128, 256, 1024
+MAX_CHOICES = 1024
+MAX_LOGPROBS = 128
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
 
-# name: kind, least, most, whether None is allowed. The bounds on floats keep every score finite in float32.
-_NUMBERS: dict[str, tuple[type, float, float, bool]] = {
-    "n": (int, 1, MAX_CHOICES, False),
-    "max_tokens": (int, 1, math.inf, True),
-    "min_tokens": (int, 0, math.inf, False),
-    "temperature": (float, 0, 1e6, False),
-    "top_k": (int, -1, math.inf, False),
-    "top_p": (float, 0, 1, False),
-    "min_p": (float, 0, 1, False),
-    "seed": (int, -(2**63), 2**64 - 1, True),
-    "presence_penalty": (float, -2, 2, False),
-    "frequency_penalty": (float, -2, 2, False),
-    "repetition_penalty": (float, 1e-6, 1e6, False),
-    "logprobs": (int, 0, MAX_LOGPROBS, True),
-    "prompt_logprobs": (int, 0, MAX_LOGPROBS, True),
+
+@dataclass(frozen=True)
+class _Number:
+    """The values that a numeric parameter may have."""
+
+    kind: type
+    minimum: float = -math.inf
+    maximum: float = math.inf
+    optional: bool = False
+
+    def check(self, name: str, value: Any) -> Any:
+        """Returns the value as a plain int or float."""
+        if value is None and self.optional:
+            return None
+        if self.kind is int:
+            if isinstance(value, float) and value.is_integer():
+                value = int(value)
+            if not isinstance(value, numbers.Integral):
+                raise RequestError(f"{name} must be an integer, not {reprlib.repr(value)}.")
+        elif not isinstance(value, numbers.Real):
+            raise RequestError(f"{name} must be a number, not {reprlib.repr(value)}.")
+        number: Any = value
+        if self.minimum <= number <= self.maximum:
+            return self.kind(number)
+        if self.maximum == math.inf:
+            raise RequestError(f"{name} must be at least {self.minimum}, not {value}.")
+        raise RequestError(f"{name} must be from {self.minimum} to {self.maximum}, not {value}.")
+
+
+# The bounds on floats keep every logit finite in float32.
+_NUMBERS = {
+    "n": _Number(int, 1, MAX_CHOICES),
+    "max_tokens": _Number(int, minimum=1, optional=True),
+    "min_tokens": _Number(int, minimum=0),
+    "temperature": _Number(float, 0, 1e6),
+    "top_k": _Number(int, minimum=-1),
+    "top_p": _Number(float, 0, 1),
+    "min_p": _Number(float, 0, 1),
+    "seed": _Number(int, -(2**63), 2**64 - 1, optional=True),
+    "presence_penalty": _Number(float, -2, 2),
+    "frequency_penalty": _Number(float, -2, 2),
+    "repetition_penalty": _Number(float, 1e-6, 1e6),
+    "logprobs": _Number(int, 0, MAX_LOGPROBS, optional=True),
+    "prompt_logprobs": _Number(int, 0, MAX_LOGPROBS, optional=True),
 }
+_TOKEN_ID = _Number(int)
+_BIAS = _Number(float, -100, 100)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Checked when made; token ids are checked against the model when a request is sent. See docs/sampling.md."""
+    """See docs/sampling.md. Values are checked here, and token ids when a request is sent to a model."""
 
     n: int = 1
     max_tokens: int | None = 16
@@ -57,23 +91,14 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        checked: dict[str, Any] = {
-            name: _number(name, getattr(self, name), kind, least, most)
-            for name, (kind, least, most, optional) in _NUMBERS.items()
-            if not (optional and getattr(self, name) is None)
-        }
-        if not isinstance(self.logit_bias, Mapping | None):
-            raise RequestError("logit_bias must map token ids to numbers.")
-        checked["logit_bias"] = {
-            _number("A key of logit_bias", token, int): _number("A value of logit_bias", bias, float, -100, 100)
-            for token, bias in bounded("logit_bias", self.logit_bias or {}).items()
-        }
-        ids = _listed("stop_token_ids", self.stop_token_ids)
-        checked["stop_token_ids"] = [_number("Each of stop_token_ids", token, int) for token in ids]
-        checked["stop"] = stops = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
-        if len(stops) > MAX_STOPS or not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops):
-            raise RequestError(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters.")
-        if stops and not self.detokenize:
+        checked = {name: number.check(name, getattr(self, name)) for name, number in _NUMBERS.items()}
+        checked["logit_bias"] = _checked_logit_bias(self.logit_bias)
+        checked["stop_token_ids"] = [
+            _TOKEN_ID.check("Each of stop_token_ids", token)
+            for token in _checked_list("stop_token_ids", self.stop_token_ids)
+        ]
+        checked["stop"] = _checked_stops(self.stop)
+        if checked["stop"] and not self.detokenize:
             raise RequestError("stop needs the text: set detokenize=True, or use stop_token_ids.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).")
@@ -86,7 +111,7 @@ class SamplingParams:
             if self.ignore_eos or self.min_tokens:
                 raise RequestError("structured_outputs decides where an answer ends. Drop ignore_eos and min_tokens.")
         for name, value in checked.items():
-            object.__setattr__(self, name, value)
+            object.__setattr__(self, name, value)  # The class is frozen.
 
 
 def _signed_seed(seed: int) -> int | None:
@@ -98,19 +123,24 @@ def _signed_seed(seed: int) -> int | None:
     return seed if seed < 2**63 else seed - 2**64
 
 
-def _number(name: str, value: Any, kind: type, least: float = -math.inf, most: float = math.inf) -> Any:
-    if kind is int and isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if not isinstance(value, numbers.Integral if kind is int else numbers.Real):
-        raise RequestError(f"{name} must be {'an integer' if kind is int else 'a number'}, not {reprlib.repr(value)}.")
-    number: Any = value
-    if not least <= number <= most:
-        bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise RequestError(f"{name} must be {bounds}, not {value}.")
-    return kind(value)
+def _checked_logit_bias(logit_bias: Any) -> dict[int, float]:
+    if not isinstance(logit_bias, Mapping | None):
+        raise RequestError("logit_bias must map token ids to numbers.")
+    return {
+        _TOKEN_ID.check("A key of logit_bias", token): _BIAS.check("A value of logit_bias", bias)
+        for token, bias in bounded("logit_bias", logit_bias or {}).items()
+    }
 
 
-def _listed(name: str, values: Any) -> list[Any]:
+def _checked_stops(stop: Any) -> list[str]:
+    stops = [stop] if isinstance(stop, str) else _checked_list("stop", stop)
+    valid = (isinstance(text, str) and 0 < len(text) <= MAX_STOP_LENGTH for text in stops)
+    if len(stops) > MAX_STOPS or not all(valid):
+        raise RequestError(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters.")
+    return stops
+
+
+def _checked_list(name: str, values: Any) -> list[Any]:
     if not isinstance(values, list | tuple | set | range | None):
         raise RequestError(f"{name} must be a list, not {reprlib.repr(values)}.")
     return list(bounded(name, values or ()))

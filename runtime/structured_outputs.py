@@ -8,13 +8,14 @@ from typing import Any
 from hocket.runtime.entries import bounded
 from hocket.runtime.errors import RequestError
 
-MAX_SCHEMA_DEPTH, MAX_CONSTRAINT_CHARACTERS = 100, 2**20
+MAX_SCHEMA_DEPTH = 100
+MAX_CONSTRAINT_CHARACTERS = 2**20
 _FORMS = "json, regex, choice and json_object"
 
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """Give exactly one. `json` is a JSON schema, or its text."""
+    """Give exactly one of the fields. `json` is a JSON schema, or its text."""
 
     json: str | Mapping[str, Any] | None = None
     regex: str | None = None
@@ -22,14 +23,16 @@ class StructuredOutputsParams:
     json_object: bool | None = None
 
     def __post_init__(self) -> None:
-        if sum(value is not None and value is not False for value in vars(self).values()) != 1:
+        given = [value for value in vars(self).values() if value is not None and value is not False]
+        if len(given) != 1:
             raise RequestError(f"structured_outputs takes exactly one of {_FORMS}.")
         if not isinstance(self.regex, str | None) or not isinstance(self.json_object, bool | None):
             raise RequestError("In structured_outputs, regex must be a string, and json_object true or false.")
-        choice = bounded("structured_outputs.choice", self.choice) if isinstance(self.choice, list | tuple) else None
-        if self.choice is not None and {*map(type, choice or ())} != {str}:
+        choices = bounded("structured_outputs.choice", self.choice) if isinstance(self.choice, list | tuple) else ()
+        if self.choice is not None and set(map(type, choices)) != {str}:
             raise RequestError("structured_outputs.choice must be a list of at least one string.")
-        if len(self.schema or self.regex or "".join(choice or ())) > MAX_CONSTRAINT_CHARACTERS:
+        source = self.schema or self.regex or "".join(choices)
+        if len(source) > MAX_CONSTRAINT_CHARACTERS:
             raise RequestError(f"structured_outputs may have up to {MAX_CONSTRAINT_CHARACTERS} characters.")
 
     @classmethod
@@ -47,7 +50,7 @@ class StructuredOutputsParams:
             return '{"type": "object"}' if self.json_object else None
         too_deep = RequestError(f"A JSON schema may nest {MAX_SCHEMA_DEPTH} levels deep.")
         try:
-            level = [schema := json.loads(self.json) if isinstance(self.json, str) else self.json]
+            schema = json.loads(self.json) if isinstance(self.json, str) else self.json
             text = json.dumps(schema, ensure_ascii=False, allow_nan=False)
         except RecursionError:
             raise too_deep from None
@@ -55,8 +58,18 @@ class StructuredOutputsParams:
             raise RequestError(f"The JSON schema is not JSON: {error}.") from None
         if not isinstance(schema, dict):
             raise RequestError("A JSON schema must be an object.")
-        for _ in range(MAX_SCHEMA_DEPTH):
-            inside = (value for node in level for value in (node.values() if isinstance(node, dict) else node))
-            if not (level := [value for value in inside if isinstance(value, dict | list | tuple)]):
-                return text
-        raise too_deep
+        if _nests_deeper_than(schema, MAX_SCHEMA_DEPTH):
+            raise too_deep
+        return text
+
+
+def _nests_deeper_than(schema: dict[str, Any], depth: int) -> bool:
+    level: list[Any] = [schema]  # all objects and arrays at one depth
+    for _ in range(depth):
+        children: list[Any] = []
+        for node in level:
+            children += node.values() if isinstance(node, dict) else node
+        level = [child for child in children if isinstance(child, dict | list | tuple)]
+        if not level:
+            return False
+    return True

@@ -20,11 +20,11 @@ from unittest import mock
 import grpc
 import pytest
 import torch.distributed as dist
-from fastapi import FastAPI
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.applications import Starlette
 
 import hocket
 import hocket.ops
@@ -245,8 +245,9 @@ def test_grpc_services_and_messages(assert_pinned, grpc_address):
 
 
 def test_http_routes(assert_pinned, llm):
-    with mock.patch.object(FastAPI, "setup", autospec=True, side_effect=FastAPI.setup) as setup, http_server(llm):
-        app = setup.call_args.args[0]
+    spy = mock.patch.object(Starlette, "__init__", autospec=True, side_effect=Starlette.__init__)
+    with spy as constructor, http_server(llm):
+        app = constructor.call_args.args[0]
     assert_pinned("http routes", [f"{method} {route.path}" for route in app.routes for method in route.methods])
 
 

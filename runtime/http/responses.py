@@ -5,8 +5,8 @@ import asyncio
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fastapi import Response
 from msgspec.json import encode
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from hocket.runtime.http.lazy_json import PIECE_BYTES, LazyEncoder
@@ -24,11 +24,12 @@ async def send_json(make: Callable[[], Any], size: int, send: Send) -> None:
     pieces = encoder.pieces(outline)
     first = await _next_piece(pieces, size)
     headers = [(b"content-type", b"application/json")]
-    if is_all := len(first) < PIECE_BYTES:
+    is_only_piece = len(first) < PIECE_BYTES
+    if is_only_piece:
         headers.append((b"content-length", b"%d" % len(first)))
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": first, "more_body": not is_all})
-    if not is_all:
+    await send({"type": "http.response.body", "body": first, "more_body": not is_only_piece})
+    if not is_only_piece:
         await send_pieces(pieces, size, send)
         await send({"type": "http.response.body"})
 
@@ -44,15 +45,16 @@ async def _next_piece(pieces: Iterator[bytes], size: int) -> bytes:
 
 
 class CancelOnDisconnect(Response, abc.ABC):
-    """Its work stops when its client leaves."""
+    """A response that is worked out in `_run`, which is cancelled when the client disconnects."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.ensure_future(self._run(scope, receive, send))
         # The body has been read, so all that is left to receive is the disconnect.
-        work, gone = asyncio.ensure_future(self._run(scope, receive, send)), asyncio.ensure_future(receive())
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait((work, gone), return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((work, disconnect), return_when=asyncio.FIRST_COMPLETED)
         finally:
-            gone.cancel()
+            disconnect.cancel()
             work.cancel()
         if work.done():
             work.result()

@@ -2,14 +2,15 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
 
 from hocket.runtime.errors import EngineError, HocketError
 from hocket.runtime.http import bodies, pooling, tokens
@@ -24,54 +25,71 @@ from hocket.runtime.service.service import Service, decoded
 B = TypeVar("B", bound=bodies.Body)
 
 
-def application(service: Service, dialect: Markup) -> ASGIApp:
-    app = FastAPI(openapi_url=None, redirect_slashes=False)
-    card = {"id": service.model_name, "object": "model", "created": int(time.time()), "owned_by": "hocket"}
-    card["max_model_len"] = service.max_model_len
+def application(service: Service, markup: Markup) -> Starlette:
+    """`markup` names the parsers for reasoning and tool calls."""
     uploads = Uploads()
+    model_card = {
+        "id": service.model_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "hocket",
+        "max_model_len": service.max_model_len,
+    }
 
-    def post(path: str, kind: type[B], answer: Callable[[Service, B], Response]) -> None:
-        def prepare(content: bytearray) -> Response:
-            body = bodies.decode(content, kind)
+    def post(path: str, body_type: type[B], respond: Callable[[Service, B], Response]) -> Route:
+        def parse_and_respond(content: bytearray) -> Response:
+            body = bodies.decode(content, body_type)
             service.check_model(body.model)
-            return answer(service, body)
+            return respond(service, body)
 
-        @app.post(path)
-        async def route(request: Request) -> Response:
+        async def endpoint(request: Request) -> Response:
             async with uploads.read(request) as content:
                 request.scope["body_size"] = len(content)
-                return await decoded(prepare, content)
+                return await decoded(parse_and_respond, content)
 
-    post("/v1/chat/completions", bodies.ChatBody, functools.partial(Chat, dialect=dialect))
-    post("/v1/completions", bodies.CompletionBody, complete)
-    post("/v1/embeddings", bodies.EmbeddingBody, pooling.embed)
-    post("/v1/rerank", bodies.RerankBody, pooling.rerank)
-    post("/tokenize", bodies.TokenizeBody, tokens.tokenize)
-    post("/detokenize", bodies.DetokenizeBody, tokens.detokenize)
+        return Route(path, endpoint, methods=["POST"])
 
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return json_response({"object": "list", "data": [card]})
+    async def list_models(request: Request) -> Response:
+        return json_response({"object": "list", "data": [model_card]})
 
-    @app.get("/v1/models/{model:path}")
-    async def model(model: str) -> Response:
-        service.check_model(model)
-        return json_response(card)
+    async def get_model(request: Request) -> Response:
+        service.check_model(request.path_params["model"])
+        return json_response(model_card)
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
+    async def health(request: Request) -> Response:
         if not service.healthy:
             raise EngineError("The engine would not serve a request now.")
         return Response()
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         return Response(service.metrics(), media_type=CONTENT_TYPE_LATEST)
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        return failure(error)
-
-    for kind in (HocketError, HTTPException, ClientDisconnect, Exception):  # Only the last is also logged.
-        app.add_exception_handler(kind, refuse)
-
+    app = Starlette(
+        routes=[
+            post("/v1/chat/completions", bodies.ChatBody, functools.partial(Chat, markup=markup)),
+            post("/v1/completions", bodies.CompletionBody, complete),
+            post("/v1/embeddings", bodies.EmbeddingBody, pooling.embed),
+            post("/v1/rerank", bodies.RerankBody, pooling.rerank),
+            post("/tokenize", bodies.TokenizeBody, tokens.tokenize),
+            post("/detokenize", bodies.DetokenizeBody, tokens.detokenize),
+            _get_only("/v1/models", list_models),
+            _get_only("/v1/models/{model:path}", get_model),
+            Route("/health", health, methods=["GET", "HEAD"]),
+            _get_only("/metrics", metrics),
+        ]
+    )
+    app.router.redirect_slashes = False
+    # Starlette also logs an error that only the handler for Exception takes, so the expected errors are named.
+    for error_type in (HocketError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(error_type, _respond_with_error)
     return app
+
+
+def _get_only(path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> Route:
+    route = Route(path, endpoint)
+    route.methods = {"GET"}  # Starlette would add HEAD.
+    return route
+
+
+async def _respond_with_error(request: Request, error: Exception) -> Response:
+    return failure(error)

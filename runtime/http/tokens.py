@@ -1,6 +1,6 @@
-"""/tokenize and /detokenize."""
+"""The routes /tokenize and /detokenize."""
 
-from fastapi import Response
+from starlette.responses import Response
 
 from hocket.runtime.errors import ContextLengthError, RequestError
 from hocket.runtime.frontend.input_processor import prompt_form
@@ -15,39 +15,39 @@ _TOKENS_ALWAYS_COUNTED = 2**17
 
 
 def tokenize(service: Service, body: TokenizeBody) -> Response:
-    text = _text(service)
+    tokenizer = _tokenizer(service)
     context = service.max_model_len
-    most_tokens = max(2 * context, min(CHARACTERS_PER_TOKEN * context, _TOKENS_ALWAYS_COUNTED))
+    max_tokens = max(2 * context, min(CHARACTERS_PER_TOKEN * context, _TOKENS_ALWAYS_COUNTED))
     try:
-        tokens = _token_ids(text, body, most_tokens)
+        tokens = _token_ids(tokenizer, body, max_tokens)
     except ContextLengthError:
         raise ContextLengthError(
             f"The prompt is too long. This model's maximum context length is {context} tokens (max_model_len), "
-            f"and this route counts up to {most_tokens}."
+            f"and this route counts up to {max_tokens}."
         ) from None
-    names = list(map(text.backend.id_to_token, tokens)) if body.return_token_strs else None
+    names = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
     return json_response(
         {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": names}
     )
 
 
-def _token_ids(text: Tokenizer, body: TokenizeBody, most_tokens: int) -> list[int]:
+def _token_ids(tokenizer: Tokenizer, body: TokenizeBody, max_tokens: int) -> list[int]:
     form, content = prompt_form({"prompt": body.prompt, "messages": body.messages})
     if form == "prompt":
-        return text.encode(content, most_tokens, body.add_special_tokens is not False)
-    chat = text.chat_template.render(content, body.template_kwargs(text.chat_template), most_tokens)
-    token_ids = text.chat_template.encode(chat, most_tokens)
-    return text.with_special_tokens(token_ids) if body.add_special_tokens else token_ids
+        return tokenizer.encode(content, max_tokens, body.add_special_tokens is not False)
+    chat = tokenizer.chat_template.render(content, body.template_kwargs(tokenizer.chat_template), max_tokens)
+    token_ids = tokenizer.chat_template.encode(chat, max_tokens)
+    return tokenizer.with_special_tokens(token_ids) if body.add_special_tokens else token_ids
 
 
 def detokenize(service: Service, body: DetokenizeBody) -> Response:
-    vocabulary = service.frontend.checkpoint.shape.vocab_size
-    if len(body.tokens) > service.max_model_len or max(body.tokens, default=0) >= vocabulary:
-        raise RequestError(f"tokens takes up to {service.max_model_len} ids from 0 to {vocabulary - 1}.")
-    return json_response({"prompt": _text(service).decode(body.tokens)})
+    vocab_size = service.frontend.checkpoint.shape.vocab_size
+    if len(body.tokens) > service.max_model_len or max(body.tokens, default=0) >= vocab_size:
+        raise RequestError(f"tokens takes up to {service.max_model_len} ids from 0 to {vocab_size - 1}.")
+    return json_response({"prompt": _tokenizer(service).decode(body.tokens)})
 
 
-def _text(service: Service) -> Tokenizer:
+def _tokenizer(service: Service) -> Tokenizer:
     if not service.frontend.text:
         raise RequestError("This route needs the tokenizer, which was skipped.")
     return service.frontend.text

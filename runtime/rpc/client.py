@@ -24,33 +24,35 @@ from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.rpc import wire
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
-_OPTIONS = [("grpc.max_receive_message_length", -1)]  # prompt logprobs come in one message
+_CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]  # All of a prompt's logprobs come in one message.
 Tls = bool | str | os.PathLike[str]
 
 
 class _Connection:
-    """What both clients hold. `kind` is grpc or grpc.aio."""
+    """The channel to a server, for both clients. `grpc_api` is the module `grpc` or `grpc.aio`."""
 
-    def __init__(self, kind: Any, address: str, api_key: str | None, tls: Tls) -> None:
+    def __init__(self, grpc_api: Any, address: str, api_key: str | None, tls: Tls) -> None:
         check_api_key(api_key)
-        self._address, self._metadata = address, (("authorization", f"Bearer {api_key}"),) if api_key else ()
-        if not tls:
-            self._channel = kind.insecure_channel(address, _OPTIONS)
+        self._address = address
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        if tls:
+            self._channel = grpc_api.secure_channel(address, _tls_credentials(tls), _CHANNEL_OPTIONS)
         else:
-            try:
-                trusted = None if tls is True else Path(tls).read_bytes()
-            except OSError as error:
-                raise ConfigError(f"The certificates to trust cannot be read: {error}.") from None
-            self._channel = kind.secure_channel(address, grpc.ssl_channel_credentials(trusted), _OPTIONS)
-        call = self._channel.unary_stream(
-            f"/{wire.SERVICE}/Generate", pb.GenerateRequest.SerializeToString, pb.GenerateResponse.FromString
+            self._channel = grpc_api.insecure_channel(address, _CHANNEL_OPTIONS)
+        generate = self._channel.unary_stream(
+            f"/{wire.SERVICE}/Generate",
+            request_serializer=pb.GenerateRequest.SerializeToString,
+            response_deserializer=pb.GenerateResponse.FromString,
         )
-        self._generate = functools.partial(call, metadata=self._metadata)
+        self._generate = functools.partial(generate, metadata=self._metadata)
 
-    def _unary(self, reply: Any) -> Any:
-        """The method with that reply. None stands for an empty request."""
-        path = f"/{wire.SERVICE}/{wire.METHODS[reply]}"
-        return self._channel.unary_unary(path, lambda x: x.SerializeToString() if x else b"", reply.FromString)
+    def _unary_method(self, response_type: Any) -> Any:
+        """Finds the method that returns `response_type`. It takes None for an empty request."""
+        return self._channel.unary_unary(
+            f"/{wire.SERVICE}/{wire.UNARY_METHODS[response_type]}",
+            request_serializer=lambda request: request.SerializeToString() if request else b"",
+            response_deserializer=response_type.FromString,
+        )
 
 
 class Client(_Connection):
@@ -63,13 +65,14 @@ class Client(_Connection):
     ) -> Generator[Delta, None, None]:
         """Closing the generator early frees the request."""
         call = self._generate(wire.encode_request(prompt, sampling_params), timeout=timeout)
-        with _ending(call, self._address):
+        with _finishing_call(call, self._address):
             yield from map(wire.decode_delta, call)
 
     def generate(
         self, prompt: Prompt, sampling_params: wire.Settings = None, *, timeout: float | None = None
     ) -> RequestOutput:
-        return _joined(prompt, list(self.stream(prompt, sampling_params, timeout=timeout)))
+        deltas = list(self.stream(prompt, sampling_params, timeout=timeout))
+        return _request_output(prompt, deltas)
 
     def chat(
         self,
@@ -109,12 +112,12 @@ class Client(_Connection):
         return wire.decode_expert_load(self._call(pb.ExpertLoad, timeout))
 
     def get_status(self, *, timeout: float | None = None) -> dict[str, Any]:
-        """The fields of `hocket.v1.Status`."""
+        """Returns the fields of `hocket.v1.Status`."""
         return wire.decode_status(self._call(pb.Status, timeout))
 
-    def _call(self, reply: Any, timeout: float | None, request: Any = None) -> Any:
-        call = self._unary(reply).future(request, timeout=timeout, metadata=self._metadata)
-        with _ending(call, self._address):
+    def _call(self, response_type: Any, timeout: float | None, request: Any = None) -> Any:
+        call = self._unary_method(response_type).future(request, timeout=timeout, metadata=self._metadata)
+        with _finishing_call(call, self._address):
             return call.result()
 
     def close(self) -> None:
@@ -128,7 +131,7 @@ class Client(_Connection):
 
 
 class AsyncClient(_Connection):
-    """Client, for asyncio. Make it on the event loop that will use it."""
+    """The same as Client, for asyncio. Make it on the event loop that will use it."""
 
     def __init__(self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls = False) -> None:
         super().__init__(grpc.aio, address, api_key, tls)
@@ -137,14 +140,15 @@ class AsyncClient(_Connection):
         self, prompt: Prompt, sampling_params: wire.Settings = None, *, timeout: float | None = None
     ) -> AsyncGenerator[Delta, None]:
         call = self._generate(wire.encode_request(prompt, sampling_params), timeout=timeout)
-        with _ending(call, self._address):
+        with _finishing_call(call, self._address):
             async for response in call:
                 yield wire.decode_delta(response)
 
     async def generate(
         self, prompt: Prompt, sampling_params: wire.Settings = None, *, timeout: float | None = None
     ) -> RequestOutput:
-        return _joined(prompt, [delta async for delta in self.stream(prompt, sampling_params, timeout=timeout)])
+        deltas = [delta async for delta in self.stream(prompt, sampling_params, timeout=timeout)]
+        return _request_output(prompt, deltas)
 
     async def chat(
         self,
@@ -186,9 +190,9 @@ class AsyncClient(_Connection):
     async def get_status(self, *, timeout: float | None = None) -> dict[str, Any]:
         return wire.decode_status(await self._call(pb.Status, timeout))
 
-    async def _call(self, reply: Any, timeout: float | None, request: Any = None) -> Any:
-        call = self._unary(reply)(request, timeout=timeout, metadata=self._metadata)
-        with _ending(call, self._address):
+    async def _call(self, response_type: Any, timeout: float | None, request: Any = None) -> Any:
+        call = self._unary_method(response_type)(request, timeout=timeout, metadata=self._metadata)
+        with _finishing_call(call, self._address):
             return await call
 
     async def close(self) -> None:
@@ -201,25 +205,41 @@ class AsyncClient(_Connection):
         await self.close()
 
 
-def _joined(prompt: Prompt, deltas: list[Delta]) -> RequestOutput:
-    return join_deltas(uuid.uuid4().hex, prompt if isinstance(prompt, str) else prompt.get("prompt"), deltas)
+def _tls_credentials(tls: Tls) -> Any:
+    if isinstance(tls, bool):
+        return grpc.ssl_channel_credentials()
+    try:
+        return grpc.ssl_channel_credentials(Path(tls).read_bytes())
+    except OSError as error:
+        raise ConfigError(f"The certificates to trust cannot be read: {error}.") from None
+
+
+def _request_output(prompt: Prompt, deltas: list[Delta]) -> RequestOutput:
+    prompt_text = prompt if isinstance(prompt, str) else prompt.get("prompt")
+    return join_deltas(uuid.uuid4().hex, prompt_text, deltas)
 
 
 @contextlib.contextmanager
-def _ending(call: Any, address: str) -> Iterator[None]:
+def _finishing_call(call: Any, address: str) -> Iterator[None]:
     """Turns status codes into exceptions, and cancels a call that is left unfinished."""
     try:
         yield
     except grpc.RpcError as error:
-        # gRPC itself gives this code to a message that is too large, which no retry helps.
-        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" not in error.details():
-            raise OverloadedError(error.details()) from error
-        if error.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED):
-            raise RequestError(error.details()) from error
-        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
-            raise ConfigError(f"{address}: {error.details()}") from error
-        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            raise TimeoutError(f"The answer from {address} did not finish in time.") from error
-        raise EngineError(f"{address}: {error.code().name}: {error.details()}") from error
+        raise _exception_for(error.code(), error.details(), address) from error
     finally:
         call.cancel()
+
+
+def _exception_for(code: Any, details: str, address: str) -> Exception:
+    match code:
+        case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in details:
+            return RequestError(details)  # gRPC itself refused a message that is too large, which no retry helps.
+        case grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return OverloadedError(details)
+        case grpc.StatusCode.INVALID_ARGUMENT:
+            return RequestError(details)
+        case grpc.StatusCode.UNAUTHENTICATED:
+            return ConfigError(f"{address}: {details}")
+        case grpc.StatusCode.DEADLINE_EXCEEDED:
+            return TimeoutError(f"The answer from {address} did not finish in time.")
+    return EngineError(f"{address}: {code.name}: {details}")

@@ -1,4 +1,4 @@
-"""Between protobuf messages and hocket's own types, for the server and the clients alike."""
+"""Converts between protobuf messages and hocket's own types, for the server and the clients alike."""
 
 import dataclasses
 import uuid
@@ -24,13 +24,14 @@ from hocket.runtime.rpc.chat_wire import decode_chat, encode_chat
 from hocket.runtime.sampling_params import SamplingParams
 
 SERVICE = "hocket.v1.Inference"
-METHODS = {  # with one reply, by its type
+UNARY_METHODS = {  # The methods that return a single response, by its type.
     pb.EmbedResponse: "Embed",
     pb.RerankResponse: "Rerank",
     pb.Model: "GetModel",
     pb.ExpertLoad: "GetExpertLoad",
     pb.Status: "GetStatus",
 }
+# Sampling parameters as a client takes them.
 # A mapping sends only its own keys, and leaves the rest to the checkpoint's generation_config.json.
 Settings = SamplingParams | Mapping[str, Any] | None
 M = TypeVar("M", bound=Message)
@@ -43,82 +44,91 @@ def encode_request(prompt: Prompt, params: Settings) -> pb.GenerateRequest:
         fields["cache_salt"] = prompt.get("cache_salt")
         if form == "messages":
             fields |= encode_chat(content, prompt.get("chat_template_kwargs"))
-    return encoded(pb.GenerateRequest, **fields)
+    return _build(pb.GenerateRequest, **fields)
 
 
-def encoded(kind: type[M], **fields: Any) -> M:
-    request = kind()
+def _build(message_type: type[M], **fields: Any) -> M:
+    """Sets one field at a time, so that an error can name the field."""
+    request = message_type()
     for name, value in fields.items():
         try:
-            request.MergeFrom(kind(**{name: value}))
+            request.MergeFrom(message_type(**{name: value}))
         except (TypeError, ValueError) as error:
             raise RequestError(f"{name} cannot be sent: {error}.") from None
     return request
 
 
-def parsed(kind: type[M], data: bytes) -> M:
+def parse(message_type: type[M], data: bytes) -> M:
     try:
-        return kind.FromString(data)
+        return message_type.FromString(data)
     except DecodeError as error:
-        raise RequestError(f"The request is not a {kind.__name__}: {error}.") from None
+        raise RequestError(f"The request is not a {message_type.__name__}: {error}.") from None
 
 
 def encode_embed(prompts: Prompt | Sequence[Prompt], truncate: int | None) -> pb.EmbedRequest:
-    forms = [prompt_form(prompt) for prompt in ([prompts] if isinstance(prompts, str | Mapping) else prompts)]
+    if isinstance(prompts, str | Mapping):
+        prompts = [prompts]
+    forms = [prompt_form(prompt) for prompt in prompts]
     texts = [content for form, content in forms if form != "prompt_token_ids"]
     ids = [{"ids": content} for form, content in forms if form == "prompt_token_ids"]
-    return encoded(pb.EmbedRequest, texts=texts, token_ids=ids, truncate_prompt_tokens=truncate)
+    return _build(pb.EmbedRequest, texts=texts, token_ids=ids, truncate_prompt_tokens=truncate)
 
 
 def decode_embeddings(response: pb.EmbedResponse) -> list[EmbeddingRequestOutput]:
-    name = uuid.uuid4().hex
+    call_id = uuid.uuid4().hex
     return [
-        EmbeddingRequestOutput(f"{name}-{at}", EmbeddingOutput(list(one.values)), list(one.prompt_token_ids))
-        for at, one in enumerate(response.embeddings)
+        EmbeddingRequestOutput(
+            request_id=f"{call_id}-{index}",
+            outputs=EmbeddingOutput(list(embedding.values)),
+            prompt_token_ids=list(embedding.prompt_token_ids),
+        )
+        for index, embedding in enumerate(response.embeddings)
     ]
 
 
 def encode_rerank(query: str, documents: Sequence[str], top_n: int | None, truncate: int | None) -> pb.RerankRequest:
     listed = [documents] if isinstance(documents, str) else documents
-    return encoded(pb.RerankRequest, query=query, documents=listed, top_n=top_n, truncate_prompt_tokens=truncate)
+    return _build(pb.RerankRequest, query=query, documents=listed, top_n=top_n, truncate_prompt_tokens=truncate)
 
 
 def decode_ranking(response: pb.RerankResponse) -> list[RerankResult]:
-    return [RerankResult(result.index, result.relevance_score) for result in response.results]
+    return [RerankResult(index=result.index, relevance_score=result.relevance_score) for result in response.results]
 
 
 def _encode_sampling(params: Any) -> dict[str, Any]:
     if isinstance(params, SamplingParams):
-        given = dict(vars(params))
+        sampling_args = dict(vars(params))
     elif isinstance(params, Mapping) and params.keys() <= SamplingParams.__dataclass_fields__.keys():
         checked = dataclasses.replace(SamplingParams(max_tokens=None), **params)
-        given = {name: getattr(checked, name) for name in params}
+        sampling_args = {name: getattr(checked, name) for name in params}
     else:
         raise RequestError("sampling_params must be SamplingParams, or a mapping with some of its fields.")
-    if constraint := given.get("structured_outputs"):
+    constraint = sampling_args.get("structured_outputs")
+    if constraint:
         schema = None if constraint.json is None else constraint.schema
-        given["structured_outputs"] = vars(constraint) | {"json": schema}
-    return given
+        sampling_args["structured_outputs"] = vars(constraint) | {"json": schema}
+    return sampling_args
 
 
 def decode_request(data: bytes, max_model_len: int) -> tuple[str, Prompt, dict[str, Any]]:
-    """The model's name, the prompt, and those sampling settings that are set."""
-    request = parsed(pb.GenerateRequest, data)
+    """Returns the model's name, the prompt, and the arguments of SamplingParams that the request sets."""
+    request = parse(pb.GenerateRequest, data)
     prompt = {
         "prompt": request.prompt or None,
         "prompt_token_ids": request.prompt_token_ids or None,
         "cache_salt": request.cache_salt if request.HasField("cache_salt") else None,
         **decode_chat(request, max_model_len),
     }
-    given = {"max_tokens": None, **_set_fields(request.sampling)}
-    return request.model, prompt, given
+    sampling_args = {"max_tokens": None, **_set_fields(request.sampling)}
+    return request.model, prompt, sampling_args
 
 
 def _set_fields(message: Any) -> dict[str, Any]:
+    """Returns the fields that a message sets, with protobuf's containers turned into lists and dicts."""
     fields = {field.name: value for field, value in message.ListFields()}
-    for name, kind in (("stop", list), ("stop_token_ids", list), ("choice", list), ("logit_bias", dict)):
+    for name, container in (("stop", list), ("stop_token_ids", list), ("choice", list), ("logit_bias", dict)):
         if name in fields:
-            fields[name] = kind(bounded(name, fields[name]))
+            fields[name] = container(bounded(name, fields[name]))
     if "structured_outputs" in fields:
         fields["structured_outputs"] = _set_fields(fields["structured_outputs"])
     return fields
@@ -142,15 +152,22 @@ def encode_delta(delta: Delta) -> pb.GenerateResponse:
 
 
 def decode_delta(response: pb.GenerateResponse) -> Delta:
-    usage, ended, stopped_by = response.usage, response.finish_reason, response.WhichOneof("stop_reason")
+    stop_field = response.WhichOneof("stop_reason")
+    usage = None
+    if response.finish_reason:
+        usage = Usage(
+            prompt_tokens=response.usage.prompt_tokens,
+            completion_tokens=response.usage.completion_tokens,
+            cached_tokens=response.usage.cached_tokens,
+        )
     return Delta(
         index=response.index,
         text=response.text,
         token_ids=list(response.token_ids),
         logprobs=[_decode_logprobs(entry) for entry in response.logprobs] or None,
-        finish_reason=ended or None,
-        stop_reason=getattr(response, stopped_by) if stopped_by else None,
-        usage=Usage(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if ended else None,
+        finish_reason=response.finish_reason or None,
+        stop_reason=getattr(response, stop_field) if stop_field else None,
+        usage=usage,
         prompt_token_ids=list(response.prompt_token_ids) or None,
         prompt_logprobs=[_decode_logprobs(entry) or None for entry in response.prompt_logprobs] or None,
     )
@@ -161,24 +178,28 @@ def decode_expert_load(load: pb.ExpertLoad) -> dict[int, list[int]]:
 
 
 def decode_status(status: pb.Status) -> dict[str, Any]:
-    """Protobuf's own JSON would turn 64-bit numbers into strings."""
+    """Returns the status as plain dicts. Protobuf's own JSON would turn 64-bit numbers into strings."""
 
     def plain(message: Any) -> dict[str, Any]:
         return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
 
-    return plain(status) | {"replicas": [*map(plain, status.replicas)], "workers": [*map(plain, status.workers)]}
+    fields = plain(status)
+    fields["replicas"] = [plain(replica) for replica in status.replicas]
+    fields["workers"] = [plain(worker) for worker in status.workers]
+    return fields
 
 
 def _encode_logprobs(entry: TokenLogprobs | None) -> pb.TokenLogprobs:
-    return pb.TokenLogprobs(
-        tokens=[pb.Logprob(token_id=token, **vars(value)) for token, value in (entry or {}).items()]
-    )
+    tokens = [
+        pb.Logprob(token_id=token_id, logprob=value.logprob, rank=value.rank, decoded_token=value.decoded_token)
+        for token_id, value in (entry or {}).items()
+    ]
+    return pb.TokenLogprobs(tokens=tokens)
 
 
 def _decode_logprobs(entry: pb.TokenLogprobs) -> TokenLogprobs:
-    return {
-        token.token_id: Logprob(
-            token.logprob, token.rank, token.decoded_token if token.HasField("decoded_token") else None
-        )
-        for token in entry.tokens
-    }
+    logprobs = {}
+    for token in entry.tokens:
+        decoded_token = token.decoded_token if token.HasField("decoded_token") else None
+        logprobs[token.token_id] = Logprob(logprob=token.logprob, rank=token.rank, decoded_token=decoded_token)
+    return logprobs

@@ -6,32 +6,34 @@ from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.input_processor import TokenizedRequest
 
 MAX_ANSWER_TOKENS = 2**26
-MAX_ANSWER_LOGPROBS = 2**25  # They take 8 bytes each.
-# Roughly what they take in a response, as JSON.
+MAX_ANSWER_LOGPROBS = 2**25  # A packed logprob takes 8 bytes.
+# A token and a logprob take roughly this many bytes in a response, as JSON.
 _ENCODED_TOKEN_BYTES = 8
 _ENCODED_LOGPROB_BYTES = 64
 
 
 class AnswerSize:
-    """Most answers end long before `max_tokens`. So a call is refused at once only if it asks not to end in time, and
-    otherwise it fails when it does pass a limit.
+    """Counts the tokens of one call, and raises a RequestError when they pass a limit.
+
+    Most answers end long before `max_tokens`. So a call is refused at the start only if `ignore_eos` or `min_tokens`
+    makes it certain to pass a limit.
     """
 
     def __init__(self, requests: Sequence[TokenizedRequest]) -> None:
         params = requests[0].params  # The prompts of a call share them.
-        self._logprobs_a_token = _logprobs_a_position(params.logprobs)
+        self._logprobs_per_token = _logprobs_per_position(params.logprobs)
         self._tokens = 0
-        lengths = [request.max_tokens if params.ignore_eos else params.min_tokens for request in requests]
-        self._check(params.n * sum(lengths))
+        min_lengths = [request.max_tokens if params.ignore_eos else params.min_tokens for request in requests]
+        self._check(params.n * sum(min_lengths))
 
     def add(self, tokens: int) -> None:
         self._tokens += tokens
         self._check(self._tokens)
 
     def _check(self, tokens: int) -> None:
-        if tokens * self._logprobs_a_token > MAX_ANSWER_LOGPROBS:
+        if tokens * self._logprobs_per_token > MAX_ANSWER_LOGPROBS:
             raise RequestError(
-                f"The answers come to {tokens} tokens with {self._logprobs_a_token} logprobs each, and one request "
+                f"The answers come to {tokens} tokens with {self._logprobs_per_token} logprobs each, and one request "
                 f"may have {MAX_ANSWER_LOGPROBS} in all. Lower max_tokens or n, or ask for fewer."
             )
         if tokens > MAX_ANSWER_TOKENS:
@@ -43,8 +45,8 @@ class AnswerSize:
 
 def encoded_size(tokens: int, top: int | None) -> int:
     """About how many bytes those tokens take in a response. `top` is `logprobs` or `prompt_logprobs`."""
-    return tokens * (_ENCODED_TOKEN_BYTES + _logprobs_a_position(top) * _ENCODED_LOGPROB_BYTES)
+    return tokens * (_ENCODED_TOKEN_BYTES + _logprobs_per_position(top) * _ENCODED_LOGPROB_BYTES)
 
 
-def _logprobs_a_position(top: int | None) -> int:
+def _logprobs_per_position(top: int | None) -> int:
     return 0 if top is None else 1 + top

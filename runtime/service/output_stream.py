@@ -6,7 +6,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Sequence
-from typing import Self
+from typing import NoReturn, Self
 
 from hocket.runtime.errors import HocketError, NonFiniteError, RequestError
 from hocket.runtime.frontend.batches import name_prompt
@@ -17,59 +17,76 @@ from hocket.runtime.outputs import Delta
 from hocket.runtime.service.answer_size import AnswerSize
 from hocket.runtime.service.metrics import Metrics
 
-# A reader that is this many deltas behind, and 16 more for each choice, has its requests paused until it reads again.
-MOST_UNREAD = 2048
+# A reader that falls further behind than this has its requests paused until it reads again.
+MAX_UNREAD_DELTAS = 2048
+MAX_UNREAD_DELTAS_PER_CHOICE = 16  # on top of MAX_UNREAD_DELTAS
 # gRPC accepts one call for each turn of the event loop. Without rests, long turns would keep new requests out.
-WOKEN_AT_ONCE, REST_SECONDS = 64, 0.002
+WOKEN_AT_ONCE = 64
+REST_SECONDS = 0.002
+
+ChoiceKey = tuple[int, int]  # the index of a prompt in its call, and the index of one of its choices
+IndexedDeltas = list[tuple[int, Delta]]  # each delta with the index of its prompt
 
 
 class Waker:
-    """Wakes, in order, the calls that a delivery has news for.
+    """Wakes the readers that have new deltas, in order and a few at a time.
 
-    A message to a client costs several times what a token does. So deliveries go first: when the core is full, it is
-    the messages that become fewer, and the engine is not held up.
+    A message to a client costs several times as much as a token from the engine. So the engine's tokens go first:
+    when the core is busy, clients get fewer and longer messages, and the engine is not held up.
     """
 
     def __init__(self, frontend: Frontend) -> None:
-        self._loop, self._lock = asyncio.get_running_loop(), frontend.lock
+        self._loop = asyncio.get_running_loop()
+        self._lock = frontend.lock
         self._due = collections.OrderedDict[OutputStream, None]()
 
-    def ring(self, answers: "OutputStream") -> None:
-        """Under the front end's lock."""
+    def schedule(self, outputs: "OutputStream") -> None:
+        """The caller holds the front end's lock, and may be on any thread."""
         if not self._due:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._wake)
-        self._due[answers] = None
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._wake_some)
+        self._due[outputs] = None
 
-    def _wake(self) -> None:
+    def _wake_some(self) -> None:
         with self._lock:
-            due = [self._due.popitem(last=False)[0] for _ in range(min(len(self._due), WOKEN_AT_ONCE))]
-            for answers in due:
-                answers.wake()
-            if self._due:  # The rest starts when those that were woken have written.
-                self._loop.call_soon(self._loop.call_later, REST_SECONDS, self._wake)
+            count = min(len(self._due), WOKEN_AT_ONCE)
+            woken = [self._due.popitem(last=False)[0] for _ in range(count)]
+            for outputs in woken:
+                outputs.wake()
+            if self._due:  # The pause starts when the readers that were just woken have written.
+                self._loop.call_soon(self._loop.call_later, REST_SECONDS, self._wake_some)
 
 
 class OutputStream:
-    """Each turn of `async for` gives what has come since the last: at most one delta for each choice, with the number
-    of its prompt. So a reader that falls behind gets fewer and longer deltas. A failure is raised as a HocketError.
+    """The requests of one call. They run inside a `with` block, and leaving it cancels those that are unfinished.
 
-    The requests run from `with` on, and leaving it frees those that are unfinished.
+    Each turn of `async for` gives what has come since the last turn, as at most one delta for each choice. So a reader
+    that falls behind gets fewer and longer deltas. A failure is raised as a HocketError.
     """
 
     def __init__(
         self, frontend: Frontend, requests: Sequence[TokenizedRequest], waker: Waker, metrics: Metrics, arrival: float
     ) -> None:
-        self.requests, self._frontend, self._waker, self._metrics = requests, frontend, waker, metrics
-        self._arrival, self._latest = arrival, dict[tuple[int, int], float]()  # when each choice last had a token
-        self._streams = [Stream(request, functools.partial(self._sink, at)) for at, request in enumerate(requests)]
-        self._unfinished = sum(request.params.n for request in requests)
-        self._most_unread, self._paused = MOST_UNREAD + 16 * self._unfinished, False
+        self.requests = requests
+        self._frontend = frontend
+        self._waker = waker
+        self._streams = [
+            Stream(request, functools.partial(self._receive, prompt_index))
+            for prompt_index, request in enumerate(requests)
+        ]
+        self._num_unfinished = sum(request.params.n for request in requests)
+        self._answer_size = AnswerSize(requests)
+
         self._inbox: collections.deque[tuple[int, Delta | HocketError]] = collections.deque()
+        self._max_unread = MAX_UNREAD_DELTAS + MAX_UNREAD_DELTAS_PER_CHOICE * self._num_unfinished
+        self._paused = False
+        self._woken = False  # since the reader's last turn
         self._waiter: asyncio.Future[None] | None = None
-        self._size = AnswerSize(requests)
-        self._woken = False  # since the last turn
-        self._outcome = "abort"  # of those that never finish
+
+        self._metrics = metrics
+        self._arrival = arrival
+        self._last_token_at: dict[ChoiceKey, float] = {}
+        self._unfinished_outcome = "abort"  # how the metrics count the choices that never finish
 
     def __enter__(self) -> Self:
         self._frontend.submit(self._streams)
@@ -77,15 +94,15 @@ class OutputStream:
 
     def __exit__(self, *exception: object) -> None:
         self._frontend.cancel(self._streams)
-        self._streams = []  # They refer back to this, and would wait for the cycle collector.
-        if self._unfinished:
-            self._metrics.ended.labels(self._outcome).inc(self._unfinished)
+        self._streams = []  # They refer back to this object, which would leave both to the cycle collector.
+        if self._num_unfinished:
+            self._metrics.requests.labels(self._unfinished_outcome).inc(self._num_unfinished)
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> list[tuple[int, Delta]]:
-        if not self._unfinished:
+    async def __anext__(self) -> IndexedDeltas:
+        if not self._num_unfinished:
             raise StopAsyncIteration
         if self._paused:
             self._paused = False
@@ -94,67 +111,84 @@ class OutputStream:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         self._woken = False
-        joined: dict[tuple[int, int], Delta] = {}
-        tokens = 0
-        for _ in range(len(self._inbox)):
-            prompt, news = self._inbox[0]
-            if not isinstance(news, Delta):
-                if joined:
-                    self._woken = True
-                    break
-                self._outcome = "error"
-                is_bundle = bool(self.requests[prompt].texts)  # Its index would mean nothing to the caller.
-                if isinstance(news, RequestError | NonFiniteError) and not is_bundle:
-                    name_prompt(news, prompt, len(self.requests))
-                raise news
-            self._inbox.popleft()
-            tokens += len(news.token_ids)
-            if news.finish_reason:
-                self._unfinished -= 1
-                self._metrics.ended.labels(news.finish_reason).inc()
-                self._metrics.duration.observe(self._latest[prompt, news.index] - self._arrival)
-            # Each moves to the end, so that the last delta still has the request's whole usage.
-            earlier = joined.pop((prompt, news.index), None)
-            joined[prompt, news.index] = extended(earlier, news) if earlier else news
-        try:
-            self._size.add(tokens)
-        except RequestError:
-            self._outcome = "error"
-            raise
-        return [(prompt, delta) for (prompt, _), delta in joined.items()]
+        return self._read_inbox()
 
-    async def finished(self) -> list[Stream]:
-        """Runs requests that have nothing to say before their ends."""
+    async def run_to_end(self) -> list[Stream]:
+        """Runs requests whose results are only in their finished streams, such as texts to embed."""
         with self:
             async for _ in self:
                 pass
             return self._streams
 
     def wake(self) -> None:
+        """Lets the reader take its turn. If it is not waiting for one and is far behind, its requests pause."""
         self._woken = True
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
-        elif len(self._inbox) > self._most_unread and not self._paused:
+        elif len(self._inbox) > self._max_unread and not self._paused:
             self._paused = True
             self._frontend.pause(self._streams)
 
-    def _sink(self, prompt: int, news: Delta | HocketError) -> None:
-        if isinstance(news, Delta):
-            now, latest = time.monotonic(), self._latest.get(choice := (prompt, news.index))
-            self._latest[choice] = now
-            if not latest:
-                self._metrics.first.observe(now - self._arrival)
-            if (gaps := len(news.token_ids) - (not latest)) > 0:
-                self._metrics.gap.observe(now - (latest or now), gaps)
-        self._inbox.append((prompt, news))
-        self._waker.ring(self)
+    def _read_inbox(self) -> IndexedDeltas:
+        joined: dict[ChoiceKey, Delta] = {}
+        num_tokens = 0
+        for _ in range(len(self._inbox)):
+            prompt_index, output = self._inbox[0]
+            if not isinstance(output, Delta):
+                if not joined:
+                    self._raise(output, prompt_index)
+                self._woken = True  # The reader gets the deltas before the error now, and the error next.
+                break
+            self._inbox.popleft()
+            key = (prompt_index, output.index)
+            num_tokens += len(output.token_ids)
+            if output.finish_reason:
+                self._num_unfinished -= 1
+                self._metrics.requests.labels(output.finish_reason).inc()
+                self._metrics.request_duration.observe(self._last_token_at[key] - self._arrival)
+            # The choice moves to the end, so that the last delta still has the request's whole usage.
+            earlier = joined.pop(key, None)
+            if earlier:
+                extend_delta(earlier, output)
+            joined[key] = earlier or output
+        try:
+            self._answer_size.add(num_tokens)
+        except RequestError:
+            self._unfinished_outcome = "error"
+            raise
+        return [(prompt_index, delta) for (prompt_index, _), delta in joined.items()]
+
+    def _raise(self, error: HocketError, prompt_index: int) -> NoReturn:
+        self._unfinished_outcome = "error"
+        is_bundle = bool(self.requests[prompt_index].texts)  # Its index would mean nothing to the caller.
+        if isinstance(error, RequestError | NonFiniteError) and not is_bundle:
+            name_prompt(error, prompt_index, len(self.requests))
+        raise error
+
+    def _receive(self, prompt_index: int, output: Delta | HocketError) -> None:
+        """The sink of the streams. It runs on a thread of the front end."""
+        if isinstance(output, Delta):
+            now = time.monotonic()
+            key = (prompt_index, output.index)
+            previous = self._last_token_at.get(key)
+            self._last_token_at[key] = now
+            num_gaps = len(output.token_ids)
+            if previous is None:
+                self._metrics.time_to_first_token.observe(now - self._arrival)
+                previous = now
+                num_gaps -= 1
+            if num_gaps > 0:
+                self._metrics.time_between_tokens.observe(now - previous, num_gaps)
+        self._inbox.append((prompt_index, output))
+        self._waker.schedule(self)
 
 
-def extended(delta: Delta, later: Delta) -> Delta:
-    """Adds to `delta` what its choice gained next, and returns it."""
+def extend_delta(delta: Delta, later: Delta) -> None:
+    """Adds to `delta` what its choice gained next."""
     delta.text += later.text
     delta.token_ids += later.token_ids
     if delta.logprobs and later.logprobs:
         delta.logprobs += later.logprobs  # type: ignore[operator]
-    delta.finish_reason, delta.stop_reason, delta.usage = later.finish_reason, later.stop_reason, later.usage
-    return delta
+    delta.finish_reason = later.finish_reason
+    delta.stop_reason = later.stop_reason
+    delta.usage = later.usage

@@ -33,12 +33,12 @@ class UnknownModel(RequestError):
 
 
 async def decoded(decode: Callable[[S], T], content: S) -> T:
-    """Work on a large request would hold up the streams, so it goes to a thread."""
+    """Decodes a request. A large one would hold up all streams, so it is decoded in a thread."""
     return await in_pool_if_large(Job.PARSE, len(content), functools.partial(decode, content))
 
 
 class Service:
-    """Lives on the running event loop."""
+    """The front end as the servers see it. Make it and use it on the running event loop."""
 
     def __init__(
         self,
@@ -47,116 +47,133 @@ class Service:
         api_keys: Sequence[str] = (),
         max_queued: int = ServerOptions.max_queued_requests,
     ) -> None:
-        self.frontend, self.model_name, self.max_model_len = frontend, model_name, frontend.max_model_len
-        self._draining, self._watchers, loop = False, list[Callable[[], object]](), asyncio.get_running_loop()
-        self._api_keys, self._waker, self._metrics = api_keys, Waker(frontend), Metrics(frontend, model_name)
-        self._most = sum(replica.rows for replica in frontend.replicas) + max_queued
-        self._arriving = 0  # calls that are being checked
+        self.frontend = frontend
+        self.model_name = model_name
+        self.max_model_len = frontend.max_model_len
+        self._api_keys = api_keys
+        self._waker = Waker(frontend)
+        self._metrics = Metrics(frontend, model_name)
+        self._max_choices = sum(replica.rows for replica in frontend.replicas) + max_queued
+        self._num_arriving = 0  # calls that are being checked
+        self._draining = False
+        self._watchers: list[Callable[[], object]] = []
+        loop = asyncio.get_running_loop()
 
-        def changed() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._tell)
+        def on_change() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._notify_watchers)
 
-        frontend.watch(changed)
+        frontend.watch(on_change)
 
     @property
     def healthy(self) -> bool:
         return self.frontend.healthy and not self._draining
 
     def watch(self, watcher: Callable[[], object]) -> None:
-        """It is called on the loop, whenever `healthy` or the front end's `failure` may have changed."""
+        """Calls `watcher` on the loop, whenever `healthy` or the front end's `failure` may have changed."""
         self._watchers.append(watcher)
 
     async def drain(self) -> None:
         """Refuses new requests from now on, and returns when the engine has no more to do."""
         self._draining = True
-        self._tell()
-        while self.frontend.load or self._arriving:
+        self._notify_watchers()
+        while self.frontend.load or self._num_arriving:
             await asyncio.sleep(0.05)
 
     def authenticate(self, authorization: str | None) -> Caller | None:
-        """None if the call's `authorization` header holds none of the server's keys."""
+        """Returns None if the call's `authorization` header holds none of the server's keys."""
         return authenticate(self._api_keys, authorization)
 
     def check_model(self, model: str | None) -> None:
-        """A request need not name it."""
+        """Refuses a request for another model. A request may also name no model."""
         if model and model != self.model_name:
             raise UnknownModel(f"This server's only model is {self.model_name}.")
 
     async def accept(
-        self, prompts: Sequence[Prompt], given: Mapping[str, Any], caller: Caller, size: int
+        self, prompts: Sequence[Prompt], sampling_args: Mapping[str, Any], caller: Caller, size: int
     ) -> OutputStream:
-        """`given` has arguments of SamplingParams, and `size` is the request's, in bytes.
+        """Checks a call to generate. Enter the result before the next `await`, or other calls may take its room.
 
-        Enter the result before the next `await`.
+        `sampling_args` holds arguments of SamplingParams, and `size` is the request's size in bytes.
         """
-        has_calls = any((framing := asked_framing(prompt)) and framing.calls for prompt in prompts)
-        job = Job.COMPILE if given.get("structured_outputs") or has_calls else Job.CHECK
-        return await self._admit(job, size, lambda: self._check(prompts, given, caller))
+        has_grammar = sampling_args.get("structured_outputs") or any(map(_constrains_tool_calls, prompts))
+        job = Job.COMPILE if has_grammar else Job.CHECK
+        return await self._admit(job, size, lambda: self._tokenize(prompts, sampling_args, caller))
 
     async def embed(self, prompts: Sequence[Prompt], truncate: int | None, size: int) -> list[Stream]:
-        """The finished bundles."""
-        answers = await self._admit(Job.CHECK, size, lambda: self._bundle("embed", prompts, truncate))
-        return await answers.finished()
+        """Embeds the prompts, and returns their finished bundles."""
+        outputs = await self._admit(Job.CHECK, size, lambda: self._bundle("embed", prompts, truncate))
+        return await outputs.run_to_end()
 
     async def score(self, query: str, documents: Sequence[str], truncate: int | None, size: int) -> list[Stream]:
-        repeated_query = len(query) * len(documents)
-        if repeated_query > MAX_REQUEST_BYTES:
+        """Scores each document against the query, and returns their finished bundles."""
+        query_characters = len(query) * len(documents)
+        if query_characters > MAX_REQUEST_BYTES:
             raise RequestError(f"The characters of query times the documents may be at most {MAX_REQUEST_BYTES}.")
-        pairs = [(query, document) for document in documents[: MAX_TEXTS + 1]]
-        answers = await self._admit(Job.CHECK, size + repeated_query, lambda: self._bundle("rerank", pairs, truncate))
-        return await answers.finished()
+        pairs = [(query, document) for document in documents[: MAX_TEXTS + 1]]  # One too many is enough to refuse.
+        outputs = await self._admit(Job.CHECK, size + query_characters, lambda: self._bundle("rerank", pairs, truncate))
+        return await outputs.run_to_end()
 
     async def expert_load(self) -> dict[int, list[int]]:
         """The workers are asked one question at a time. A call that is cancelled before its turn asks nothing."""
         return await in_pool(Job.ASK_WORKERS, 0, self.frontend.expert_load)
 
-    async def _admit(self, job: Job, size: int, check: Callable[[], list[TokenizedRequest]]) -> OutputStream:
+    def metrics(self) -> bytes:
+        """Returns all metrics in Prometheus' text format."""
+        return generate_latest(self._metrics.registry)
+
+    async def _admit(self, job: Job, size: int, tokenize: Callable[[], list[TokenizedRequest]]) -> OutputStream:
+        """Looks for room twice: before the work of tokenizing, and after it, when the number of choices is known."""
         if self._draining:
             raise EngineError("The server is shutting down.")
         arrival = time.monotonic()
-        self._need_room(1, self._arriving)
-        self._arriving += 1
+        self._check_room(1, num_arriving=self._num_arriving)
+        self._num_arriving += 1
         try:
-            requests = await in_pool(job, size, check)
+            requests = await in_pool(job, size, tokenize)
         finally:
-            self._arriving -= 1
-        self._need_room(sum(request.params.n for request in requests))
+            self._num_arriving -= 1
+        self._check_room(sum(request.params.n for request in requests))
         return OutputStream(self.frontend, requests, self._waker, self._metrics, arrival)
 
-    def metrics(self) -> bytes:
-        """In Prometheus' text format."""
-        return generate_latest(self._metrics.registry)
-
-    def _tell(self) -> None:
+    def _notify_watchers(self) -> None:
         for watcher in self._watchers:
             watcher()
 
-    def _check(self, prompts: Sequence[Prompt], given: Mapping[str, Any], caller: Caller) -> list[TokenizedRequest]:
-        params = self.frontend.sampling_params(**given)
+    def _tokenize(
+        self, prompts: Sequence[Prompt], sampling_args: Mapping[str, Any], caller: Caller
+    ) -> list[TokenizedRequest]:
+        params = self.frontend.sampling_params(**sampling_args)
         requests: dict[int, TokenizedRequest] = {}
-        grammar = None
-        copied = 0
+        grammar = None  # The prompts share their constraint, so it is read only once.
+        copied_ids = 0
         for index in checking_order(prompts, self.max_model_len):
             with naming_prompt(index, len(prompts)):
                 request = self.frontend.accept(prompts[index], params, grammar=grammar, caller=caller)
             requests[index] = request
             grammar = request.grammar
-            copied += request.copied_ids
-            if copied > MAX_COPIED_IDS:
+            copied_ids += request.copied_ids
+            if copied_ids > MAX_COPIED_IDS:
                 raise RequestError(f"n times the ids in all the prompts may be at most {MAX_COPIED_IDS}. Send fewer.")
         return [requests[index] for index in range(len(prompts))]
 
     def _bundle(self, task: Task, inputs: Sequence[Any], truncate: int | None) -> list[TokenizedRequest]:
         if not 0 < len(inputs) <= MAX_TEXTS:
-            raise RequestError(f"Send from 1 to {MAX_TEXTS} {'documents' if task == 'rerank' else 'texts as input'}.")
+            what = "documents" if task == "rerank" else "texts as input"
+            raise RequestError(f"Send from 1 to {MAX_TEXTS} {what}.")
         return list(self.frontend.bundles(task, inputs, truncate))
 
-    def _need_room(self, choices: int, arriving: int = 0) -> None:
-        """A call that is larger than this one counts as no larger, so a few large calls cannot keep small ones out."""
-        if choices > self._most:
-            raise RequestError(f"n times the number of prompts may be at most {self._most} (--max-queued-requests).")
-        room = self._most - arriving - choices
-        if self.frontend.load > room and self.frontend.load_up_to(choices) > room:
-            self._metrics.ended.labels("overloaded").inc(choices)
-            raise OverloadedError(f"The server holds as many requests as it may, {self._most}. Try again later.")
+    def _check_room(self, num_choices: int, num_arriving: int = 0) -> None:
+        """Each running call counts as no larger than the new one, so a few large calls cannot keep small ones out."""
+        limit = self._max_choices
+        if num_choices > limit:
+            raise RequestError(f"n times the number of prompts may be at most {limit} (--max-queued-requests).")
+        room = limit - num_arriving - num_choices
+        if self.frontend.load > room and self.frontend.load_up_to(num_choices) > room:
+            self._metrics.requests.labels("overloaded").inc(num_choices)
+            raise OverloadedError(f"The server holds as many requests as it may, {limit}. Try again later.")
+
+
+def _constrains_tool_calls(prompt: Prompt) -> bool:
+    framing = asked_framing(prompt)
+    return bool(framing and framing.calls)

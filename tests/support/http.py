@@ -58,7 +58,7 @@ def posted(server, body, path="/v1/completions", receive_buffer=None):
 
 
 class Dictated(contextlib.nullcontext):
-    """Stands in for Answers. Each of `turns` is a list of (prompt, delta), or an error to raise."""
+    """Stands in for OutputStream. Each of `turns` is a list of (prompt, delta), or an error to raise."""
 
     def __init__(self, requests, turns):
         super().__init__(self)

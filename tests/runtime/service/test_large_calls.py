@@ -162,7 +162,7 @@ def test_a_small_request_waits_for_no_large_check(server, llm, assert_served):
     with blocked(llm._frontend, "accept", is_large) as calls, contextlib.ExitStack() as connections:
         for _ in range(40):  # more than Python's default pool has threads on any machine
             connections.enter_context(posted(server, dict(prompt="a" * 2**20)))
-        wait_for(lambda: server.service._arriving == 40)
+        wait_for(lambda: server.service._num_arriving == 40)
         assert_served()
         assert len(calls) == 2  # So many at once bounds their memory.
 
@@ -171,7 +171,7 @@ def test_a_small_request_waits_for_no_grammar(server, llm, assert_served):
     with blocked(Grammars, "compile"), contextlib.ExitStack() as connections:
         for _ in range(40):
             connections.enter_context(posted(server, dict(prompt="a", guided_regex="a+")))
-        wait_for(lambda: server.service._arriving == 40)
+        wait_for(lambda: server.service._num_arriving == 40)
         assert_served()
 
 

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hocket import AsyncClient, Client, ConfigError, OverloadedError, RequestError, SamplingParams
 from hocket.runtime.rpc import inference_pb2 as pb
-from hocket.runtime.service import output_stream as answers
+from hocket.runtime.service import output_stream
 from hocket.workers.runners.decoder import DecoderRunner
 from support.oracle import greedy, random_prompts
 from support.processes import wait_for
@@ -71,7 +71,7 @@ def test_a_burst_fills_the_queue_and_the_rest_is_refused_without_waiting_for_a_s
 
 
 def test_a_reader_that_stops_loses_its_row_holds_up_no_one_and_later_misses_nothing(llm, model, monkeypatch):
-    monkeypatch.setattr(answers, "MOST_UNREAD", 10)
+    monkeypatch.setattr(output_stream, "MAX_UNREAD_DELTAS", 10)
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     sampling = dict(temperature=0, max_tokens=400, ignore_eos=True, logprobs=128)
     with grpc_server(llm) as server, grpc.insecure_channel(server.address, small_window) as channel:
