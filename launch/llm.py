@@ -160,7 +160,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """Returns the tokenizer of transformers, or None with `skip_tokenizer_init`."""
-        return self._frontend.text.tokenizer if self._frontend.text else None
+        return self._frontend.tokenizer.tokenizer if self._frontend.tokenizer else None
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Returns SamplingParams with the values of the checkpoint's generation_config.json."""

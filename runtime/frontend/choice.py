@@ -1,4 +1,4 @@
-"""One running choice of a request: from the controller's tokens to the deltas that the user sees."""
+"""A running request in the front end: a `Stream` for its prompt, with a `Choice` for each of its `n` answers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,103 +14,152 @@ from hocket.runtime.protocol.frontend_messages import Generate, NewRequest, Pool
 from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import LogprobRows
 
-# Called on the front end's threads, under its lock, so it must not block.
+# A sink takes a stream's outputs. It is called on the front end's threads, under its lock, so it must not block.
 Sink = Callable[[Delta | HocketError], None]
 
 
 @dataclass(eq=False)
 class Stream:
-    """What a request's choices share."""
+    """One prompt of a call, with the state that its choices share."""
 
     request: TokenizedRequest
     sink: Sink
-    number: int = 0
-    group: int = 0  # The streams of one call have the same.
-    choices: dict[int, "Choice"] = field(default_factory=dict)  # the unfinished, by index
-    replica: int | None = None  # where they are now
+    number: int = 0  # unique among the streams of a front end
+    group: int = 0  # The streams of one call form a group.
+    choices: dict[int, "Choice"] = field(default_factory=dict)  # the unfinished ones, by index
+    replica: int | None = None  # None while the stream is held or paused
     crash_record: CrashRecord = field(default_factory=CrashRecord)
     completion_tokens: int = 0
     cached_tokens: int = 0
-    prompt_states: bytearray = field(default_factory=bytearray)  # if asked for; whole from the first delta on
+    # A bundle's vectors, or the prompt's hidden states if they were asked for. They are complete at the first delta.
+    prompt_states: bytearray = field(default_factory=bytearray)
 
     @property
     def progress(self) -> int:
-        """Tokens for each choice."""
+        """The mean length of the answers so far, in tokens."""
         return self.completion_tokens // self.request.params.n
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether it may be the cause of recent crashes."""
+        return self.crash_record.is_suspect(self.progress)
+
+
+@dataclass(slots=True)
+class MaskCost:
+    """What `MaskScheduler` learned from the last mask of a constrained choice."""
+
+    seconds: float = 0.0  # on one core, as the mean of its chunk
+    max_chunk_size: int | None = None  # This is set if its chunk was slow.
+    is_slow: bool = False  # It was slow in a chunk of its own.
 
 
 class Choice:
-    def __init__(self, stream: Stream, index: int, text: Tokenizer | None) -> None:
-        self.stream, self.index, self.id = stream, index, -1
+    """One answer. To the controller it is a request of its own, which has a new id each time that it is submitted."""
+
+    def __init__(self, stream: Stream, index: int, tokenizer: Tokenizer | None) -> None:
+        request = stream.request
+        params = request.params
+        self.stream = stream
+        self.index = index
+        self.id = -1
         self.answer: list[int] = []
-        self.extra_keys = stream.request.extra_keys
-        self.scores: list[LogprobRows] = []  # of the tokens that `advance` gets next
-        self.prompt_scores: list[LogprobRows] = []
-        self.grammar = stream.request.grammar.copy() if stream.request.grammar else None
-        self._params = params = stream.request.params
-        self._text = text if params.detokenize else None
-        self._stops = StopStrings(params.stop) if params.stop else None
+        self.extra_keys = request.extra_keys
+        self.grammar = request.grammar.copy() if request.grammar else None
+        self.mask_cost = MaskCost()
+        # Logprobs wait here for the next call of `advance`.
+        self.pending_logprobs: list[LogprobRows] = []
+        self.pending_prompt_logprobs: list[LogprobRows] = []
+
+        self._params = params
+        self._tokenizer = tokenizer if params.detokenize else None
+        self._stop_strings = StopStrings(params.stop) if params.stop else None
         self._detokenizer = None
-        if self._text:
-            before = stream.request.token_ids if stream.request.continues_text else []
-            self._detokenizer = Detokenizer(self._text.backend, before, params.skip_special_tokens)
+        if self._tokenizer:
+            preceding_tokens = request.token_ids if request.continues_text else []
+            self._detokenizer = Detokenizer(self._tokenizer.backend, preceding_tokens, params.skip_special_tokens)
 
     def restart(self, request_id: int) -> NewRequest:
-        """From its last token on. Under a new id, so that whatever an earlier run still sends is dropped."""
-        request, answered = self.stream.request, len(self.answer)
-        self.id, self.prompt_scores = request_id, []
-        if self.index == 0 and not answered:
+        """Returns a request that goes on from the last token. Whatever still comes under the old id is dropped."""
+        request = self.stream.request
+        self.id = request_id
+        self.pending_prompt_logprobs = []
+        if self.index == 0 and not self.answer:
             self.stream.prompt_states.clear()
         inputs = Inputs(
-            token_ids=[*request.token_ids, *request.opening, *self.answer],
-            num_encoder_tokens=len(request.token_ids) if request.opening else 0,
+            token_ids=[*request.token_ids, *request.decoder_start_ids, *self.answer],
+            num_encoder_tokens=len(request.token_ids) if request.decoder_start_ids else 0,
             texts=request.texts,
             extra_keys=self.extra_keys,
         )
         if request.texts:
             return NewRequest(id=self.id, inputs=inputs, task=Pool(), group=self.stream.group)
         task = Generate(
-            max_tokens=request.max_tokens - answered,
+            max_tokens=request.max_tokens - len(self.answer),
             sampling=request.choices[self.index],
-            num_answered=answered,
+            num_answered=len(self.answer),
             mask=self.grammar.mask if self.grammar else None,
         )
         return NewRequest(id=self.id, inputs=inputs, task=task, group=self.stream.group)
 
-    def advance(self, tokens: list[int], reason: str | None) -> Delta:
-        """`reason` is why the controller ended it after these tokens, if it did."""
-        stream, params, answer = self.stream, self._params, self.answer
-        delta = Delta(self.index, "", tokens, None, reason)
-        if reason == "stop" and params.stop_token_ids and tokens[-1] in params.stop_token_ids:
+    def advance(self, tokens: list[int], finish_reason: str | None) -> Delta:
+        """Adds new tokens to the answer. `finish_reason` is set if the controller ended the request after them."""
+        stream = self.stream
+        delta = Delta(index=self.index, text="", token_ids=tokens, finish_reason=finish_reason)
+        stop_token_ids = self._params.stop_token_ids
+        if finish_reason == "stop" and stop_token_ids and tokens[-1] in stop_token_ids:
             delta.stop_reason = tokens[-1]
-        if self._detokenizer:
-            self._write(delta, self._detokenizer)
-        if self.scores:
-            delta.logprobs = PackedLogprobs(self.scores[: len(tokens)], self._text)
-            self.scores = []
-        if not answer and self.index == 0:
-            delta.prompt_token_ids = stream.request.token_ids
-            if params.prompt_logprobs is not None:
-                delta.prompt_logprobs = PackedPromptLogprobs(self.prompt_scores, self._text)
-                self.prompt_scores = []
-        answer += tokens
-        stream.completion_tokens += len(tokens)
+        if self._detokenizer and self._stop_strings:
+            self._write_text_until_stop(delta, self._detokenizer, self._stop_strings)
+        elif self._detokenizer:
+            _write_text(delta, self._detokenizer)
+        if self.pending_logprobs:
+            delta.logprobs = PackedLogprobs(self.pending_logprobs[: len(delta.token_ids)], self._tokenizer)
+            self.pending_logprobs = []
+        if not self.answer and self.index == 0:
+            self._describe_prompt(delta)
+
+        self.answer += delta.token_ids
+        stream.completion_tokens += len(delta.token_ids)
         if delta.finish_reason:
-            delta.usage = Usage(len(stream.request.token_ids), stream.completion_tokens, stream.cached_tokens)
+            delta.usage = Usage(
+                prompt_tokens=len(stream.request.token_ids),
+                completion_tokens=stream.completion_tokens,
+                cached_tokens=stream.cached_tokens,
+            )
         return delta
 
-    def _write(self, delta: Delta, detokenizer: Detokenizer) -> None:
-        """Fills in the text. A stop string ends the delta, and drops the tokens after its own."""
-        tokens, reason = delta.token_ids, delta.finish_reason
-        spoken = tokens[:-1] if reason == "stop" else tokens
-        if not self._stops:
-            delta.text = (detokenizer.add(*spoken) if spoken else "") + (detokenizer.flush() if reason else "")
-            return
+    def _describe_prompt(self, delta: Delta) -> None:
+        delta.prompt_token_ids = self.stream.request.token_ids
+        if self._params.prompt_logprobs is not None:
+            delta.prompt_logprobs = PackedPromptLogprobs(self.pending_prompt_logprobs, self._tokenizer)
+            self.pending_prompt_logprobs = []
+
+    def _write_text_until_stop(self, delta: Delta, detokenizer: Detokenizer, stop_strings: StopStrings) -> None:
+        """Fills in the text a token at a time. A stop string ends the choice, and drops the tokens after its own."""
+        tokens = delta.token_ids
         for count, token in enumerate(tokens, 1):
-            text = detokenizer.add(token) if count <= len(spoken) else ""
-            text += detokenizer.flush() if reason and count == len(tokens) else ""
-            text, stop = self._stops.add(text, len(self.answer) + count > self._params.min_tokens)
-            delta.text += text
-            if stop is not None:
-                delta.finish_reason, delta.stop_reason, tokens[count:] = "stop", stop, []
-        delta.text += self._stops.held if delta.finish_reason else ""
+            is_last = count == len(tokens)
+            is_stop_token = is_last and delta.finish_reason == "stop"
+            text = "" if is_stop_token else detokenizer.add(token)
+            if is_last and delta.finish_reason:
+                text += detokenizer.flush()
+            may_stop = len(self.answer) + count > self._params.min_tokens
+            safe_text, stop_string = stop_strings.add(text, may_stop)
+            delta.text += safe_text
+            if stop_string is not None:
+                delta.finish_reason = "stop"
+                delta.stop_reason = stop_string
+                del tokens[count:]
+                break
+        if delta.finish_reason:
+            delta.text += stop_strings.held
+
+
+def _write_text(delta: Delta, detokenizer: Detokenizer) -> None:
+    """Fills in the text. A stop token adds none."""
+    tokens = delta.token_ids[:-1] if delta.finish_reason == "stop" else delta.token_ids
+    if tokens:
+        delta.text = detokenizer.add(*tokens)
+    if delta.finish_reason:
+        delta.text += detokenizer.flush()

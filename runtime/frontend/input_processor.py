@@ -38,7 +38,7 @@ class TokenizedRequest:
     choices: list[Sampling]
     grammar: Grammar | None
     copied_ids: int
-    opening: tuple[int, ...] = ()  # what a decoder starts from, after its encoder has read the prompt
+    decoder_start_ids: tuple[int, ...] = ()  # what a decoder starts from, after its encoder has read the prompt
     extra_keys: tuple[ExtraKey, ...] = ()  # Only requests with the same keys, such as a salt, share pages.
     texts: list[tuple[int, int]] = field(default_factory=list)  # Only a bundle to pool has any. See `Inputs`.
     continues_text: bool = True  # Otherwise the answer is a text of its own, such as a new turn of a chat.
@@ -164,7 +164,7 @@ class InputProcessor:
             choices=choices,
             grammar=grammar,
             copied_ids=copied,
-            opening=self._opening,
+            decoder_start_ids=self._opening,
             extra_keys=(ExtraKey(first_token=0, digest=salt),) if salt else (),
             continues_text=not self._opening and _continues_text(prompt, params),
             framing=framing,

@@ -27,7 +27,7 @@ class Chat(Reply):
 
     def __init__(self, service: Service, body: ChatBody, markup: Markup) -> None:
         """`markup` names the server's parsers."""
-        tokenizer = service.frontend.text
+        tokenizer = service.frontend.tokenizer
         if not tokenizer:
             raise RequestError("messages needs the tokenizer, which was skipped. Send token ids to /v1/completions.")
         _check_fields(body, tokenizer)

@@ -19,7 +19,7 @@ def complete(service: Service, body: CompletionBody) -> Reply:
     prompts = listed_prompts(body.prompt, MAX_CHOICES)
     if len(prompts) > 1 and len(prompts) * max(body.n, 1) > MAX_CHOICES:
         raise RequestError(f"The entries of prompt times n may be at most {MAX_CHOICES}. Send several requests.")
-    tokenizer = service.frontend.text
+    tokenizer = service.frontend.tokenizer
     if tokenizer and not body.add_special_tokens:
         _tokenize_without_special_tokens(prompts, tokenizer, service.max_model_len)
     return Completion(service, body, prompts)

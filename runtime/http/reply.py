@@ -43,7 +43,7 @@ class Reply(CancelOnDisconnect):
         """`sampling_args` holds the arguments of SamplingParams that the request sets."""
         super().__init__()
         self._service = service
-        self._tokenizer = service.frontend.text
+        self._tokenizer = service.frontend.tokenizer
         self._prompts = [_with_salt(prompt, body.cache_salt) for prompt in prompts]
         self._sampling_args = sampling_args
 

@@ -48,6 +48,6 @@ def detokenize(service: Service, body: DetokenizeBody) -> Response:
 
 
 def _tokenizer(service: Service) -> Tokenizer:
-    if not service.frontend.text:
+    if not service.frontend.tokenizer:
         raise RequestError("This route needs the tokenizer, which was skipped.")
-    return service.frontend.text
+    return service.frontend.tokenizer

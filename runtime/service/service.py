@@ -53,7 +53,7 @@ class Service:
         self._api_keys = api_keys
         self._waker = Waker(frontend)
         self._metrics = Metrics(frontend, model_name)
-        self._max_choices = sum(replica.rows for replica in frontend.replicas) + max_queued
+        self._max_choices = sum(replica.num_slots for replica in frontend.replicas) + max_queued
         self._num_arriving = 0  # calls that are being checked
         self._draining = False
         self._watchers: list[Callable[[], object]] = []

@@ -167,20 +167,29 @@ def advance_grammars(moves: Sequence[tuple[Grammar, int]]) -> None:
         grammar.matcher.consume_token(token)
         if grammar.bytewise:
             grammar.find_bytewise_mask()
-    if usual := [grammar for grammar, _ in moves if not grammar.bytewise]:
+    usual = [grammar for grammar, _ in moves if not grammar.bytewise]
+    if usual:
         _find_masks(usual)
     for grammar, _ in moves:
         if grammar.matcher.is_error():
             grammar.recover()
 
 
+def num_mask_threads() -> int:
+    return min(8, len(os.sched_getaffinity(0)))
+
+
 def _find_masks(grammars: Sequence[Grammar]) -> None:
-    """On several cores."""
+    """Several masks are computed on several cores, and a single one on the calling thread. Both release the GIL."""
     import numpy as np
-    from llguidance.numpy import fill_next_token_bitmask_par
+    from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
     masks = np.empty((len(grammars), len(grammars[0].mask) // 4), np.int32)
-    fill_next_token_bitmask_par(_executor(), [(grammar.matcher, row) for row, grammar in enumerate(grammars)], masks)
+    if len(grammars) == 1:
+        fill_next_token_bitmask(grammars[0].matcher, masks)
+    else:
+        matchers = [(grammar.matcher, row) for row, grammar in enumerate(grammars)]
+        fill_next_token_bitmask_par(_executor(), matchers, masks)
     for grammar, mask in zip(grammars, masks, strict=True):
         grammar.mask = mask.tobytes()
 
@@ -189,4 +198,4 @@ def _find_masks(grammars: Sequence[Grammar]) -> None:
 def _executor() -> Any:
     from llguidance import LLExecutor
 
-    return LLExecutor(min(8, len(os.sched_getaffinity(0))))
+    return LLExecutor(num_mask_threads())

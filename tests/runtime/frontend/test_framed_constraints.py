@@ -195,6 +195,6 @@ def test_in_a_batch_only_the_prompts_that_end_in_the_reasoning_go_on_with_it(llm
         structured_outputs={"choice": ["yes"]}, logit_bias={VOCABULARY: 100}, skip_special_tokens=False
     )
     chat = {"messages": [USER], "chat_template_kwargs": {"thinks": True}}
-    token_ids = {"prompt_token_ids": llm._frontend.text.backend.encode("a<think>").ids}
+    token_ids = {"prompt_token_ids": llm._frontend.tokenizer.backend.encode("a<think>").ids}
     results = llm.generate(["a", chat, token_ids, {"messages": [USER]}], params)
     assert [result.outputs[0].text.replace("\n", "") for result in results] == ["yes", *2 * ["</think>yes"], "yes"]

@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from hocket import ConfigError, EngineError, SamplingParams
-from hocket.runtime.frontend.crash_record import MOST_FAILURES, CrashRecord
+from hocket.runtime.frontend.crash_record import MAX_CRASHES, CrashRecord
 from hocket.workers.runners.decoder import DecoderRunner
 from support.http import LEGACY_COMPLETIONS, MODEL, http_server, posted
 from support.oracle import generate, greedy, random_prompts
@@ -112,8 +112,11 @@ def test_a_request_that_met_three_failures_gets_503_even_behind_a_call_that_fill
 
 def test_progress_clears_a_request_but_not_for_ever():
     crash_record = CrashRecord()
-    verdicts = [crash_record.strike(tokens) for tokens in range(0, 100 * MOST_FAILURES, 100)]
-    assert verdicts == [False] * (MOST_FAILURES - 1) + [True]
+    verdicts = []
+    for num_tokens in range(0, 100 * MAX_CRASHES, 100):
+        crash_record.add_crash(num_tokens)
+        verdicts.append(crash_record.is_poison)
+    assert verdicts == [False] * (MAX_CRASHES - 1) + [True]
 
 
 def test_failed_starts_are_tried_again_while_requests_wait(tiny):

@@ -119,7 +119,7 @@ def answer(server, messages=(USER,), **asked):
     """The prompt's text, and the choice."""
     extra = {"return_token_ids": True}
     reply = server.client.chat.completions.create(model=MODEL, messages=messages, extra_body=extra, **asked)
-    return server.service.frontend.text.decode(reply.prompt_token_ids), reply.choices[0]
+    return server.service.frontend.tokenizer.decode(reply.prompt_token_ids), reply.choices[0]
 
 
 def prompt_of(server, *messages, **asked):
@@ -147,7 +147,7 @@ def test_the_client_gets_the_same_streamed_or_not_and_can_send_it_back(server):
 
 
 def test_marks_reach_the_parser_and_a_call_ends_the_answer(server):
-    token = server.service.frontend.text.backend.token_to_id
+    token = server.service.frontend.tokenizer.backend.token_to_id
     with saying(server, "") as accept:
         answer(server)
     assert accept.call_args.args[1]["skip_special_tokens"] is False
@@ -171,13 +171,13 @@ def test_a_demanded_call_follows_a_header_and_fits_its_schema(server, choice, na
 def test_a_constrained_answer_is_in_the_final_channel(server):
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": "to"}}}
     prompt, choice = answer(server, response_format=form, reasoning_effort="none")
-    assert server.service.frontend.text.decode(choice.token_ids).startswith(f"{CHANNEL}final")
+    assert server.service.frontend.tokenizer.decode(choice.token_ids).startswith(f"{CHANNEL}final")
     assert (prompt, json.loads(choice.message.content)) == (f"low{ASKING}{ANALYSIS}{NEXT}", "to")
 
 
 def test_a_chat_outside_http_keeps_the_marks_and_opens_the_final_channel_for_a_constraint(server):
     with threaded_llm(server.service.frontend.checkpoint.folder) as llm:
-        mark = llm._frontend.text.backend.token_to_id(CHANNEL)
+        mark = llm._frontend.tokenizer.backend.token_to_id(CHANNEL)
         (free,) = llm.chat([USER], SamplingParams(max_tokens=2, logit_bias={mark: 100}))
         (bound,) = llm.chat([USER], SamplingParams(structured_outputs=StructuredOutputsParams(choice=["ab"])))
     assert free.outputs[0].text == 2 * CHANNEL

@@ -126,7 +126,7 @@ def chat(server, messages=MESSAGES, stream=False, **fields):
 
 def no_reasoning(server):
     """A logit_bias that makes `<t` go on as <tool_call>, not as <think>. A random model would reason without end."""
-    return {server.service.frontend.text.backend.token_to_id("o"): 30}
+    return {server.service.frontend.tokenizer.backend.token_to_id("o"): 30}
 
 
 def test_a_seed_of_minus_one_gives_another_answer_each_time(server):

@@ -85,7 +85,7 @@ def test_a_reader_that_stops_loses_its_row_holds_up_no_one_and_later_misses_noth
         for call in calls[1:]:
             call.cancel()
         assert [token for response in calls[0] for token in response.token_ids] == greedy(model, IDS, 400)
-        wait_for(lambda: not llm._frontend._paused)
+        wait_for(lambda: not llm._frontend._dispatcher._paused)
 
 
 @pytest.mark.parametrize("ending", ["cancel", "deadline"])

@@ -1,0 +1,160 @@
+"""Decides when each constrained choice gets its next mask, so that a slow grammar delays only its own request.
+
+A step samples nothing until all its masks have come. So each step has a time budget for them, which the cheapest get
+first. A choice whose masks are known to be slow, or that the budget did not reach, leaves its replica. A background
+thread computes its mask, and it is then submitted again from its last token.
+
+Masks are computed in chunks, on several cores, and only the time of a whole chunk can be measured. The members of a
+chunk that was slow go into smaller chunks in the next step, until the slow one is alone.
+"""
+
+import collections
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+from hocket.runtime.errors import EngineError, HocketError
+from hocket.runtime.frontend.choice import Choice, Stream
+from hocket.runtime.frontend.dispatcher import Dispatcher
+from hocket.runtime.frontend.grammar.masks import Grammar, advance_grammars, num_mask_threads
+from hocket.runtime.frontend.replica import Replica
+from hocket.runtime.protocol.frontend_messages import Masks
+
+log = logging.getLogger("hocket")
+
+# A step's budget is SLOW_MASK_SECONDS, plus ORDINARY_MASK_SECONDS on one core for each of its masks.
+SLOW_MASK_SECONDS = 0.02
+ORDINARY_MASK_SECONDS = 0.001
+CHUNK_MASKS_PER_THREAD = 8
+CHUNK_SHRINK_FACTOR = 4
+
+
+class MaskScheduler:
+    def __init__(self, dispatcher: Dispatcher, lock: threading.RLock) -> None:
+        self._dispatcher = dispatcher
+        self._lock = lock
+        self._num_threads = num_mask_threads()
+        # The detached choices that wait for the background thread. Their streams take turns, in this order.
+        self._backlog: dict[Stream, collections.deque[Choice]] = {}
+        self._background_is_running = False
+
+    def send_masks(self, replica: Replica, choices: Sequence[Choice]) -> None:
+        """Each of the choices has just gained a token. The caller holds the front end's lock."""
+        self._defer(replica, [choice for choice in choices if choice.mask_cost.is_slow])
+        ordinary = [choice for choice in choices if not choice.mask_cost.is_slow]
+
+        computed, unreached = self._compute_within_budget(ordinary)
+        self._defer(replica, unreached)
+
+        masks = {}
+        for choice in computed:
+            grammar = _grammar_of(choice)
+            masks[choice.id] = grammar.mask
+            error = grammar.error
+            if error:
+                self._dispatcher.fail([choice.stream], error)
+        if masks:
+            replica.send(Masks(masks))
+
+    def _compute_within_budget(self, choices: Sequence[Choice]) -> tuple[list[Choice], list[Choice]]:
+        """Returns the choices that now have their masks, and those that the budget did not reach."""
+        budget = SLOW_MASK_SECONDS + self._ordinary_seconds(len(choices))
+        found_slow_choice = False
+        computed: list[Choice] = []
+        unreached: list[Choice] = []
+        for chunk in self._chunks(choices):
+            if budget <= 0:
+                unreached += chunk
+                continue
+            seconds = self._compute(chunk)
+            computed += chunk
+            if chunk[0].mask_cost.is_slow and not found_slow_choice:
+                found_slow_choice = True  # It costs no budget, or its former neighbours would have to leave.
+            else:
+                budget -= seconds
+        return computed, unreached
+
+    def _chunks(self, choices: Sequence[Choice]) -> Iterator[list[Choice]]:
+        """Yields the cheapest first. The choices that were last in a slow chunk come at the end."""
+        full_size = CHUNK_MASKS_PER_THREAD * self._num_threads
+        by_chunk_size: dict[int, list[Choice]] = collections.defaultdict(list)
+        for choice in sorted(choices, key=lambda choice: choice.mask_cost.seconds):
+            by_chunk_size[choice.mask_cost.max_chunk_size or full_size].append(choice)
+        for size in sorted(by_chunk_size, reverse=True):
+            members = by_chunk_size[size]
+            for start in range(0, len(members), size):
+                yield members[start : start + size]
+
+    def _compute(self, chunk: Sequence[Choice]) -> float:
+        """Computes the masks of a chunk, and notes their cost. Returns the seconds that they took."""
+        is_alone = len(chunk) == 1
+        # A single mask is computed on this thread. Its CPU time is exact, however busy the machine is.
+        clock = time.thread_time if is_alone else time.perf_counter
+        start = clock()
+        advance_grammars([(_grammar_of(choice), choice.answer[-1]) for choice in chunk])
+        seconds = clock() - start
+
+        was_slow = seconds > SLOW_MASK_SECONDS + self._ordinary_seconds(len(chunk))
+        smaller_size = max(1, len(chunk) // CHUNK_SHRINK_FACTOR)
+        seconds_per_mask = seconds * min(self._num_threads, len(chunk)) / len(chunk)
+        for choice in chunk:
+            cost = choice.mask_cost
+            cost.seconds = seconds_per_mask
+            cost.max_chunk_size = smaller_size if was_slow else None
+            cost.is_slow = was_slow and is_alone
+        return seconds
+
+    def _ordinary_seconds(self, num_masks: int) -> float:
+        return num_masks * ORDINARY_MASK_SECONDS / self._num_threads
+
+    def _defer(self, replica: Replica, choices: Sequence[Choice]) -> None:
+        """Takes the choices off their replica, so that its steps do not wait for their masks."""
+        if not choices:
+            return
+        self._dispatcher.detach(replica, choices)
+        for choice in choices:
+            self._backlog.setdefault(choice.stream, collections.deque()).append(choice)
+        if not self._background_is_running:
+            threading.Thread(target=self._work_off_backlog, name="hocket-masks", daemon=True).start()
+            self._background_is_running = True
+
+    def _work_off_backlog(self) -> None:
+        """The background thread. Nothing else touches the grammar of a detached choice, so its mask needs no lock."""
+        while True:
+            with self._lock:
+                choice = self._next_in_backlog()
+                if choice is None:
+                    self._background_is_running = False
+                    return
+            error = self._compute_in_background(choice)
+            with self._lock:
+                if error:
+                    self._dispatcher.fail([choice.stream], error)
+                elif self._dispatcher.is_detached(choice):
+                    self._dispatcher.reattach(choice)
+
+    def _compute_in_background(self, choice: Choice) -> HocketError | None:
+        try:
+            self._compute([choice])
+            return _grammar_of(choice).error
+        except Exception as error:  # If the thread ended, all detached choices would wait for ever.
+            log.exception("A grammar's mask could not be computed.")
+            return EngineError(f"The mask of this request's grammar could not be computed: {error!r}")
+
+    def _next_in_backlog(self) -> Choice | None:
+        while self._backlog:
+            stream = next(iter(self._backlog))
+            waiting = self._backlog.pop(stream)
+            choice = waiting.popleft()
+            if not self._dispatcher.is_detached(choice):  # Its stream has ended, with all its choices.
+                continue
+            if waiting:
+                self._backlog[stream] = waiting  # The stream goes to the back of the line.
+            return choice
+        return None
+
+
+def _grammar_of(choice: Choice) -> Grammar:
+    assert choice.grammar is not None
+    return choice.grammar
