@@ -1,4 +1,4 @@
-"""Makes a rank's tensors from slices of the checkpoint's, reading nothing else."""
+"""Loads a rank's tensors. A layer names the slices of the checkpoint that it wants, and only those are read."""
 
 import contextlib
 import functools
@@ -26,15 +26,15 @@ from hocket.workers.loading.read_ahead import ReadAhead
 from hocket.workers.staging import PinnedUploader
 
 AnyWeight = TypeVar("AnyWeight", bound=Weight)
-# Copies of tied tensors, heads for training, and constants.
-_SPARE_STARTS = "lm_head.", "encoder.embed_tokens.", "decoder.embed_tokens.", "cls.", "pooler."
-_SPARE_ENDS = "inv_freq", "position_ids", "token_type_ids", "EncDecAttention.relative_attention_bias.weight"
+# A checkpoint may hold these without the model using them: copies of tied tensors, heads for training, and constants.
+_IGNORED_PREFIXES = ("lm_head.", "encoder.embed_tokens.", "decoder.embed_tokens.", "cls.", "pooler.")
+_IGNORED_SUFFIXES = ("inv_freq", "position_ids", "token_type_ids", "EncDecAttention.relative_attention_bias.weight")
 # Tools put the scales of the KV cache beside the matrices of attention or under one, even one that the model lacks.
 _CACHE_SCALE = re.compile(rf".*attn\.(\w+\.)?({'|'.join(CACHE_SCALES)})")
 
 
 class TensorSlice(NamedTuple):
-    """A slice of a stored tensor: `ranges` cut its leading dimensions."""
+    """A slice of the checkpoint's tensor `name`, which has `shape`. `ranges` select along its leading dimensions."""
 
     name: str
     shape: tuple[int, ...]
@@ -42,7 +42,10 @@ class TensorSlice(NamedTuple):
 
     @property
     def size(self) -> int:
-        return math.prod(map(len, self.ranges)) * math.prod(self.shape[len(self.ranges) :])
+        """The number of elements in the slice."""
+        sliced_lengths = [len(indices) for indices in self.ranges]
+        whole_lengths = self.shape[len(self.ranges) :]
+        return math.prod(sliced_lengths) * math.prod(whole_lengths)
 
     def extent(self, transposed: bool = False) -> tuple[float, float]:
         """Where the slice starts and ends, as fractions of the stored tensor, whose last two axes may be swapped."""
@@ -51,41 +54,42 @@ class TensorSlice(NamedTuple):
             axes[-2:] = axes[-1], axes[-2]
         start = 0.0
         width = 1.0
-        for cut, length in axes:
-            if not isinstance(cut, range):
+        for indices, length in axes:
+            if not isinstance(indices, range):
                 break  # Listed rows may lie anywhere.
-            start += width * cut.start / length
-            width *= len(cut) / length
-            if len(cut) > 1:
+            start += width * indices.start / length
+            width *= len(indices) / length
+            if len(indices) > 1:  # Later axes narrow each of these rows, but hardly the stretch that they cover.
                 break
         return start, start + width
 
 
 class SafetensorsSource:
-    """The files are mapped, not loaded, so the host never holds a copy of the model."""
+    """A checkpoint's tensors. The files are mapped, not loaded, so the host never holds a copy of the model."""
 
     def __init__(self, paths: list[Path], shape: ModelShape | None = None) -> None:
         """With a shape, it has only the text model's tensors, each named and laid out as the layers ask for it."""
-        self._files: dict[str, Callable[[], Any]] = {}
+        self._openers: dict[str, Callable[[], Any]] = {}  # Each function opens a tensor as a safetensors slice.
         self._tensors: dict[str, StoredTensor] = {}
         for path in paths:
             header = read_header(path)
             file = safe_open(path, "pt")
             for stored_name, tensor in header.items():
                 name = own_name(stored_name)
-                if not (shape and other_part(name, shape)):
-                    self._files[name] = functools.partial(file.get_slice, stored_name)
-                    self._tensors[name] = tensor
+                if shape and other_part(name, shape):  # This leaves out a vision tower, for example.
+                    continue
+                self._openers[name] = functools.partial(file.get_slice, stored_name)
+                self._tensors[name] = tensor
         self._interleaved = bool(shape and shape.experts and shape.experts.interleaved)
         if self._interleaved:
-            self._files = with_plain_experts(self._files)
+            self._openers = with_plain_experts(self._openers)
             self._tensors = {plain: tensor for name, tensor in self._tensors.items() for plain in plain_names(name)}
         if shape and shape.tied_head and self.has("lm_head.weight"):
             # Of two tied tensors, a checkpoint may keep either.
             embedding = f"{embedding_module(shape)}.weight"
-            self._files.setdefault(embedding, self._files["lm_head.weight"])
+            self._openers.setdefault(embedding, self._openers["lm_head.weight"])
             self._tensors.setdefault(embedding, self._tensors["lm_head.weight"])
-        self._unread = set(self._files)
+        self._unread = set(self._openers)
         self._uploader: PinnedUploader | None = None
         self._read_ahead: ReadAhead | None = None
 
@@ -102,53 +106,65 @@ class SafetensorsSource:
             self._read_ahead.close()
 
     def has(self, name: str) -> bool:
-        return name in self._files
+        return name in self._openers
 
     def has_matrix(self, name: str) -> bool:
-        return any(map(self.has, (name, name + "_packed", name.replace(".weight", ".qweight"))))
+        """Whether the checkpoint has this `.weight`, under its own name or that of a quantized format."""
+        return self.has(name) or self.has(f"{name}_packed") or self.has(name.replace(".weight", ".qweight"))
 
     def slice(self, name: str) -> Any:
-        if name not in self._files:
+        """Opens a tensor as a safetensors slice, and marks it as used."""
+        if name not in self._openers:
             raise ConfigError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
         self._unread.discard(name)
-        return self._files[name]()
+        return self._openers[name]()
 
-    def module(self, part: TensorSlice) -> "StoredModule":
-        return StoredModule(self, part)
+    def module(self, matrix: TensorSlice) -> "StoredModule":
+        return StoredModule(self, matrix)
 
-    def fill(self, part: TensorSlice, out: Tensor) -> None:
-        stored = self.slice(part.name)
-        if tuple(stored.get_shape()) != part.shape:
+    def fill(self, wanted: TensorSlice, out: Tensor) -> None:
+        """Copies a slice of an unquantized tensor into the flat tensor `out`."""
+        stored = self.slice(wanted.name)
+        if tuple(stored.get_shape()) != wanted.shape:
             raise ConfigError(
-                f"{part.name} has shape {stored.get_shape()}, and config.json implies {list(part.shape)}."
+                f"{wanted.name} has shape {stored.get_shape()}, and config.json implies {list(wanted.shape)}."
             )
         if stored.get_dtype() not in ("F16", "BF16", "F32", "F64"):
-            raise ConfigError(f"{part.name} is stored as {stored.get_dtype()}, and config.json does not say how.")
-        if not out.is_meta and part.size:
-            self.prefetch(part.name, part.extent(transposed=self._interleaved and len(part.shape) == 3))
-            values = stored[tuple(slice(cut.start, cut.stop) for cut in part.ranges) or slice(None)]
-            if out.is_cuda and len(part.shape) > 1:
-                self._uploader = self._uploader or PinnedUploader(out.dtype)
-                self._uploader.move(values, out.view(values.shape))
-            else:
-                out.view(values.shape).copy_(values)
+            raise ConfigError(f"{wanted.name} is stored as {stored.get_dtype()}, and config.json does not say how.")
+        if out.is_meta or not wanted.size:
+            return
+
+        # Interleaved experts are stored as [experts, inputs, outputs].
+        is_transposed = self._interleaved and len(wanted.shape) == 3
+        self.prefetch(wanted.name, wanted.extent(transposed=is_transposed))
+        index = tuple(slice(indices.start, indices.stop) for indices in wanted.ranges)
+        values = stored[index or slice(None)]
+        if out.is_cuda and len(wanted.shape) > 1:
+            self._uploader = self._uploader or PinnedUploader(out.dtype)
+            self._uploader.move(values, out.view(values.shape))
+        else:
+            out.view(values.shape).copy_(values)
 
     def check_all_used(self) -> None:
         """Leftovers mean that config.json describes another model: fewer layers, say, or no biases."""
-        if unread := sorted(name for name in self._unread if not _is_spare(name)):
+        unread = sorted(name for name in self._unread if not _may_be_unused(name))
+        if unread:
             raise ConfigError(f"The checkpoint holds {unread[0]}, for which its config.json has no place.")
 
 
-def _is_spare(name: str) -> bool:
-    return name.startswith(_SPARE_STARTS) or name.endswith(_SPARE_ENDS) or bool(_CACHE_SCALE.fullmatch(name))
+def _may_be_unused(name: str) -> bool:
+    return name.startswith(_IGNORED_PREFIXES) or name.endswith(_IGNORED_SUFFIXES) or bool(_CACHE_SCALE.fullmatch(name))
 
 
 class StoredModule:
-    """The tensors of a part's matrix, as a format's reader asks for them. Of stacked ones it sees one expert's."""
+    """The `Module` through which a format's reader gets a matrix's tensors. Of stacked experts, it shows only one."""
 
-    def __init__(self, source: SafetensorsSource, part: TensorSlice) -> None:
-        self.name, (*self._stack, self.outputs, self.inputs) = part.name.removesuffix(".weight"), part.shape
-        self._source, self._part = source, part
+    def __init__(self, source: SafetensorsSource, matrix: TensorSlice) -> None:
+        self.name = matrix.name.removesuffix(".weight")
+        self.outputs, self.inputs = matrix.shape[-2:]
+        self._expert_dims = list(matrix.shape[:-2])  # This is [experts] if they are stacked, and empty otherwise.
+        self._source = source
+        self._matrix = matrix
 
     def has(self, suffix: str) -> bool:
         return self._source.has(self._name(suffix))
@@ -156,41 +172,51 @@ class StoredModule:
     def get(self, suffix: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
         name = self._name(suffix)
         stored = self._source.slice(name)
-        found, allowed = stored.get_shape(), [[*self._stack, *shape] for shape in shapes]
-        if (allowed and found not in allowed) or found[: len(self._stack)] != self._stack:
-            raise ConfigError(f"{name} has shape {found}, and config.json implies {(allowed or [self._stack])[0]}.")
-        tensor: Tensor = stored[self._part.ranges[0].start] if self._stack else stored[...]
+        found = stored.get_shape()
+        allowed = [[*self._expert_dims, *shape] for shape in shapes]
+        if allowed and found not in allowed:
+            raise ConfigError(f"{name} has shape {found}, and config.json implies {allowed[0]}.")
+        if found[: len(self._expert_dims)] != self._expert_dims:
+            raise ConfigError(f"{name} has shape {found}, and config.json implies {self._expert_dims}.")
+        index = self._matrix.ranges[0].start if self._expert_dims else ...
+        tensor: Tensor = stored[index]
         if tensor.dtype not in dtypes:
             raise ConfigError(f"{name} is stored as {stored.get_dtype()}, and its format calls for {dtypes[0]}.")
         # GPTQ and AWQ store [inputs, outputs], and the other formats [outputs, inputs].
-        self._source.prefetch(name, self._part.extent(transposed=self.has("qweight")))
+        self._source.prefetch(name, self._matrix.extent(transposed=self.has("qweight")))
         return tensor
 
     def skip(self, *suffixes: str) -> None:
-        for suffix in filter(self.has, suffixes):
-            self._source.slice(self._name(suffix))
+        for suffix in suffixes:
+            if self.has(suffix):
+                self._source.slice(self._name(suffix))
 
     def _name(self, suffix: str) -> str:
-        return self._part.name if suffix == "weight" else f"{self.name}.{suffix}"
+        return self._matrix.name if suffix == "weight" else f"{self.name}.{suffix}"
 
 
 class RandomSource:
-    """Norms 1, biases 0, embeddings N(0, 1), matrices N(0, 0.002). What ranks hold in common comes out equal."""
+    """The weights of `--load-format dummy`: norms are 1, biases 0, embeddings N(0, 1) and matrices N(0, 0.002)."""
 
     def has_matrix(self, name: str) -> bool:
         return True
 
-    def fill(self, part: TensorSlice, out: Tensor) -> None:
-        if len(part.shape) == 1 or part.name.endswith("bias"):
-            out.fill_(0 if part.name.endswith("bias") else 1)
+    def fill(self, wanted: TensorSlice, out: Tensor) -> None:
+        if wanted.name.endswith("bias"):
+            out.fill_(0)
+        elif len(wanted.shape) == 1:
+            out.fill_(1)
         else:
-            generator = torch.Generator(out.device).manual_seed(zlib.crc32(repr(part).encode()))
-            out.normal_(0, 1 if "embed" in part.name else 0.002, generator=generator)
+            # The seed depends only on the slice, so ranks that hold the same slice get the same values.
+            seed = zlib.crc32(repr(wanted).encode())
+            generator = torch.Generator(out.device).manual_seed(seed)
+            std = 1 if "embed" in wanted.name else 0.002
+            out.normal_(0, std, generator=generator)
 
 
 @contextlib.contextmanager
 def open_source(pinned: PinnedWeights | None, shape: ModelShape) -> Iterator[SafetensorsSource | RandomSource]:
-    """The weights that the engine started with. It raises if this machine's files differ, or change meanwhile."""
+    """Opens the weights that the engine started with. Raises if this machine's files differ, or change meanwhile."""
     if pinned is None:
         yield RandomSource()
         return
@@ -199,6 +225,8 @@ def open_source(pinned: PinnedWeights | None, shape: ModelShape) -> Iterator[Saf
 
 
 class Weights:
+    """Makes a rank's tensors on its device, and counts their bytes for the progress bar."""
+
     def __init__(
         self,
         source: SafetensorsSource | RandomSource,
@@ -208,26 +236,33 @@ class Weights:
         eight_bit: frozenset[str] = frozenset(),
     ) -> None:
         """`eight_bit` has the codes that the device can multiply by 8-bit activations."""
-        self.source, self.device, self.dtype, self.eight_bit = source, device, dtype, eight_bit
-        self.bytes = 0  # made so far
+        self.source = source
+        self.device = device
+        self.dtype = dtype
+        self.eight_bit = eight_bit
+        self.bytes = 0  # The size of all weights that have been kept so far.
         self._progress = progress
 
-    def tensor(self, shape: tuple[int, ...], *parts: TensorSlice, float32: bool = False) -> Tensor:
-        """The parts end to end, and then zeros. Only vectors may be wider than the model's dtype."""
-        out, at = torch.empty(math.prod(shape), device=self.device, dtype=torch.float32 if float32 else self.dtype), 0
-        for part in parts:
-            self.source.fill(part, out[at : at + part.size])
-            at += part.size
-        out[at:] = 0
+    def tensor(self, shape: tuple[int, ...], *slices: TensorSlice, float32: bool = False) -> Tensor:
+        """Makes a tensor that holds the slices end to end, and then zeros. Only a vector may ask for `float32`."""
+        dtype = torch.float32 if float32 else self.dtype
+        out = torch.empty(math.prod(shape), device=self.device, dtype=dtype)
+        offset = 0
+        for wanted in slices:
+            self.source.fill(wanted, out[offset : offset + wanted.size])
+            offset += wanted.size
+        out[offset:] = 0
         return self.keep(out.view(shape))
 
-    def scratch(self, part: TensorSlice) -> Tensor:
-        """A matrix that is not counted, since it is only on its way."""
-        out = torch.empty(*map(len, part.ranges[-2:]), device=self.device, dtype=self.dtype)
-        self.source.fill(part, out.view(-1))
+    def scratch(self, matrix: TensorSlice) -> Tensor:
+        """Loads a matrix without counting it, since it is about to be quantized or joined with others."""
+        rows, columns = matrix.ranges[-2:]
+        out = torch.empty(len(rows), len(columns), device=self.device, dtype=self.dtype)
+        self.source.fill(matrix, out.view(-1))
         return out
 
     def keep(self, weight: AnyWeight) -> AnyWeight:
+        """Counts a finished weight, and returns it."""
         self.bytes += weight.nbytes
         self._progress(self.bytes)
         return weight

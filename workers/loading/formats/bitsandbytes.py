@@ -1,4 +1,7 @@
-"""bitsandbytes: NF4 and FP4 in blocks of the flattened matrix, and LLM.int8, whose outliers are in activations."""
+"""Reads bitsandbytes: NF4 and FP4, which have a scale for each block of the flattened matrix, and LLM.int8.
+
+LLM.int8 finds its outliers in the activations, so its stored weights are plain int8 with a scale for each row.
+"""
 
 from typing import Annotated, Literal
 
@@ -10,13 +13,15 @@ from torch import Tensor
 from hocket.kernels.quant.matrix import TABLES
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.quantization.schemes import Scheme
-from hocket.workers.loading.formats.parts import FLOATS
-from hocket.workers.loading.formats.stored import Fields, Module, Stored
+from hocket.workers.loading.formats.encodings import FLOATS
+from hocket.workers.loading.formats.stored import BitFields, Module, Stored, ceil_div
 
 STATES = {code: f"weight.quant_state.bitsandbytes__{code}" for code in ("nf4", "fp4")}
 
 
 class _State(msgspec.Struct):
+    """The `quant_state` of a 4-bit matrix, which is stored as JSON in a tensor of bytes."""
+
     quant_type: Literal["nf4", "fp4"]
     blocksize: Literal[32, 64, 128, 256, 512, 1024, 2048, 4096]
     shape: tuple[int, int]
@@ -25,38 +30,50 @@ class _State(msgspec.Struct):
 
 
 def read(module: Module, scheme: Scheme) -> Stored:
-    return _eight_bits(module, scheme) if scheme.code == "int8" else _four_bits(module, scheme)
+    if scheme.code == "int8":
+        return _read_int8(module, scheme)
+    return _read_4bit(module, scheme)
 
 
-def _eight_bits(module: Module, scheme: Scheme) -> Stored:
-    codes = module.get("weight", (torch.int8,), (module.outputs, module.inputs))
+def _read_int8(module: Module, scheme: Scheme) -> Stored:
+    weight = module.get("weight", (torch.int8,), (module.outputs, module.inputs))
     if module.has("weight_format") and int(module.get("weight_format", (torch.uint8,), ())):
         raise ConfigError(f"{module.name}.weight_format names a tiled layout, which is not supported. Only rows are.")
-    largest = module.get("SCB", FLOATS, (module.outputs,))
-    return Stored(scheme, Fields(codes.view(torch.uint8), 8, flip=0x80), largest[:, None], gain=1 / 127)
+    row_absmax = module.get("SCB", FLOATS, (module.outputs,))
+    codes = BitFields(words=weight.view(torch.uint8), bits=8, flip=0x80)
+    return Stored(scheme=scheme, codes=codes, scales=row_absmax[:, None], gain=1 / 127)
 
 
-def _four_bits(module: Module, scheme: Scheme) -> Stored:
-    state, count = _state(module, scheme), module.outputs * module.inputs
+def _read_4bit(module: Module, scheme: Scheme) -> Stored:
+    state = _read_state(module, scheme)
     table = module.get("weight.quant_map", FLOATS, (16,))
     if not torch.allclose(table.float(), torch.tensor(TABLES[scheme.code]), rtol=0, atol=2e-3):
         raise ConfigError(f"{module.name}.weight.quant_map is not the table of {scheme.code}, which is not supported.")
-    storage = (torch.uint8, *FLOATS)  # For training, the bytes may pose as floats.
-    width = module.get("weight", storage).element_size()
-    codes = module.get("weight", storage, (count // 2 // width, 1)).flatten().view(torch.uint8)
-    scales = _scales(module, state, count // state.blocksize).view(module.outputs, -1)
-    scheme = replace(scheme, group=state.blocksize, scale="fixed" if state.nested_blocksize else "32")
-    return Stored(scheme, Fields(codes.view(module.outputs, -1), 4, (1, 0)), scales)
+
+    num_weights = module.outputs * module.inputs
+    storage_dtypes = (torch.uint8, *FLOATS)  # For sharded training, the bytes may be stored as floats.
+    element_size = module.get("weight", storage_dtypes).element_size()
+    weight = module.get("weight", storage_dtypes, (num_weights // 2 // element_size, 1))
+    packed = weight.flatten().view(torch.uint8)
+    scales = _read_scales(module, state, num_blocks=num_weights // state.blocksize)
+    return Stored(
+        scheme=replace(scheme, group=state.blocksize, scale="fixed" if state.nested_blocksize else "32"),
+        codes=BitFields(words=packed.view(module.outputs, -1), bits=4, places=(1, 0)),  # The high nibble is first.
+        scales=scales.view(module.outputs, -1),
+    )
 
 
-def _state(module: Module, scheme: Scheme) -> _State:
+def _read_state(module: Module, scheme: Scheme) -> _State:
     suffix = STATES[scheme.code]
     try:
-        state = msgspec.json.decode(module.get(suffix, (torch.uint8,)).numpy().tobytes(), type=_State)
+        text = module.get(suffix, (torch.uint8,)).numpy().tobytes()
+        state = msgspec.json.decode(text, type=_State)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ConfigError(f"{module.name}.{suffix} is invalid: {error}.") from None
-    found, implied = (state.quant_type, *state.shape), (scheme.code, module.outputs, module.inputs)
-    if found != implied or (state.nested_blocksize is None) != (state.nested_offset is None):
+    found = (state.quant_type, *state.shape)
+    implied = (scheme.code, module.outputs, module.inputs)
+    nesting_is_incomplete = (state.nested_blocksize is None) != (state.nested_offset is None)
+    if found != implied or nesting_is_incomplete:
         raise ConfigError(f"{module.name}.{suffix} describes {state}, and config.json implies {implied}.")
     if module.inputs % state.blocksize:
         raise ConfigError(
@@ -66,11 +83,14 @@ def _state(module: Module, scheme: Scheme) -> _State:
     return state
 
 
-def _scales(module: Module, state: _State, blocks: int) -> Tensor:
-    """Double quantization stores them as bytes that index a table, in blocks with scales of their own."""
+def _read_scales(module: Module, state: _State, num_blocks: int) -> Tensor:
     if state.nested_blocksize is None or state.nested_offset is None:
-        return module.get("weight.absmax", FLOATS, (blocks,))
-    codes = module.get("weight.absmax", (torch.uint8,), (blocks,))
+        return module.get("weight.absmax", FLOATS, (num_blocks,))
+
+    # Double quantization stores each scale as a byte that indexes a table, in blocks with scales of their own.
+    codes = module.get("weight.absmax", (torch.uint8,), (num_blocks,))
     table = module.get("weight.nested_quant_map", FLOATS, (256,)).float()
-    outer = module.get("weight.nested_absmax", FLOATS, (-(-blocks // state.nested_blocksize),)).float()
-    return table[codes.int()] * outer.repeat_interleave(state.nested_blocksize)[:blocks] + state.nested_offset
+    num_nested_blocks = ceil_div(num_blocks, state.nested_blocksize)
+    nested_scales = module.get("weight.nested_absmax", FLOATS, (num_nested_blocks,)).float()
+    scale_of_code = nested_scales.repeat_interleave(state.nested_blocksize)[:num_blocks]
+    return table[codes.int()] * scale_of_code + state.nested_offset

@@ -1,4 +1,4 @@
-"""The integers and 4-bit floats of compressed-tensors."""
+"""Reads the integer and FP4 formats of compressed-tensors. Its FP8 is read by `fp8.py`."""
 
 import torch
 from msgspec.structs import replace
@@ -6,58 +6,92 @@ from torch import Tensor
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.quantization.schemes import CODE_BITS, Scheme
-from hocket.workers.loading.formats import parts
-from hocket.workers.loading.formats.stored import Fields, Module, Stored
+from hocket.workers.loading.formats.encodings import (
+    FLOATS,
+    count_groups,
+    lowest_first,
+    num_int32_words,
+    read_act_order,
+    read_global_scale,
+    read_nibbles,
+    read_row_scales,
+    unpack_all,
+    with_scale_width,
+)
+from hocket.workers.loading.formats.stored import BitFields, Module, Stored
 
 
 def read(module: Module, scheme: Scheme) -> Stored:
-    return _floats(module, scheme) if scheme.code == "e2m1" else _integers(module, scheme)
+    if scheme.code == "e2m1":
+        return _read_fp4(module, scheme)
+    return _read_integers(module, scheme)
 
 
-def _floats(module: Module, scheme: Scheme) -> Stored:
-    codes, shape = parts.nibbles(module, "weight_packed"), (module.outputs, parts.group_count(module, scheme))
+def _read_fp4(module: Module, scheme: Scheme) -> Stored:
+    """Reads MXFP4, whose scales are e8m0, or NVFP4, whose scales are e4m3."""
+    codes = read_nibbles(module, "weight_packed")
+    scales_shape = (module.outputs, count_groups(module, scheme))
     if scheme.scale == "e8m0":
-        return Stored(scheme, codes, module.get("weight_scale", (torch.uint8,), shape).view(torch.float8_e8m0fnu))
-    scales = module.get("weight_scale", (torch.float8_e4m3fn,), shape)
-    return Stored(scheme, codes, scales, gain=1 / parts.global_scale(module, "weight_global_scale"))
+        exponents = module.get("weight_scale", (torch.uint8,), scales_shape)
+        return Stored(scheme=scheme, codes=codes, scales=exponents.view(torch.float8_e8m0fnu))
+    scales = module.get("weight_scale", (torch.float8_e4m3fn,), scales_shape)
+    # This tool's global scale divides, where ModelOpt's multiplies.
+    gain = 1 / read_global_scale(module, "weight_global_scale")
+    return Stored(scheme=scheme, codes=codes, scales=scales, gain=gain)
 
 
-def _integers(module: Module, scheme: Scheme) -> Stored:
-    bits, shape = CODE_BITS[scheme.code], (module.outputs, module.inputs)
+def _read_integers(module: Module, scheme: Scheme) -> Stored:
+    bits = CODE_BITS[scheme.code]
+    shape = (module.outputs, module.inputs)
     if module.has("weight_packed"):
-        packed = module.get("weight_packed", (torch.int32,), (module.outputs, parts.words(module.inputs, bits)))
-        codes = parts.in_order(packed.view(torch.uint8), bits)
+        packed = module.get("weight_packed", (torch.int32,), (module.outputs, num_int32_words(module.inputs, bits)))
+        codes = lowest_first(packed.view(torch.uint8), bits)
     else:
-        codes = _signed(module.get("weight", (torch.int8,), shape), bits)
+        codes = _signed_bytes(module.get("weight", (torch.int8,), shape), bits)
+
     if module.has("weight_shape"):
-        said = module.get("weight_shape", (torch.int32, torch.int64), (2,)).tolist()
-        if tuple(said) != shape:
-            raise ConfigError(f"{module.name}.weight_shape is {said}, and config.json implies {list(shape)}.")
+        stored_shape = module.get("weight_shape", (torch.int32, torch.int64), (2,)).tolist()
+        if tuple(stored_shape) != shape:
+            raise ConfigError(f"{module.name}.weight_shape is {stored_shape}, and config.json implies {list(shape)}.")
+
     if scheme.group:
-        scales = module.get("weight_scale", parts.FLOATS, (module.outputs, parts.group_count(module, scheme)))
+        scales = module.get("weight_scale", FLOATS, (module.outputs, count_groups(module, scheme)))
     else:
-        scales = parts.row_scales(module, "weight_scale")
-    groups = parts.shuffled_groups(module, "weight_g_idx", scheme)
-    scheme = replace(parts.as_wide_as(scheme, scales), shuffled=groups is not None)
-    return Stored(scheme, codes, scales, _zeros(module, scheme, scales), groups=groups)
+        scales = read_row_scales(module, "weight_scale")
+    groups = read_act_order(module, "weight_g_idx", scheme)
+    scheme = replace(with_scale_width(scheme, scales), shuffled=groups is not None)
+    zeros = _read_zero_points(module, scheme, scales)
+    return Stored(scheme=scheme, codes=codes, scales=scales, zeros=zeros, groups=groups)
 
 
-def _signed(numbers: Tensor, bits: int) -> Fields:
-    """One to a byte, in two's complement."""
-    return Fields(numbers.view(torch.uint8), bits, flip=2 ** (bits - 1))
+def _signed_bytes(numbers: Tensor, bits: int) -> BitFields:
+    """Describes numbers that are stored one to a byte, in two's complement."""
+    return BitFields(words=numbers.view(torch.uint8), bits=bits, flip=2 ** (bits - 1))
 
 
-def _zeros(module: Module, scheme: Scheme, scales: Tensor) -> Tensor | None:
-    """Packed along the outputs, or a byte each. Early versions of the tool stored those of symmetric weights too."""
-    suffix, bits, (rows, columns) = "weight_zero_point", CODE_BITS[scheme.code], scales.shape
+def _read_zero_points(module: Module, scheme: Scheme, scales: Tensor) -> Tensor | None:
+    """Zero points are packed along the outputs, or take a byte each. Symmetric weights have none."""
+    suffix = "weight_zero_point"
     if not scheme.zero and not module.has(suffix):
         return None
-    if module.get(suffix, (torch.int32, torch.int8)).dtype == torch.int32:
-        fields = parts.in_order(module.get(suffix, (torch.int32,), (parts.words(rows, bits), columns)), bits, axis=0)
+
+    bits = CODE_BITS[scheme.code]
+    num_rows, num_columns = scales.shape
+    is_packed = module.get(suffix, (torch.int32, torch.int8)).dtype == torch.int32
+    if is_packed:
+        packed = module.get(suffix, (torch.int32,), (num_int32_words(num_rows, bits), num_columns))
+        fields = lowest_first(packed, bits, axis=0)
     else:
-        shapes = [(rows, columns), *([(rows,)] if columns == 1 else [])]
-        fields = _signed(module.get(suffix, (torch.int8,), *shapes).reshape(rows, columns), bits)
-    zeros = parts.unpacked(fields, rows, columns)
-    if not scheme.zero and (zeros != 2 ** (bits - 1)).any():
+        shapes: list[tuple[int, ...]] = [(num_rows, num_columns)]
+        if num_columns == 1:
+            shapes.append((num_rows,))
+        numbers = module.get(suffix, (torch.int8,), *shapes)
+        fields = _signed_bytes(numbers.reshape(num_rows, num_columns), bits)
+    zeros = unpack_all(fields, num_rows, num_columns)
+    if scheme.zero:
+        return zeros
+
+    # Early versions of the tool stored zero points for symmetric weights too.
+    if (zeros != 2 ** (bits - 1)).any():
         raise ConfigError(f"{module.name}.{suffix} is not zero, and config.json says that the weights are symmetric.")
-    return zeros if scheme.zero else None
+    return None

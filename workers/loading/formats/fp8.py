@@ -1,17 +1,22 @@
-"""FP8 (e4m3) with a scale for the matrix, each row or each block. All tools store the codes alike."""
+"""Reads FP8 (e4m3) with per-tensor, per-channel or per-block scales. All tools store the codes alike."""
 
 import torch
 
 from hocket.runtime.model.quantization.schemes import Scheme
-from hocket.workers.loading.formats.parts import FLOATS, group_count, row_scales
-from hocket.workers.loading.formats.stored import Fields, Module, Stored
+from hocket.workers.loading.formats.encodings import FLOATS, count_groups, read_row_scales
+from hocket.workers.loading.formats.stored import BitFields, Module, Stored, ceil_div
 
 
 def read(module: Module, scheme: Scheme) -> Stored:
-    codes = module.get("weight", (torch.float8_e4m3fn,), (module.outputs, module.inputs)).view(torch.uint8)
-    suffix = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"  # Both multiply.
+    weight = module.get("weight", (torch.float8_e4m3fn,), (module.outputs, module.inputs))
+    codes = BitFields(words=weight.view(torch.uint8), bits=8)
+    # Despite its name, `weight_scale_inv` multiplies the codes just as `weight_scale` does.
+    suffix = "weight_scale_inv" if module.has("weight_scale_inv") else "weight_scale"
     if not scheme.group:
-        return Stored(scheme, Fields(codes, 8), row_scales(module, suffix))
-    rows, columns = -(-module.outputs // scheme.span), group_count(module, scheme)
-    scales = module.get(suffix, FLOATS, (rows, columns), (rows, 1, columns, 1))  # The second is ModelOpt's.
-    return Stored(scheme, Fields(codes, 8), scales.reshape(rows, columns))
+        return Stored(scheme=scheme, codes=codes, scales=read_row_scales(module, suffix))
+
+    row_blocks = ceil_div(module.outputs, scheme.span)
+    column_blocks = count_groups(module, scheme)
+    modelopt_shape = (row_blocks, 1, column_blocks, 1)
+    scales = module.get(suffix, FLOATS, (row_blocks, column_blocks), modelopt_shape)
+    return Stored(scheme=scheme, codes=codes, scales=scales.reshape(row_blocks, column_blocks))

@@ -1,26 +1,42 @@
-"""GPTQ: `qweight` is [inputs, outputs] packed along the inputs, and `qzeros` is packed along the outputs."""
+"""Reads GPTQ. `qweight` is [inputs, outputs], packed along the inputs, and `qzeros` is packed along the outputs."""
 
 import torch
 from msgspec.structs import replace
 
 from hocket.runtime.model.quantization.schemes import CODE_BITS, Scheme
-from hocket.workers.loading.formats import parts
+from hocket.workers.loading.formats.encodings import (
+    FLOATS,
+    count_groups,
+    lowest_first,
+    num_int32_words,
+    read_act_order,
+    unpack_all,
+    with_scale_width,
+)
 from hocket.workers.loading.formats.stored import Module, Stored
 
-_ONES = {4: 0x11111111, 8: 0x01010101}
+_ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}  # By the number of bits in a code.
 
 
 def read(module: Module, scheme: Scheme, version: int) -> Stored:
-    """Version 1 stores each zero less one. The ones come off a whole word, so a zero of 0 borrows from the next."""
-    bits, outputs, count = CODE_BITS[scheme.code], module.outputs, parts.group_count(module, scheme)
-    codes = module.get("qweight", (torch.int32,), (parts.words(module.inputs, bits), outputs))
-    scales = module.get("scales", parts.FLOATS, (count, outputs))
-    packed = module.get("qzeros", (torch.int32,), (count, parts.words(outputs, bits)))
-    packed = packed + _ONES[bits] if version == 1 else packed
-    zeros = parts.unpacked(parts.in_order(packed.view(torch.uint8), bits), count, outputs)
+    bits = CODE_BITS[scheme.code]
+    num_groups = count_groups(module, scheme)
+    qweight = module.get("qweight", (torch.int32,), (num_int32_words(module.inputs, bits), module.outputs))
+    scales = module.get("scales", FLOATS, (num_groups, module.outputs))
+    qzeros = module.get("qzeros", (torch.int32,), (num_groups, num_int32_words(module.outputs, bits)))
+    if version == 1:
+        # Version 1 stores each zero point minus one. The ones were subtracted from whole words, so a zero point of 0
+        # borrowed from its neighbour. Adding them to whole words undoes that too.
+        qzeros = qzeros + _ONE_IN_EACH_FIELD[bits]
+
+    zeros = unpack_all(lowest_first(qzeros.view(torch.uint8), bits), num_groups, module.outputs)
     symmetric = not scheme.zero and bool((zeros == 2 ** (bits - 1)).all())
-    groups = parts.shuffled_groups(module, "g_idx", scheme)
-    scheme = replace(
-        parts.as_wide_as(scheme, scales), zero=None if symmetric else "integer", shuffled=groups is not None
+    groups = read_act_order(module, "g_idx", scheme)
+    scheme = with_scale_width(scheme, scales)
+    return Stored(
+        scheme=replace(scheme, zero=None if symmetric else "integer", shuffled=groups is not None),
+        codes=lowest_first(qweight.T, bits),
+        scales=scales.T,
+        zeros=None if symmetric else zeros.T,
+        groups=groups,
     )
-    return Stored(scheme, parts.in_order(codes.T, bits), scales.T, None if symmetric else zeros.T, groups=groups)

@@ -1,34 +1,53 @@
-"""Experts as gpt-oss stores them, seen as three stacked matrices of [experts, outputs, inputs]. Nothing is copied."""
+"""Presents experts whose gate and up rows alternate, as gpt-oss stores them, as three plain stacked matrices.
+
+`experts.gate_up_proj` becomes `experts.gate_proj.weight` and `experts.up_proj.weight`, each of [experts, outputs,
+inputs], and likewise for their biases and scales. These are views, so nothing is copied.
+"""
 
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from hocket.runtime.errors import ConfigError
 
-Slices = dict[str, Callable[[], Any]]
-_STORED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales)")
-# Each kind's name, its number of dimensions, and the way to have its outputs in the second
-_KINDS: dict[str, tuple[str, int, Callable[[Tensor], Tensor]]] = {
-    "": ("weight", 3, lambda x: x.transpose(1, 2)),
-    "_bias": ("bias", 2, lambda x: x),
-    "_blocks": ("weight_packed", 4, lambda x: x.flatten(2)),
-    "_scales": ("weight_scale", 3, lambda x: x),
+SliceOpeners = dict[str, Callable[[], Any]]  # For each tensor's name, a function that gives its safetensors slice.
+
+
+class _Kind(NamedTuple):
+    """A kind of stored tensor: weights, biases, packed codes or scales."""
+
+    plain_suffix: str
+    num_dimensions: int
+    arrange: Callable[[Tensor], Tensor]  # This gives a view of [experts, outputs] or [experts, outputs, columns].
+
+
+_STORED_NAME = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_bias|_blocks|_scales)")
+_KINDS = {
+    "": _Kind(plain_suffix="weight", num_dimensions=3, arrange=lambda x: x.transpose(1, 2)),
+    "_bias": _Kind(plain_suffix="bias", num_dimensions=2, arrange=lambda x: x),
+    "_blocks": _Kind(plain_suffix="weight_packed", num_dimensions=4, arrange=lambda x: x.flatten(2)),
+    "_scales": _Kind(plain_suffix="weight_scale", num_dimensions=3, arrange=lambda x: x),
 }
-_OUTPUTS = {"gate_up": dict(gate=slice(0, None, 2), up=slice(1, None, 2)), "down": dict(down=slice(None))}
+# For each stored matrix, the projections within it and the outputs that each takes.
+_PROJECTIONS = {
+    "gate_up": {"gate": slice(0, None, 2), "up": slice(1, None, 2)},
+    "down": {"down": slice(None)},
+}
 
 
-class _View:
-    """In the manner of safetensors' slices."""
+class _ProjectionView:
+    """One projection's outputs of a stored tensor, with the methods of a safetensors slice."""
 
-    def __init__(self, name: str, stored: Callable[[], Any], kind: str, outputs: slice) -> None:
-        whole, (_, dimensions, arrange) = stored(), _KINDS[kind]
-        if len(whole.get_shape()) != dimensions:
-            raise ConfigError(f"{name} has shape {whole.get_shape()}, and should have {dimensions} dimensions.")
-        self._tensor, self.get_dtype = arrange(whole[...])[:, outputs], whole.get_dtype
+    def __init__(self, name: str, open_stored: Callable[[], Any], kind: _Kind, outputs: slice) -> None:
+        stored = open_stored()
+        shape = stored.get_shape()
+        if len(shape) != kind.num_dimensions:
+            raise ConfigError(f"{name} has shape {shape}, and should have {kind.num_dimensions} dimensions.")
+        self._tensor = kind.arrange(stored[...])[:, outputs]
+        self.get_dtype = stored.get_dtype
 
     def get_shape(self) -> list[int]:
         return list(self._tensor.shape)
@@ -37,25 +56,30 @@ class _View:
         return self._tensor[index]
 
 
-def _halves(name: str) -> dict[str, tuple[str, slice]]:
-    """The plain tensors within a stored one, each with its kind and its outputs. Empty unless it holds experts."""
-    found = _STORED.fullmatch(name)
-    if not found:
+def _projections_in(name: str) -> dict[str, tuple[_Kind, slice]]:
+    """The plain tensors within a stored one, each with its kind and its outputs. It is empty for all but experts."""
+    match = _STORED_NAME.fullmatch(name)
+    if not match:
         return {}
-    block, matrix, kind = found.groups()
-    return {f"{block}.{half}_proj.{_KINDS[kind][0]}": (kind, outputs) for half, outputs in _OUTPUTS[matrix].items()}
+    prefix, matrix, stored_suffix = match.groups()
+    kind = _KINDS[stored_suffix]
+    return {
+        f"{prefix}.{projection}_proj.{kind.plain_suffix}": (kind, outputs)
+        for projection, outputs in _PROJECTIONS[matrix].items()
+    }
 
 
 def plain_names(name: str) -> list[str]:
-    return list(_halves(name)) or [name]
+    """The names by which layers ask for the contents of a stored tensor."""
+    return list(_projections_in(name)) or [name]
 
 
-def with_plain_experts(tensors: Slices) -> Slices:
-    plain: Slices = {}
-    for name, stored in tensors.items():
-        halves = _halves(name)
-        for half, (kind, outputs) in halves.items():
-            plain[half] = partial(_View, name, stored, kind, outputs)
-        if not halves:
-            plain[name] = stored
+def with_plain_experts(openers: SliceOpeners) -> SliceOpeners:
+    plain: SliceOpeners = {}
+    for name, open_stored in openers.items():
+        projections = _projections_in(name)
+        if not projections:
+            plain[name] = open_stored
+        for plain_name, (kind, outputs) in projections.items():
+            plain[plain_name] = partial(_ProjectionView, name, open_stored, kind, outputs)
     return plain

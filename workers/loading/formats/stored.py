@@ -7,56 +7,76 @@ from torch import Tensor
 
 from hocket.runtime.model.quantization.schemes import Scheme
 
-Indices = range | Tensor  # of rows or columns
+Indices = range | Tensor  # A selection of rows or columns: consecutive ones, or any that a tensor lists.
 
 
-class Fields(NamedTuple):
-    """A matrix of unsigned numbers, several to a word. It is a view, of which only what is taken is ever read."""
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
 
-    words: Tensor  # [outputs, inputs], of uint8 or int32, with `axis` packed
+
+class BitFields(NamedTuple):
+    """A matrix of small unsigned numbers, packed several to a word along one axis.
+
+    `words` is a view of a mapped file, so only the part that `take` is asked for is ever read.
+    """
+
+    words: Tensor  # [outputs, inputs] of uint8 or int32, shorter along `axis` by the packing.
     bits: int
-    places: tuple[int, ...] = (0,)  # where in a word each successive number sits, counted in fields from the lowest
+    places: tuple[int, ...] = (0,)  # A word's i-th number starts at bit `bits * places[i]`.
     axis: int = 1
-    flip: int = 0  # bits to invert in each number
+    flip: int = 0  # Each number is XORed with this, which turns two's complement into an unsigned code.
 
     def take(self, rows: Indices, columns: Indices, device: torch.device) -> Tensor:
-        """[rows, columns] uint8, or int16 if that is too narrow."""
-        per, cuts = len(self.places), [rows, columns]
-        spans = [cut if isinstance(cut, range) else range(int(cut.min()), int(cut.max()) + 1) for cut in cuts]
-        packed = spans[self.axis]
-        spans[self.axis] = range(packed.start // per * per, -(-packed.stop // per) * per)
-        slices = [slice(span.start, span.stop) for span in spans]
-        slices[self.axis] = slice(packed.start // per, -(-packed.stop // per))
+        """Unpacks those rows and columns, as uint8, or as int16 if the numbers have more than 8 bits."""
+        selections = [rows, columns]
+        bounds = [_bounding_range(selection) for selection in selections]
+        slices = [slice(bound.start, bound.stop) for bound in bounds]
+
+        # Along the packed axis, whole words are read.
+        per_word = len(self.places)
+        first_word = bounds[self.axis].start // per_word
+        end_word = ceil_div(bounds[self.axis].stop, per_word)
+        slices[self.axis] = slice(first_word, end_word)
+        bounds[self.axis] = range(first_word * per_word, end_word * per_word)
         words = self.words[tuple(slices)].to(device)
-        fields = [
-            (words >> self.bits * place).to(torch.uint8 if self.bits <= 8 else torch.int16) for place in self.places
-        ]
-        numbers = torch.stack(fields, self.axis + 1).flatten(self.axis, self.axis + 1)
-        for axis, (cut, span) in enumerate(zip(cuts, spans, strict=True)):
-            if isinstance(cut, range):
-                numbers = numbers.narrow(axis, cut.start - span.start, len(cut))
+
+        dtype = torch.uint8 if self.bits <= 8 else torch.int16
+        shifted = [(words >> (self.bits * place)).to(dtype) for place in self.places]
+        numbers = torch.stack(shifted, dim=self.axis + 1).flatten(self.axis, self.axis + 1)
+
+        for axis, selection in enumerate(selections):
+            first = bounds[axis].start
+            if isinstance(selection, range):
+                numbers = numbers.narrow(axis, selection.start - first, len(selection))
             else:
-                numbers = numbers.index_select(axis, (cut - span.start).to(device))
-        return numbers & ((1 << self.bits) - 1) ^ self.flip
+                numbers = numbers.index_select(axis, (selection - first).to(device))
+        mask = (1 << self.bits) - 1
+        return (numbers & mask) ^ self.flip
+
+
+def _bounding_range(indices: Indices) -> range:
+    if isinstance(indices, range):
+        return indices
+    return range(int(indices.min()), int(indices.max()) + 1)
 
 
 class Stored(NamedTuple):
     """Weight (n, k) is `gain * scales[n // span, g] * (value of codes[n, k] - zeros[n, g])`, where g is k's group.
 
-    Integer codes count from the lowest value, so that without zeros 8 or 128 is nought. Float zeros are added after the
-    scale. An e2m1 code is its sign, exponent and mantissa, from the highest bit.
+    Integer codes are unsigned, so without zero points the code 8 (or 128) stands for 0. Float zero points are added
+    after the scale. The bits of an e2m1 code are its sign, exponent and mantissa, from the highest.
     """
 
-    scheme: Scheme  # as the tensors have it, where they say more than the config
-    codes: Fields
-    scales: Tensor  # [outputs / span, inputs / group] rounded up, of any float dtype; without groups also [1, 1]
-    zeros: Tensor | None = None  # shaped as the scales: uint8, or floats
-    gain: float | Tensor = 1.0  # or [outputs, 1]; only with e4m3 scales, or without groups
-    groups: Tensor | None = None  # [inputs], unless g is k // group
+    scheme: Scheme  # The config's scheme, corrected where the tensors say more than the config does.
+    codes: BitFields
+    scales: Tensor  # [outputs / span, inputs / group] rounded up, of any float dtype. Without groups, also [1, 1].
+    zeros: Tensor | None = None  # The zero points, shaped like the scales: uint8, or floats.
+    gain: float | Tensor = 1.0  # A second scale, or [outputs, 1] of them. Only with e4m3 scales, or without groups.
+    groups: Tensor | None = None  # [inputs]: each input's group under act-order (g_idx). Otherwise g is k // group.
 
 
 class Module(Protocol):
-    """One matrix's tensors, by what follows the module's name: "weight", "weight_scale", "qzeros"."""
+    """The tensors of one linear layer, each found by its suffix, such as "weight", "weight_scale" or "qzeros"."""
 
     name: str
     outputs: int
@@ -65,7 +85,7 @@ class Module(Protocol):
     def has(self, suffix: str) -> bool: ...
 
     def get(self, suffix: str, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]) -> Tensor:
-        """A mapped view. It must have one of the dtypes and, if any are given, one of the shapes."""
+        """Returns a mapped view. Raises unless it has one of the dtypes and, if any are given, one of the shapes."""
 
     def skip(self, *suffixes: str) -> None:
-        """Accounts for those of the tensors that are present, and have no bearing on the weights."""
+        """Marks those tensors as used, where they exist. They have no bearing on the weights."""

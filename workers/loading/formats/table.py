@@ -7,7 +7,7 @@ import torch
 
 from hocket.runtime.model.quantization.schemes import Scheme
 from hocket.workers.loading.formats import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, modelopt
-from hocket.workers.loading.formats.parts import FLOATS
+from hocket.workers.loading.formats.encodings import FLOATS
 from hocket.workers.loading.formats.stored import Module, Stored
 
 READERS: dict[str, Callable[[Module, Scheme], Stored]] = {
@@ -20,24 +20,30 @@ READERS: dict[str, Callable[[Module, Scheme], Stored]] = {
     "mlx": mlx.read,
     "modelopt": modelopt.read,
 }
-# The engine measures activations as it runs, and has its own way with the cache.
-_UNUSED = (
-    *("input_scale", "input_zero_point", "input_global_scale", "input_scale_ub", "act_scale", "activation_scale"),
-    *("output_scale", "output_zero_point"),
-)
+# The engine computes the scales of activations and of the KV cache as it runs, so it ignores stored ones.
+_ACTIVATION_SCALES = (
+    "input_scale", "input_zero_point", "input_global_scale", "input_scale_ub", "act_scale", "activation_scale",
+    "output_scale", "output_zero_point",
+)  # fmt: skip
 CACHE_SCALES = (
-    *("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "output_scale"),
-    *("q_zero_point", "k_zero_point", "v_zero_point", "k_bias", "v_bias"),
-)
-_PLAIN = (*FLOATS, torch.float64)
-_CODES = (torch.float8_e4m3fn, torch.int8, torch.uint8, torch.uint32)
-_PACKED = ("qweight", "weight_packed", *bitsandbytes.STATES.values())
+    "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "output_scale",
+    "q_zero_point", "k_zero_point", "v_zero_point", "k_bias", "v_bias",
+)  # fmt: skip
+_UNQUANTIZED_DTYPES = (*FLOATS, torch.float64)
+_QUANTIZED_DTYPES = (torch.float8_e4m3fn, torch.int8, torch.uint8, torch.uint32)
+_QUANTIZED_SUFFIXES = ("qweight", "weight_packed", *bitsandbytes.STATES.values())
 
 
 def read(module: Module, scheme: Scheme) -> Stored | None:
-    """None if the module was left unquantized."""
-    module.skip(*_UNUSED)
-    packed = any(map(module.has, _PACKED))
-    if not packed and module.has("weight") and module.get("weight", _PLAIN + _CODES).dtype in _PLAIN:
+    """Reads a module in the scheme's format. Returns None if the checkpoint left this module unquantized."""
+    module.skip(*_ACTIVATION_SCALES)
+    if _is_unquantized(module):
         return None
     return READERS[scheme.reader](module, scheme)
+
+
+def _is_unquantized(module: Module) -> bool:
+    if any(module.has(suffix) for suffix in _QUANTIZED_SUFFIXES) or not module.has("weight"):
+        return False
+    weight = module.get("weight", _UNQUANTIZED_DTYPES + _QUANTIZED_DTYPES)
+    return weight.dtype in _UNQUANTIZED_DTYPES
