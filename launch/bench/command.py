@@ -10,7 +10,8 @@ from tqdm import tqdm
 import hocket
 from hocket.launch.bench.comm import command as comm
 from hocket.launch.bench.engine import embed, frontend, offline, prefixes
-from hocket.launch.bench.report.report import Figure, add_output_flag, output_name, publish, read_report, show
+from hocket.launch.bench.report.publish import publish, show
+from hocket.launch.bench.report.report import Figure, add_output_flag, output_name, read_report
 from hocket.launch.bench.serving import serve
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.planning.hardware import Hardware, detect, detect_gpu

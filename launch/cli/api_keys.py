@@ -9,7 +9,7 @@ KEY_VARIABLES = ("HOCKET_API_KEY", "VLLM_API_KEY")
 
 
 def server_keys(given: str | Sequence[str] | None) -> str | Sequence[str] | None:
-    """An empty variable is an error, since whoever set it meant the server to have a key."""
+    """Returns the keys that a server accepts. An empty variable is an error: whoever set it meant to have a key."""
     if given is not None:
         return given
     for name in KEY_VARIABLES:
@@ -22,8 +22,10 @@ def server_keys(given: str | Sequence[str] | None) -> str | Sequence[str] | None
 
 
 def client_key(given: str | Sequence[str] | None) -> str | None:
-    """A client takes the first of the keys that a server's config file lists."""
+    """Returns the key that a client sends. Of several in a server's config file, that is the first."""
     if given is not None:
         return given if isinstance(given, str) else given[0]
-    keys = (os.environ.get(name, "").strip() for name in KEY_VARIABLES)
-    return next(filter(None, keys), None)
+    for name in KEY_VARIABLES:
+        if key := os.environ.get(name, "").strip():
+            return key
+    return None

@@ -1,4 +1,4 @@
-"""`hocket chat`: a conversation with a running server, a line for each turn."""
+"""`hocket chat`: a conversation with a running server. Each line of input is one of the user's turns."""
 
 import argparse
 import io
@@ -9,6 +9,8 @@ from hocket.launch.cli.connect import add_server_flags, connect
 from hocket.launch.cli.generate import add_sampling_flags, given_sampling, print_answer
 from hocket.runtime.errors import RequestError
 
+_BYTE_ORDER_MARK = "\ufeff"
+
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_server_flags(parser)
@@ -17,29 +19,38 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given, terminal = given_sampling(arguments), sys.stdin.isatty()
-    messages = [{"role": "system", "content": arguments.system_prompt}] if arguments.system_prompt else []
-    if isinstance(sys.stdin, io.TextIOWrapper):  # The client then refuses the one line that is in another encoding.
+    sampling = given_sampling(arguments)
+    interactive = sys.stdin.isatty()
+    history = []
+    if arguments.system_prompt:
+        history.append({"role": "system", "content": arguments.system_prompt})
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        # A line in another encoding must not end the chat. The client refuses just that line.
         sys.stdin.reconfigure(errors="surrogateescape")
+
     with connect(arguments) as client:
-        if terminal:
-            import readline  # noqa: F401  (gives `input` editing and history)
+        if interactive:
+            import readline  # noqa: F401  (Importing it gives `input` line editing and history.)
 
             logging.getLogger("hocket").info("Ctrl-C stops an answer, and Ctrl-D leaves.")
         while True:
             try:
-                line = input("> " if terminal else "").removeprefix("\ufeff").strip()
+                line = input("> " if interactive else "")
             except EOFError:
                 return
+            line = line.removeprefix(_BYTE_ORDER_MARK).strip()
             if not line:
                 continue
-            asked = [*messages, {"role": "user", "content": line}]
-            answer = client.stream({"messages": asked}, given)
+
+            messages = [*history, {"role": "user", "content": line}]
+            stream = client.stream({"messages": messages}, sampling)
             try:
-                messages = [*asked, {"role": "assistant", "content": print_answer(answer)}]
-            except (KeyboardInterrupt, RequestError) as error:  # The turn is forgotten.
-                if not terminal:
+                answer = print_answer(stream)
+                history = [*messages, {"role": "assistant", "content": answer}]
+            except (KeyboardInterrupt, RequestError) as error:
+                if not interactive:
                     raise
+                # The chat goes on, and this turn stays out of its history.
                 print(f"\n{error}".rstrip(), file=sys.stderr)
             finally:
-                answer.close()
+                stream.close()

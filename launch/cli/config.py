@@ -1,4 +1,4 @@
-"""`--config FILE.yaml`: options by the names of their flags. One file serves every command."""
+"""Reads `--config FILE.yaml`, whose keys are the names of flags. The same file works for every command."""
 
 import dataclasses
 import os
@@ -14,9 +14,8 @@ if TYPE_CHECKING:
     from yaml import Node
 
 VERSION = 1
-ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineOptions)[1:]]
-_FIELDS = [*dataclasses.fields(EngineOptions), *dataclasses.fields(ServerOptions)]
-_BY_KEY = {key: f for f in _FIELDS for key in (f.name, (f.metadata.get("alias") or "").lstrip("-")) if key}
+ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineOptions) if field.name != "model"]
+_BOOLEAN_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _LIST_OPTIONS = ("api_key", "allowed_origins")
 _NULLS = ("null", "Null", "NULL", "~")
 # A variable is ${NAME} anywhere in a value, or $NAME as the whole value.
@@ -24,31 +23,45 @@ _VARIABLE = re.compile(r"\$\{(?P<braced>[^}]*)\}|^\$(?P<bare>[A-Za-z_]\w*)$")
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Returns the file's values by the names of their options. An option that is null is left out."""
     entries = _read_entries(path)
     for key, node in entries:
         if key == "version" and node.value != str(VERSION):
             raise ConfigError(
                 f"{path} has version {node.value!r:.20}, and this hocket reads version {VERSION}. Upgrade it."
             )
+
     values = {}
-    spellings: dict[str, str] = {}
+    key_of_option: dict[str, str] = {}  # An option has several spellings, such as `tp` and `tensor-parallel-size`.
     for key, node in entries:
         if key == "version":
             continue
-        field = _BY_KEY.get(key.replace("-", "_"))
+        field = _find_option(key)
         if not field:
             raise ConfigError(f"{path} has the unknown option {key!r:.80}. `hocket serve --help` lists them.")
-        if field.name in spellings:
+        if field.name in key_of_option:
             line = node.start_mark.line + 1
-            raise ConfigError(f"In {path}, {key} on line {line} repeats {spellings[field.name]}. Keep one of them.")
-        spellings[field.name] = key
+            earlier_key = key_of_option[field.name]
+            raise ConfigError(f"In {path}, {key} on line {line} repeats {earlier_key}. Keep one of them.")
+        key_of_option[field.name] = key
         if not _is_null(node):
-            values[field.name] = _value(node, field, f"In {path}, {key}")
+            values[field.name] = _parse_value(node, field, where=f"In {path}, {key}")
     return values
 
 
+def _find_option(key: str) -> dataclasses.Field[Any] | None:
+    name = key.replace("-", "_")
+    for field in (*dataclasses.fields(EngineOptions), *dataclasses.fields(ServerOptions)):
+        if name == field.name or f"--{name}" == field.metadata.get("alias"):
+            return field
+    return None
+
+
 def _read_entries(path: str | os.PathLike[str]) -> list[tuple[str, "Node"]]:
-    """YAML's nodes keep repeated keys, and keep `overlap: off` and `api-key: 0123` as the text that they look like."""
+    """Returns the file's keys with their values as YAML nodes.
+
+    Unlike loaded values, nodes keep repeated keys, and keep `overlap: off` and `api-key: 0123` as text.
+    """
     import yaml
 
     try:
@@ -70,7 +83,8 @@ def _is_null(node: "Node") -> bool:
     return node.value in _NULLS and not quoted
 
 
-def _value(node: "Node", field: dataclasses.Field[Any], where: str) -> Any:
+def _parse_value(node: "Node", field: dataclasses.Field[Any], where: str) -> Any:
+    """Converts a node to its option's type. `where` starts the message of any error."""
     from yaml import SequenceNode
 
     if field.name in _LIST_OPTIONS and isinstance(node, SequenceNode):
@@ -78,20 +92,21 @@ def _value(node: "Node", field: dataclasses.Field[Any], where: str) -> Any:
             raise ConfigError(f"{where} is an empty list. Give at least one key.")
         if any(_is_null(item) for item in node.value):
             raise ConfigError(f"{where} has null in its list. Remove it, or put it in quotes if it is text.")
-        return tuple(_text(item, where) for item in node.value)
-    text = _text(node, where)
+        return tuple(_scalar_text(item, where) for item in node.value)
+
+    text = _scalar_text(node, where)
     if field.name in _LIST_OPTIONS:
         return text
     if field.type is bool:
-        text = {"yes": "true", "on": "true", "no": "false", "off": "false"}.get(text.lower(), text)
+        text = _BOOLEAN_WORDS.get(text.lower(), text)
     try:
         return msgspec.convert(plain_option(field.name, text), field.type, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(f"{where} is invalid: {error}.") from None
 
 
-def _text(node: "Node", where: str) -> str:
-    """A single value, with its variables filled in from the environment."""
+def _scalar_text(node: "Node", where: str) -> str:
+    """Returns a single value, with its variables filled in from the environment."""
     if not isinstance(node.value, str):
         raise ConfigError(f"{where} takes a single value.")
     if not node.tag.startswith("tag:yaml.org,"):
@@ -99,7 +114,7 @@ def _text(node: "Node", where: str) -> str:
     if not node.value:
         raise ConfigError(f"{where} has no value. For the default, write null.")
 
-    def fill(variable: re.Match[str]) -> str:
+    def expand(variable: re.Match[str]) -> str:
         name = variable["bare"] or variable["braced"]
         if not name.isidentifier():
             raise ConfigError(f"{where} has a variable that is not of the form ${{NAME}}.")
@@ -108,4 +123,4 @@ def _text(node: "Node", where: str) -> str:
             raise ConfigError(f"{where} needs the environment variable {name}, which is unset or empty.")
         return value
 
-    return _VARIABLE.sub(fill, node.value)
+    return _VARIABLE.sub(expand, node.value)

@@ -14,7 +14,9 @@ from hocket.runtime.protocol.network import host_port
 if TYPE_CHECKING:
     from hocket.runtime.rpc.client import Client
 
-PATIENCE_SECONDS = 10
+STATUS_TIMEOUT_SECONDS = 10
+# A server that listens on every interface is reached through loopback.
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": ServerOptions.host, "::": "::1"}
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -29,13 +31,15 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def connect(arguments: argparse.Namespace) -> Iterator["Client"]:
-    from hocket.runtime.rpc.client import Client  # the other commands start without gRPC
+    """Yields a client of the server that the flags or the config file name, once that server has answered."""
+    from hocket.runtime.rpc.client import Client  # The other commands start without importing gRPC.
 
-    host = {"0.0.0.0": ServerOptions.host, "::": "::1"}.get(bound := arguments.host.strip("[]"), bound)
+    listening_host = arguments.host.strip("[]")
+    host = _LOOPBACK_OF_WILDCARD.get(listening_host, listening_host)
     address = arguments.address or host_port(host, arguments.grpc_port)
     with Client(address, api_key=client_key(arguments.api_key), tls=arguments.ca_file or arguments.tls) as client:
         try:
-            client.get_status(timeout=PATIENCE_SECONDS)
+            client.get_status(timeout=STATUS_TIMEOUT_SECONDS)
         except (EngineError, TimeoutError) as error:
             raise ConfigError(
                 f"No hocket server answers over gRPC at {address}. Start `hocket serve`, give its HOST:PORT, or check "

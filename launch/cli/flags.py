@@ -1,4 +1,4 @@
-"""Options as command-line flags, made from their one definition."""
+"""Makes command-line flags from the dataclasses in `runtime/options.py`, and options from the parsed flags."""
 
 import argparse
 import dataclasses
@@ -24,11 +24,11 @@ class StoreOnce(argparse.Action):
     def __call__(
         self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str | None = None
     ) -> None:
-        given: frozenset[str] = getattr(namespace, "given_once", frozenset())
-        if self.dest in given:
+        already_given: frozenset[str] = getattr(namespace, "given_once", frozenset())
+        if self.dest in already_given:
             advice = ". Put all its values after one flag" if self.nargs else ""
             parser.error(f"{flag} is given twice{advice}")
-        namespace.given_once = given | {self.dest}
+        namespace.given_once = already_given | {self.dest}
         setattr(namespace, self.dest, values)
 
 
@@ -39,44 +39,56 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_config_flag(
-    parser: argparse.ArgumentParser, meaning: str = "read options from this YAML file; flags win over it"
+    parser: argparse.ArgumentParser, help: str = "read options from this YAML file; flags take precedence over it"
 ) -> None:
-    parser.add_argument("--config", action=StoreOnce, metavar="FILE", help=meaning)
-    parser.set_defaults(configured=parser)
+    parser.add_argument("--config", action=StoreOnce, metavar="FILE", help=help)
+    # `parse_flags` needs to know which subcommand's parser takes the file's values.
+    parser.set_defaults(command_parser=parser)
 
 
 def add_option_flags(parser: argparse.ArgumentParser, wanted: Collection[str]) -> None:
-    add_flags_of(parser, "engine options", [f for f in dataclasses.fields(EngineOptions) if f.name in wanted])
+    """Adds the flags of the engine options that have those names."""
+    options = [field for field in dataclasses.fields(EngineOptions) if field.name in wanted]
+    add_flag_group(parser, "engine options", options)
 
 
-def add_flags_of(parser: argparse.ArgumentParser, title: str, options: Sequence[dataclasses.Field[Any]]) -> None:
+def add_flag_group(parser: argparse.ArgumentParser, title: str, options: Sequence[dataclasses.Field[Any]]) -> None:
     group = parser.add_argument_group(title)
     for option in options:
-        kind: Any = option.type
-        if typing.get_origin(kind) in (types.UnionType, typing.Union):
-            kind = typing.get_args(kind)[0]
-        how: dict[str, Any] = {"type": kind, "metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
-        if kind is bool:
-            how = {"action": argparse.BooleanOptionalAction}
-        elif typing.get_origin(kind) is Literal:
-            choices = typing.get_args(kind)
-            how = {"type": type(choices[0]), "choices": choices}
-        elif typing.get_origin(kind) is tuple:
-            how = {"action": StoreOnce, "nargs": "+", "metavar": "TEXT"}
-        names = filter(None, [flag_of(option.name), option.metadata["alias"]])
-        usual = "" if option.default in (None, False, ()) else f" (default: {option.default})"
-        group.add_argument(*names, default=option.default, help=option.metadata["help"] + usual, **how)
+        flags = [flag_of(option.name)]
+        if option.metadata["alias"]:
+            flags.append(option.metadata["alias"])
+        help_text = option.metadata["help"]
+        if option.default not in (None, False, ()):
+            help_text += f" (default: {option.default})"
+        group.add_argument(*flags, default=option.default, help=help_text, **_argparse_settings(option.type))
+
+
+def _argparse_settings(annotation: Any) -> dict[str, Any]:
+    """Returns the arguments of `add_argument` that parse a value of that type."""
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
+        annotation = typing.get_args(annotation)[0]  # `X | None` is parsed as X.
+    if annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if typing.get_origin(annotation) is Literal:
+        choices = typing.get_args(annotation)
+        return {"type": type(choices[0]), "choices": choices}
+    if typing.get_origin(annotation) is tuple:
+        return {"action": StoreOnce, "nargs": "+", "metavar": "TEXT"}
+    return {"type": annotation, "metavar": {int: "N", float: "X"}.get(annotation, "TEXT")}
 
 
 def parse_flags(parser: argparse.ArgumentParser) -> argparse.Namespace:
     arguments = parser.parse_args()
     if getattr(arguments, "config", None) is None:
         return arguments
-    arguments.configured.set_defaults(**read_config(arguments.config))
+    # The file's values become the defaults of a second parse, so that flags take precedence over them.
+    arguments.command_parser.set_defaults(**read_config(arguments.config))
     return parser.parse_args()
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
     if arguments.model is None:
         raise ConfigError("MODEL is missing. Give it after the command, or as `model` in the --config file.")
-    return parse_options(arguments.model, **{name: getattr(arguments, name) for name in ENGINE_OPTIONS})
+    values = {name: getattr(arguments, name) for name in ENGINE_OPTIONS}
+    return parse_options(arguments.model, **values)

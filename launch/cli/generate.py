@@ -15,7 +15,8 @@ from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.outputs import Delta, join_deltas
 from hocket.runtime.sampling_params import SamplingParams
 
-_SAMPLING = {"max_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
+_Inbox = queue.SimpleQueue[Delta | HocketError]  # It receives one request's deltas, or the error that ended it.
+_SAMPLING_FLAGS = {"max_tokens": int, "temperature": float, "top_k": int, "top_p": float, "seed": int}
 _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -29,55 +30,67 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling", "By default 1024 tokens at most, and the model's own settings.")
-    for name, kind in _SAMPLING.items():
+    for name, kind in _SAMPLING_FLAGS.items():
         group.add_argument(flag_of(name), type=kind, metavar="N" if kind is int else "X")
     parser.set_defaults(max_tokens=1024)
 
 
 def given_sampling(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: value for name in _SAMPLING if (value := getattr(arguments, name)) is not None}
-    SamplingParams(**given)  # Mistakes should not wait for the model to load.
+    """Returns only the sampling parameters that were given, so that the model's own defaults fill in the rest."""
+    values = {name: getattr(arguments, name) for name in _SAMPLING_FLAGS}
+    given = {name: value for name, value in values.items() if value is not None}
+    SamplingParams(**given)  # This validates them now, so that a mistake does not wait for the model to load.
     return given
 
 
 def run(arguments: argparse.Namespace) -> None:
-    given = given_sampling(arguments)
+    sampling = given_sampling(arguments)
     if not all(arguments.prompts):
         raise RequestError("The prompt is empty.")
-    prompts = [
-        text if arguments.raw else {"messages": [{"role": "user", "content": text}]} for text in arguments.prompts
-    ]
+    prompts = arguments.prompts
+    if not arguments.raw:
+        prompts = [{"messages": [{"role": "user", "content": text}]} for text in prompts]
+
     with start_engine(engine_options(arguments)) as frontend:
-        params = frontend.sampling_params(**given)
-        inboxes: list[queue.SimpleQueue[Delta | HocketError]] = [queue.SimpleQueue() for _ in prompts]
-        frontend.submit(
-            [Stream(frontend.accept(p, params), inbox.put) for p, inbox in zip(prompts, inboxes, strict=True)]
-        )
+        params = frontend.sampling_params(**sampling)
+        inboxes = [_Inbox() for _ in prompts]
+        streams = []
+        for prompt, inbox in zip(prompts, inboxes, strict=True):
+            streams.append(Stream(frontend.accept(prompt, params), inbox.put))
+        # All prompts run at once, and their answers are printed in order.
+        frontend.submit(streams)
         for inbox in inboxes:
             if arguments.json:
-                answer = join_deltas("", None, list(_deltas(inbox))).outputs[0]
-                fields = {key: getattr(answer, key) for key in ("text", "token_ids", "finish_reason")}
-                print(json.dumps(fields), flush=True)
+                _print_json(_read_deltas(inbox))
             else:
-                print_answer(_deltas(inbox))
+                print_answer(_read_deltas(inbox))
 
 
 def print_answer(deltas: Iterable[Delta]) -> str:
-    """As it comes. Returns the text."""
+    """Prints an answer as it arrives, and returns its whole text."""
     pieces = []
     for delta in deltas:
         pieces.append(delta.text)
-        print(harmless(delta.text), end="\n" if delta.finish_reason else "", flush=True)
+        print(terminal_safe(delta.text), end="\n" if delta.finish_reason else "", flush=True)
     return "".join(pieces)
 
 
-def harmless(text: str) -> str:
+def terminal_safe(text: str) -> str:
+    """Removes control characters if stdout is a terminal, which would otherwise obey a model's escape sequences."""
     return _TERMINAL_CONTROLS.sub("", text) if sys.stdout.isatty() else text
 
 
-def _deltas(inbox: queue.SimpleQueue[Delta | HocketError]) -> Iterator[Delta]:
-    while isinstance(news := inbox.get(), Delta):
-        yield news
-        if news.finish_reason:
+def _print_json(deltas: Iterable[Delta]) -> None:
+    answer = join_deltas("", None, list(deltas)).outputs[0]
+    fields = {"text": answer.text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
+    print(json.dumps(fields), flush=True)
+
+
+def _read_deltas(inbox: _Inbox) -> Iterator[Delta]:
+    while True:
+        delta = inbox.get()
+        if not isinstance(delta, Delta):
+            raise delta
+        yield delta
+        if delta.finish_reason:
             return
-    raise news

@@ -19,7 +19,7 @@ from hocket.launch.cli.flags import (
     MODEL_HELP,
     StoreOnce,
     add_config_flag,
-    add_flags_of,
+    add_flag_group,
     add_option_flags,
     engine_options,
 )
@@ -32,16 +32,16 @@ from hocket.runtime.options import EngineOptions, ServerOptions
 from hocket.runtime.protocol.network import host_port, listen
 
 log = logging.getLogger("hocket")
-LAST_WORDS_SECONDS = 5  # for errors to reach the callers whose requests were cut short
+FINAL_ERROR_SECONDS = 5  # At shutdown, errors get this long to reach the callers whose requests were cut short.
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     add_config_flag(parser)
-    meaning = "the keys that clients may give; by default $HOCKET_API_KEY or $VLLM_API_KEY"
-    parser.add_argument("--api-key", action=StoreOnce, nargs="+", metavar="KEY", help=meaning)
+    key_help = "the keys that clients may give; by default $HOCKET_API_KEY or $VLLM_API_KEY"
+    parser.add_argument("--api-key", action=StoreOnce, nargs="+", metavar="KEY", help=key_help)
     add_option_flags(parser, set(ENGINE_OPTIONS) - {"api_key"})
-    add_flags_of(parser, "server options", dataclasses.fields(ServerOptions))
+    add_flag_group(parser, "server options", dataclasses.fields(ServerOptions))
     parser.add_argument("--enable-auto-tool-choice", action="store_true", help="always on; vLLM needs this flag")
 
 
@@ -50,20 +50,21 @@ def read_options(arguments: argparse.Namespace) -> tuple[EngineOptions, ServerOp
     arguments.api_key = server_keys(arguments.api_key)
     arguments.host = arguments.host.strip("[]")
     arguments.allowed_origins = parse_origins(arguments.allowed_origins)
-    server = ServerOptions(**{name: getattr(arguments, name) for name in ServerOptions.__dataclass_fields__})
+    server_values = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ServerOptions)}
+    server = ServerOptions(**server_values)
     return engine_options(arguments), server
 
 
 def _recover_model(arguments: argparse.Namespace) -> None:
     """In `--api-key KEY MODEL`, argparse gives MODEL to the flag, which takes several words. This takes it back."""
-    stored_model = arguments.configured.get_default("model")
-    if arguments.model is not stored_model:
+    config_model = arguments.command_parser.get_default("model")
+    if arguments.model is not config_model:  # argparse found MODEL on the command line.
         return
     for words in (arguments.allowed_origins, arguments.api_key):
         # The command line gives a list, where the config file gives a string or a tuple.
         if not isinstance(words, list) or len(words) < 2 or is_origin(words[-1]):
             continue
-        if stored_model is None or words[-1] == stored_model or _looks_like_model(words[-1]):
+        if config_model is None or words[-1] == config_model or _looks_like_model(words[-1]):
             arguments.model = words.pop()
             return
 
@@ -76,14 +77,15 @@ def _looks_like_model(word: str) -> bool:
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
     options, server = read_options(arguments)
-    # Mistakes should not wait for the model to load.
+    # The ports and the certificate are tried now, so that a mistake does not wait for the model to load.
     with _listen(server.host, server.port, "--port") as listener, _listen(server.host, server.grpc_port, "--grpc-port"):
         _check_certificate(server)
-        _announce_access(options, server, listener.getsockname()[0])
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # Each HTTP stream takes one.
+        _log_access(options, server, address=listener.getsockname()[0])
+    # Each HTTP stream takes a file descriptor.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     with start_engine(options) as frontend:
         uvloop.run(serve(frontend, options, server))
 
@@ -97,16 +99,20 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 def _check_certificate(server: ServerOptions) -> None:
+    if server.ssl_certfile is None:
+        return
     try:
-        if server.ssl_certfile is not None:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(server.ssl_certfile, server.ssl_keyfile, "")
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        # The empty password keeps OpenSSL from asking for one on the terminal.
+        context.load_cert_chain(server.ssl_certfile, server.ssl_keyfile, password="")
     except OSError as error:
         raise ConfigError(
             f"--ssl-certfile and --ssl-keyfile must be a PEM certificate and its key, with no password: {error}."
         ) from None
 
 
-def _announce_access(options: EngineOptions, server: ServerOptions, address: str) -> None:
+def _log_access(options: EngineOptions, server: ServerOptions, address: str) -> None:
+    """Warns if a server that has no API key is open to other machines, or to any web page."""
     advice = "Set HOCKET_API_KEY, or give --api-key."
     if len(options.api_keys) > 1:
         log.info("Clients may give any of %d API keys.", len(options.api_keys))
@@ -119,16 +125,28 @@ def _announce_access(options: EngineOptions, server: ServerOptions, address: str
 
 
 async def serve(frontend: Frontend, options: EngineOptions, server: ServerOptions) -> None:
+    """Serves until a signal or a fatal failure, and then lets the open requests finish. A second signal ends them."""
+    # The other commands start without importing these.
     from hocket.runtime.http.server import HttpServer
     from hocket.runtime.rpc.server import GrpcServer
-    from hocket.runtime.service.service import Service  # the other commands start without these
+    from hocket.runtime.service.service import Service
 
     model_name = options.served_model_name or options.model
     service = Service(frontend, model_name, options.api_keys, server.max_queued_requests)
-    endings = asyncio.Queue[None]()
-    service.watch(lambda: endings.put_nowait(None) if frontend.failure else None)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, endings.put_nowait, None)
+    # The first item in this queue starts the shutdown, and the second cuts it short.
+    stop_requests = asyncio.Queue[None]()
+
+    def request_stop() -> None:
+        stop_requests.put_nowait(None)
+
+    def stop_if_engine_failed() -> None:
+        if frontend.failure:
+            request_stop()
+
+    service.watch(stop_if_engine_failed)
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(signal_number, request_stop)
+
     rpc = GrpcServer(service, server.ssl_certfile, server.ssl_keyfile)
     http = HttpServer(
         service,
@@ -140,32 +158,37 @@ async def serve(frontend: Frontend, options: EngineOptions, server: ServerOption
     )
     gc.freeze()  # A full collection would walk all that was imported, and stall every stream meanwhile.
     gc.set_threshold(50_000)  # By default, each step's deltas would start a collection.
-    await http.start(listener := _listen(server.host, server.port, "--port"))
+    listener = _listen(server.host, server.port, "--port")
+    await http.start(listener)
     log.info("serving HTTP on %s", host_port(server.host, listener.getsockname()[1]))
-    log.info("serving gRPC on %s", host_port(server.host, await rpc.start(host_port(server.host, server.grpc_port))))
+    grpc_port = await rpc.start(host_port(server.host, server.grpc_port))
+    log.info("serving gRPC on %s", host_port(server.host, grpc_port))
 
-    async def finish(grace: float) -> None:
+    await stop_requests.get()
+    failure = frontend.failure
+    drain_timeout = 0 if failure else drain_seconds(server.shutdown_timeout, os.environ)
+
+    def stop_if_no_replica() -> None:
+        # The signal may have reached the cluster's Ray too. Then no replica comes back before the SIGKILL.
+        if not frontend.healthy:
+            request_stop()
+
+    async def drain_and_stop(grace: float) -> None:
         await service.drain()  # Meanwhile health, metrics and status still answer.
         await asyncio.gather(rpc.stop(grace), http.stop(grace))
 
-    await endings.get()
-    failure = frontend.failure
-    patience = 0 if failure else drain_seconds(server.shutdown_timeout, os.environ)
-
-    def end_if_no_replica() -> None:
-        # The signal may have reached the cluster's Ray too. Then no replica comes back before the SIGKILL.
-        if not frontend.healthy:
-            endings.put_nowait(None)
-
-    service.watch(end_if_no_replica)
-    end_if_no_replica()  # It may be gone already.
-    finishing = asyncio.create_task(finish(patience + LAST_WORDS_SECONDS))
-    await asyncio.sleep(0)
+    service.watch(stop_if_no_replica)
+    stop_if_no_replica()  # The last replica may be gone already.
+    draining = asyncio.create_task(drain_and_stop(drain_timeout + FINAL_ERROR_SECONDS))
+    await asyncio.sleep(0)  # The drain starts here, so new requests are refused before the line below is logged.
     if frontend.load:
-        log.info("Finishing %d requests, for up to %g s. Signal again to end now.", frontend.load, patience)
-    await asyncio.wait([finishing, asyncio.create_task(endings.get())], timeout=patience, return_when="FIRST_COMPLETED")
+        log.info("Finishing %d requests, for up to %g s. Signal again to end now.", frontend.load, drain_timeout)
+    second_stop_request = asyncio.create_task(stop_requests.get())
+    await asyncio.wait([draining, second_stop_request], timeout=drain_timeout, return_when="FIRST_COMPLETED")
+
+    # Closing the front end fails the requests that are still open.
     frontend.close("The server is shutting down.")
-    await asyncio.wait([finishing], timeout=LAST_WORDS_SECONDS)
-    await asyncio.gather(rpc.stop(0), http.stop(0), finishing)
+    await asyncio.wait([draining], timeout=FINAL_ERROR_SECONDS)
+    await asyncio.gather(rpc.stop(0), http.stop(0), draining)
     if failure:
         raise EngineError(failure)

@@ -6,13 +6,14 @@ import sys
 import time
 from typing import Any
 
-from hocket.launch.cli.connect import PATIENCE_SECONDS, add_server_flags, connect
-from hocket.launch.cli.generate import harmless
+from hocket.launch.cli.connect import STATUS_TIMEOUT_SECONDS, add_server_flags, connect
+from hocket.launch.cli.generate import terminal_safe
 from hocket.launch.cli.tables import print_table
 from hocket.runtime.errors import EngineError
 from hocket.runtime.planning.hardware import GIB
 
 VERSION = 1
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,13 +26,14 @@ def run(arguments: argparse.Namespace) -> None:
     with connect(arguments) as client:
         while True:
             try:
-                status = client.get_status(timeout=PATIENCE_SECONDS)
+                status = client.get_status(timeout=STATUS_TIMEOUT_SECONDS)
             except TimeoutError as error:
                 raise EngineError(str(error)) from None
             if arguments.json:
                 print(json.dumps({"version": VERSION} | status))
             else:
-                print("\x1b[H\x1b[2J" * (arguments.watch and sys.stdout.isatty()), end="")
+                if arguments.watch and sys.stdout.isatty():
+                    print(_CLEAR_SCREEN, end="")
                 print_status(status)
             sys.stdout.flush()
             if not arguments.watch:
@@ -40,25 +42,36 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def print_status(status: dict[str, Any]) -> None:
-    held = f", {status['held']} requests wait for a replica" if status["held"] else ""
-    print(harmless(f"{status['model']}: {'serving' if status['healthy'] else 'not serving'}{held}"))
-    rows = [
-        [
-            *(str(r[name]) for name in ("replica", "state", "running", "waiting")),
-            f"{r['used_pages'] / (r['pages'] or 1):.0%}",
-            f"{r['cached_tokens'] / (r['prompt_tokens'] or 1):.0%}",
-            *(f"{r[name]:,}" for name in ("generated_tokens", "preemptions", "restarts")),
-        ]
-        for r in status["replicas"]
-    ]
+    summary = "serving" if status["healthy"] else "not serving"
+    if status["held"]:
+        summary += f", {status['held']} requests wait for a replica"
+    print(terminal_safe(f"{status['model']}: {summary}"))
+
     header = ["replica", "state", "running", "waiting", "cache used", "cache hits", "tokens", "preemptions", "restarts"]
-    print_table("Replicas", header, rows)
-    names = ["replica", "rank", "node", "pid", "device"]
-    rows = [
-        [*(str(w[name]) for name in names), f"{w['memory_used_bytes'] / GIB:.1f} of {w['memory_bytes'] / GIB:.1f} GiB"]
-        for w in status["workers"]
-    ]
-    print_table("Workers", [*names, "memory"], rows)
+    print_table("Replicas", header, [_replica_row(replica) for replica in status["replicas"]])
+    header = ["replica", "rank", "node", "pid", "device", "memory"]
+    print_table("Workers", header, [_worker_row(worker) for worker in status["workers"]])
+
     for replica in status["replicas"]:
         if replica["last_failure"]:
-            print(harmless(f"\nReplica {replica['replica']} last failed with: {replica['last_failure']}"))
+            print(terminal_safe(f"\nReplica {replica['replica']} last failed with: {replica['last_failure']}"))
+
+
+def _replica_row(replica: dict[str, Any]) -> list[str]:
+    cache_usage = replica["used_pages"] / (replica["pages"] or 1)
+    cache_hit_rate = replica["cached_tokens"] / (replica["prompt_tokens"] or 1)
+    return [
+        *(str(replica[name]) for name in ("replica", "state", "running", "waiting")),
+        f"{cache_usage:.0%}",
+        f"{cache_hit_rate:.0%}",
+        *(f"{replica[name]:,}" for name in ("generated_tokens", "preemptions", "restarts")),
+    ]
+
+
+def _worker_row(worker: dict[str, Any]) -> list[str]:
+    used_gib = worker["memory_used_bytes"] / GIB
+    total_gib = worker["memory_bytes"] / GIB
+    return [
+        *(str(worker[name]) for name in ("replica", "rank", "node", "pid", "device")),
+        f"{used_gib:.1f} of {total_gib:.1f} GiB",
+    ]

@@ -1,4 +1,8 @@
-"""`hocket eval`: what a format costs on the user's text, against a reference that runs without any loss."""
+"""`hocket eval`: the accuracy that quantization costs on the user's text, against an unquantized reference.
+
+The model and the reference each run the text in an engine, which saves its final hidden states (`run.py`). Then both
+LM heads are applied to those states in this process, and the logits are compared (`scores.py`).
+"""
 
 import argparse
 import dataclasses
@@ -18,7 +22,7 @@ from hocket.runtime.options import EngineOptions
 
 log = logging.getLogger("hocket")
 VERSION = 1
-USUAL_WINDOW = 2048
+DEFAULT_WINDOW = 2048
 # Every option that gives up accuracy, at the value that gives up none.
 LOSSLESS: dict[str, Any] = dict(
     quantization=None,
@@ -29,7 +33,8 @@ LOSSLESS: dict[str, Any] = dict(
     value_cache_dtype=None,
 )
 _CACHE_SETTINGS = ("kv_cache_group_size", "kv_cache_8bit_layers", "rotate_keys")
-_LINES = {
+# The results that are printed without --json, each with its label and its format.
+_PRINTED_RESULTS = {
     "tokens": ("tokens scored", "{:,}"),
     "perplexity": ("perplexity", "{:.4f}"),
     "reference_perplexity": ("reference's perplexity", "{:.4f}"),
@@ -43,83 +48,102 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("evaluation").add_argument
     add("--text", metavar="FILE", required=True, help="plain text, like that which the model will see")
     add("--reference", metavar="MODEL", help="the unquantized model; by default, MODEL with nothing quantized")
-    add("--window", metavar="N", type=int, help=f"tokens read together (default: {USUAL_WINDOW}, or the model's limit)")
+    add("--window", metavar="N", type=int, help=f"context length (default: {DEFAULT_WINDOW}, or the model's limit)")
     add("--max-tokens", metavar="N", type=int, help="use only the text's first N tokens")
     add("--json", action="store_true", help="print the result as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
     for name in ("window", "max_tokens"):
-        if (value := getattr(arguments, name)) is not None and value < 2:
+        value = getattr(arguments, name)
+        if value is not None and value < 2:
             raise ConfigError(f"{flag_of(name)} must be at least 2, not {value}.")
     options = engine_options(arguments)
     result = evaluate(options, arguments.text, arguments.reference, arguments.window, arguments.max_tokens)
     if arguments.json:
         print(json.dumps(result))
     else:
-        for key, (label, form) in _LINES.items():
+        for key, (label, template) in _PRINTED_RESULTS.items():
             if result[key] is not None:
-                print(f"{label:<28}{form.format(result[key])}")
+                print(f"{label:<28}{template.format(result[key])}")
     if result["reference"] is None:
         log.info("For KL and top-1 agreement, name the unquantized model with --reference, or add --quantization.")
 
 
 def evaluate(
-    options: EngineOptions, path: str, reference: str | None, window: int | None, most_tokens: int | None
+    options: EngineOptions, path: str, reference: str | None, window: int | None, max_tokens: int | None
 ) -> dict[str, Any]:
     """Checks all that it can before any engine starts. The engines then run one after the other."""
     if options.skip_tokenizer_init:
         raise ConfigError("hocket eval needs the tokenizer. Drop --skip-tokenizer-init.")
-    content, exact = read_text(path, most_tokens), reference_options(options, reference)
-    checkpoint, original = open_decoder(options, "eval"), exact and open_decoder(exact, "eval")
-    text, limit = Tokenizer(checkpoint.folder), context_length(checkpoint.shape, options)
-    if exact and original:
-        _check_vocabularies(checkpoint, text, original)
-        limit = min(limit, context_length(original.shape, exact))
-    if (window := window or max(2, min(USUAL_WINDOW, limit))) > limit:
-        raise ConfigError(f"--window is {window}, and the model or the engine options allow only {limit} tokens.")
-    windows = cut_windows(content, text, window, most_tokens)
-    if (highest := max(map(max, windows))) >= checkpoint.shape.vocab_size:
-        raise ConfigError(f"The text has {text.token_text(highest)!r}, a token that the model lacks. Remove it.")
+    text = read_text(path, max_tokens)
+    ref_options = reference_options(options, reference)
+    checkpoint = open_decoder(options, "eval")
+    ref_checkpoint = open_decoder(ref_options, "eval") if ref_options else None
+    tokenizer = Tokenizer(checkpoint.folder)
 
-    with tempfile.TemporaryFile() as states, tempfile.TemporaryFile() as exact_states:
-        exact_run = None
-        if exact and original:  # First, since it is the likelier not to fit.
+    max_window = context_length(checkpoint.shape, options)
+    if ref_options and ref_checkpoint:
+        _check_vocabularies(checkpoint, tokenizer, ref_checkpoint)
+        max_window = min(max_window, context_length(ref_checkpoint.shape, ref_options))
+    window = window or max(2, min(DEFAULT_WINDOW, max_window))
+    if window > max_window:
+        raise ConfigError(f"--window is {window}, and the model or the engine options allow only {max_window} tokens.")
+    windows = cut_windows(text, tokenizer, window, max_tokens)
+    highest_id = max(max(token_ids) for token_ids in windows)
+    if highest_id >= checkpoint.shape.vocab_size:
+        token = tokenizer.token_text(highest_id)
+        raise ConfigError(f"The text has {token!r}, a token that the model lacks. Remove it.")
+
+    with tempfile.TemporaryFile() as states, tempfile.TemporaryFile() as ref_states:
+        ref_run = None
+        # The reference runs first, since it is the likelier not to fit in memory.
+        if ref_options and ref_checkpoint:
             try:
-                exact_run = run_windows(exact, original, windows, exact_states)
+                ref_run = run_windows(ref_options, ref_checkpoint, windows, ref_states)
             except ConfigError as error:
                 raise ConfigError(f"For the unquantized reference: {error}") from None
         model_run = run_windows(options, checkpoint, windows, states)
         from hocket.launch.eval.scores import score  # Other commands start without torch.
 
-        quality = score(model_run, exact_run, windows)
+        quality = score(model_run, ref_run, windows)
+
+    lossy_options = {name: getattr(options, name) for name in (*LOSSLESS, *_CACHE_SETTINGS)}
     return {
         "version": VERSION,
         "model": options.model,
-        "reference": exact and exact.model,
-        "options": {"dtype": model_run.dtype}
-        | {name: getattr(options, name) for name in (*LOSSLESS, *_CACHE_SETTINGS)},
+        "reference": ref_options.model if ref_options else None,
+        "options": {"dtype": model_run.dtype, **lossy_options},
         "window": window,
-        "tokens": sum(len(each) - 1 for each in windows),
+        "tokens": sum(len(token_ids) - 1 for token_ids in windows),  # A window's first token is not predicted.
         **quality._asdict(),
     }
 
 
 def reference_options(options: EngineOptions, reference: str | None) -> EngineOptions | None:
-    """None if there is nothing to compare with. Activations alone do not count: they go with quantized weights."""
+    """Returns the options of the reference's engine, or None if it would be the same as the model's."""
     if reference is not None:
         return dataclasses.replace(options, model=reference, **LOSSLESS)
-    exact = dataclasses.replace(options, **LOSSLESS)
-    return None if exact == dataclasses.replace(options, quantize_activations="off") else exact
+    lossless = dataclasses.replace(options, **LOSSLESS)
+    # --quantize-activations alone is no difference, since it takes effect only with quantized weights.
+    if lossless == dataclasses.replace(options, quantize_activations="off"):
+        return None
+    return lossless
 
 
-def _check_vocabularies(checkpoint: Checkpoint, text: Tokenizer, original: Checkpoint) -> None:
-    """A token that only one tokenizer has is allowed, since tools add one for padding."""
+def _check_vocabularies(checkpoint: Checkpoint, tokenizer: Tokenizer, reference: Checkpoint) -> None:
+    """Raises if the two models number their tokens differently."""
     advice = "--reference must be the model that this one was made from."
-    if (size := checkpoint.shape.vocab_size) != original.shape.vocab_size:
-        raise ConfigError(f"The vocabularies differ: {size} tokens against {original.shape.vocab_size}. {advice}")
-    other = text if original.folder == checkpoint.folder else Tokenizer(original.folder)
-    for token in range(size):
-        ours, theirs = text.backend.id_to_token(token), other.backend.id_to_token(token)
-        if ours and theirs and ours != theirs:
-            raise ConfigError(f"The vocabularies differ: token {token} is {ours!r} against {theirs!r}. {advice}")
+    vocab_size = checkpoint.shape.vocab_size
+    if vocab_size != reference.shape.vocab_size:
+        raise ConfigError(
+            f"The vocabularies differ: {vocab_size} tokens against {reference.shape.vocab_size}. {advice}"
+        )
+
+    ref_tokenizer = tokenizer if reference.folder == checkpoint.folder else Tokenizer(reference.folder)
+    for token_id in range(vocab_size):
+        token = tokenizer.backend.id_to_token(token_id)
+        ref_token = ref_tokenizer.backend.id_to_token(token_id)
+        # A token that only one tokenizer has is allowed, since quantization tools add one for padding.
+        if token and ref_token and token != ref_token:
+            raise ConfigError(f"The vocabularies differ: token {token_id} is {token!r} against {ref_token!r}. {advice}")

@@ -1,4 +1,4 @@
-"""Runs windows of tokens through an engine, and keeps its final states in a file."""
+"""Runs windows of tokens through an engine, and keeps its final hidden states in a file."""
 
 import dataclasses
 import queue
@@ -15,43 +15,58 @@ from hocket.runtime.options import EngineOptions
 from hocket.runtime.outputs import Delta
 from hocket.runtime.sampling_params import SamplingParams
 
-LANE_TOKENS = 8192  # that a lane is given at a time, which bounds the states in memory
+TOKENS_PER_DP_RANK = 8192  # Each dp rank is given this many tokens at a time, which bounds the states in memory.
 
 
 class Run(NamedTuple):
-    """What is left of an engine after it has ended."""
+    """The hidden states that an engine computed, and what is needed to turn them into logits after it has ended."""
 
     options: EngineOptions
     checkpoint: Checkpoint
     device: str
     dtype: str
-    states: IO[bytes]  # [tokens, hidden]: for each window, of all its tokens but the last
+    states: IO[bytes]  # [tokens, hidden_size], for all but the last token of each window.
 
 
 def run_windows(options: EngineOptions, checkpoint: Checkpoint, windows: list[list[int]], states: IO[bytes]) -> Run:
-    options = dataclasses.replace(options, max_model_len=len(windows[0]), skip_tokenizer_init=True)
+    window_len = len(windows[0])
+    options = dataclasses.replace(options, max_model_len=window_len, skip_tokenizer_init=True)
     with (
         start_engine(options, checkpoint) as frontend,
         tqdm(desc="Reading", total=len(windows), unit="window", leave=False, disable=None) as progress,
     ):
-        # A group ends before the next starts, so that steps, and with them kernels and rounding, repeat.
-        size = options.replicas * options.parallel.dp_size * max(1, LANE_TOKENS // len(windows[0]))
-        for start in range(0, len(windows), size):
-            streams = _read(frontend, windows[start : start + size], progress)
+        num_dp_ranks = options.replicas * options.parallel.dp_size
+        batch_size = num_dp_ranks * max(1, TOKENS_PER_DP_RANK // window_len)
+        # A batch ends before the next starts, so that every run has the same steps, kernels and rounding.
+        for start in range(0, len(windows), batch_size):
+            streams = _prefill(frontend, windows[start : start + batch_size], progress)
             try:
                 states.writelines(stream.prompt_states for stream in streams)
                 states.flush()
             except OSError as error:
                 raise ConfigError(f"A temporary file failed: {error}. Lower --max-tokens, or set TMPDIR.") from None
-        return Run(options, checkpoint, frontend.ready.workers[0].kind, frontend.ready.plan.dtype, states)
+        return Run(
+            options=options,
+            checkpoint=checkpoint,
+            device=frontend.ready.workers[0].kind,
+            dtype=frontend.ready.plan.dtype,
+            states=states,
+        )
 
 
-def _read(frontend: Frontend, windows: list[list[int]], progress: "tqdm[NoReturn]") -> list[Stream]:
-    ends, params = queue.SimpleQueue[Delta | HocketError](), SamplingParams(max_tokens=1, temperature=0)
-    requests = [frontend.accept({"prompt_token_ids": each[:-1]}, params, prompt_states=True) for each in windows]
-    frontend.submit(streams := [Stream(request, ends.put) for request in requests])
+def _prefill(frontend: Frontend, windows: list[list[int]], progress: "tqdm[NoReturn]") -> list[Stream]:
+    """Runs the windows as prompts, and returns their finished streams, which hold the hidden states."""
+    params = SamplingParams(max_tokens=1, temperature=0)
+    results = queue.SimpleQueue[Delta | HocketError]()
+    streams = []
+    for token_ids in windows:
+        request = frontend.accept({"prompt_token_ids": token_ids[:-1]}, params, prompt_states=True)
+        streams.append(Stream(request, results.put))
+    frontend.submit(streams)
+
     for _ in streams:
-        if isinstance(end := ends.get(), HocketError):
-            raise end
+        result = results.get()
+        if isinstance(result, HocketError):
+            raise result
         progress.update()
     return streams

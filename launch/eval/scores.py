@@ -1,4 +1,4 @@
-"""Turns two runs' final states into perplexities, KL and agreement. Of each model, only the head is loaded."""
+"""Turns two runs' hidden states into perplexities, KL and top-1 agreement. Only each model's LM head is loaded."""
 
 import dataclasses
 import logging
@@ -36,41 +36,58 @@ def score(model: Run, reference: Run | None, windows: list[list[int]]) -> Qualit
         log.warning("This machine has no GPU, so its CPU computes the logits from the cluster's states.")
     compare = cross_entropy if device.type == "cuda" else cross_entropy_torch
     targets = torch.cat([torch.tensor(window[1:]) for window in windows])
-    parts = [part.to(device) for part in targets.split(TOKENS_AT_ONCE)]
-    sides = [_logits(run, parts) for run in (model, reference) if run]
-    losses, divergence, agreeing = torch.zeros(2, dtype=torch.float64), 0.0, 0
-    for part, *logits in zip(tqdm(parts, "Scoring", leave=False, disable=None), *sides, strict=True):
-        result = compare(logits[0], logits[-1], part)
-        losses += result.losses.double().sum(1).cpu()
-        divergence += float(result.divergence.double().sum())
-        agreeing += int((result.likeliest[0] == result.likeliest[1]).sum())
-    perplexities = (losses / len(targets)).exp()
-    for run, name, perplexity in zip((model, reference), ("model", "reference"), perplexities, strict=True):
-        if run and not perplexity.isfinite():
+    target_chunks = [chunk.to(device) for chunk in targets.split(TOKENS_AT_ONCE)]
+    runs = [model, reference] if reference else [model]
+    logits_of_runs = [_logits(run, target_chunks) for run in runs]
+
+    total_losses = torch.zeros(2, dtype=torch.float64)  # The model's, and the reference's.
+    total_divergence = 0.0
+    num_agreeing = 0
+    progress = tqdm(target_chunks, "Scoring", leave=False, disable=None)
+    for chunk, *logits in zip(progress, *logits_of_runs, strict=True):
+        # Without a reference, the model is compared with itself.
+        result = compare(logits[0], logits[-1], chunk)
+        total_losses += result.losses.double().sum(dim=1).cpu()
+        total_divergence += float(result.divergence.double().sum())
+        num_agreeing += int((result.likeliest[0] == result.likeliest[1]).sum())
+
+    perplexities = (total_losses / len(targets)).exp()
+    for run, name, perplexity in zip(runs, ("model", "reference"), perplexities, strict=False):
+        if not perplexity.isfinite():
             raise ConfigError(
                 f"The {name}'s perplexity is {perplexity:g}: its weights are damaged, or it overflows in {run.dtype}. "
                 "Check its files, or try another --dtype."
             )
-    ours, theirs = perplexities.tolist()
+    model_perplexity, reference_perplexity = perplexities.tolist()
     if not reference:
-        return Quality(ours)
-    return Quality(ours, theirs, max(0.0, divergence / len(targets)), agreeing / len(targets))
+        return Quality(perplexity=model_perplexity)
+    return Quality(
+        perplexity=model_perplexity,
+        reference_perplexity=reference_perplexity,
+        kl_divergence=max(0.0, total_divergence / len(targets)),  # Rounding can take it just below 0.
+        top1_agreement=num_agreeing / len(targets),
+    )
 
 
-def _logits(run: Run, parts: list[Tensor]) -> Iterator[Logits]:
-    shape, device, dtype = run.checkpoint.shape, parts[0].device, getattr(torch, run.dtype)
+def _logits(run: Run, target_chunks: list[Tensor]) -> Iterator[Logits]:
+    """Yields the hidden states of each chunk with the LM head. The kernel multiplies them without storing logits."""
+    shape = run.checkpoint.shape
+    device = target_chunks[0].device
+    dtype = getattr(torch, run.dtype)
     weight = _load_head(run, device, dtype)
     run.states.seek(0)
-    for part in parts:
-        data = bytearray(run.states.read(len(part) * shape.hidden_size * dtype.itemsize))
-        states = torch.frombuffer(data, dtype=dtype).view(len(part), shape.hidden_size)
-        yield Logits(states.to(device), weight, shape.logit_scale)
+    for chunk in target_chunks:
+        num_bytes = len(chunk) * shape.hidden_size * dtype.itemsize
+        data = bytearray(run.states.read(num_bytes))
+        states = torch.frombuffer(data, dtype=dtype).view(len(chunk), shape.hidden_size)
+        yield Logits(states=states.to(device), weight=weight, scale=shape.logit_scale)
 
 
 def _load_head(run: Run, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """As the only rank of a last stage without layers would."""
+    """Loads the LM head alone, by building a last pipeline stage that has no layers."""
     shape = run.checkpoint.shape
-    shard = dataclasses.replace(shard_model(shape, ParallelLayout())[0], layers=range(0), first=False)
+    whole_model = shard_model(shape, ParallelLayout())[0]
+    shard = dataclasses.replace(whole_model, layers=range(0), first=False)
     with open_source(run.checkpoint.weights, shape) as source:
         head = Decoder(Weights(source, device, dtype), shape, shard, 0).head
     return dense_weight(head.weight, dtype)[: shape.vocab_size].contiguous()

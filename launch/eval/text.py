@@ -6,27 +6,31 @@ from hocket.runtime.errors import ConfigError
 from hocket.runtime.frontend.text.prompt_length import CHARACTERS_PER_TOKEN
 from hocket.runtime.frontend.text.tokenizer import Tokenizer
 
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
+# UTF-32 comes first, because its little-endian byte-order mark starts with UTF-16's.
+_ENCODING_OF_MARK = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_MOST_RESERVED_BYTES = 2**30  # A read of some size reserves all of it, however short the file.
+_MAX_SIZED_READ = 2**30  # `read(size)` allocates `size` bytes, however short the file is.
+_MAX_BYTES_PER_CHARACTER = 4
+_WHOLE_FILE = -1
 
 
-def read_text(path: str, most_tokens: int | None) -> str:
-    """Without a byte-order mark, and with Unix line ends. Of a long file, only enough for `most_tokens`."""
-    size = 4 * CHARACTERS_PER_TOKEN * most_tokens if most_tokens else -1
+def read_text(path: str, max_tokens: int | None) -> str:
+    """Returns the text without a byte-order mark, and with Unix line ends. It reads only enough for `max_tokens`."""
+    size = _MAX_BYTES_PER_CHARACTER * CHARACTERS_PER_TOKEN * max_tokens if max_tokens else _WHOLE_FILE
     try:
         with open(path, "rb") as file:
-            data = file.read(size if size < _MOST_RESERVED_BYTES else -1)
+            data = file.read(size if size < _MAX_SIZED_READ else _WHOLE_FILE)
     except OSError as error:
         raise ConfigError(f"--text cannot be read: {error}.") from None
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
+
+    encoding = next((name for mark, name in _ENCODING_OF_MARK.items() if data.startswith(mark)), "utf-8")
+    was_cut = len(data) == size  # Then the data may end in the middle of a character.
     try:
-        text = codecs.getincrementaldecoder(encoding)().decode(data, final=len(data) != size)
+        text = codecs.getincrementaldecoder(encoding)().decode(data, final=not was_cut)
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not {encoding.upper()} at byte {error.start}. Save it as UTF-8 text.") from None
     if "\0" in text:
@@ -37,12 +41,16 @@ def read_text(path: str, most_tokens: int | None) -> str:
     return text
 
 
-def cut_windows(content: str, text: Tokenizer, window: int, most_tokens: int | None) -> list[list[int]]:
-    """They do not overlap. Each starts with BOS if the tokenizer would start a text so."""
-    token_ids = text.encode(content, len(content), add_special_tokens=False)[:most_tokens]
+def cut_windows(text: str, tokenizer: Tokenizer, window: int, max_tokens: int | None) -> list[list[int]]:
+    """Cuts the text into windows that do not overlap. Each starts with BOS if the tokenizer starts texts with it."""
+    token_ids = tokenizer.encode(text, len(text), add_special_tokens=False)[:max_tokens]
     if len(token_ids) < 2:
         raise ConfigError("The text is too short: it has fewer than 2 tokens. Give --text a few pages.")
-    opening = [token for token in text.encode("", 0, True)[:1] if token == text.tokenizer.bos_token_id]
-    size = window - len(opening)
-    windows = (opening + token_ids[start : start + size] for start in range(0, len(token_ids), size))
-    return [each for each in windows if len(each) > 1]
+
+    empty_text_ids = tokenizer.encode("", 0, add_special_tokens=True)
+    adds_bos = empty_text_ids[:1] == [tokenizer.tokenizer.bos_token_id]
+    prefix = empty_text_ids[:1] if adds_bos else []
+    stride = window - len(prefix)
+    windows = [prefix + token_ids[start : start + stride] for start in range(0, len(token_ids), stride)]
+    # A last window of one token has nothing to predict.
+    return [ids for ids in windows if len(ids) > 1]

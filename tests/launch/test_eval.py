@@ -76,7 +76,7 @@ def assert_figures(result, figures):
 )
 def test_the_figures_are_those_of_transformers(tiny, tmp_path, text, monkeypatch, family, name, device):
     """With windows cut over steps, several groups of windows, and several parts to score."""
-    monkeypatch.setattr(eval_run, "LANE_TOKENS", 100)
+    monkeypatch.setattr(eval_run, "TOKENS_PER_DP_RANK", 100)
     monkeypatch.setattr(eval_scores, "TOKENS_AT_ONCE", 50)
     model = changed(tiny(family), tmp_path / "rounded", rounded)
     sizes = dict(page_size=16, kv_cache_tokens=128, max_num_batched_tokens=27, max_num_seqs=2)

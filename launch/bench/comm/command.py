@@ -7,7 +7,8 @@ import secrets
 
 import hocket
 from hocket.launch.bench.comm.results import Measured
-from hocket.launch.bench.report.report import Figure, add_output_flag, output_name, publish
+from hocket.launch.bench.report.publish import publish
+from hocket.launch.bench.report.report import Figure, add_output_flag, output_name
 from hocket.launch.cli.flags import add_option_flags
 from hocket.launch.launchers.launcher import attach, launch
 from hocket.runtime.engine.connections import FRONTEND, WorkerConnections

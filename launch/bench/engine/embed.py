@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import hocket
-from hocket.launch.bench.report.report import Figure, add_output_flag, output_name, publish
+from hocket.launch.bench.report.publish import publish
+from hocket.launch.bench.report.report import Figure, add_output_flag, output_name
 from hocket.launch.cli.flags import add_engine_flags, engine_options
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.cache_layout import context_length

@@ -10,7 +10,8 @@ import psutil
 
 import hocket
 from hocket.launch.bench.ranges import COUNT
-from hocket.launch.bench.report.report import Figure, add_output_flag, output_name, publish
+from hocket.launch.bench.report.publish import publish
+from hocket.launch.bench.report.report import Figure, add_output_flag, output_name
 from hocket.launch.bench.serving.exchange import Failed, Outcome, Request, Target
 from hocket.launch.launchers.child import Child
 from hocket.launch.launchers.local import LOOPBACK

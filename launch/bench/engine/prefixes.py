@@ -9,7 +9,8 @@ from pathlib import Path
 
 import hocket
 from hocket.launch.bench.engine.offline import given_options
-from hocket.launch.bench.report.report import Figure, add_output_flag, output_name, publish
+from hocket.launch.bench.report.publish import publish
+from hocket.launch.bench.report.report import Figure, add_output_flag, output_name
 from hocket.launch.cli.flags import add_engine_flags, engine_options, flag_of
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.checkpoint import open_decoder

@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 from hocket.launch.bench.engine.offline import add_sampling_flags, sampling_of
 from hocket.launch.bench.ranges import COUNT, POSITIVE, SIZE
-from hocket.launch.bench.report.report import add_output_flag, output_name, publish
+from hocket.launch.bench.report.publish import publish
+from hocket.launch.bench.report.report import add_output_flag, output_name
 from hocket.launch.bench.serving import datasets
 from hocket.launch.bench.serving.exchange import Target
 from hocket.launch.bench.serving.generator import Generator
