@@ -1,4 +1,4 @@
-"""A replica's one decision maker: it brings the workers up, then runs the engine loop."""
+"""The controller makes all of a replica's decisions. It brings the workers up, and then runs the engine loop."""
 
 import os
 
@@ -6,6 +6,7 @@ import msgspec
 
 from hocket.runtime.engine.connections import FRONTEND, WorkerConnections
 from hocket.runtime.engine.watchdog import SlowestStep, Watchdog
+from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.planning.planner import EnginePlan, fit_cache, make_plan
 from hocket.runtime.planning.slowest_step import slowest_step_seconds
 from hocket.runtime.protocol.frontend_messages import Cancel, Masks, Outputs, Ready, Submit, WorkerInfo
@@ -16,116 +17,196 @@ from hocket.runtime.protocol.worker_messages import (
     ControlReply,
     Loaded,
     LoadWeights,
+    Message,
     StepPlan,
     StepResult,
 )
+from hocket.runtime.scheduler.generation import MAX_SCORED_TOKENS, GenerationScheduler
 from hocket.runtime.scheduler.pooling import PoolingScheduler
 from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
-from hocket.runtime.scheduler.scheduler import MAX_SCORED_TOKENS, Scheduler
+from hocket.runtime.scheduler.scheduler import Scheduler
 
-POOLING_STEPS_AHEAD = 4  # Its vectors take longer to travel than a step does, and no step needs those of another.
+# A pooling model has this many more steps in flight. Its vectors take longer to travel than a step takes to run, and no
+# step needs the results of another.
+POOLING_STEPS_AHEAD = 4
 
 
 def control(connections: WorkerConnections) -> None:
+    """Serves until the front end leaves or a worker fails, either of which raises."""
+    plan, tile_tokens = _start_workers(connections)
+    options = connections.deployment.options
+    connections.silence_seconds = options.silence_seconds
+    scheduler = _make_scheduler(connections, plan, tile_tokens)
+    watchdog = Watchdog(connections.liveness, options, _slowest_step(connections, plan))
+    EngineLoop(connections, scheduler, watchdog).run()
+
+
+class EngineLoop:
+    def __init__(self, connections: WorkerConnections, scheduler: ReplicaScheduler, watchdog: Watchdog) -> None:
+        self._connections = connections
+        self._scheduler = scheduler
+        self._watchdog = watchdog
+        parallel = connections.deployment.options.parallel
+        self._dp_rank_of: list[int] = []
+        # By dp rank: the ranks that run its steps, and those of them that sample, which are in the last stage.
+        self._step_ranks: list[list[int]] = [[] for _ in range(parallel.dp_size)]
+        self._sampling_ranks: list[list[int]] = [[] for _ in range(parallel.dp_size)]
+        for rank in range(parallel.ranks):
+            coords = parallel.coords(rank)
+            self._dp_rank_of.append(coords.dp_rank)
+            self._step_ranks[coords.dp_rank].append(rank)
+            if coords.pp_rank == parallel.pp_size - 1:
+                self._sampling_ranks[coords.dp_rank].append(rank)
+
+    def run(self) -> None:
+        while True:
+            while self._send_masks() or self._send_step():
+                pass
+            for sender, message in self._connections.receive():
+                self._handle(sender, message)
+            self._watchdog.check(self._scheduler.steps_in_flight)
+
+    def _send_masks(self) -> bool:
+        """Sends the grammar masks that a step is waiting for, if all have arrived. Returns whether it did."""
+        masks = self._scheduler.take_masks()
+        if not masks:
+            return False
+        for step_masks, ranks in zip(masks, self._sampling_ranks, strict=True):
+            if step_masks.masks:
+                self._connections.broadcast(step_masks, ranks)
+        self._watchdog.masks_sent()
+        return True
+
+    def _send_step(self) -> bool:
+        """Sends the next step, if one can start. Returns whether it did."""
+        steps = self._scheduler.schedule()
+        if not steps:
+            return False
+        for step, ranks in zip(steps, self._step_ranks, strict=True):
+            self._connections.broadcast(step, ranks)
+        self._watchdog.step_sent(steps)
+        return True
+
+    def _handle(self, sender: int, message: Message) -> None:
+        match message:
+            case StepResult():
+                outputs = self._scheduler.retire(self._dp_rank_of[sender], message)
+                self._connections.send(FRONTEND, outputs)
+            case Submit():
+                for request in message.requests:
+                    self._scheduler.add(request)
+            case Masks():
+                self._scheduler.add_masks(message.masks)
+            case Cancel():
+                for request_id in message.ids:
+                    self._scheduler.cancel(request_id)
+                self._connections.send(FRONTEND, Outputs(stats=self._scheduler.stats))
+            case ControlCall():
+                self._connections.broadcast(message)
+            case ControlReply():
+                self._connections.send(FRONTEND, message)
+
+
+def _start_workers(connections: WorkerConnections) -> tuple[EnginePlan, int]:
+    """Has the workers connect, load the model and allocate the cache, and then tells the front end.
+
+    Returns the final plan, and the number of tokens in a tile of prefill attention.
+    """
+    shape = connections.deployment.shape
+    options = connections.deployment.options
+    hardware = _hardware_by_rank(connections)
+    plan = make_plan(shape, hardware, options)
+    joined = connections.join(plan.dtype, plan.peer_tokens)
+    if joined.unmapped:
+        plan = make_plan(shape, hardware, options, mapped=False)
+
+    connections.broadcast(LoadWeights(plan))
+    loaded = connections.gather(Loaded)
+    plan = fit_cache(plan, options, min(reply.room for reply in loaded.values()))
+
+    connections.broadcast(Allocate(plan.pages))
+    allocated = connections.gather(Allocated)
+
+    workers = [
+        WorkerInfo(
+            rank=hello.rank,
+            node=hello.endpoint.node,
+            pid=hello.pid,
+            kind=hello.hardware.kind,
+            device=hello.hardware.name,
+            sharers=sharers,
+            graphs=allocated[hello.rank].graphs,
+            weight_bytes=loaded[hello.rank].weight_bytes,
+            memory_bytes=hello.hardware.memory_bytes,
+        )
+        for hello, sharers in zip(connections.hellos, connections.sharers, strict=True)
+    ]
+    ready = Ready(
+        plan=plan,
+        workers=workers,
+        parallel=options.parallel,
+        unmapped=joined.unmapped,
+        pid=os.getpid(),
+        transports=joined.transports,
+    )
+    connections.send(FRONTEND, ready)
+    return plan, allocated[0].tile_tokens
+
+
+def _hardware_by_rank(connections: WorkerConnections) -> list[Hardware]:
+    """Ranks that share a device get equal fractions of its memory."""
+    return [
+        msgspec.structs.replace(hello.hardware, memory_bytes=hello.hardware.memory_bytes // sharers)
+        for hello, sharers in zip(connections.hellos, connections.sharers, strict=True)
+    ]
+
+
+def _make_scheduler(connections: WorkerConnections, plan: EnginePlan, tile_tokens: int) -> ReplicaScheduler:
     options = connections.deployment.options
     parallel = options.parallel
-    lanes, engine_plan = _start(connections)
-    watchdog = Watchdog(connections.liveness, options, _slowest_step(connections, engine_plan))
-    connections.silence_seconds = options.silence_seconds
-    lane_of = [parallel.coords(rank).dp_rank for rank in range(parallel.ranks)]
-    members = [[rank for rank in range(parallel.ranks) if lane_of[rank] == lane] for lane in range(parallel.dp_size)]
-    samplers = [[rank for rank in ranks if parallel.coords(rank).pp_rank == parallel.pp_size - 1] for ranks in members]
-    while True:
-        while True:
-            if masks := lanes.take_masks():
-                for each, ranks in zip(masks, samplers, strict=True):
-                    connections.broadcast(each, ranks if each.masks else [])
-                watchdog.masks_sent()
-            elif plans := lanes.schedule():
-                for plan, ranks in zip(plans, members, strict=True):
-                    connections.broadcast(plan, ranks)
-                watchdog.step_sent(plans)
-            else:
-                break
-        for sender, message in connections.receive():
-            match message:
-                case StepResult():
-                    connections.send(FRONTEND, lanes.retire(lane_of[sender], message))
-                case Submit():
-                    for request in message.requests:
-                        lanes.add(request)
-                case Masks():
-                    lanes.add_masks(message.masks)
-                case Cancel():
-                    for request_id in message.ids:
-                        lanes.cancel(request_id)
-                    connections.send(FRONTEND, Outputs(stats=lanes.stats))
-                case ControlCall():
-                    connections.broadcast(message)
-                case ControlReply():
-                    connections.send(FRONTEND, message)
-        watchdog.check(lanes.steps_in_flight)
+    max_steps_in_flight = options.most_steps_in_flight
+    schedulers: list[Scheduler]
+    if connections.deployment.shape.task == "generate":
+        schedulers = [
+            GenerationScheduler(
+                num_pages=plan.pages,
+                page_size=options.page_size,
+                num_slots=plan.rows,
+                step_tokens=plan.step_tokens,
+                prefix_caching=plan.prefix_caching,
+                windows=plan.cache.windows,
+                num_host_pages=plan.host_pages,
+                num_snapshots=plan.snapshots,
+                scored_tokens=MAX_SCORED_TOKENS[connections.hellos[0].hardware.kind],
+            )
+            for _ in range(parallel.dp_size)
+        ]
+    else:
+        schedulers = [PoolingScheduler(plan.rows, plan.step_tokens) for _ in range(parallel.dp_size)]
+        max_steps_in_flight += POOLING_STEPS_AHEAD
+    has_collectives = parallel.ranks > parallel.pp_size
+    return ReplicaScheduler(
+        schedulers=schedulers,
+        pp_size=parallel.pp_size,
+        max_steps_in_flight=max_steps_in_flight,
+        tile_tokens=tile_tokens if has_collectives else None,
+    )
 
 
 def _slowest_step(connections: WorkerConnections, plan: EnginePlan) -> SlowestStep | None:
-    deployment = connections.deployment
+    """Returns the watchdog's bound on a step's time, or None on CPUs, whose speeds differ too much for one."""
+    shape = connections.deployment.shape
+    parallel = connections.deployment.options.parallel
     hardware = connections.hellos[0].hardware
     if hardware.kind == "cpu":
         return None
 
     def seconds(step: StepPlan) -> float:
-        encoded = [new.num_encoder_tokens for new in step.new_slots if new.num_encoder_tokens]
-        starts = step.starts + [0] * len(encoded)
-        counts = step.counts + encoded
-        alone = slowest_step_seconds(
-            deployment.shape, deployment.options.parallel, hardware, plan.dtype, starts, counts
-        )
-        return alone * max(connections.sharers)
+        # An encoder's pass over a prompt counts as one more prefill.
+        encoder_counts = [new.num_encoder_tokens for new in step.new_slots if new.num_encoder_tokens]
+        starts = step.starts + [0] * len(encoder_counts)
+        counts = step.counts + encoder_counts
+        on_own_device = slowest_step_seconds(shape, parallel, hardware, plan.dtype, starts, counts)
+        return on_own_device * max(connections.sharers)
 
     return seconds
-
-
-def _start(connections: WorkerConnections) -> tuple[ReplicaScheduler, EnginePlan]:
-    shape, options, sharers = connections.deployment.shape, connections.deployment.options, connections.sharers
-    hardware = [
-        msgspec.structs.replace(hello.hardware, memory_bytes=hello.hardware.memory_bytes // count)
-        for hello, count in zip(connections.hellos, sharers, strict=True)
-    ]
-    plan = make_plan(shape, hardware, options)
-    joined = connections.join(plan.dtype, plan.peer_tokens)
-    if joined.unmapped:
-        plan = make_plan(shape, hardware, options, mapped=False)
-    connections.broadcast(LoadWeights(plan))
-    loads = connections.gather(Loaded)
-    plan = fit_cache(plan, options, min(reply.room for reply in loads.values()))
-    connections.broadcast(Allocate(plan.pages))
-    allocations = connections.gather(Allocated)
-    workers = [
-        WorkerInfo(
-            rank, hello.endpoint.node, hello.pid, hello.hardware.kind, hello.hardware.name, sharers[rank],
-            reply.graphs, loads[rank].weight_bytes, hello.hardware.memory_bytes,
-        )
-        for hello, (rank, reply) in zip(connections.hellos, allocations.items(), strict=True)
-    ]  # fmt: skip
-    connections.send(FRONTEND, Ready(plan, workers, options.parallel, joined.unmapped, os.getpid(), joined.transports))
-    schedulers = [
-        PoolingScheduler(plan.rows, plan.step_tokens)
-        if shape.pooler
-        else Scheduler(
-            plan.pages,
-            options.page_size,
-            plan.rows,
-            plan.step_tokens,
-            plan.prefix_caching,
-            plan.cache.windows,
-            plan.host_pages,
-            plan.snapshots,
-            scored_tokens=MAX_SCORED_TOKENS[hardware[0].kind],
-        )
-        for _ in range(options.parallel.dp_size)
-    ]
-    ahead = POOLING_STEPS_AHEAD if shape.pooler else 0
-    tile_tokens = allocations[0].tile_tokens if options.parallel.ranks > options.parallel.pp_size else None
-    return ReplicaScheduler(
-        schedulers, options.parallel.pp_size, options.most_steps_in_flight + ahead, tile_tokens
-    ), plan

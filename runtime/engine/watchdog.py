@@ -9,13 +9,13 @@ from hocket.runtime.errors import EngineError
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.protocol.worker_messages import StepPlan
 
-# Gives the most seconds that a working GPU could need for one lane's step.
+# Gives the most seconds that a working GPU could need for one dp rank's step.
 SlowestStep = Callable[[StepPlan], float]
 
 
 @dataclass(slots=True)
 class _Step:
-    plans: Sequence[StepPlan]  # by lane
+    by_dp_rank: Sequence[StepPlan]
     awaits_masks: bool
 
 
@@ -33,14 +33,18 @@ class Watchdog:
         self._slowest_step = slowest_step
         self._in_flight: deque[_Step] = deque()
         self._oldest_since = 0.0
+        # A frozen rank holds up its step too. Its silence is the better report, so that must be noticed first.
+        self._least_seconds = options.step_timeout or options.silence_seconds + 2 * options.beat_seconds
 
-    def step_sent(self, plans: Sequence[StepPlan]) -> None:
+    def step_sent(self, by_dp_rank: Sequence[StepPlan]) -> None:
         if not self._in_flight:
             self._oldest_since = self._liveness.now
-        self._in_flight.append(_Step(plans, awaits_masks=any(plan.masked for plan in plans)))
+        awaits_masks = any(step.masked for step in by_dp_rank)
+        self._in_flight.append(_Step(by_dp_rank, awaits_masks))
 
     def masks_sent(self) -> None:
-        next(step for step in self._in_flight if step.awaits_masks).awaits_masks = False
+        oldest = next(step for step in self._in_flight if step.awaits_masks)
+        oldest.awaits_masks = False
 
     def check(self, steps_in_flight: int) -> None:
         """Raises if the oldest step is overdue."""
@@ -52,18 +56,18 @@ class Watchdog:
             return
         if self._in_flight[0].awaits_masks:  # The front end holds it up, and no rank is at fault.
             self._oldest_since = now
-        if now - self._oldest_since > self._options.silence_seconds:
+        if now - self._oldest_since > self._least_seconds:
             self._check_long_step(self._in_flight[0], now - self._oldest_since)
 
     def _check_long_step(self, step: _Step, seconds: float) -> None:
-        allowed = self._options.silence_seconds
+        allowed = self._least_seconds
         if self._options.step_timeout:
             symptom = f"A step took over {allowed:g} s (--step-timeout)"
         elif self._slowest_step:
-            allowed += max(map(self._slowest_step, step.plans))
+            allowed += max(map(self._slowest_step, step.by_dp_rank))
             if seconds <= allowed:
                 return
-            tokens = max(sum(plan.counts) for plan in step.plans)
+            tokens = max(sum(each.counts) for each in step.by_dp_rank)
             symptom = f"A step of {tokens} tokens took over {allowed:.0f} s"
         else:
             if self._liveness.seconds_without_progress <= allowed:

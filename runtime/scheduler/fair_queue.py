@@ -11,16 +11,17 @@ So a large group that is alone has the whole engine, and no kind of group starve
 """
 
 from collections import OrderedDict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 LARGE_GROUPS_SHARE = 0.25
-_SMALL = 0  # the level of small groups
+_SMALL = 0  # Small groups have this level, and large ones have higher levels.
 
 
-def turn_size(rows: int) -> int:
-    """A sixteenth of an engine's rows, from 1 to 16."""
-    return min(max(rows // 16, 1), 16)
+def turn_size(num_slots: int) -> int:
+    """A turn is a sixteenth of the scheduler's slots, but from 1 to 16 requests."""
+    return min(max(num_slots // 16, 1), 16)
 
 
 class Grouped(Protocol):
@@ -37,7 +38,7 @@ class _Group(Generic[R]):
     running: dict[int, R] = field(default_factory=dict)  # oldest first
     is_large: bool = False
     num_started: int = 0
-    level: int | None = None  # of the queue that it is in, while any of its requests waits
+    level: int | None = None  # The level of the queue that it is in, while any of its requests waits.
 
 
 class FairQueue(Generic[R]):
@@ -63,13 +64,17 @@ class FairQueue(Generic[R]):
             self._count_running(group, len(group.running))
         self._requeue(group)
 
-    def first(self) -> R:
-        """The waiting request whose turn it is. There must be one."""
+    def first(self, passed_over: Container[int] = ()) -> R:
+        """Returns the waiting request whose turn it is, leaving out those with the given ids. There must be one."""
         levels = sorted(self._queues)
         if len(levels) > 1 and levels[0] == _SMALL and self._is_below_share(self._num_running_in_large_groups):
-            del levels[0]
-        group = next(iter(self._queues[levels[0]]))
-        return next(iter(group.waiting.values()))
+            levels.append(levels.pop(0))  # The small groups go last.
+        for level in levels:
+            for group in self._queues[level]:
+                for request in group.waiting.values():
+                    if request.id not in passed_over:
+                        return request
+        raise LookupError("No other request is waiting.")
 
     def pass_turn(self, request: R) -> None:
         """Puts the request's group behind its equals."""

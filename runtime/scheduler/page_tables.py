@@ -1,5 +1,10 @@
-"""Gives requests their pages: cached ones for a known prefix, new ones as they grow, and none behind a window."""
+"""Gives requests their pages: cached ones for a known prefix, new ones as they grow, and none behind a sliding window.
 
+A request has one page table for each group of layers with the same window. A table maps a page index, which is a
+token's position divided by the page size, to a page of the pool.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -10,20 +15,21 @@ from hocket.runtime.scheduler.page_hashes import extend_hashes
 from hocket.runtime.scheduler.page_pool import PagePool
 from hocket.runtime.scheduler.snapshots import Snapshots
 
-COPIED_TOKENS = 1024  # to or from the host beside one step, which takes about as long as a step of decoding
+# This many tokens are copied to or from the host beside one step, which takes about as long as a step of decoding.
+COPIED_TOKENS = 1024
 
 
 @dataclass(slots=True)
-class Pages:
-    """One request's."""
+class RequestPages:
+    """The page tables and page hashes of one request."""
 
-    token_ids: list[int]
+    token_ids: list[int]  # This is the request's own list, which grows with its answer.
     extra_keys: tuple[ExtraKey, ...] = ()
-    hashes: list[bytes] = field(default_factory=list)
+    hashes: list[bytes] = field(default_factory=list)  # by page index; computed when first needed
     tables: list[list[int]] = field(default_factory=list)
-    firsts: list[int] = field(default_factory=list)  # in each table, the first place whose page is still held
-    published: int = 0  # places
-    fork: int = 0  # the places that it could have skipped, were there a snapshot for them
+    first_held: list[int] = field(default_factory=list)  # For each table, the first index whose page is still held.
+    num_published: int = 0  # The pages below this index have been offered to the prefix cache.
+    num_matched: int = 0  # The last lookup matched this many pages, whether or not they had a snapshot.
 
 
 class PageTables:
@@ -36,131 +42,200 @@ class PageTables:
         prefix_caching: bool,
         snapshots: Snapshots | None = None,
     ) -> None:
+        self.has_sliding_window = any(windows)
+        self._pool = pool
+        self._page_size = page_size
+        self._step_tokens = step_tokens
+        self._windows = windows
+        self._prefix_caching = prefix_caching
         self._snapshots = snapshots
-        self._pool, self._size, self._step_tokens, self._caching = pool, page_size, step_tokens, prefix_caching
-        self._windows, self._spans = windows, [window_pages(window, step_tokens, page_size) for window in windows]
-        self.slide = any(windows)
+        # A table with a sliding window holds at most this many pages at once.
+        self._max_held = [window_pages(window, step_tokens, page_size) for window in windows]
 
     @property
-    def used(self) -> int:
-        """Counted in pages that hold their tokens for all layers."""
-        return -((self._pool.free - self._pool.size) // len(self._windows))
+    def num_used_pages(self) -> int:
+        """Counts in the unit that users see, in which a page holds its tokens for all layers."""
+        return math.ceil((self._pool.size - self._pool.num_free) / len(self._windows))
 
-    def find(self, pages: Pages, tokens: int) -> int:
-        """After how many places, within the first `tokens`, every table has all that the next token will see."""
-        found, pages.fork, runs = 0, 0, [0] * len(self._windows)
-        for place in range(1, tokens // self._size + 1 if self._caching else 0):
-            enough = True
+    def find(self, pages: RequestPages, num_tokens: int) -> int:
+        """Returns how many pages a request can skip, within its first `num_tokens`.
+
+        It can skip to any page boundary at which every table has cached all the pages that the next token attends to.
+        """
+        pages.num_matched = 0
+        if not self._prefix_caching:
+            return 0
+        num_cached = 0
+        run_lengths = [0] * len(self._windows)  # For each table, how many pages in a row were found up to here.
+        for num_pages in range(1, num_tokens // self._page_size + 1):
+            is_complete = True
             for table, window in enumerate(self._windows):
-                runs[table] = runs[table] + 1 if self._name(pages, table, place - 1) in self._pool else 0
-                if runs[table] < place - self._first(window, place * self._size):
+                if self._hash(pages, table, num_pages - 1) in self._pool:
+                    run_lengths[table] += 1
+                else:
+                    run_lengths[table] = 0
+                num_visible = num_pages - self._first_visible(window, num_pages * self._page_size)
+                if run_lengths[table] < num_visible:
                     if window is None:
-                        return found
-                    enough = False
-            if enough:
-                pages.fork = place
-                found = place if self._snapshots is None or pages.hashes[place - 1] in self._snapshots else found
-        return found
+                        return num_cached  # Full attention needs the missing page at every later boundary too.
+                    is_complete = False
+            if is_complete:
+                pages.num_matched = num_pages
+                if self._snapshots is None or pages.hashes[num_pages - 1] in self._snapshots:
+                    num_cached = num_pages
+        return num_cached
 
-    def restore_state(self, pages: Pages, found: int, row: int, plan: StepPlan) -> None:
-        if self._snapshots is not None and found:
-            self._snapshots.restore(pages.hashes[found - 1], row, plan)
+    def restore_state(self, pages: RequestPages, num_cached: int, slot: int, step: StepPlan) -> None:
+        """Has the step start a request's recurrent layers from the snapshot of its cached prefix."""
+        if self._snapshots is not None and num_cached:
+            self._snapshots.restore(pages.hashes[num_cached - 1], slot, step)
 
-    def stop_for_snapshot(self, pages: Pages, row: int, start: int, stop: int, length: int) -> int:
-        """Where a chunk ends. A state is kept where the request leaves a known prefix, and at its last whole page."""
-        if self._snapshots is not None and length == len(pages.token_ids):
-            for place in pages.fork, (length - 1) // self._size:
-                if start < place * self._size <= stop:
-                    extend_hashes(pages.hashes, pages.token_ids, self._size, place, pages.extra_keys)
-                    self._snapshots.want(pages.hashes[place - 1], row)
-                    return place * self._size
+    def stop_for_snapshot(self, pages: RequestPages, slot: int, start: int, stop: int, num_tokens: int) -> int:
+        """Returns where a chunk of prefill should end: at `stop`, or earlier to take a snapshot.
+
+        Snapshots are taken where the request leaves a known prefix, and after its last full page.
+        """
+        if self._snapshots is None or num_tokens != len(pages.token_ids):
+            return stop
+        num_full_pages = (num_tokens - 1) // self._page_size
+        for num_pages in (pages.num_matched, num_full_pages):
+            boundary = num_pages * self._page_size
+            if start < boundary <= stop:
+                extend_hashes(pages.hashes, pages.token_ids, self._page_size, num_pages, pages.extra_keys)
+                self._snapshots.want(pages.hashes[num_pages - 1], slot)
+                return boundary
         return stop
 
-    def fits(self, pages: Pages, found: int, length: int) -> bool:
-        ends = self._ends(found * self._size, length)
-        return self._pool.fits(self._names(pages, found), sum(ends) - found * len(ends))
+    def num_pages_needed(self, pages: RequestPages, num_cached: int, num_tokens: int) -> int:
+        """Returns how many of the pool's free pages `open` would use up."""
+        ends = self._table_ends(num_cached * self._page_size, num_tokens)
+        num_new = sum(end - num_cached for end in ends)
+        return self._pool.num_needed(self._prefix_hashes(pages, num_cached), num_new)
 
-    def bring_back(self, pages: Pages, found: int) -> bool:
-        """Moves a step's worth of the prefix from the host, if any of it is there."""
-        return bool(self._pool.host.size) and self._pool.bring_back(
-            self._names(pages, found), self._in_pages(COPIED_TOKENS)
-        )
+    def bring_back(self, pages: RequestPages, num_cached: int) -> bool:
+        """Loads a step's worth of the prefix from the host. Returns whether the request must wait for any of it."""
+        if not self._pool.host.size:
+            return False
+        return self._pool.bring_back(self._prefix_hashes(pages, num_cached), self._pool_pages_for(COPIED_TOKENS))
 
-    def open(self, pages: Pages, found: int, length: int) -> None:
-        """Takes all the pages that the request can hold at once, so that no prompt sticks half-read."""
-        start = found * self._size
-        pages.firsts, ends = [self._first(window, start) for window in self._windows], self._ends(start, length)
-        taken = iter(self._pool.take(self._names(pages, found), sum(ends) - found * len(ends)))
-        pages.tables, pages.published = [[0] * first for first in pages.firsts], found
-        for place in range(min(pages.firsts), max(ends)):
-            for table, first, end in zip(pages.tables, pages.firsts, ends, strict=True):
-                if first <= place < end:
+    def open(self, pages: RequestPages, num_cached: int, num_tokens: int) -> None:
+        """Takes all the pages that a starting request can hold at once, so that no prompt gets stuck half read."""
+        start = num_cached * self._page_size
+        ends = self._table_ends(start, num_tokens)
+        num_new = sum(end - num_cached for end in ends)
+        taken = iter(self._pool.take(self._prefix_hashes(pages, num_cached), num_new))
+        pages.num_published = num_cached
+        pages.first_held = [self._first_visible(window, start) for window in self._windows]
+        pages.tables = [[0] * first for first in pages.first_held]  # The entries behind a window are never read.
+        for index in range(min(pages.first_held), max(ends)):
+            for table, first, end in zip(pages.tables, pages.first_held, ends, strict=True):
+                if first <= index < end:
                     table.append(next(taken))
 
-    def advance(self, pages: Pages, start: int, length: int) -> list[tuple[int, int, int]] | None:
-        """For a step from position `start`: the table, place and page of each new entry, or None if pages are short."""
-        for index, (table, window) in enumerate(zip(pages.tables, self._windows, strict=True)):
-            if (first := self._first(window, start)) > pages.firsts[index]:
-                self._pool.release(reversed(table[pages.firsts[index] : first]))
-                pages.firsts[index] = first
-        ends = zip(pages.tables, self._ends(start, length), strict=True)
-        wanted = [(index, place) for index, (table, end) in enumerate(ends) for place in range(len(table), end)]
-        if len(wanted) > self._pool.free:
+    def advance(self, pages: RequestPages, start: int, num_tokens: int) -> list[tuple[int, int, int]] | None:
+        """Prepares the tables for a step that computes from position `start` on.
+
+        Returns the table, page index and page of each new entry, or None if too few pages are free.
+        """
+        self._release_behind_windows(pages, start)
+        wanted = [
+            (table, index)
+            for table, end in enumerate(self._table_ends(start, num_tokens))
+            for index in range(len(pages.tables[table]), end)
+        ]
+        if len(wanted) > self._pool.num_free:
             return None
-        entries = [(*where, page) for where, page in zip(wanted, self._pool.take((), len(wanted)), strict=True)]
-        for index, _, page in entries:
-            pages.tables[index].append(page)
+        entries = []
+        for (table, index), page in zip(wanted, self._pool.take((), len(wanted)), strict=True):
+            pages.tables[table].append(page)
+            entries.append((table, index, page))
         return entries
 
-    def publish(self, pages: Pages, computed: int) -> None:
-        if self._caching and (full := computed // self._size) > pages.published:
-            for index, (table, first) in enumerate(zip(pages.tables, pages.firsts, strict=True)):
-                for place in range(max(first, pages.published), min(full, len(table))):
-                    self._pool.publish(table[place], self._name(pages, index, place))
-            pages.published = full
+    def publish(self, pages: RequestPages, num_computed_tokens: int) -> None:
+        """Offers the pages that have become full to the prefix cache."""
+        num_full = num_computed_tokens // self._page_size
+        if not self._prefix_caching or num_full <= pages.num_published:
+            return
+        for table, entries in enumerate(pages.tables):
+            first = max(pages.first_held[table], pages.num_published)
+            for index in range(first, min(num_full, len(entries))):
+                self._pool.publish(entries[index], self._hash(pages, table, index))
+        pages.num_published = num_full
 
-    def close(self, pages: Pages) -> None:
-        """Pages that fell behind a window and are still cached take their turn again, so a shorter prefix survives."""
-        held: list[tuple[int, int]] = []
-        for index, (table, first) in enumerate(zip(pages.tables, pages.firsts, strict=True)):
-            behind = (self._pool.hold(self._name(pages, index, place)) for place in range(min(first, pages.published)))
-            held += [(place, page) for place, page in enumerate(behind) if page is not None]
-            held += enumerate(table[first:], first)
+    def close(self, pages: RequestPages) -> None:
+        """Releases all of a request's pages, in the order of their indices.
+
+        Pages that fell behind a window and are still cached are released again among them. Otherwise they would be
+        evicted first, and no shorter prefix would survive.
+        """
+        held: list[tuple[int, int]] = []  # page index, page
+        for table, entries in enumerate(pages.tables):
+            first = pages.first_held[table]
+            for index in range(min(first, pages.num_published)):
+                page = self._pool.hold(self._hash(pages, table, index))
+                if page is not None:
+                    held.append((index, page))
+            held += enumerate(entries[first:], first)
         self._pool.release(page for _, page in sorted(held))
-        pages.tables, pages.firsts = [], []
+        pages.tables = []
+        pages.first_held = []
 
-    def forget(self, pages: Pages) -> None:
+    def forget(self, pages: RequestPages) -> None:
         """Takes all that a request has read or written out of the prefix cache."""
-        for place, page_hash in enumerate(pages.hashes):
+        for index, page_hash in enumerate(pages.hashes):
             for table in range(len(self._windows)):
-                self._pool.forget(self._name(pages, table, place))
+                self._pool.forget(self._hash(pages, table, index))
             if self._snapshots is not None:
                 self._snapshots.forget(page_hash)
 
     def take_copies(self, counts: Sequence[int]) -> Copies | None:
-        """For a step of those tokens. Saving keeps pace with it, and two steps ahead of eviction."""
+        """Returns the copies to and from the host for a step with those token counts.
+
+        Saving keeps pace with the step, and stays two steps ahead of eviction.
+        """
         pool = self._pool
         if pool.host.size:
-            spare = min(self._in_pages(2 * self._step_tokens), pool.size // 4, pool.host.size // 4)
-            pool.save_ahead(spare, self._in_pages(max(COPIED_TOKENS, sum(counts))))
+            num_spare = min(self._pool_pages_for(2 * self._step_tokens), pool.size // 4, pool.host.size // 4)
+            max_pages = self._pool_pages_for(max(COPIED_TOKENS, sum(counts)))
+            pool.save_ahead(num_spare, max_pages)
         return pool.host.take_copies()
 
-    def _in_pages(self, tokens: int) -> int:
-        return -(-tokens // self._size) * len(self._windows)
+    def _release_behind_windows(self, pages: RequestPages, start: int) -> None:
+        for table, window in enumerate(self._windows):
+            first = self._first_visible(window, start)
+            if first > pages.first_held[table]:
+                self._pool.release(reversed(pages.tables[table][pages.first_held[table] : first]))
+                pages.first_held[table] = first
 
-    def _first(self, window: int | None, start: int) -> int:
-        return max(0, start + 1 - window) // self._size if window else 0
+    def _pool_pages_for(self, num_tokens: int) -> int:
+        return math.ceil(num_tokens / self._page_size) * len(self._windows)
 
-    def _ends(self, start: int, length: int) -> list[int]:
-        end, limits = -(-length // self._size), zip(self._windows, self._spans, strict=True)
-        return [min(end, self._first(window, start) + span) if span else end for window, span in limits]
+    def _first_visible(self, window: int | None, position: int) -> int:
+        """Returns the index of the first page that the token at `position` attends to."""
+        if not window:
+            return 0
+        return max(0, position + 1 - window) // self._page_size
 
-    def _names(self, pages: Pages, found: int) -> list[bytes]:
-        """Of the cached pages that a request reads if it starts after `found` places, place by place."""
-        firsts = list(enumerate(self._first(window, found * self._size) for window in self._windows))
-        return [self._name(pages, table, place) for place in range(found) for table, first in firsts if first <= place]
+    def _table_ends(self, start: int, num_tokens: int) -> list[int]:
+        """Returns how long each table must be for a step that computes from position `start` on."""
+        num_pages = math.ceil(num_tokens / self._page_size)
+        return [
+            min(num_pages, self._first_visible(window, start) + max_held) if max_held else num_pages
+            for window, max_held in zip(self._windows, self._max_held, strict=True)
+        ]
 
-    def _name(self, pages: Pages, table: int, place: int) -> bytes:
-        if place >= len(pages.hashes):
-            extend_hashes(pages.hashes, pages.token_ids, self._size, place + 1, pages.extra_keys)
-        return pages.hashes[place] + bytes([table])
+    def _prefix_hashes(self, pages: RequestPages, num_cached: int) -> list[bytes]:
+        """Returns the hashes of the cached pages that a request reads after skipping `num_cached`, by page index."""
+        firsts = [self._first_visible(window, num_cached * self._page_size) for window in self._windows]
+        return [
+            self._hash(pages, table, index)
+            for index in range(num_cached)
+            for table, first in enumerate(firsts)
+            if first <= index
+        ]
+
+    def _hash(self, pages: RequestPages, table: int, index: int) -> bytes:
+        """The pool holds the pages of all tables, so it knows a page by its hash and its table's number."""
+        if index >= len(pages.hashes):
+            extend_hashes(pages.hashes, pages.token_ids, self._page_size, index + 1, pages.extra_keys)
+        return pages.hashes[index] + bytes([table])

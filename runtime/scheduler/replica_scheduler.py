@@ -1,7 +1,7 @@
-"""A replica's steps. Each lane has a scheduler, and all lanes step together, since they share the experts.
+"""Plans a replica's steps. Each dp rank has its own scheduler, and all step together, since they share the experts.
 
-In a pipeline, a request's next token can start only when its last has left the final stage. So requests take turns:
-a step goes to those that are ripe, having last drawn at least as many steps ago as there are stages.
+In a pipeline, a request's next token can start only when its last one has left the final stage. So requests take
+turns: a step goes to those that are ready, which last sampled at least `pp_size` steps ago.
 """
 
 import itertools
@@ -11,41 +11,42 @@ from collections.abc import Sequence
 from hocket.runtime.protocol.frontend_messages import NewRequest, Outputs, Stats
 from hocket.runtime.protocol.worker_messages import StepMasks, StepPlan, StepResult
 from hocket.runtime.scheduler.joint_step import joint_step
-from hocket.runtime.scheduler.pooling import PoolingScheduler
-from hocket.runtime.scheduler.scheduler import PipelineSlot, Request, Scheduler
+from hocket.runtime.scheduler.request import Request, RequestState
+from hocket.runtime.scheduler.scheduler import PipelineSlot, Scheduler
+
+# A dp rank takes no new request while it has more than this many times the idlest one's requests, plus the slack.
+LOAD_RATIO = 1.25
+LOAD_SLACK = 1
 
 
 class ReplicaScheduler:
     def __init__(
-        self,
-        schedulers: Sequence[Scheduler | PoolingScheduler],
-        stages: int,
-        most_in_flight: int,
-        tile_tokens: int | None = None,
+        self, schedulers: Sequence[Scheduler], pp_size: int, max_steps_in_flight: int, tile_tokens: int | None = None
     ) -> None:
-        """With `tile_tokens`, each step says which graph it takes. Ranks that share collectives need that."""
+        """`schedulers` are by dp rank.
+
+        With `tile_tokens`, each step carries a JointStep, which ranks that share collectives need to choose a graph.
+        """
+        self._schedulers = schedulers
+        self._pp_size = pp_size
+        self._max_steps_in_flight = max_steps_in_flight
         self._tile_tokens = tile_tokens
-        self._schedulers, self._stages, self._most_in_flight = schedulers, stages, most_in_flight
-        self._scheduled, self._retired = 0, [0] * len(schedulers)
-        self._unmasked: deque[list[list[Request]]] = deque()  # for steps that await masks: whose, in each lane
+        self._num_scheduled = 0
+        self._num_retired = [0] * len(schedulers)  # by dp rank
+        # For each step whose grammar masks have not been sent: the requests that need one, by dp rank.
+        self._awaiting_masks: deque[list[list[Request]]] = deque()
 
     @property
     def steps_in_flight(self) -> int:
-        return self._scheduled - min(self._retired)
+        return self._num_scheduled - min(self._num_retired)
 
     @property
     def stats(self) -> Stats:
         return Stats.total([scheduler.stats for scheduler in self._schedulers])
 
     def add(self, new: NewRequest) -> None:
-        """To the lane with most of its prompt cached, among those that are not much busier than the idlest."""
-        request, lanes = Request.of(new), self._schedulers
-        if len(lanes) > 1:
-            least = min(lane.requests for lane in lanes)
-            lanes = [lane for lane in lanes if lane.requests <= 1.25 * least + 1]
-            # Pages that still lack a snapshot count next, so that one gets made.
-            lanes.sort(key=lambda lane: (-lane.cached_pages(request), -request.pages.fork, lane.requests))
-        lanes[0].add(request)
+        request = Request.of(new)
+        self._choose_scheduler(request).add(request)
 
     def cancel(self, request_id: int) -> None:
         for scheduler in self._schedulers:
@@ -58,45 +59,71 @@ class ReplicaScheduler:
                     request.mask = mask
 
     def take_masks(self) -> list[StepMasks] | None:
-        """Each lane's, for the oldest step that awaits any, once all have come."""
-        if not self._unmasked or any(r.mask is None and not r.finished for lane in self._unmasked[0] for r in lane):
+        """Returns each dp rank's masks for the oldest step that awaits any, once all of them have arrived."""
+        if not self._awaiting_masks:
             return None
-        lanes = self._unmasked.popleft()
-        masks = [StepMasks([request.mask or b"" for request in lane]) for lane in lanes]
-        for request in itertools.chain(*lanes):
+        requests = list(itertools.chain(*self._awaiting_masks[0]))
+        if any(request.mask is None and request.state is not RequestState.FINISHED for request in requests):
+            return None
+        by_dp_rank = self._awaiting_masks.popleft()
+        masks = [StepMasks([request.mask or b"" for request in masked]) for masked in by_dp_rank]
+        for request in requests:
             request.mask = None
         return masks
 
     def schedule(self) -> list[StepPlan] | None:
-        """A plan for each lane, empty for an idle one. Requests that are not ripe go only if no others can."""
-        # A first stage that waits for a masked token reads no plans, and a large one would block the controller.
-        if self.steps_in_flight >= self._most_in_flight or (self._unmasked and self._stages > 1):
+        """Returns the next step of each dp rank, which is empty for an idle one, or None if no step can start."""
+        if self.steps_in_flight >= self._max_steps_in_flight:
             return None
-        number, ahead = self._scheduled + 1, self._most_in_flight - self._stages + 1
-        for ready in range(max(number - self._stages, min(self._retired)), number):
-            turn = PipelineSlot(number, ready, self._stages, ahead) if self._stages > 1 else None
-            plans = [scheduler.schedule(turn) for scheduler in self._schedulers]
-            if any(plans):
-                self._scheduled = number
-                filled = [plan or lane.idle() for plan, lane in zip(plans, self._schedulers, strict=True)]
-                return self._in_step(filled, ready)
+        if self._awaiting_masks and self._pp_size > 1:
+            # A first stage that waits for a masked token reads no steps, and a large one would block the controller.
+            return None
+        number = self._num_scheduled + 1
+        # Requests that are not ready go only if no others can. So `ready` rises until some request qualifies.
+        earliest_ready = max(number - self._pp_size, min(self._num_retired))
+        for ready in range(earliest_ready, number):
+            pipeline_slot = self._pipeline_slot(number, ready)
+            steps = [scheduler.schedule(pipeline_slot) for scheduler in self._schedulers]
+            if any(steps):
+                self._num_scheduled = number
+                return self._complete(steps, ready)
         return None
 
-    def retire(self, lane: int, result: StepResult) -> Outputs:
-        self._retired[lane] += 1
-        outputs = self._schedulers[lane].retire(result)
+    def retire(self, dp_rank: int, result: StepResult) -> Outputs:
+        self._num_retired[dp_rank] += 1
+        outputs = self._schedulers[dp_rank].retire(result)
         outputs.stats = self.stats
         return outputs
 
-    def _in_step(self, plans: list[StepPlan], ready: int) -> list[StepPlan]:
+    def _choose_scheduler(self, request: Request) -> Scheduler:
+        """Picks the dp rank that has most of the prompt cached, among those not much busier than the idlest."""
+        if len(self._schedulers) == 1:
+            return self._schedulers[0]
+        max_load = LOAD_RATIO * min(scheduler.num_requests for scheduler in self._schedulers) + LOAD_SLACK
+        candidates = [scheduler for scheduler in self._schedulers if scheduler.num_requests <= max_load]
+        return max(candidates, key=lambda scheduler: (scheduler.prefix_hit(request), -scheduler.num_requests))
+
+    def _pipeline_slot(self, number: int, ready: int) -> PipelineSlot | None:
+        if self._pp_size == 1:
+            return None
+        return PipelineSlot(
+            number=number,
+            ready=ready,
+            pp_size=self._pp_size,
+            max_tokens_in_flight=self._max_steps_in_flight - self._pp_size + 1,
+        )
+
+    def _complete(self, planned: list[StepPlan | None], ready: int) -> list[StepPlan]:
+        """Gives idle dp ranks an empty step, and fills in what the steps of all dp ranks have in common."""
+        steps = [step or scheduler.schedule_idle() for step, scheduler in zip(planned, self._schedulers, strict=True)]
         joint = None
         if self._tile_tokens:
-            shared_tokens = max(scheduler.shared_tokens for scheduler in self._schedulers)
-            joint = joint_step(plans, self._tile_tokens, shared_tokens)
-        for plan in plans:
-            plan.number = self._scheduled
-            plan.ready = ready
-            plan.joint = joint
-        if any(plan.masked for plan in plans):
-            self._unmasked.append([lane.masked(plan) for lane, plan in zip(self._schedulers, plans, strict=True)])
-        return plans
+            num_shared_tokens = max(scheduler.num_shared_tokens for scheduler in self._schedulers)
+            joint = joint_step(steps, self._tile_tokens, num_shared_tokens)
+        for step in steps:
+            step.number = self._num_scheduled
+            step.ready = ready
+            step.joint = joint
+        if any(step.masked for step in steps):
+            self._awaiting_masks.append([scheduler.masked_requests() for scheduler in self._schedulers])
+        return steps

@@ -1,6 +1,7 @@
-"""Which prefixes have a copy of the recurrent layers' state. Their cached pages are of no use without one.
+"""Which prefixes have a snapshot: a copy of the recurrent layers' state. Their cached pages are useless without one.
 
-States lie in slots: one for each row, and then these.
+The workers keep recurrent states in slots. The running requests' slots come first, and the snapshots' slots follow. A
+snapshot is found by the hash of its prefix's last page.
 """
 
 from collections import OrderedDict
@@ -11,28 +12,36 @@ from hocket.runtime.protocol.worker_messages import StepPlan
 class Snapshots:
     def __init__(self, slots: range) -> None:
         self._blank = list(slots)
-        self._slots: OrderedDict[bytes, int] = OrderedDict()  # the next to be overwritten first
-        self._wanted: dict[bytes, int] = {}  # by the step that is being planned: the row to take each from
+        self._slot_of: OrderedDict[bytes, int] = OrderedDict()  # The next to be overwritten comes first.
+        self._wanted: dict[bytes, int] = {}  # The step that is being planned takes these from those requests' slots.
 
-    def __contains__(self, name: bytes) -> bool:
-        return name in self._slots
+    def __contains__(self, page_hash: bytes) -> bool:
+        return page_hash in self._slot_of
 
-    def restore(self, name: bytes, row: int, plan: StepPlan) -> None:
-        self._slots.move_to_end(name)
-        plan.restores.append((row, self._slots[name]))
+    def restore(self, page_hash: bytes, request_slot: int, step: StepPlan) -> None:
+        self._slot_of.move_to_end(page_hash)
+        step.restores.append((request_slot, self._slot_of[page_hash]))
 
-    def forget(self, name: bytes) -> None:
-        if name in self._slots:
-            self._blank.append(self._slots.pop(name))
+    def forget(self, page_hash: bytes) -> None:
+        if page_hash in self._slot_of:
+            self._blank.append(self._slot_of.pop(page_hash))
 
-    def want(self, name: bytes, row: int) -> None:
-        self._wanted[name] = row
+    def want(self, page_hash: bytes, request_slot: int) -> None:
+        self._wanted[page_hash] = request_slot
 
-    def save(self, plan: StepPlan) -> None:
-        """Last, since a step restores before it runs and saves after."""
-        rows = {}
-        for name, row in self._wanted.items():
-            if name not in self._slots:
-                self._slots[name] = self._blank.pop() if self._blank else self._slots.popitem(last=False)[1]
-                rows[self._slots[name]] = row
-        plan.saves, self._wanted = list(rows.items()), {}
+    def save(self, step: StepPlan) -> None:
+        """Adds the wanted snapshots to a step. It comes last, as a step restores before it runs and saves after."""
+        source_of = {}
+        for page_hash, request_slot in self._wanted.items():
+            if page_hash not in self._slot_of:
+                slot = self._take_slot()
+                self._slot_of[page_hash] = slot
+                source_of[slot] = request_slot
+        step.saves = list(source_of.items())
+        self._wanted = {}
+
+    def _take_slot(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        _, slot = self._slot_of.popitem(last=False)
+        return slot

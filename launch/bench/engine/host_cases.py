@@ -15,8 +15,8 @@ from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.protocol.frontend_messages import Generate, NewRequest
 from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import Sampling, StepPlan, StepResult
+from hocket.runtime.scheduler.generation import GenerationScheduler
 from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
-from hocket.runtime.scheduler.scheduler import Scheduler
 from hocket.workers.runners.batch import Batcher
 from hocket.workers.runners.request_states import RequestStates
 
@@ -26,7 +26,9 @@ RUNNING, STEPS, ROUNDS = 256, 256, 7
 def _step_seconds(context: int, waiting: int, device: torch.device) -> float:
     """The median round; each is long enough for every request to cross into new pages."""
     page, length = EngineOptions.page_size, context + 2 * ROUNDS * STEPS
-    lanes = ReplicaScheduler([Scheduler(RUNNING * length // page, page, RUNNING, RUNNING * length, True)], 1, 2)
+    lanes = ReplicaScheduler(
+        [GenerationScheduler(RUNNING * length // page, page, RUNNING, RUNNING * length, True)], 1, 2
+    )
     rows = RequestStates(RUNNING, length, page, 16, device)
     batcher = Batcher(RUNNING, RUNNING, split_target(8, device_info(device)), (64, 128), device)
     for number in range(RUNNING + waiting):

@@ -58,16 +58,16 @@ def seconds_until_alarm(plans, slowest_step=None, computing_for=0, masks_after=N
 
 
 def test_a_step_on_cpus_may_last_for_as_long_as_a_rank_computes():
-    assert seconds_until_alarm(step()) == 16
-    assert seconds_until_alarm(step(30_000), computing_for=5000) == 5016
+    assert seconds_until_alarm(step()) == 18
+    assert seconds_until_alarm(step(30_000), computing_for=5000) == 5018
 
 
 def test_a_step_on_gpus_has_a_deadline_by_its_size_however_busy_the_host_looks():
     def slowest(plan):
         return sum(plan.counts) / 100
 
-    assert seconds_until_alarm(step(1), slowest, computing_for=5000) == 16
-    assert seconds_until_alarm(step(8000), slowest, computing_for=5000) == 96
+    assert seconds_until_alarm(step(1), slowest, computing_for=5000) == 18
+    assert seconds_until_alarm(step(8000), slowest, computing_for=5000) == 98
 
 
 def test_a_fixed_step_timeout_replaces_both_rules():
@@ -76,7 +76,7 @@ def test_a_fixed_step_timeout_replaces_both_rules():
 
 
 def test_a_step_is_not_timed_while_it_waits_for_a_grammar():
-    assert seconds_until_alarm(step(masked=True), lambda plan: 0, masks_after=300) == 315
+    assert seconds_until_alarm(step(masked=True), lambda plan: 0, masks_after=300) == 317
 
 
 def test_the_deadline_on_gpus_is_far_above_measured_steps_and_far_below_ten_minutes():
@@ -136,7 +136,7 @@ def test_a_long_step_is_no_fault_and_a_hung_one_is_though_its_worker_lives(tiny,
 
     with threaded_llm(tiny()) as llm, mock.patch.object(DecoderRunner, "run", slow_then_hung):
         assert generate(llm, [[5, 6]], max_tokens=2)[0].outputs[0].token_ids == greedy(tiny(), [5, 6], 2)
-        with pytest.raises(EngineError, match=r"no rank computed anything for 1\.5 s"):
+        with pytest.raises(EngineError, match=r"no rank computed anything for 2\.25 s"):
             generate(llm, [[5, 6]], max_tokens=2)
         released.set()
 

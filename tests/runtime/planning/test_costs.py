@@ -25,8 +25,9 @@ from hocket.runtime.planning.work import StepLoad
 from hocket.runtime.protocol.frontend_messages import Generate, NewRequest
 from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import Sampling, StepResult
+from hocket.runtime.scheduler.generation import GenerationScheduler
 from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
-from hocket.runtime.scheduler.scheduler import Request, Scheduler
+from hocket.runtime.scheduler.request import Request
 from support.configs import LLAMA_405B, QWEN3_06B, QWEN3_8B, QWEN3_30B, QWEN3_235B
 from support.layouts import layout
 from support.processes import ROOT
@@ -54,7 +55,7 @@ def load_of(step):
 
 
 def scheduler_for(plan, prefix_caching):
-    return Scheduler(plan.cache_tokens // 128, 128, plan.rows, plan.step_tokens, prefix_caching)
+    return GenerationScheduler(plan.cache_tokens // 128, 128, plan.rows, plan.step_tokens, prefix_caching)
 
 
 def scheduled(plan, requests):

@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 
 from hocket.runtime.model.cache_layout import window_pages
 from hocket.runtime.protocol.frontend_messages import Generate, NewRequest
-from hocket.runtime.protocol.inputs import Inputs
+from hocket.runtime.protocol.inputs import ExtraKey, Inputs
 from hocket.runtime.protocol.worker_messages import Sampling, StepResult
 from hocket.runtime.scheduler import page_tables
+from hocket.runtime.scheduler.generation import GenerationScheduler
+from hocket.runtime.scheduler.page_hashes import extend_hashes
 from hocket.runtime.scheduler.page_pool import PagePool
 from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
-from hocket.runtime.scheduler.scheduler import Request, Scheduler
+from hocket.runtime.scheduler.request import Request, RequestState
 
 PAGE, STOP = 4, 6
 
@@ -89,7 +91,7 @@ requests = st.fixed_dictionaries(
 )
 
 
-@mock.patch("hocket.runtime.scheduler.scheduler.turn_size", lambda rows: 1 + rows // 4)
+@mock.patch("hocket.runtime.scheduler.generation.turn_size", lambda rows: 1 + rows // 4)
 @settings(max_examples=1000)
 @given(
     st.lists(requests, min_size=1, max_size=8),
@@ -111,7 +113,7 @@ def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
     workers = [PaperWorker(windows, recurrent=snapshots > 0) for _ in range(lanes)]
     pages += sum(min(8, window_pages(window, budget, PAGE) or 8) for window in windows) - 8  # The longest just fits.
     each = [
-        Scheduler(pages, PAGE, rows, budget, caching, windows, host, snapshots * caching, scored_tokens=5)
+        GenerationScheduler(pages, PAGE, rows, budget, caching, windows, host, snapshots * caching, scored_tokens=5)
         for _ in workers
     ]
     scheduler = ReplicaScheduler(each, stages, depth + stages - 1)
@@ -161,7 +163,7 @@ def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
 
 
 def test_a_second_step_is_planned_before_the_first_one_ends():
-    scheduler = Scheduler(8, PAGE, 2, 5, True)
+    scheduler = GenerationScheduler(8, PAGE, 2, 5, True)
     scheduler.add(Request.of(NewRequest(0, Inputs([1, 2, 3]), Generate(9, Sampling()))))
     scheduler.add(Request.of(NewRequest(1, Inputs([4] * 9), Generate(9, Sampling()))))
     first, second = scheduler.schedule(), scheduler.schedule()
@@ -171,7 +173,7 @@ def test_a_second_step_is_planned_before_the_first_one_ends():
 
 @pytest.mark.parametrize("stages", [2, 3, 4])
 def test_a_pipeline_has_a_step_for_every_stage_and_none_waits_for_another_in_it(stages):
-    lanes, worker = ReplicaScheduler([Scheduler(999, PAGE, 12, 99, True)], stages, stages + 1), PaperWorker()
+    lanes, worker = ReplicaScheduler([GenerationScheduler(999, PAGE, 12, 99, True)], stages, stages + 1), PaperWorker()
     for number in range(12):
         lanes.add(NewRequest(number, Inputs([number]), Generate(60, Sampling())))
     in_flight = collections.deque()
@@ -187,7 +189,7 @@ def test_a_pipeline_has_a_step_for_every_stage_and_none_waits_for_another_in_it(
 
 def test_requests_spread_over_the_lanes_and_follow_their_prefix():
     lanes, workers = (
-        ReplicaScheduler([Scheduler(99, PAGE, 9, 99, True) for _ in range(3)], 1, 1),
+        ReplicaScheduler([GenerationScheduler(99, PAGE, 9, 99, True) for _ in range(3)], 1, 1),
         [PaperWorker() for _ in "abc"],
     )
 
@@ -212,12 +214,12 @@ def test_the_pool_takes_blank_pages_first_and_then_evicts_a_prefix_from_its_end(
     pool.release(pages)
     assert len(pool.take([], 2)) == 2
     assert [name in pool for name in names] == [True, True, False]
-    assert not pool.fits(names[:2], 1) and pool.free == 2 and pool.take(names[:2], 0) == pages[:2]
+    assert pool.num_needed(names[:2], 1) == 3 and pool.num_free == 2 and pool.take(names[:2], 0) == pages[:2]
 
 
 class Bench:
     def __init__(self, pages, budget, windows=(None,), host=0):
-        self.lanes = ReplicaScheduler([Scheduler(pages, PAGE, 4, budget, True, windows, host)], 1, 1)
+        self.lanes = ReplicaScheduler([GenerationScheduler(pages, PAGE, 4, budget, True, windows, host)], 1, 1)
         self.worker = PaperWorker(windows)
         self.cached, self.plans, self.used, self.numbers = {}, [], [], itertools.count()
 
@@ -268,6 +270,48 @@ def test_others_decode_without_waiting_while_a_prefix_returns(monkeypatch):
     assert bench.cached_tokens([1] * 41) == 40
     loading = [plan for plan in bench.plans if plan.copies and plan.copies.loads]
     assert len(loading) == 5 and all(plan.counts == [1] and not plan.copies.awaited for plan in loading)
+
+
+def test_a_request_whose_prefix_returns_holds_up_no_other_and_keeps_its_slot(monkeypatch):
+    monkeypatch.setattr(page_tables, "COPIED_TOKENS", 8)
+    bench = Bench(40, 64, host=200)
+    for token in range(1, 6):
+        bench.cached_tokens([token] * 41)
+    bench.add([9], 30)
+    bench.step()
+    returning = bench.add([1] * 41)
+    behind = [bench.add([token], 30) for token in (10, 11, 12)]
+    bench.step()
+    assert [number in bench.cached for number in (returning, *behind)] == [False, True, True, False]
+    for _ in range(5):
+        bench.step()
+    assert bench.cached[returning] == 40
+
+
+def test_a_preempted_request_that_awaits_its_last_token_holds_up_no_other():
+    scheduler = GenerationScheduler(3, PAGE, 2, 99, False)
+    scheduler.add(Request.of(NewRequest(0, Inputs([1] * 4), Generate(9, Sampling()))))
+    preempted = Request.of(NewRequest(1, Inputs([2] * 8), Generate(1, Sampling())))
+    scheduler.add(preempted)
+    scheduler.add(Request.of(NewRequest(2, Inputs([3]), Generate(9, Sampling()))))
+    scheduler.schedule()
+    assert [new.token_ids for new in scheduler.schedule().new_slots] == [[3]]
+    assert preempted.state is RequestState.WAITING_FOR_LAST_TOKEN
+    assert scheduler.retire(StepResult([5, 5])).finished == {1: "length"}
+    assert preempted.state is RequestState.FINISHED
+
+
+def test_an_extra_key_separates_the_pages_from_its_own_on():
+    def hashes(*keys):
+        return extend_hashes([], [1] * 12, PAGE, 3, keys)
+
+    def shared(first, second):
+        return [one == other for one, other in zip(first, second, strict=True)]
+
+    assert shared(hashes(), hashes(ExtraKey(0, b"a"))) == [False, False, False]
+    assert shared(hashes(), hashes(ExtraKey(7, b"a"))) == [True, False, False]
+    assert shared(hashes(ExtraKey(8, b"a")), hashes(ExtraKey(8, b"b"))) == [True, True, False]
+    assert shared(hashes(ExtraKey(0, b"ab")), hashes(ExtraKey(0, b"a"), ExtraKey(0, b"b"))) == [False, False, False]
 
 
 def test_pages_are_saved_before_a_step_needs_them():

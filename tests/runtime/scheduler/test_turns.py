@@ -9,9 +9,9 @@ import pytest
 from hocket.runtime.protocol.frontend_messages import Generate, NewRequest, Pool, Submit
 from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import LogprobRows, Sampling, StepResult
+from hocket.runtime.scheduler.generation import MAX_SCORED_TOKENS, GenerationScheduler
 from hocket.runtime.scheduler.pooling import PoolingScheduler
 from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
-from hocket.runtime.scheduler.scheduler import MAX_SCORED_TOKENS, Scheduler
 
 PAGE, ENDLESS = 4, 10_000
 
@@ -20,7 +20,7 @@ class Engine:
     """The real schedulers, with two steps in flight, and a worker that always draws the same token."""
 
     def __init__(self, rows=256, pages=100_000, step_tokens=8192, lanes=1, stages=1):
-        schedulers = [Scheduler(pages, PAGE, rows, step_tokens, True) for _ in range(lanes)]
+        schedulers = [GenerationScheduler(pages, PAGE, rows, step_tokens, True) for _ in range(lanes)]
         self.lanes = ReplicaScheduler(schedulers, stages, stages + 1)
         self.plans = []
         self.finished = []
@@ -172,7 +172,7 @@ def test_what_a_prompts_choices_share_travels_to_the_controller_once():
 
 
 def test_a_text_to_embed_waits_for_no_large_batch_whose_bundles_keep_their_order():
-    lanes = ReplicaScheduler([PoolingScheduler(rows=8, step_tokens=64)], 1, 1)
+    lanes = ReplicaScheduler([PoolingScheduler(max_texts=8, step_tokens=64)], 1, 1)
 
     def add(request_id, group):
         lanes.add(NewRequest(request_id, Inputs([5] * 16, texts=[(16, 16)]), Pool(), group=group))
