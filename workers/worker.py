@@ -1,9 +1,8 @@
-"""A worker's job: load a shard, then run whatever steps the controller sends."""
+"""A worker's job: it loads its shard of the model, and then runs whatever steps the controller sends."""
 
 import functools
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
 
@@ -11,128 +10,155 @@ from hocket.kernels.device.info import enter_device
 from hocket.kernels.device.precompile import warm_up
 from hocket.runtime.errors import ConfigError, EngineError
 from hocket.runtime.model.parallel_layout import ParallelLayout
-from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.planning.memory import GRAPH_BYTES_A_LAYER
 from hocket.runtime.planning.planner import EnginePlan, check_weights_fit
-from hocket.runtime.protocol.worker_messages import Allocated, ControlCall, Loaded, StepMasks
+from hocket.runtime.protocol.channel import Channel
+from hocket.runtime.protocol.worker_messages import (
+    Allocate,
+    Allocated,
+    ControlCall,
+    Loaded,
+    LoadWeights,
+    Message,
+    StepMasks,
+    StepPlan,
+)
 from hocket.workers.context import WorkerContext
 from hocket.workers.control import ControlTarget, run_control_call
 from hocket.workers.device import free_bytes
 from hocket.workers.kv_cache.host import check_host_cache_fits
 from hocket.workers.loading.weights import SafetensorsSource, Weights, open_source
-from hocket.workers.models.decoder import Decoder
-from hocket.workers.models.encoder import Encoder
-from hocket.workers.models.encoder_decoder import EncoderDecoder
-from hocket.workers.runners.decoder import DecoderRunner
-from hocket.workers.runners.encoder_decoder import EncoderDecoderRunner
-from hocket.workers.runners.pooling import PoolingRunner
 from hocket.workers.runners.results import PendingResult
+from hocket.workers.runners.runner import Runner
+from hocket.workers.runners.table import AnyModel, model_class_for, runner_for
 
-MARGIN_BYTES = 256 * 2**20  # for kernels that cuBLAS and torch load late
+MARGIN_BYTES = 256 * 2**20  # This much memory is left free for the kernels that cuBLAS and torch load late.
+
+
+class _Inbox:
+    """Hands out the controller's messages in order, except that a step's grammar masks overtake the others."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._overtaken: deque[Message] = deque()
+
+    def receive(self) -> Message:
+        message: Message = self._overtaken.popleft() if self._overtaken else self._channel.receive()
+        return message
+
+    def await_masks(self) -> list[bytes]:
+        while True:
+            message = self._channel.receive()
+            if isinstance(message, StepMasks):
+                return message.masks
+            self._overtaken.append(message)
 
 
 def work(worker: WorkerContext) -> None:
-    model, runner = _start(worker)
-    reports = model.shard.last and worker.groups.tp.rank == 0
-    early: deque[Any] = deque()  # messages that came before a step's masks
-
-    def await_masks() -> list[bytes]:
-        while not isinstance(message := worker.channel.receive(), StepMasks):
-            early.append(message)
-        return message.masks
-
-    if isinstance(runner, DecoderRunner):
-        runner.await_masks = await_masks
-    # One thread sends the results, so that they stay in order.
-    with ThreadPoolExecutor(1, "hocket-results", enter_device, (worker.device,)) as results:
+    """Runs until the controller leaves, which raises ConnectionError."""
+    inbox = _Inbox(worker.channel)
+    model, runner = _start(worker, inbox)
+    control_target = ControlTarget(rank=worker.rank, groups=worker.groups, model=model)
+    # All tp ranks of the last stage sample the same tokens, so the first one reports them.
+    reports_results = model.shard.last and worker.groups.tp.rank == 0
+    # Another thread waits for the device, while this one launches the next step. A single one keeps results in order.
+    with ThreadPoolExecutor(1, "hocket-results", enter_device, (worker.device,)) as sender:
         while True:
-            match message := early.popleft() if early else worker.channel.receive():
-                case ControlCall():
-                    reply = run_control_call(message, ControlTarget(worker.rank, worker.groups, model))
-                    results.submit(worker.channel.send, reply)
-                case _:
+            message = inbox.receive()
+            match message:
+                case StepPlan():
                     _check_peers(worker)
                     pending = runner.run(message)
-                    if reports:
-                        results.submit(_deliver, worker, pending)
+                    if reports_results:
+                        sender.submit(_send_result, worker, pending)
+                case ControlCall():
+                    sender.submit(worker.channel.send, run_control_call(message, control_target))
 
 
-def _deliver(worker: WorkerContext, pending: PendingResult) -> None:
+def _send_result(worker: WorkerContext, pending: PendingResult) -> None:
     try:
         result = pending.wait()
         _check_peers(worker)
         worker.channel.send(result)
     except ConnectionError:
-        pass
+        pass  # The main thread also notices that the controller has left.
     except Exception as error:
         worker.report(error)
 
 
 def _check_peers(worker: WorkerContext) -> None:
-    if (box := worker.groups.tp.symmetric_buffer) and box.stalled:
-        raise EngineError(f"Rank {worker.rank} waited over {box.patience / 1000:g} s for another: a rank is stuck.")
+    """Raises if the fused all-reduce has given up on another rank, since the results are wrong from then on."""
+    buffer = worker.groups.tp.symmetric_buffer
+    if buffer and buffer.stalled:
+        seconds = buffer.patience / 1000
+        raise EngineError(f"Rank {worker.rank} waited over {seconds:g} s for another: a rank is stuck.")
 
 
-def _start(worker: WorkerContext) -> tuple[Decoder | Encoder, DecoderRunner | PoolingRunner]:
-    options, device, hardware = worker.deployment.options, worker.device, worker.hardware
-    plan: EnginePlan = worker.channel.receive().plan
-    memory = plan.memory[worker.rank]
-    check_weights_fit(memory, free_bytes(device, hardware), hardware.name, options)
-    nodes = [endpoint.node for endpoint in worker.join.endpoints]
-    check_host_cache_fits(plan.host_tokens * memory.token, nodes.count(nodes[worker.rank]))
+def _start(worker: WorkerContext, inbox: _Inbox) -> tuple[AnyModel, Runner]:
+    """Answers the controller's LoadWeights and Allocate."""
+    options = worker.deployment.options
+    load_weights: LoadWeights = worker.channel.receive()
+    plan = load_weights.plan
+    _check_memory(worker, plan)
     try:
         model, weight_bytes = _load_model(worker, plan)
-        runner: DecoderRunner | PoolingRunner = classes_for(model.shape)[1](model, plan, options, worker.groups)
-        if device.type == "cuda":
-            warm_up(
-                runner.warm_up_steps, device, functools.partial(worker.progress, "Compiling kernels"), worker.barrier
-            )
+        runner = runner_for(model, plan, options, worker.groups, inbox.await_masks)
+        if worker.device.type == "cuda":
+            compiling = functools.partial(worker.progress, "Compiling kernels")
+            warm_up(runner.warm_up_steps, worker.device, compiling, worker.barrier)
             torch.cuda.empty_cache()
-        worker.barrier()  # Ranks that share memory measure it together.
-        spare = free_bytes(device, hardware) // worker.join.sharers - memory.activations - memory.graphs - MARGIN_BYTES
-        if plan.shares_pages and plan.graph_tokens:  # Such steps' graphs come late too.
-            spare -= GRAPH_BYTES_A_LAYER * len(model.shard.layers)
-        worker.channel.send(Loaded(spare // memory.token, weight_bytes))
+        worker.barrier()  # Ranks that share memory must measure it at the same time.
+        room = _room_for_cache(worker, plan, num_layers=len(model.shard.layers))
+        worker.channel.send(Loaded(room=room, weight_bytes=weight_bytes))
 
-        pages = worker.channel.receive().pages
-        if isinstance(runner, DecoderRunner):
-            runner.allocate_cache(pages)
-            if plan.cache.rotated:
-                worker.barrier()
-                runner.calibrate()
-        progress = functools.partial(worker.progress, "Capturing graphs")
-        graphs = runner.capture_graphs(progress) if plan.graph_tokens else 0
+        allocate: Allocate = worker.channel.receive()
+        capturing = functools.partial(worker.progress, "Capturing graphs")
+        num_graphs = runner.prepare(allocate.pages, worker.barrier, capturing)
     except torch.OutOfMemoryError:
         raise ConfigError(
-            f"{options.model} does not fit in the free memory of {hardware.name}. Try a larger --tp, or a lower "
+            f"{options.model} does not fit in the free memory of {worker.hardware.name}. Try a larger --tp, or a lower "
             "--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization."
         ) from None
-    worker.channel.send(Allocated(graphs, runner.tile_tokens))
+    worker.channel.send(Allocated(graphs=num_graphs, tile_tokens=runner.tile_tokens))
     return model, runner
 
 
-def classes_for(shape: ModelShape) -> tuple[type[Decoder | Encoder], Any]:
-    """The model's, and its runner's."""
-    if shape.pooler:
-        return Encoder, PoolingRunner
-    return (EncoderDecoder, EncoderDecoderRunner) if shape.encoder else (Decoder, DecoderRunner)
+def _check_memory(worker: WorkerContext, plan: EnginePlan) -> None:
+    """Fails before any time goes into loading, if the weights or the host cache cannot fit."""
+    memory = plan.memory[worker.rank]
+    free = free_bytes(worker.device, worker.hardware)
+    check_weights_fit(memory, free, worker.hardware.name, worker.deployment.options)
+    nodes = [endpoint.node for endpoint in worker.join.endpoints]
+    check_host_cache_fits(bytes_per_rank=plan.host_tokens * memory.token, num_ranks=nodes.count(nodes[worker.rank]))
 
 
-def _load_model(worker: WorkerContext, plan: EnginePlan) -> tuple[Decoder | Encoder, int]:
+def _room_for_cache(worker: WorkerContext, plan: EnginePlan, num_layers: int) -> int:
+    """Returns how many tokens of KV cache fit in this rank's fraction of the memory that is free now."""
+    memory = plan.memory[worker.rank]
+    spare_bytes = free_bytes(worker.device, worker.hardware) // worker.join.sharers
+    spare_bytes -= memory.activations + memory.graphs + MARGIN_BYTES
+    if plan.shares_pages and plan.graph_tokens:
+        spare_bytes -= GRAPH_BYTES_A_LAYER * num_layers  # The graphs with cascade attention are captured later.
+    return spare_bytes // memory.token
+
+
+def _load_model(worker: WorkerContext, plan: EnginePlan) -> tuple[AnyModel, int]:
+    """Returns this rank's shard of the model, and the bytes of its weights."""
     shape = worker.deployment.shape
     dtype = getattr(torch, plan.dtype)
-    model_class = classes_for(shape)[0]
+    model_class = model_class_for(shape)
     shard = shard_model(shape, worker.deployment.options.parallel)[worker.rank]
-    total = plan.memory[worker.rank].weights
+    total_bytes = plan.memory[worker.rank].weights
 
-    def progress(loaded: int) -> None:
-        worker.progress("Loading weights", min(loaded, total), total)
+    def progress(loaded_bytes: int) -> None:
+        worker.progress("Loading weights", min(loaded_bytes, total_bytes), total_bytes)
 
     with open_source(worker.deployment.weights, shape) as source:
         if isinstance(source, SafetensorsSource):
-            # A dry run checks every name and shape before any time goes into reading.
-            model_class(Weights(source, torch.device("meta"), dtype), shape, shard_model(shape, ParallelLayout())[0], 0)
+            # A dry run of the whole model checks every name and shape, before any time goes into reading.
+            (whole_model,) = shard_model(shape, ParallelLayout())
+            model_class(Weights(source, torch.device("meta"), dtype), shape, whole_model, 0)
             source.check_all_used()
             source.start_reading_ahead(shard.layers)
         weights = Weights(source, worker.device, dtype, progress, plan.eight_bit)

@@ -1,4 +1,4 @@
-"""Steps of attention on made-up caches, and the comparison of its kernels with their twins."""
+"""Steps of attention on made-up caches, and the comparison of its kernels with their torch references."""
 
 import torch
 
@@ -46,11 +46,11 @@ def scene(requests, kv_heads, size, page, dtype, spare_pages=1, target=None, sha
             store_heads_torch(
                 randn(len(at), kv_heads, size, dtype=torch.float32), *side, table[row, at // page], at % page
             )
-    tile, mirror = tile_sizes(size, dtype.itemsize), None
+    tile, planner = tile_sizes(size, dtype.itemsize), None
     if shared:
         pages = CascadeFinder(heads // kv_heads, tile[1], target or share_target(kv_heads, gpu_info), page, 1.5)
-        mirror = CascadePlanner(pages, len(requests), width * page)
-    batcher = Batcher(256, 2**15, target or split_target(kv_heads, gpu_info), tile, DEVICE, sharing=mirror)
+        planner = CascadePlanner(pages, len(requests), width * page)
+    batcher = Batcher(256, 2**15, target or split_target(kv_heads, gpu_info), tile, DEVICE, cascade=planner)
     new = [NewSlot(row, [], 0, Sampling(), [pages]) for row, pages in enumerate(table.tolist())]
     batch = batcher.views(batcher.load(StepPlan(list(range(len(requests))), starts, counts, [], new), for_graph=True))
     return cache, Tokens(batch.slots, batch.positions, table), batch.work
@@ -61,8 +61,8 @@ def check(requests, heads, kv_heads, size, page, window, dtype, sinks=False, **s
     q = randn(len(tokens.slots), heads + 2, size, dtype=dtype, scale=2)[:, :heads]
     got, live = q.new_full(q.shape, torch.nan), tokens.slots >= 0
     expected, sinks = exact(got), randn(heads, dtype=torch.float32) + 4 if sinks else None
-    for kernel, twin in (prefill_attention, prefill_attention_torch), (decode_attention, decode_attention_torch):
+    for kernel, reference in (prefill_attention, prefill_attention_torch), (decode_attention, decode_attention_torch):
         kernel(q, cache, tokens, work, size**-0.5, window, got, sinks)
-        twin(exact(q), cache, tokens, work, size**-0.5, window, expected, sinks)
+        reference(exact(q), cache, tokens, work, size**-0.5, window, expected, sinks)
     assert_close(got[live], expected[live], dtype)
     return work

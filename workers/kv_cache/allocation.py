@@ -1,4 +1,4 @@
-"""A rank's cache memory, and each layer's view of it."""
+"""Allocates a rank's KV cache, and gives each layer its view of it."""
 
 import collections
 from collections.abc import Sequence
@@ -16,32 +16,52 @@ _DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 class CacheMemory(NamedTuple):
     layers: dict[int, Cache]
-    tensors: list[Tensor]  # each [buffers, pages, ...]. Layers of different tables share a buffer.
+    # Each is [buffers, pages, ...]. Layers of different page tables never use the same page, so they share a buffer.
+    tensors: list[Tensor]
 
 
 def cache_tensors(
-    held: CacheFormat, shape: Sequence[int], dtype: torch.dtype, device: torch.device, value_size: int | None = None
+    cache_format: CacheFormat,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    value_size: int | None = None,
 ) -> list[Tensor | None]:
-    """In the order of `Cache`. `shape` ends in the size of a key."""
-    *slots, key_size = shape
-    sides = (held.keys, key_size), (held.values, value_size or key_size)
-    widths = [(size // 4 if code == "int4" else size, _DTYPES.get(code, dtype)) for code, size in sides]
-    widths += [(2 * size // held.group if code.startswith("int") else 0, torch.float16) for code, size in sides]
-    return [torch.empty(*slots, width, dtype=kind, device=device) if width else None for width, kind in widths]
+    """Returns the keys, the values, and the scales of each or None. `shape` ends in the size of a key."""
+    *leading, key_size = shape
+    data: list[Tensor | None] = []
+    scales: list[Tensor | None] = []
+    for code, size in ((cache_format.keys, key_size), (cache_format.values, value_size or key_size)):
+        width = size // 4 if code == "int4" else size  # Four int4 numbers are packed into one int16.
+        data.append(torch.empty(*leading, width, dtype=_DTYPES.get(code, dtype), device=device))
+        if code.startswith("int"):
+            num_scales = 2 * size // cache_format.group  # Each group has a scale and a zero.
+            scales.append(torch.empty(*leading, num_scales, dtype=torch.float16, device=device))
+        else:
+            scales.append(None)
+    return data + scales
 
 
-def allocate_cache(model: Decoder, layout: CacheLayout, pages: int) -> CacheMemory:
-    kv_heads, (size, value_size), device = len(model.shard.kv_heads), model.shape.cached_sizes, model.device
-    memory = {
-        held: cache_tensors(held, (count, pages, kv_heads, layout.page_size, size), model.dtype, device, value_size)
-        for held, count in layout.buffers(model.shard.layers).items()
-    }
-    used, layers = collections.Counter[object](), {}
-    for layer in filter(layout.tables.__contains__, model.shard.layers):
-        held, table = layout.formats[layer], layout.tables[layer]
-        keys, values, key_scales, value_scales = (x if x is None else x[used[held, table]] for x in memory[held])
+def allocate_cache(model: Decoder, layout: CacheLayout, num_pages: int) -> CacheMemory:
+    num_kv_heads = len(model.shard.kv_heads)
+    key_size, value_size = model.shape.cached_sizes
+    by_format = {}
+    for cache_format, num_buffers in layout.buffers(model.shard.layers).items():
+        shape = (num_buffers, num_pages, num_kv_heads, layout.page_size, key_size)
+        by_format[cache_format] = cache_tensors(cache_format, shape, model.dtype, model.device, value_size)
+
+    layers = {}
+    next_buffer = collections.Counter[tuple[CacheFormat, int]]()  # by format and page table
+    for layer in model.shard.layers:
+        if layer not in layout.tables:
+            continue  # A recurrent layer has no pages.
+        cache_format = layout.formats[layer]
+        table = layout.tables[layer]
+        buffer = next_buffer[cache_format, table]
+        next_buffer[cache_format, table] += 1
+        keys, values, key_scales, value_scales = (None if x is None else x[buffer] for x in by_format[cache_format])
         assert keys is not None and values is not None
-        frame = torch.zeros(2, kv_heads, size, device=device) if held.rotated else None
+        frame = torch.zeros(2, num_kv_heads, key_size, device=model.device) if cache_format.rotated else None
         layers[layer] = Cache(keys, values, key_scales, value_scales, frame)
-        used[held, table] += 1
-    return CacheMemory(layers, [x for tensors in memory.values() for x in tensors if x is not None])
+    tensors = [x for of_format in by_format.values() for x in of_format if x is not None]
+    return CacheMemory(layers=layers, tensors=tensors)

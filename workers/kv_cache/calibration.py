@@ -1,10 +1,13 @@
-"""Measures the frame in which keys are rounded: their mean, and a mirror that turns the mean query into channel 0.
+"""Measures the frame in which a rotated KV cache quantizes its keys.
 
-The rotation makes that channel the sum of all, which a group's zero keeps exact. So rounding costs nothing in the
-direction that every query has. The frame is taken at load, from one fixed prompt, because one for each request would
-keep them from sharing pages.
+A frame has two vectors for each KV head: the mean key, which is subtracted, and the normal of a reflection that turns
+the mean query into channel 0. The rotation then makes that channel the sum of all channels, which a group's zero keeps
+exact. So quantizing costs nothing in the direction that all queries have in common.
+
+The frame is measured at load, on one fixed prompt, because a frame for each request would keep them from sharing pages.
 """
 
+import math
 import random
 from collections.abc import Callable
 
@@ -20,31 +23,42 @@ from hocket.workers.layers.parameters import rope_angles
 from hocket.workers.models.decoder import Decoder
 
 TOKENS = 256
-POSITIONS = 4096  # over which RoPE is averaged. Channels that turn within them keep little of a mean.
+# RoPE is averaged over this many positions. Channels that rotate fully within them keep little of their mean.
+POSITIONS = 4096
 
 
-def calibration_step(vocabulary: int, plan: EnginePlan) -> StepPlan:
-    """Its ids need no tokenizer. They follow Zipf's law, since vocabularies start with their commonest tokens."""
-    count, draw = min(TOKENS, plan.step_tokens, plan.max_model_len), random.Random(0).random
-    ids, places = [int(vocabulary ** draw()) - 1 for _ in range(count)], -(-count // plan.cache.page_size)
-    tables = [list(range(i * places, (i + 1) * places)) for i in range(len(plan.cache.windows))]
-    return StepPlan([0], [0], [count], [], [NewSlot(0, ids, count, Sampling(), tables)])
+def calibration_step(vocab_size: int, plan: EnginePlan) -> StepPlan:
+    """The prompt needs no tokenizer. Its ids follow Zipf's law, as vocabularies start with their commonest tokens."""
+    num_tokens = min(TOKENS, plan.step_tokens, plan.max_model_len)
+    generator = random.Random(0)
+    token_ids = [int(vocab_size ** generator.random()) - 1 for _ in range(num_tokens)]
+    num_pages = math.ceil(num_tokens / plan.cache.page_size)
+    tables = [list(range(table * num_pages, (table + 1) * num_pages)) for table in range(len(plan.cache.windows))]
+    prompt = NewSlot(slot=0, token_ids=token_ids, prompt_length=num_tokens, sampling=Sampling(), pages=tables)
+    return StepPlan(slots=[0], starts=[0], counts=[num_tokens], samples=[], new_slots=[prompt])
 
 
-def measuring(model: Decoder, rope_and_store: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """That kernel, for the calibration step: it first sets the layer's frame."""
-    positions = min(POSITIONS, model.shape.max_positions)
-    means = {id(table): rope_angles(rope, positions, model.device).mean(0) for rope, table in model.angles.items()}
+def measuring_rope(model: Decoder, rope_and_store: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Wraps the kernel that applies RoPE and writes the cache, so that it first measures the layer's frame."""
+    num_positions = min(POSITIONS, model.shape.max_positions)
+    # A layer's Rope has only its table of angles, so the means are found by that table's identity.
+    mean_angles = {
+        id(table): rope_angles(rope, num_positions, model.device).mean(0) for rope, table in model.angles.items()
+    }
 
     def measure(qkv: Tensor, rope: Rope, cache: Cache, tokens: Tokens) -> Tensor:
         assert cache.frame is not None
-        later = qkv[len(qkv) > 1 :]  # The first token is unlike any other.
-        query, key = (turned(x.mean(0), means[id(rope.angles)]) for x in normalized_heads(later, rope, cache)[:2])
-        mirror = F.normalize(query.unflatten(0, (len(key), -1)).mean(1))
-        mirror[:, 0] += torch.where(mirror[:, 0] < 0, -1, 1)
-        if model.shape.sinks:  # Taking away a mean shifts a query's scores, and would not shift its sink.
-            key.zero_()
-        cache.frame.copy_(torch.stack([key, F.normalize(mirror)]))
+        typical = qkv[1:] if len(qkv) > 1 else qkv  # The first token is unlike any other.
+        queries, keys = normalized_heads(typical, rope, cache)[:2]
+        angles = mean_angles[id(rope.angles)]
+        mean_query = turned(queries.mean(0), angles)
+        mean_key = turned(keys.mean(0), angles)
+        num_kv_heads = len(mean_key)
+        reflection = F.normalize(mean_query.unflatten(0, (num_kv_heads, -1)).mean(1))
+        reflection[:, 0] += torch.where(reflection[:, 0] < 0, -1, 1)
+        if model.shape.sinks:
+            mean_key.zero_()  # Subtracting a mean shifts a query's scores, and would not shift its attention sink.
+        cache.frame.copy_(torch.stack([mean_key, F.normalize(reflection)]))
         return rope_and_store(qkv, rope, cache, tokens)
 
     return measure

@@ -1,8 +1,16 @@
-"""Packs all that a step's kernels need to know into one buffer, so that one copy and one graph replay run the step."""
+"""Packs all that a step's kernels need to know into one buffer, so that one copy and one graph replay run the step.
+
+The buffer is int32, and holds these sections in order:
+
+- `sample_tokens`, `sample_slots`, `sample_positions`: for each request that samples, the index of its last token in the
+  step, its slot, and that token's position.
+- `new_pages`: entries to write into the page tables, as (slot, table, page index, page).
+- `slots`, `positions`: one entry for each token of the step.
+- `splits`, `merges`, `shares`, `sharers`, `tiles`: the lists of `AttentionWork`.
+"""
 
 import bisect
 import functools
-import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +22,19 @@ from hocket.runtime.planning.memory import GRAPH_TOKENS
 from hocket.runtime.protocol.worker_messages import JointStep, StepPlan
 from hocket.workers.runners.cascade import CascadePlanner
 
-GRAPH_CHUNKS = 16  # Prompts in a graph's step. Room for each costs every replay idle programs.
-_WIDTHS = dict(splits=8, merges=4, shares=8, sharers=2, tiles=4)
-_NAMING_ROWS = ("sample_rows", "new_pages", "rows")  # sections whose padding is -1
+# A graph has room for this many prefill chunks. The room for each costs every replay some idle programs.
+GRAPH_CHUNKS = 16
+PADDING_SLOT = -1
+_SLOT_SECTIONS = ("sample_slots", "new_pages", "slots")  # These are padded with PADDING_SLOT, and the others with 0.
+_NEW_PAGE_WIDTH = 4
+_WORK_WIDTHS = {"splits": 8, "merges": 4, "shares": 8, "sharers": 2, "tiles": 4}  # The columns of each list.
+_MERGE_TOKEN, _MERGE_FIRST_RESULT, _MERGE_NUM_SPLITS = range(3)  # The first columns of `merges`.
+# Sections start at multiples of 16 bytes, since Triton compiles a kernel again for a pointer that is aligned otherwise.
+_ALIGNMENT = 4
 
 
 class BatchLayout(NamedTuple):
-    """The room for each list. A layout fixes every shape and address in a forward pass, so it names a graph."""
+    """The room in each section. A layout fixes every shape and address of a forward pass, so it is a graph's key."""
 
     tokens: int
     splits: int
@@ -32,172 +46,232 @@ class BatchLayout(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Views of the buffer."""
+    """Views of the buffer on the device."""
 
     slots: Tensor
     positions: Tensor
     work: AttentionWork
 
 
-def _sizes_up_to(most: int, *ladder: int) -> list[int]:
-    return [*itertools.takewhile(lambda size: size < most, ladder), most]
+def _sizes_up_to(largest: int, ladder: list[int]) -> list[int]:
+    return [size for size in ladder if size < largest] + [largest]
 
 
 @functools.lru_cache(256)
-def _sections(rows: int, layout: BatchLayout) -> dict[str, slice]:
-    """Each starts at a multiple of 16 bytes, since Triton compiles a kernel again for a pointer aligned otherwise.
-    Those that no layout changes come first."""
-    sizes = dict(
-        sample_tokens=rows,
-        sample_rows=rows,
-        sample_positions=rows,
-        new_pages=4 * rows,
-        rows=layout.tokens,
-        positions=layout.tokens,
-    )
-    counts = layout._asdict() | dict(sharers=layout.tokens * bool(layout.shares))
-    sizes |= {name: width * counts[name] for name, width in _WIDTHS.items()}
-    starts = itertools.accumulate((-(-size // 4) * 4 for size in sizes.values()), initial=0)
-    return {name: slice(start, start + size) for (name, size), start in zip(sizes.items(), starts, strict=False)}
+def _sections(num_slots: int, layout: BatchLayout) -> dict[str, slice]:
+    """Returns where each section lies in the buffer. Those that are the same in every layout come first."""
+    sizes = {
+        "sample_tokens": num_slots,
+        "sample_slots": num_slots,
+        "sample_positions": num_slots,
+        "new_pages": num_slots * _NEW_PAGE_WIDTH,
+        "slots": layout.tokens,
+        "positions": layout.tokens,
+        "splits": layout.splits * _WORK_WIDTHS["splits"],
+        "merges": layout.merges * _WORK_WIDTHS["merges"],
+        "shares": layout.shares * _WORK_WIDTHS["shares"],
+        "sharers": layout.tokens * _WORK_WIDTHS["sharers"] if layout.shares else 0,
+        "tiles": layout.tiles * _WORK_WIDTHS["tiles"],
+    }
+    sections = {}
+    start = 0
+    for name, size in sizes.items():
+        sections[name] = slice(start, start + size)
+        start += (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+    return sections
 
 
 class Batcher:
     def __init__(
         self,
-        rows: int,
+        num_slots: int,
         step_tokens: int,
         split_target: int,
         tile_sizes: tuple[int, int],
         device: torch.device,
         graph_tokens: int = GRAPH_TOKENS,
-        sharing: CascadePlanner | None = None,
+        cascade: CascadePlanner | None = None,
     ) -> None:
-        self._sharing = sharing
-        self._rows, self._split_target, self._tile_sizes, self._device = rows, split_target, tile_sizes, device
-        self.row_counts = _sizes_up_to(rows, 1, 2, 4, 8, *range(16, 256, 16), *range(256, rows, 64))
-        mixed = _sizes_up_to(
-            min(step_tokens, graph_tokens), 16, 32, 64, *range(128, 1024, 128), *range(1024, 2048, 256)
-        )
-        self._decode_layouts = [self._graph_layout(tokens, 0) for tokens in self.row_counts]
-        self._mixed_layouts = [self._graph_layout(tokens, GRAPH_CHUNKS) for tokens in mixed if tokens > 1]
+        """`split_target` is the number of splits of decode attention that fill the GPU.
+
+        `tile_sizes` are the queries in a tile of prefill attention, for short contexts and for long ones.
+        """
+        self._num_slots = num_slots
+        self._split_target = split_target
+        self._short_tile_tokens, self._long_tile_tokens = tile_sizes
+        self._device = device
+        self._cascade = cascade
+
+        # A step is padded to the next of these sizes: the first list if it only decodes, and otherwise the second.
+        self.decode_sizes = _sizes_up_to(num_slots, [1, 2, 4, 8, *range(16, 256, 16), *range(256, num_slots, 64)])
+        mixed_ladder = [16, 32, 64, *range(128, 1024, 128), *range(1024, 2048, 256)]
+        mixed_sizes = _sizes_up_to(min(step_tokens, graph_tokens), mixed_ladder)
+        self._decode_layouts = [self._graph_layout(size, 0) for size in self.decode_sizes]
+        self._mixed_layouts = [self._graph_layout(size, GRAPH_CHUNKS) for size in mixed_sizes if size > 1]
         self.graph_layouts = self._decode_layouts + self._mixed_layouts
-        largest = _sections(rows, self._with_shares(self.layout(step_tokens, max(rows, GRAPH_CHUNKS))))
-        self._buffer = torch.zeros(largest["tiles"].stop, dtype=torch.int32, device=device)
-        # For each request that draws a token: its last token's index in the step, its row, and that token's position.
-        self.sample_tokens, self.sample_rows, self.sample_positions = (
-            self._buffer[largest[f"sample_{name}"]] for name in ("tokens", "rows", "positions")
-        )
-        self._new_pages = self._buffer[largest["new_pages"]].view(-1, 4)
+
+        largest = self._with_cascade(self.layout(step_tokens, max(num_slots, GRAPH_CHUNKS)))
+        sections = _sections(num_slots, largest)
+        self._buffer = torch.zeros(sections["tiles"].stop, dtype=torch.int32, device=device)
+        self.sample_tokens = self._buffer[sections["sample_tokens"]]
+        self.sample_slots = self._buffer[sections["sample_slots"]]
+        self.sample_positions = self._buffer[sections["sample_positions"]]
+        self._new_pages = self._buffer[sections["new_pages"]].view(-1, _NEW_PAGE_WIDTH)
 
     @property
     def no_work(self) -> AttentionWork:
-        return self.views(BatchLayout(0, 0, 0, 0, 0)).work
+        return self.views(BatchLayout(tokens=0, splits=0, merges=0, tiles=0, tile_tokens=0)).work
 
-    def write_new_pages(self, page_tables: Tensor, layout: BatchLayout) -> None:
-        """On the device, so that a graph can do it."""
-        rows, tables, places, pages = self._new_pages[: layout.tokens].unbind(1)
-        page_tables[rows, tables, places] = pages
+    def layout(self, num_tokens: int, num_chunks: int) -> BatchLayout:
+        """Returns a layout with room for any step of that many tokens and prefill chunks."""
+        max_decodes = min(num_tokens, self._num_slots)
+        return BatchLayout(
+            tokens=num_tokens,
+            splits=self._split_target if max_decodes == 1 else max_decodes + self._split_target,
+            merges=min(max_decodes, self._split_target),
+            tiles=num_tokens // self._short_tile_tokens + num_chunks if num_chunks else 0,
+            tile_tokens=self._short_tile_tokens,
+        )
 
-    def layout(self, tokens: int, chunks: int) -> BatchLayout:
-        decodes, target = min(tokens, self._rows), self._split_target
-        splits = target if decodes == 1 else decodes + target
-        size = self._tile_sizes[0]
-        return BatchLayout(tokens, splits, min(decodes, target), tokens // size + chunks if chunks else 0, size)
-
-    def load(self, plan: StepPlan, for_graph: bool) -> BatchLayout:
-        """Uploads a step, padded to the widest lane's tokens, and if `for_graph` to the next of `graph_layouts`."""
-        rows, starts, counts = np.array([plan.slots, plan.starts, plan.counts], np.int32)
+    def load(self, step: StepPlan, for_graph: bool) -> BatchLayout:
+        """Uploads a step. It is padded to the widest dp rank's tokens, and if `for_graph` to the next graph's."""
+        slots, starts, counts = np.array([step.slots, step.starts, step.counts], np.int32)
+        # Request i has the step's tokens from offsets[i] up to ends[i].
         ends = counts.cumsum(dtype=np.int32)
-        firsts, total, size = ends - counts, int(ends[-1]) if len(ends) else 0, self._tile_sizes[0]
-        if self._sharing:
-            self._sharing.apply(plan)
-        joint = plan.joint
-        may_share = joint is None or joint.shares_pages
-        if total == len(rows):
-            token_rows, positions, tiles = rows, starts, np.zeros((0, 4), np.int32)
-            decoding = self._decoding(firsts, rows, starts, may_share)
+        offsets = ends - counts
+        num_tokens = int(ends[-1]) if len(ends) else 0
+        joint = step.joint
+        may_cascade = joint is None or joint.shares_pages
+        if self._cascade:
+            self._cascade.apply(step)
+
+        if num_tokens == len(slots):  # Every request decodes. This is the usual step, so it skips all that it can.
+            token_slots = slots
+            positions = starts
+            decode_work = self._decode_work(offsets, slots, starts, may_cascade)
+            tile_tokens = self._short_tile_tokens
+            tiles = np.zeros((0, _WORK_WIDTHS["tiles"]), np.int32)
         else:
-            token_rows = rows.repeat(counts)
-            positions = np.arange(total, dtype=np.int32) + (starts - firsts).repeat(counts)
-            one, more = counts == 1, counts > 1
-            decoding = self._decoding(firsts[one], rows[one], starts[one], may_share)
-            size = self._tile_size(total, positions.mean() > LONG_CONTEXT)
-            tiles = tile_chunks(firsts[more], rows[more], starts[more], counts[more], size)
-        tokens = joint.tokens if joint else total
-        layout = BatchLayout(tokens, len(decoding["splits"]), len(decoding["merges"]), len(tiles), size)
+            token_slots = slots.repeat(counts)
+            positions = np.arange(num_tokens, dtype=np.int32) + (starts - offsets).repeat(counts)
+            decodes = counts == 1
+            prefills = counts > 1
+            decode_work = self._decode_work(offsets[decodes], slots[decodes], starts[decodes], may_cascade)
+            tile_tokens = self._tile_tokens(num_tokens, long_contexts=positions.mean() > LONG_CONTEXT)
+            tiles = tile_chunks(offsets[prefills], slots[prefills], starts[prefills], counts[prefills], tile_tokens)
+
+        layout = BatchLayout(
+            tokens=joint.tokens if joint else num_tokens,
+            splits=len(decode_work["splits"]),
+            merges=len(decode_work["merges"]),
+            tiles=len(tiles),
+            tile_tokens=tile_tokens,
+        )
         if for_graph:
             layout = self._fit_to_graph(layout, joint)
-        if "shares" in decoding or (layout.in_graph and joint and joint.shares_pages):
-            layout = self._with_shares(layout)
-        samples = slice(None) if len(plan.samples) == len(rows) else np.array(plan.samples, np.intp)
-        last = ends[samples] - 1
+        # Ranks that share collectives must replay the same graph, even those that found no shared prefix.
+        must_match_others = layout.in_graph and joint is not None and joint.shares_pages
+        if "shares" in decode_work or must_match_others:
+            layout = self._with_cascade(layout)
+
+        samples = slice(None) if len(step.samples) == len(slots) else np.array(step.samples, np.intp)
+        last_tokens = ends[samples] - 1
         self._upload(
-            layout, sample_tokens=last, sample_rows=rows[samples], sample_positions=positions[last],
-            new_pages=np.array(plan.new_pages[: len(rows)], np.int32), rows=token_rows, positions=positions,
-            tiles=tiles, **decoding,
-        )  # fmt: skip
+            layout,
+            sample_tokens=last_tokens,
+            sample_slots=slots[samples],
+            sample_positions=positions[last_tokens],
+            new_pages=np.array(step.new_pages[: len(slots)], np.int32),  # RequestStates.apply writes any others.
+            slots=token_slots,
+            positions=positions,
+            tiles=tiles,
+            **decode_work,
+        )
         return layout
 
-    def load_padding(self, tokens: int, sharing: bool = False) -> BatchLayout:
-        """Uploads a step without requests, whose kernels touch no row and no page."""
-        layout = self.layout(tokens, 1)._replace(tile_tokens=self._tile_size(tokens, long_contexts=True))
-        layout = self._with_shares(layout) if sharing else layout
+    def load_padding(self, num_tokens: int, cascade: bool = False) -> BatchLayout:
+        """Uploads a step without requests, whose kernels touch no slot and no page."""
+        tile_tokens = self._tile_tokens(num_tokens, long_contexts=True)
+        layout = self.layout(num_tokens, num_chunks=1)._replace(tile_tokens=tile_tokens)
+        if cascade:
+            layout = self._with_cascade(layout)
         self._upload(layout)
         return layout
 
     def views(self, layout: BatchLayout) -> Batch:
-        part = {name: self._buffer[section] for name, section in _sections(self._rows, layout).items()}
-        lists = {name: part[name].view(-1, width) for name, width in _WIDTHS.items()}
-        results = layout.splits + (self._share_room(layout)[1] if layout.shares else 0)
-        return Batch(
-            part["rows"], part["positions"], AttentionWork(**lists, results=results, tile_tokens=layout.tile_tokens)
-        )
+        views = {name: self._buffer[section] for name, section in _sections(self._num_slots, layout).items()}
+        work_lists = {name: views[name].view(-1, width) for name, width in _WORK_WIDTHS.items()}
+        num_results = layout.splits
+        if layout.shares:
+            _, num_cascade_results = self._cascade_room(layout)
+            num_results += num_cascade_results
+        work = AttentionWork(**work_lists, results=num_results, tile_tokens=layout.tile_tokens)
+        return Batch(slots=views["slots"], positions=views["positions"], work=work)
 
-    def _graph_layout(self, tokens: int, chunks: int) -> BatchLayout:
-        return self.layout(tokens, min(tokens // 2, chunks))._replace(in_graph=True)
+    def write_new_pages(self, page_tables: Tensor, layout: BatchLayout) -> None:
+        """Copies the uploaded entries into the page tables. It runs on the device, so that a graph can capture it."""
+        slots, tables, indices, pages = self._new_pages[: layout.tokens].unbind(1)
+        page_tables[slots, tables, indices] = pages
+
+    def _graph_layout(self, num_tokens: int, max_chunks: int) -> BatchLayout:
+        num_chunks = min(num_tokens // 2, max_chunks)  # A chunk has at least two tokens.
+        return self.layout(num_tokens, num_chunks)._replace(in_graph=True)
 
     def _fit_to_graph(self, exact: BatchLayout, joint: JointStep | None) -> BatchLayout:
-        """The smallest graph that has room for the step, if any has. It must have room for every lane's step."""
-        tiles = joint.tiles if joint else exact.tiles
-        ladder = self._mixed_layouts if tiles else self._decode_layouts
+        """Returns the layout of the smallest graph that has room for the step of every dp rank, if any graph has."""
+        num_tiles = joint.tiles if joint else exact.tiles
+        ladder = self._mixed_layouts if num_tiles else self._decode_layouts
         index = bisect.bisect_left(ladder, (exact.tokens,))
         if index == len(ladder):
             return exact
         graph = ladder[index]
+        if num_tiles <= graph.tiles:
+            return graph
         # Without a graph the step is padded all the same, so that cuBLAS meets few sizes.
-        return graph if tiles <= graph.tiles else exact._replace(tokens=graph.tokens)
+        return exact._replace(tokens=graph.tokens)
 
-    def _decoding(self, tokens: Ints, rows: Ints, positions: Ints, may_share: bool) -> dict[str, Ints]:
-        found = self._sharing.find(rows, positions) if self._sharing and may_share else None
-        if not found:
-            splits, merges = split_contexts(tokens, rows, positions + 1, self._split_target)
-            return dict(splits=splits, merges=merges)
-        splits, merges = split_contexts(tokens, rows, positions + 1, self._split_target, found.skipped, found.counts)
-        after_splits, sharers = np.zeros(tokens[-1] + 1, np.int32), tokens[found.sharers]
-        after_splits[merges[:, 0]] = merges[:, 1] + merges[:, 2]
-        return dict(
-            splits=splits, merges=merges, shares=found.shares, sharers=np.stack([sharers, after_splits[sharers]], 1)
-        )
+    def _decode_work(self, tokens: Ints, slots: Ints, positions: Ints, may_cascade: bool) -> dict[str, Ints]:
+        """Returns the sections for the requests that decode. `tokens` are their tokens' indices in the step."""
+        groups = self._cascade.find(slots, positions) if self._cascade and may_cascade else None
+        lengths = positions + 1
+        if not groups:
+            splits, merges = split_contexts(tokens, slots, lengths, self._split_target)
+            return {"splits": splits, "merges": merges}
+        splits, merges = split_contexts(tokens, slots, lengths, self._split_target, groups.skipped, groups.counts)
+        # A token's partial results from shared prefixes follow those from its own splits.
+        first_cascade_result = np.zeros(tokens[-1] + 1, np.int32)
+        first_cascade_result[merges[:, _MERGE_TOKEN]] = merges[:, _MERGE_FIRST_RESULT] + merges[:, _MERGE_NUM_SPLITS]
+        group_tokens = tokens[groups.sharers]
+        sharers = np.stack([group_tokens, first_cascade_result[group_tokens]], 1)
+        return {"splits": splits, "merges": merges, "shares": groups.shares, "sharers": sharers}
 
-    def _share_room(self, layout: BatchLayout) -> tuple[int, int]:
-        return self._sharing.pages.room(min(layout.tokens, self._rows)) if self._sharing else (0, 0)
+    def _cascade_room(self, layout: BatchLayout) -> tuple[int, int]:
+        """Returns the most work items that cascade attention can have in such a step, and the most partial results."""
+        if not self._cascade:
+            return 0, 0
+        return self._cascade.finder.room(min(layout.tokens, self._num_slots))
 
-    def _with_shares(self, layout: BatchLayout) -> BatchLayout:
-        shares = self._share_room(layout)[0]
-        return layout._replace(merges=min(layout.tokens, self._rows), shares=shares) if shares else layout
+    def _with_cascade(self, layout: BatchLayout) -> BatchLayout:
+        num_shares, _ = self._cascade_room(layout)
+        if not num_shares:
+            return layout
+        return layout._replace(merges=min(layout.tokens, self._num_slots), shares=num_shares)
 
-    def _tile_size(self, tokens: int, long_contexts: bool) -> int:
-        return self._tile_sizes[int(tokens > GRAPH_TOKENS and long_contexts)]
+    def _tile_tokens(self, num_tokens: int, long_contexts: bool) -> int:
+        """Graphs always take the short tiles, so only a step that is too large for one may take the long tiles."""
+        if num_tokens > GRAPH_TOKENS and long_contexts:
+            return self._long_tile_tokens
+        return self._short_tile_tokens
 
-    def _upload(self, layout: BatchLayout, **lists: Ints) -> None:
-        sections = _sections(self._rows, layout)
+    def _upload(self, layout: BatchLayout, **contents: Ints) -> None:
+        sections = _sections(self._num_slots, layout)
         # Torch keeps pinned memory out of reuse until the copies from it are done.
         staging = torch.empty(sections["tiles"].stop, dtype=torch.int32, pin_memory=self._device.type == "cuda")
         packed = staging.numpy()
         packed.fill(0)
-        for name in _NAMING_ROWS:
-            packed[sections[name]] = -1
-        for name, values in lists.items():
+        for name in _SLOT_SECTIONS:
+            packed[sections[name]] = PADDING_SLOT
+        for name, values in contents.items():
             start = sections[name].start
             packed[start : start + values.size] = values.ravel()
         self._buffer[: len(packed)].copy_(staging, non_blocking=True)

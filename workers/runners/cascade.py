@@ -1,4 +1,6 @@
-"""A host copy of the running requests' first page tables, in which their shared pages show."""
+"""Finds the prefixes that a step's decoding requests share, so that cascade attention can read each of them once."""
+
+import math
 
 import numpy as np
 
@@ -11,33 +13,50 @@ from hocket.workers.models.decoder import Decoder
 
 
 class CascadePlanner:
-    """Requests come to share pages only when one starts, so a finding lasts as long as the same ones decode. It serves
-    the other tables too, where any of a prefix's requests has the numbers of all."""
+    """Keeps a host copy of each running request's first page table, in which shared pages show.
 
-    def __init__(self, pages: CascadeFinder, rows: int, positions: int) -> None:
-        self.pages, self._table = pages, np.zeros((rows, -(-positions // pages.page_size)), np.int32)
-        self._rows: bytes | None = None
-        self._found: PrefixGroups | None = None
+    The prefix groups hold for the other tables too, in which any member of a group has pages that serve all. Requests
+    come to share pages only when one starts, so the groups are reused for as long as the same slots decode.
+    """
 
-    def apply(self, plan: StepPlan) -> None:
-        for new in plan.new_slots:
-            self._table[new.slot, : len(new.pages[0])], self._rows = new.pages[0], None
-        for row, table, place, page in plan.new_pages:
+    def __init__(self, finder: CascadeFinder, num_slots: int, max_model_len: int) -> None:
+        self.finder = finder
+        self._page_table = np.zeros((num_slots, math.ceil(max_model_len / finder.page_size)), np.int32)
+        self._groups: PrefixGroups | None = None
+        self._grouped_slots: bytes | None = None  # The slots that `_groups` was found for.
+
+    def apply(self, step: StepPlan) -> None:
+        for new in step.new_slots:
+            pages = new.pages[0]
+            self._page_table[new.slot, : len(pages)] = pages
+            self._grouped_slots = None
+        for slot, table, index, page in step.new_pages:
             if table == 0:
-                self._table[row, place] = page
+                self._page_table[slot, index] = page
 
-    def find(self, rows: Ints, positions: Ints) -> PrefixGroups | None:
-        if len(rows) < 2:
+    def find(self, slots: Ints, positions: Ints) -> PrefixGroups | None:
+        if len(slots) < 2:
             return None
-        if (key := rows.tobytes()) != self._rows:
-            self._rows, self._found = key, self.pages.find(self._table, rows, positions)
-        return self._found
+        key = slots.tobytes()
+        if key != self._grouped_slots:
+            self._groups = self.finder.find(self._page_table, slots, positions)
+            self._grouped_slots = key
+        return self._groups
 
 
 def cascade_planner_for(model: Decoder, plan: EnginePlan) -> CascadePlanner:
-    """A share is bound by arithmetic, so it takes more requests to repay one where each would read fewer bytes."""
-    size, itemsize, kv_heads = model.shape.head_dim, model.dtype.itemsize, len(model.shard.kv_heads)
-    cost = 1.5 * itemsize / plan.cache.number_bytes((size, size), itemsize)
-    programs, queries = share_target(kv_heads, device_info(model.device)), tile_sizes(size, itemsize)[1]
-    pages = CascadeFinder(len(model.shard.heads) // kv_heads, queries, programs, plan.cache.page_size, cost)
-    return CascadePlanner(pages, plan.rows, plan.max_model_len)
+    head_dim = model.shape.head_dim
+    itemsize = model.dtype.itemsize
+    num_kv_heads = len(model.shard.kv_heads)
+    _, long_tile_queries = tile_sizes(head_dim, itemsize)
+    # Cascade attention is bound by arithmetic. With a quantized cache, a request would read fewer bytes by itself, so
+    # it takes more requests to repay.
+    cost = 1.5 * itemsize / plan.cache.number_bytes((head_dim, head_dim), itemsize)
+    finder = CascadeFinder(
+        group=len(model.shard.heads) // num_kv_heads,
+        queries=long_tile_queries,
+        programs=share_target(num_kv_heads, device_info(model.device)),
+        page_size=plan.cache.page_size,
+        cost=cost,
+    )
+    return CascadePlanner(finder, plan.rows, plan.max_model_len)

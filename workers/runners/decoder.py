@@ -1,4 +1,8 @@
-"""Runs step plans on one rank, without ever waiting for the device."""
+"""Runs the steps of a generating model on one rank, without ever waiting for the device.
+
+A step updates the request states, uploads its batch, runs the forward pass, and in the last pipeline stage samples. On
+a GPU, the forward pass of a short step is one CUDA graph, and the sampling is another.
+"""
 
 import bisect
 import functools
@@ -20,7 +24,7 @@ from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.protocol.worker_messages import PromptSpan, StepPlan
 from hocket.runtime.sampling_params import MAX_LOGPROBS
 from hocket.workers.kv_cache.allocation import allocate_cache
-from hocket.workers.kv_cache.calibration import calibration_step, measuring
+from hocket.workers.kv_cache.calibration import calibration_step, measuring_rope
 from hocket.workers.kv_cache.host import HostCache
 from hocket.workers.kv_cache.recurrent_states import States
 from hocket.workers.models.decoder import Decoder
@@ -30,50 +34,152 @@ from hocket.workers.runners.graphs import Graphs
 from hocket.workers.runners.pipeline import Pipeline
 from hocket.workers.runners.request_states import RequestStates
 from hocket.workers.runners.results import PendingLogprobs, PendingResult, download
+from hocket.workers.runners.runner import ReportProgress
 from hocket.workers.staging import upload
 from hocket.workers.step import ForwardContext, kernels_for, micro_batches_for
 
+# Blocks until the grammar masks of the current step have arrived, and returns them.
+AwaitMasks = Callable[[], list[bytes]]
+
 
 class DecoderRunner:
-    await_masks: Callable[[], list[bytes]]  # called between a step's forward pass and its draw, if it has masked rows
+    """Implements `Runner`."""
 
-    def __init__(self, model: Decoder, plan: EnginePlan, options: EngineOptions, groups: Groups) -> None:
-        self._model, self._plan, self._groups = model, plan, groups
-        shape, self._shard, self._device = model.shape, model.shard, model.device
-        vocabulary = shape.vocab_size if self._shard.last else 0
-        self._rows = RequestStates(
-            plan.rows, plan.max_model_len, options.page_size, vocabulary, self._device, len(plan.cache.windows)
+    def __init__(
+        self,
+        model: Decoder,
+        plan: EnginePlan,
+        options: EngineOptions,
+        groups: Groups,
+        await_masks: AwaitMasks | None = None,
+    ) -> None:
+        """Only steps with masked slots need `await_masks`. They call it between the forward pass and the sampling."""
+        self._model = model
+        self._plan = plan
+        self._groups = groups
+        self._await_masks = await_masks
+        self._shard = model.shard
+        self._device = model.device
+        self._requests = RequestStates(
+            num_slots=plan.rows,
+            max_model_len=plan.max_model_len,
+            page_size=options.page_size,
+            vocab_size=model.shape.vocab_size if self._shard.last else 0,
+            device=self._device,
+            num_tables=len(plan.cache.windows),
         )
+        shape = model.shape
         target = split_target(len(self._shard.kv_heads), device_info(self._device))
         tile = tile_sizes(shape.head_dim, model.dtype.itemsize)
         if shape.latent:
             target = latent_split_target(len(self._shard.heads), device_info(self._device))
             tile = latent_tile_sizes(model.dtype.itemsize)
         self.tile_tokens = tile[0]
-        sharing = cascade_planner_for(model, plan) if plan.shares_pages else None
-        self._batcher = Batcher(plan.rows, plan.step_tokens, target, tile, self._device, plan.graph_tokens, sharing)
+        self._batcher = Batcher(
+            num_slots=plan.rows,
+            step_tokens=plan.step_tokens,
+            split_target=target,
+            tile_sizes=tile,
+            device=self._device,
+            graph_tokens=plan.graph_tokens,
+            cascade=cascade_planner_for(model, plan) if plan.shares_pages else None,
+        )
         self._pipeline = Pipeline(groups, options.most_steps_in_flight)
-        # Before the forward graphs, between them and the sampling graphs, and after those.
-        zeros = functools.partial(torch.zeros, dtype=model.dtype, device=self._device)
-        self._incoming = zeros(0 if self._shard.first else plan.step_tokens, shape.hidden_size)
-        self._last_hidden = zeros(plan.rows, shape.hidden_size)
-        self._drawn = zeros(plan.rows, dtype=torch.int32)
-        self._checked = zeros(plan.rows, dtype=torch.int32)  # the same for the controller, which may be NO_TOKEN
+
+        # Graphs need fixed addresses. These buffers lead into the forward graphs, from them to the sampling graphs, and
+        # out of those.
+        hidden_size = model.shape.hidden_size
+        num_incoming = 0 if self._shard.first else plan.step_tokens
+        self._incoming = torch.zeros(num_incoming, hidden_size, dtype=model.dtype, device=self._device)
+        self._last_hidden = torch.zeros(plan.rows, hidden_size, dtype=model.dtype, device=self._device)
+        self._sampled = torch.zeros(plan.rows, dtype=torch.int32, device=self._device)
+        # The controller gets the same tokens, but with NO_TOKEN where the logits were not finite.
+        self._reported = torch.zeros(plan.rows, dtype=torch.int32, device=self._device)
+
         self._graphs: Graphs | None = None
-        self._host: HostCache | None = None
-        self.cache = allocate_cache(model, plan.cache, 1)
+        self._host_cache: HostCache | None = None
+        self.cache = allocate_cache(model, plan.cache, num_pages=1)  # The warm-up needs no more.
         self.states = States(model, plan.rows + plan.snapshots)
 
-    def allocate_cache(self, pages: int) -> None:
-        plan = self._plan
-        self.cache = allocate_cache(self._model, plan.cache, pages)
-        if (copy_pages := kernels_for(plan, 1).copy_pages) and self.cache.tensors:
-            self._host = HostCache(self.cache.tensors, plan.host_pages, copy_pages)
+    def warm_up_steps(self) -> None:
+        """The largest of these steps also sends as many tokens to other ranks as any step can."""
+        num_slots = self._plan.rows
+        for num_tokens in self._warm_up_sizes():
+            hidden = self._forward(self._batcher.load_padding(num_tokens), always_padded=True)
+            if self._shard.last:
+                logits = self._logits(hidden[:SCORED_AT_ONCE])
+                PendingLogprobs.of(logits, self._sampled.new_zeros(len(logits)), MAX_LOGPROBS)
+                self._sample(min(num_tokens, num_slots))
+        if self._plan.shares_pages:
+            for num_tokens in {2, min(num_slots, 32)}:
+                self._forward(self._batcher.load_padding(num_tokens, cascade=True), always_padded=True)
 
-    def calibrate(self) -> None:
-        """All ranks together, before any request."""
+    def prepare(self, num_pages: int, barrier: Callable[[], None], progress: ReportProgress) -> int:
+        self.allocate_cache(num_pages)
+        if self._plan.cache.rotated:
+            barrier()
+            self._calibrate()
+        return self.capture_graphs(progress) if self._plan.graph_tokens else 0
+
+    def allocate_cache(self, num_pages: int) -> None:
+        self.cache = allocate_cache(self._model, self._plan.cache, num_pages)
+        copy_pages = kernels_for(self._plan, 1).copy_pages  # The plan has this kernel only with a host cache.
+        if copy_pages and self.cache.tensors:
+            self._host_cache = HostCache(self.cache.tensors, self._plan.host_pages, copy_pages)
+
+    def capture_graphs(self, progress: ReportProgress) -> int:
+        """A sampling graph's key is its number of requests, and a forward graph's key is its BatchLayout."""
+        jobs: list[tuple[BatchLayout | int, Callable[[], Tensor]]] = []
+        if self._shard.last:
+            for count in reversed(self._batcher.decode_sizes):
+                jobs.append((count, functools.partial(self._sample, count)))
+        for layout in sorted(self._batcher.graph_layouts, reverse=True):
+            jobs.append((layout, functools.partial(self._forward, layout)))
+        graphs = Graphs()
+        for done, (key, run) in enumerate(jobs, 1):
+            graphs.capture(key, run)
+            progress(done, len(jobs))
+        self._graphs = graphs
+        return len(graphs)
+
+    def run(self, step: StepPlan) -> PendingResult:
+        if self._host_cache:
+            self._host_cache.begin_step(step.copies)
+        self._pipeline.take_tokens(step, self._requests.sampling.ids)
+        self._update_requests(step)
+        layout = self._batcher.load(step, for_graph=self._graphs is not None)
+        graphs = self._graphs if layout.in_graph else None
+        if graphs and layout not in graphs:
+            # Graphs with cascade attention are captured at their first use, since many workloads never need them.
+            graphs.capture(layout, functools.partial(self._forward, layout))
+
+        self._pipeline.receive_states(self._incoming[: layout.tokens])
+        self.states.copy(step.restores)
+        hidden = graphs.replay(layout) if graphs else self._forward(layout)
+        self.states.copy(step.saves)
+
+        if self._shard.last:
+            return self._finish_step(step, hidden)
+        self._pipeline.send_states(hidden)
+        if self._shard.first:
+            self._pipeline.expect_tokens(step, self._device)
+        return PendingResult()
+
+    def _warm_up_sizes(self) -> list[int]:
+        """Returns the powers of two, and each size at which the plan changes its kernels, largest first."""
+        plan = self._plan
+        sizes = {2**power for power in range(plan.step_tokens.bit_length() + 1)}
+        sizes.update(STREAMED_SIZES)
+        if plan.peer_tokens:
+            sizes.add(plan.peer_tokens)
+        if plan.overlap_tokens:
+            sizes.update((plan.overlap_tokens - 1, plan.overlap_tokens))
+        return sorted({min(size, plan.step_tokens) for size in sizes}, reverse=True)
+
+    def _calibrate(self) -> None:
+        """Measures the frames of a rotated KV cache. All ranks do this together, before any request."""
         step = calibration_step(self._model.shape.vocab_size, self._plan)
-        self._rows.apply(step)
+        self._requests.apply(step)
         layout = self._batcher.load(step, for_graph=False)
         self._pipeline.receive_states(self._incoming[: layout.tokens])
         hidden = self._forward(layout, calibrating=True)
@@ -82,125 +188,97 @@ class DecoderRunner:
         for load in self._model.expert_loads().values():
             load.zero_()
 
-    def run(self, plan: StepPlan) -> PendingResult:
-        if self._host:
-            self._host.begin_step(plan.copies)
-        self._pipeline.take_tokens(plan, self._rows.sampling.ids)
-        self._start_rows(plan)
-        layout = self._batcher.load(plan, for_graph=self._graphs is not None)
-        graphs = self._graphs if layout.in_graph else None
-        if graphs and layout not in graphs:  # Graphs for shared pages come late, since many loads never need them.
-            graphs.capture(layout, functools.partial(self._forward, layout))
-        self._pipeline.receive_states(self._incoming[: layout.tokens])
-        self.states.copy(plan.restores)
-        hidden = graphs.replay(layout) if graphs else self._forward(layout)
-        self.states.copy(plan.saves)
-        if self._shard.last:
-            return self._draw(plan, hidden)
-        self._pipeline.send_states(hidden)
-        if self._shard.first:
-            self._pipeline.expect_tokens(plan, self._device)
-        return PendingResult()
+    def _update_requests(self, step: StepPlan) -> None:
+        self._requests.apply(step)
 
-    def warm_up_steps(self) -> None:
-        """Runs steps of padding, in sizes that between them launch every variant of every kernel, and that exchange
-        as many tokens as any step can."""
+    def _context(self, by_table: list[Tokens], work: AttentionWork, always_padded: bool = False) -> ForwardContext:
+        """`by_table` has the step's tokens once for each page table."""
         plan = self._plan
-        for tokens in self._warm_up_sizes():
-            hidden = self._forward(self._batcher.load_padding(tokens), always_padded=True)
-            if self._shard.last:
-                logits = self._logits(hidden[:SCORED_AT_ONCE])
-                PendingLogprobs.of(logits, self._drawn.new_zeros(len(logits)), MAX_LOGPROBS)
-                self._sample(min(tokens, plan.rows))
-        for tokens in {2, min(plan.rows, 32)} if plan.shares_pages else ():
-            self._forward(self._batcher.load_padding(tokens, sharing=True), always_padded=True)
-
-    def capture_graphs(self, progress: Callable[[int, int], None]) -> int:
-        graphs, batcher = Graphs(), self._batcher
-        counts = batcher.row_counts if self._shard.last else []
-        jobs: list[tuple[BatchLayout | int, Callable[[], Tensor]]] = [
-            *((count, functools.partial(self._sample, count)) for count in reversed(counts)),
-            *((layout, functools.partial(self._forward, layout)) for layout in sorted(batcher.graph_layouts)[::-1]),
-        ]
-        for done, (key, run) in enumerate(jobs, 1):
-            graphs.capture(key, run)
-            progress(done, len(jobs))
-        self._graphs = graphs
-        return len(graphs)
-
-    def _warm_up_sizes(self) -> list[int]:
-        plan, most = self._plan, self._plan.step_tokens
-        sizes = {2**power for power in range(most.bit_length() + 1)} | {plan.peer_tokens or 1, *STREAMED_SIZES}
-        sizes |= {plan.overlap_tokens - 1, plan.overlap_tokens} if plan.overlap_tokens else set()
-        return sorted({min(size, most) for size in sizes}, reverse=True)
-
-    def _start_rows(self, plan: StepPlan) -> None:
-        self._rows.apply(plan)
-
-    def _step(self, tokens: list[Tokens], work: AttentionWork, always_padded: bool = False) -> ForwardContext:
-        """`tokens` has an entry for each page table."""
-        plan, held, count = self._plan, self.cache.layers | self.states.layers, len(tokens[0].slots)
+        num_tokens = len(by_table[0].slots)
+        memory = self.cache.layers | self.states.layers
+        # A recurrent layer has no page table of its own, and reads only the tokens' slots and positions.
+        caches = [(memory[layer], by_table[plan.cache.tables.get(layer, 0)]) for layer in self._shard.layers]
         return ForwardContext(
-            ids=self._rows.sampling.ids,
-            encoded=self._rows.encoded,
-            tokens=tokens[0],
+            ids=self._requests.sampling.ids,
+            encoded=self._requests.num_encoder_tokens,
+            tokens=by_table[0],
             work=work,
-            caches=[(held[layer], tokens[plan.cache.tables.get(layer, 0)]) for layer in self._shard.layers],
-            kernels=kernels_for(plan, count),
+            caches=caches,
+            kernels=kernels_for(plan, num_tokens),
             groups=self._groups,
-            halves=micro_batches_for(plan, count),
-            padded=always_padded or count <= plan.padded_tokens,
+            halves=micro_batches_for(plan, num_tokens),
+            padded=always_padded or num_tokens <= plan.padded_tokens,
         )
 
     def _forward(self, layout: BatchLayout, always_padded: bool = False, calibrating: bool = False) -> Tensor:
-        plan, batch, count = self._plan, self._batcher.views(layout), layout.tokens
-        self._batcher.write_new_pages(self._rows.page_tables, layout)
-        tokens = [Tokens(batch.slots, batch.positions, table) for table in self._rows.page_tables.unbind(1)]
-        step = self._step(tokens, batch.work, always_padded)
+        """Runs the model on the uploaded batch. A graph can capture this, since it depends on the layout alone."""
+        batch = self._batcher.views(layout)
+        page_tables = self._requests.page_tables
+        self._batcher.write_new_pages(page_tables, layout)
+        by_table = [Tokens(batch.slots, batch.positions, table) for table in page_tables.unbind(1)]
+        context = self._context(by_table, batch.work, always_padded)
         if calibrating:
-            step = step._replace(kernels=step.kernels._replace(rope=measuring(self._model, step.kernels.rope)))
-        hidden = self._model.forward(step, self._incoming[:count])
+            rope = measuring_rope(self._model, context.kernels.rope)
+            context = context._replace(kernels=context.kernels._replace(rope=rope))
+        hidden = self._model.forward(context, self._incoming[: layout.tokens])
         if self._shard.last:
-            count = min(count, plan.rows)
-            torch.index_select(hidden, 0, self._batcher.sample_tokens[:count], out=self._last_hidden[:count])
+            max_samples = min(layout.tokens, self._plan.rows)
+            indices = self._batcher.sample_tokens[:max_samples]
+            torch.index_select(hidden, 0, indices, out=self._last_hidden[:max_samples])
         return hidden
 
-    def _draw(self, plan: StepPlan, hidden: Tensor) -> PendingResult:
+    def _finish_step(self, step: StepPlan, hidden: Tensor) -> PendingResult:
+        """Does the last stage's work after the forward pass, and starts to download the results."""
         result = PendingResult()
-        for index, span in enumerate(plan.prompt_spans):
-            first = sum(plan.counts[: span.index]) + span.start - plan.starts[span.index]
-            states = hidden[first : first + span.stop - span.start]
-            result.prompt_logprobs.append(self._score_prompt(states, plan.slots[span.index], span))
-            if span.top is None and self._groups.tp.rank == 0:
-                result.prompt_states[index] = download(states)
-        if plan.masked:
-            self._rows.mask(plan.masked, self.await_masks())
-        if count := len(plan.samples):
-            padded = self._batcher.row_counts[bisect.bisect_left(self._batcher.row_counts, count)]
-            logits = self._sample(count) if self._graphs is None else self._graphs.replay(padded)
-            self._pipeline.send_tokens(self._drawn[:count])
-            result.token_ids, result.wanted = download(self._checked[:count]), plan.logprobs
-            if plan.logprobs:
-                parts = upload(list(plan.logprobs), np.int64, self._device).split(SCORED_AT_ONCE)
-                top = max(plan.logprobs.values())
-                result.logprobs = [PendingLogprobs.of(logits[part], self._drawn[part], top) for part in parts]
+        self._score_prompts(step, hidden, result)
+        if step.masked:
+            assert self._await_masks is not None
+            self._requests.mask(step.masked, self._await_masks())
+        if step.samples:
+            self._sample_step(step, result)
         result.mark(self._device)
         return result
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self._model.logits(hidden, kernels_for(self._plan, len(hidden)), self._groups.tp)
+    def _score_prompts(self, step: StepPlan, hidden: Tensor, result: PendingResult) -> None:
+        for index, span in enumerate(step.prompt_spans):
+            request_offset = sum(step.counts[: span.index])
+            first = request_offset + span.start - step.starts[span.index]
+            states = hidden[first : first + span.stop - span.start]
+            result.prompt_logprobs.append(self._prompt_logprobs(states, step.slots[span.index], span))
+            if span.top is None and self._groups.tp.rank == 0:
+                result.prompt_states[index] = download(states)
 
-    def _sample(self, count: int) -> Tensor:
-        logits, batcher = self._logits(self._last_hidden[:count]), self._batcher
-        rows, positions = batcher.sample_rows[:count], batcher.sample_positions[:count]
-        kernels_for(self._plan, count).sample(logits, self._rows.sampling, rows, positions, self._drawn, self._checked)
-        return logits
-
-    def _score_prompt(self, states: Tensor, row: int, span: PromptSpan) -> list[PendingLogprobs]:
+    def _prompt_logprobs(self, states: Tensor, slot: int, span: PromptSpan) -> list[PendingLogprobs]:
+        """Works in chunks, which bounds the memory that the logits take."""
         if span.top is None:
             return []
-        following = self._rows.sampling.ids[row, span.start + 1 : span.stop + 1].split(SCORED_AT_ONCE)
-        return [
-            PendingLogprobs.of(self._logits(part), chosen, span.top)
-            for part, chosen in zip(states.split(SCORED_AT_ONCE), following, strict=True)
-        ]
+        next_tokens = self._requests.sampling.ids[slot, span.start + 1 : span.stop + 1]
+        chunks = zip(states.split(SCORED_AT_ONCE), next_tokens.split(SCORED_AT_ONCE), strict=True)
+        return [PendingLogprobs.of(self._logits(chunk), chosen, span.top) for chunk, chosen in chunks]
+
+    def _sample_step(self, step: StepPlan, result: PendingResult) -> None:
+        count = len(step.samples)
+        if self._graphs is None:
+            logits = self._sample(count)
+        else:
+            sizes = self._batcher.decode_sizes
+            logits = self._graphs.replay(sizes[bisect.bisect_left(sizes, count)])
+        self._pipeline.send_tokens(self._sampled[:count])
+        result.token_ids = download(self._reported[:count])
+        result.num_alternatives = step.logprobs
+        if step.logprobs:
+            top = max(step.logprobs.values())
+            chunks = upload(list(step.logprobs), np.int64, self._device).split(SCORED_AT_ONCE)
+            result.logprobs = [PendingLogprobs.of(logits[chunk], self._sampled[chunk], top) for chunk in chunks]
+
+    def _sample(self, count: int) -> Tensor:
+        """Samples for that many requests, and returns their logits. A graph can capture this."""
+        logits = self._logits(self._last_hidden[:count])
+        slots = self._batcher.sample_slots[:count]
+        positions = self._batcher.sample_positions[:count]
+        sample = kernels_for(self._plan, count).sample
+        sample(logits, self._requests.sampling, slots, positions, self._sampled, self._reported)
+        return logits
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return self._model.logits(hidden, kernels_for(self._plan, len(hidden)), self._groups.tp)

@@ -11,7 +11,8 @@ class Graphs:
 
     def __init__(self) -> None:
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
 
     def __len__(self) -> int:
         return len(self._graphs)
@@ -20,14 +21,14 @@ class Graphs:
         return key in self._graphs
 
     def capture(self, key: Hashable, run: Callable[[], Tensor]) -> None:
-        """Capture the largest first: the others then fit in the memory that it used."""
+        """Callers capture their largest graph first, so that the others fit in the memory that it used."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog polls meanwhile
+            # NCCL's watchdog thread keeps calling CUDA during the capture, which the default mode would forbid.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
             result = run()
             graph.capture_end()
-        # A view that does not own its memory, so that the next graph can use the same.
-        self._graphs[key] = graph, _unowned(result)
+        self._graphs[key] = (graph, _unowned(result))
 
     def replay(self, key: Hashable) -> Tensor:
         graph, result = self._graphs[key]
@@ -36,6 +37,8 @@ class Graphs:
 
 
 def _unowned(x: Tensor) -> Tensor:
+    """Returns a view of `x` that does not keep its memory allocated, so that the next graph can use that memory."""
+
     class Memory:
         __cuda_array_interface__ = {  # noqa: RUF012
             "shape": (x.untyped_storage().nbytes(),),

@@ -1,7 +1,7 @@
-"""What crosses between stages: hidden states forward, and drawn tokens from the last stage back to the first."""
+"""The traffic between pipeline stages: hidden states go forward, and sampled tokens from the last to the first."""
 
 from collections import deque
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,24 +14,29 @@ from hocket.runtime.protocol.worker_messages import StepPlan
 from hocket.workers.staging import upload
 
 
-class _Awaited(NamedTuple):
-    step: int
+@dataclass(slots=True)
+class _AwaitedTokens:
+    """The tokens of one step, on their way from the last stage."""
+
+    step_number: int
     wait: Wait
     tokens: Tensor
-    places: NDArray[np.int64]  # [3, n]: index in `tokens`, row, position
+    targets: NDArray[np.int64]  # [3, n]: for each token that is still wanted, its index in `tokens`, slot and position
 
 
 class Pipeline:
-    """With one stage, nothing here does anything."""
+    """With only one stage, every method does nothing."""
 
-    def __init__(self, groups: Groups, steps_in_flight: int) -> None:
-        self._groups, self._steps_in_flight = groups, steps_in_flight
-        self._sent: deque[Wait] = deque()
-        self._awaited: deque[_Awaited] = deque()
+    def __init__(self, groups: Groups, max_steps_in_flight: int) -> None:
+        self._groups = groups
+        self._max_steps_in_flight = max_steps_in_flight
+        self._sends: deque[Wait] = deque()
+        self._awaited: deque[_AwaitedTokens] = deque()
 
     def receive_states(self, out: Tensor) -> None:
         if self._groups.pp_prev.size > 1:
-            self._groups.pp_prev.start_receive(out)()
+            wait = self._groups.pp_prev.start_receive(out)
+            wait()
 
     def send_states(self, states: Tensor) -> None:
         self._send(self._groups.pp_next, states)
@@ -39,27 +44,37 @@ class Pipeline:
     def send_tokens(self, tokens: Tensor) -> None:
         self._send(self._groups.pp_ends, tokens)
 
-    def expect_tokens(self, plan: StepPlan, device: torch.device) -> None:
-        """On the first stage, after it has sent the step on. The tokens arrive beside the steps that follow."""
-        if plan.samples:
-            tokens = torch.empty(len(plan.samples), dtype=torch.int32, device=device)
-            rows, starts, counts = np.array([plan.slots, plan.starts, plan.counts], np.int64)[:, plan.samples]
-            places = np.stack([np.arange(len(rows)), rows, starts + counts])
-            self._awaited.append(_Awaited(plan.number, self._groups.pp_ends.start_receive(tokens), tokens, places))
+    def expect_tokens(self, step: StepPlan, device: torch.device) -> None:
+        """The first stage calls this after it has sent a step on. The tokens arrive while later steps run."""
+        if not step.samples:
+            return
+        tokens = torch.empty(len(step.samples), dtype=torch.int32, device=device)
+        slots, starts, counts = np.array([step.slots, step.starts, step.counts], np.int64)[:, step.samples]
+        targets = np.stack([np.arange(len(slots)), slots, starts + counts])
+        wait = self._groups.pp_ends.start_receive(tokens)
+        self._awaited.append(_AwaitedTokens(step_number=step.number, wait=wait, tokens=tokens, targets=targets))
 
-    def take_tokens(self, plan: StepPlan, ids: Tensor) -> None:
-        """Writes those that the step may need into `ids`. A token whose row has gone to another request is dropped."""
-        if self._awaited and (taken := [new.slot for new in plan.new_slots]):
-            self._awaited = deque(a._replace(places=a.places[:, ~np.isin(a.places[1], taken)]) for a in self._awaited)
-        while self._awaited and self._awaited[0].step <= plan.ready:
+    def take_tokens(self, step: StepPlan, ids: Tensor) -> None:
+        """Writes the sampled tokens that a step may need into `ids`, which is [slots, positions]."""
+        if self._awaited and step.new_slots:
+            self._drop_tokens_for([new.slot for new in step.new_slots])
+        while self._awaited and self._awaited[0].step_number <= step.ready:
             awaited = self._awaited.popleft()
-            index, rows, positions = upload(np.ascontiguousarray(awaited.places), np.int64, ids.device)
+            indices, slots, positions = upload(np.ascontiguousarray(awaited.targets), np.int64, ids.device)
             awaited.wait()
-            ids[rows, positions] = awaited.tokens[index]
+            ids[slots, positions] = awaited.tokens[indices]
+
+    def _drop_tokens_for(self, reused_slots: list[int]) -> None:
+        """A token must not be written into a slot that has gone to another request."""
+        for awaited in self._awaited:
+            _, slots, _ = awaited.targets
+            awaited.targets = awaited.targets[:, ~np.isin(slots, reused_slots)]
 
     def _send(self, pair: Group, x: Tensor) -> None:
-        """Sends a copy, since the next step reuses `x`, and lets go only of those whose steps have retired."""
-        if pair.size > 1:
-            self._sent.append(pair.start_send(x.clone()))
-            if len(self._sent) > self._steps_in_flight:
-                self._sent.popleft()()
+        """Sends a copy, since the next step reuses `x`. It waits only for sends whose steps have already retired."""
+        if pair.size == 1:
+            return
+        self._sends.append(pair.start_send(x.clone()))
+        if len(self._sends) > self._max_steps_in_flight:
+            wait = self._sends.popleft()
+            wait()

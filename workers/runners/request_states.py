@@ -1,79 +1,133 @@
-"""Each running request's fixed row of device tensors, kept up to date from the differences in the step plans."""
+"""The running requests' state on the device. Each request has a slot, which the steps keep up to date."""
+
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hocket.kernels.sampling import IN_PROMPT, IS_STOP, SamplingRows
-from hocket.runtime.protocol.worker_messages import NewSlot, StepPlan
+from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
 from hocket.workers.staging import staged, upload
 
-_MASKS_AT_ONCE = 32  # bounds the memory that unpacking them takes
+_MASKS_AT_ONCE = 32  # This bounds the memory that unpacking grammar masks takes.
+_NUM_FLOAT_SETTINGS = 6
+_NUM_INT_SETTINGS = 5
 
 
 class RequestStates:
     def __init__(
-        self, rows: int, positions: int, page_size: int, vocabulary: int, device: torch.device, tables: int = 1
+        self,
+        num_slots: int,
+        max_model_len: int,
+        page_size: int,
+        vocab_size: int,
+        device: torch.device,
+        num_tables: int = 1,
     ) -> None:
-        """A stage that draws no tokens has a vocabulary of 0."""
+        """A pipeline stage that does not sample passes a `vocab_size` of 0."""
         self._device = device
-        self._biases: dict[int, tuple[Tensor, Tensor]] = {}  # a constrained row's logit_bias: ids and values
-        self._bits = upload(1 << np.arange(8), np.uint8, device)
-        # The last row takes the writes of padding. Each table starts at a multiple of 16 bytes, as the first does.
-        places = -(-positions // page_size // 4) * 4
-        self.page_tables = torch.zeros(rows + 1, tables, places, dtype=torch.int32, device=device)
-        self.encoded = torch.zeros(rows + 1, dtype=torch.int32, device=device)
+        self._vocab_size = vocab_size
+        # By slot, the token ids and values of a constrained request's logit_bias, which each mask overwrites.
+        self._logit_biases: dict[int, tuple[Tensor, Tensor]] = {}
+        self._bit_values = upload(1 << np.arange(8), np.uint8, device)
+        # With a multiple of 4 entries, every page table starts at a multiple of 16 bytes, as the first does.
+        table_length = math.ceil(max_model_len / (4 * page_size)) * 4
+        # These two have one more slot, the last, which takes the writes of padding.
+        self.page_tables = torch.zeros(num_slots + 1, num_tables, table_length, dtype=torch.int32, device=device)
+        self.num_encoder_tokens = torch.zeros(num_slots + 1, dtype=torch.int32, device=device)
         self.sampling = SamplingRows(
-            floats=torch.zeros(rows, 6, device=device),
-            ints=torch.zeros(rows, 5, dtype=torch.int32, device=device),
-            marks=torch.empty(rows, vocabulary, dtype=torch.int32, device=device),
-            bias=torch.empty(rows, vocabulary, device=device),
-            ids=torch.empty(rows, positions, dtype=torch.int32, device=device),
+            floats=torch.zeros(num_slots, _NUM_FLOAT_SETTINGS, device=device),
+            ints=torch.zeros(num_slots, _NUM_INT_SETTINGS, dtype=torch.int32, device=device),
+            marks=torch.empty(num_slots, vocab_size, dtype=torch.int32, device=device),
+            bias=torch.empty(num_slots, vocab_size, device=device),
+            ids=torch.empty(num_slots, max_model_len, dtype=torch.int32, device=device),
         )
 
-    def apply(self, plan: StepPlan) -> None:
-        if plan.new_slots:
-            floats, ints = zip(*map(self._start, plan.new_slots), strict=True)
-            rows = upload([new.slot for new in plan.new_slots], np.int64, self._device)
-            self.sampling.floats[rows] = upload(floats, np.float32, self._device)
-            self.sampling.ints[rows] = upload(ints, np.int32, self._device)
-        if more := plan.new_pages[len(plan.slots) :]:  # The step's own graph writes one for each of its rows.
-            rows, tables, places, pages = upload(more, np.int32, self._device).unbind(1)
-            self.page_tables[rows, tables, places] = pages
+    def apply(self, step: StepPlan) -> None:
+        if step.new_slots:
+            self._start_requests(step.new_slots)
+        # The step's own graph writes as many new pages as the step has requests. Any more are written here.
+        extra_pages = step.new_pages[len(step.slots) :]
+        if extra_pages:
+            slots, tables, indices, pages = upload(extra_pages, np.int32, self._device).unbind(1)
+            self.page_tables[slots, tables, indices] = pages
 
-    def mask(self, rows: list[int], masks: list[bytes]) -> None:
-        """A mask is a bias of minus infinity on the tokens that it rules out, so the kernels need not know of it."""
-        bias, live = self.sampling.bias, [(row, mask) for row, mask in zip(rows, masks, strict=True) if mask]
-        for at in range(0, len(live), _MASKS_AT_ONCE):
-            some, packed = zip(*live[at : at + _MASKS_AT_ONCE], strict=True)
-            words = upload(bytearray().join(packed), np.uint8, self._device).view(len(some), -1, 1)
-            allowed = (words & self._bits).flatten(1)[:, : bias.shape[1]] != 0
-            bias[upload(some, np.int64, self._device)] = torch.where(allowed, 0.0, -torch.inf)
-        for row in self._biases.keys() & {row for row, _ in live}:
-            bias[row].index_add_(0, *self._biases[row])
+    def mask(self, slots: list[int], masks: list[bytes]) -> None:
+        """Turns grammar masks into a bias of minus infinity, so that the sampling kernel need not know of them."""
+        bias = self.sampling.bias
+        live = [(slot, mask) for slot, mask in zip(slots, masks, strict=True) if mask]
+        for start in range(0, len(live), _MASKS_AT_ONCE):
+            chunk_slots, chunk_masks = zip(*live[start : start + _MASKS_AT_ONCE], strict=True)
+            packed = upload(bytearray().join(chunk_masks), np.uint8, self._device).view(len(chunk_slots), -1, 1)
+            bits = (packed & self._bit_values).flatten(1)
+            allowed = bits[:, : self._vocab_size] != 0
+            bias[upload(chunk_slots, np.int64, self._device)] = torch.where(allowed, 0.0, -torch.inf)
+        for slot, _ in live:
+            if slot in self._logit_biases:
+                token_ids, values = self._logit_biases[slot]
+                bias[slot].index_add_(0, token_ids, values)
 
-    def _start(self, new: NewSlot) -> tuple[tuple[float, ...], tuple[int, ...]]:
-        """Uploads a row's tokens and pages, and returns its settings."""
-        s, device = new.sampling, self._device
+    def _start_requests(self, new_slots: list[NewSlot]) -> None:
+        for new in new_slots:
+            self._start_request(new)
+        slots = upload([new.slot for new in new_slots], np.int64, self._device)
+        floats = [_float_settings(new.sampling) for new in new_slots]
+        ints = [_int_settings(new) for new in new_slots]
+        self.sampling.floats[slots] = upload(floats, np.float32, self._device)
+        self.sampling.ints[slots] = upload(ints, np.int32, self._device)
+
+    def _start_request(self, new: NewSlot) -> None:
+        device = self._device
         ids = self.sampling.ids[new.slot, : len(new.token_ids)]
         ids.copy_(staged(new.token_ids, np.int32, device), non_blocking=True)
         for table, pages in enumerate(new.pages):
-            self.page_tables[new.slot, table, : len(pages)].copy_(staged(pages, np.int32, device), non_blocking=True)
-        penalties = (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
-        adjusted = penalties != (1, 0, 0) or bool(s.logit_bias) or s.min_tokens > 0 or s.constrained
-        self._biases.pop(new.slot, None)
-        if s.constrained and s.logit_bias:
-            tokens, values = zip(*s.logit_bias.items(), strict=True)
-            self._biases[new.slot] = upload(tokens, np.int64, device), upload(values, np.float32, device)
-        if adjusted and self.sampling.marks.numel():
-            marks = np.bincount(
-                np.array(new.token_ids[new.prompt_length :], int), minlength=self.sampling.marks.shape[1]
-            )
-            marks[new.token_ids[new.num_encoder_tokens : new.prompt_length]] |= IN_PROMPT.value
-            marks[list(s.stop_token_ids)] |= IS_STOP.value
-            bias = np.zeros(len(marks), np.float32)
-            bias[list(s.logit_bias)] = list(s.logit_bias.values())
-            self.sampling.marks[new.slot].copy_(staged(marks, np.int32, device), non_blocking=True)
-            self.sampling.bias[new.slot].copy_(staged(bias, np.float32, device), non_blocking=True)
-        ints = (s.top_k, *s.noise_key, new.prompt_length + s.min_tokens, adjusted)
-        return (s.temperature, s.top_p, s.min_p, *penalties), ints
+            entries = self.page_tables[new.slot, table, : len(pages)]
+            entries.copy_(staged(pages, np.int32, device), non_blocking=True)
+
+        sampling = new.sampling
+        self._logit_biases.pop(new.slot, None)
+        if sampling.constrained and sampling.logit_bias:
+            token_ids = upload(list(sampling.logit_bias), np.int64, device)
+            values = upload(list(sampling.logit_bias.values()), np.float32, device)
+            self._logit_biases[new.slot] = (token_ids, values)
+        if self._vocab_size and _adjusts_logits(sampling):
+            self._upload_adjustments(new)
+
+    def _upload_adjustments(self, new: NewSlot) -> None:
+        """Uploads the token counts that penalties and min_tokens read, and the logit bias."""
+        sampling = new.sampling
+        prompt = new.token_ids[new.num_encoder_tokens : new.prompt_length]
+        answer = new.token_ids[new.prompt_length :]
+        token_counts = np.bincount(np.array(answer, int), minlength=self._vocab_size)
+        token_counts[prompt] |= IN_PROMPT.value
+        token_counts[list(sampling.stop_token_ids)] |= IS_STOP.value
+        bias = np.zeros(self._vocab_size, np.float32)
+        bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+        self.sampling.marks[new.slot].copy_(staged(token_counts, np.int32, self._device), non_blocking=True)
+        self.sampling.bias[new.slot].copy_(staged(bias, np.float32, self._device), non_blocking=True)
+
+
+def _adjusts_logits(sampling: Sampling) -> bool:
+    """Whether the sampling kernel must read the request's token counts and bias."""
+    has_penalty = sampling.repetition_penalty != 1 or sampling.frequency_penalty != 0 or sampling.presence_penalty != 0
+    return has_penalty or bool(sampling.logit_bias) or sampling.min_tokens > 0 or sampling.constrained
+
+
+def _float_settings(sampling: Sampling) -> tuple[float, ...]:
+    """Returns a row of `SamplingRows.floats`."""
+    return (
+        sampling.temperature,
+        sampling.top_p,
+        sampling.min_p,
+        sampling.repetition_penalty,
+        sampling.frequency_penalty,
+        sampling.presence_penalty,
+    )
+
+
+def _int_settings(new: NewSlot) -> tuple[int, ...]:
+    """Returns a row of `SamplingRows.ints`."""
+    sampling = new.sampling
+    first_stop_position = new.prompt_length + sampling.min_tokens
+    return (sampling.top_k, *sampling.noise_key, first_stop_position, _adjusts_logits(sampling))
