@@ -36,7 +36,7 @@ from hocket.runtime.planning.planner import make_plan
 from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
 from hocket.workers.loading.weights import Weights
 from hocket.workers.runners import results
-from hocket.workers.worker import classes_for
+from hocket.workers.runners.table import model_class_for, runner_for
 from support.configs import BERT_BASE, DEEPSEEK_V2_LITE, GPT_OSS_20B, QWEN3_30B, QWEN35_35B, T5_BASE, two_layers
 from support.layouts import layout
 
@@ -125,8 +125,8 @@ def make_runner(capability, options, stored, config):
     )
     source, codes = SimpleNamespace(has_matrix=bool, fill=lambda *_: None), eight_bit_codes(hardware, "auto")
     weights = Weights(source, torch.device("meta"), dtype, eight_bit=codes)
-    model, runner = classes_for(shape)
-    return runner(model(weights, shape, shard_model(shape, parallel)[0], plan.max_model_len), plan, options, groups)
+    model = model_class_for(shape)(weights, shape, shard_model(shape, parallel)[0], plan.max_model_len)
+    return runner_for(model, plan, options, groups)
 
 
 def rehearsed(capability, stored=None, config=CONFIG, **options):
