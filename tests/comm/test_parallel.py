@@ -1,4 +1,7 @@
-"""Several ranks, as processes, against transformers in float32."""
+"""Several ranks against transformers in float32.
+
+Most ranks here are threads, since a process spends seconds on its imports. The layouts in IN_PROCESSES use real ones.
+"""
 
 import contextlib
 import random
@@ -10,6 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from hocket import LLM, Client, SamplingParams
+from support.engines import cpu_llm
 from support.layouts import assert_weights_are_as_planned, flags, layout, slow
 from support.oracle import (
     PRESSURE,
@@ -17,6 +21,7 @@ from support.oracle import (
     assert_matches_under_pressure,
     generate,
     greedy,
+    logprobs,
     random_prompts,
     reference,
 )
@@ -24,6 +29,7 @@ from support.processes import serving
 from support.threads import threaded_llm
 
 CPU = dict(device="cpu", launcher="local", skip_tokenizer_init=True)
+SERVER_FLAGS = "--device=cpu", "--launcher=local", "--skip-tokenizer-init"
 # Qwen3-MoE has a dense layer between its two sparse ones.
 BOTH_WAYS = {
     "tp2": "llama",  # 9 query and 3 KV heads, and biases on the summed layers
@@ -35,6 +41,7 @@ BOTH_WAYS = {
     "dp3 ep": "granitemoe",  # 5 experts
 }
 QUICK = {"tp2 off", "tp3 on", "pp2 off", "tp2 pp2 on", "dp2 ep off", "dp3 ep on"}
+IN_PROCESSES = {"pp2 off", "tp2 dp2 pp2 on"}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +78,8 @@ def test_any_number_of_ranks_works_where_nothing_divides(tiny, name):
 def check(model, name, pressure=True):
     # So hot that any padding of the vocabulary would be drawn.
     settings = dict(temperature=50, seed=1, n=4, max_tokens=20, prompt_logprobs=0, frequency_penalty=2)
-    with LLM(model, **CPU, **layout(name), **PRESSURE) as llm:
+    start = LLM if name in IN_PROCESSES else cpu_llm
+    with start(model, **CPU, **layout(name), **PRESSURE) as llm:
         assert_weights_are_as_planned(llm, model, name)
         if pressure:
             assert_matches_under_pressure(llm, model)
@@ -81,13 +89,17 @@ def check(model, name, pressure=True):
     with threaded_llm(model, skip_tokenizer_init=True) as llm:
         (alone,) = generate(llm, random_prompts(15), **settings)
     assert sharded.outputs == alone.outputs
-    got, expected = ([v.logprob for entry in r.prompt_logprobs[1:] for v in entry.values()] for r in (sharded, alone))
-    assert got == pytest.approx(expected, abs=2e-4)
+    prompt = sharded.prompt_token_ids
+    by_transformers = logprobs(model, prompt)
+    for position in range(1, len(prompt)):
+        token = prompt[position]
+        expected = by_transformers[position - 1, token].item()
+        assert sharded.prompt_logprobs[position][token].logprob == pytest.approx(expected, abs=2e-4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["dp2 pp2 on", "pp3"])
-def test_streams_that_stop_early_or_are_dropped_leave_their_rows_to_others_unharmed(tiny, tmp_path, name):
+def test_streams_that_stop_early_or_are_dropped_leave_their_slots_to_others_unharmed(tiny, tmp_path, name):
     model, rng = tiny("qwen3_moe"), random.Random(0)
     prompts = random_prompts(*(rng.randint(1, 40) for _ in range(40)))
     expected = [greedy(model, prompt, 12) for prompt in prompts]
@@ -106,7 +118,7 @@ def test_streams_that_stop_early_or_are_dropped_leave_their_rows_to_others_unhar
         assert got == wanted[: {"length": 12, "stop": wanted.index(wanted[at]) + 1, "drop": max(at + 1, len(got))}[how]]
 
     with (
-        serving(tmp_path, model, "--device=cpu", "--launcher=local", *sizes, *flags(name)) as server,
+        serving(tmp_path, model, *SERVER_FLAGS, *sizes, *flags(name)) as server,
         Client(server.address) as client,
         ThreadPoolExecutor(12) as pool,
     ):
@@ -121,30 +133,39 @@ def routed_by_transformers(model, token_ids):
     return [logits.topk(top_k).indices.flatten().bincount(minlength=logits.shape[1]) for logits in layers]
 
 
-@pytest.mark.parametrize("name", ["", slow("dp2 pp2"), slow("tp2 ep")])
-def test_each_experts_load_is_what_transformers_routes_to_it(tiny, tmp_path, name):
-    model, prompts = tiny("qwen3_moe"), random_prompts(30, 11)
-    with (
-        serving(tmp_path, model, "--device=cpu", "--launcher=local", *flags(name)) as server,
-        Client(server.address) as client,
-    ):
-        assert client.get_expert_load() == {0: [0] * 6, 2: [0] * 6}
-        streams = [client.stream({"prompt_token_ids": prompt}, SamplingParams(max_tokens=1)) for prompt in prompts]
-        assert [len(list(stream)) for stream in streams] == [1, 1]
-        load = client.get_expert_load()
+def assert_load_is_transformers(load, model, prompts):
     first, second = (routed_by_transformers(model, prompt) for prompt in prompts)
     assert load == {layer: (a + b).tolist() for layer, a, b in zip((0, 2), first, second, strict=True)}
 
 
+@pytest.mark.parametrize("name", ["dp2 pp2", "tp2 ep"])
+def test_each_experts_load_is_what_transformers_routes_to_it(tiny, name):
+    model = tiny("qwen3_moe")
+    prompts = random_prompts(30, 11)
+    with cpu_llm(model, **CPU, **layout(name)) as llm:
+        generate(llm, prompts, max_tokens=1)
+        assert_load_is_transformers(llm.get_expert_load(), model, prompts)
+
+
+def test_a_client_gets_each_experts_load(tiny, tmp_path):
+    model = tiny("qwen3_moe")
+    prompts = random_prompts(30, 11)
+    with serving(tmp_path, model, *SERVER_FLAGS) as server, Client(server.address) as client:
+        assert client.get_expert_load() == {0: [0] * 6, 2: [0] * 6}
+        streams = [client.stream({"prompt_token_ids": prompt}, SamplingParams(max_tokens=1)) for prompt in prompts]
+        assert [len(list(stream)) for stream in streams] == [1, 1]
+        assert_load_is_transformers(client.get_expert_load(), model, prompts)
+
+
 @pytest.mark.parametrize("name", ["dp3 on", slow("dp2 off")])
-def test_no_token_is_dropped_when_all_go_to_one_expert_and_lanes_stand_idle(tiny, tmp_path, name):
+def test_no_token_is_dropped_when_all_go_to_one_expert_and_dp_ranks_stand_idle(tiny, tmp_path, name):
     model = shutil.copytree(tiny("mixtral", num_experts_per_tok=1), tmp_path / "model")
     tensors = {key: tensor.clone() for key, tensor in load_file(model / "model.safetensors").items()}
     for key, tensor in tensors.items():  # A channel that is always large, and that only the last expert's score reads.
         if key.endswith(("embed_tokens.weight", ".gate.weight")):
             tensor[-1 if "gate" in key else ..., 0] = 15
     save_file(tensors, model / "model.safetensors")
-    with LLM(model, **CPU, **layout(name), **PRESSURE) as llm:
+    with cpu_llm(model, **CPU, **layout(name), **PRESSURE) as llm:
         assert_matches(llm, model, random_prompts(40), 4)
         assert_matches(llm, model, random_prompts(30, 20, 25, seed=1), 4)
         load = llm.get_expert_load()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.processes import hocket
+from support.commands import hocket_in_process
 
 _SIZES = dict(tp="tensor_parallel_size", pp="pipeline_parallel_size", dp="data_parallel_size")
 _WORDS = dict(
@@ -35,7 +35,7 @@ def flags(name):
 
 def assert_weights_are_as_planned(llm, model, name):
     ready = llm._frontend.ready
-    done = hocket(
+    done = hocket_in_process(
         "plan", model, "--json", f"--device={ready.workers[0].kind}", f"--dtype={ready.plan.dtype}", *flags(name)
     )
     planned = [rank["memory_bytes"]["weights"] for rank in json.loads(done.stdout)["ranks"]]
