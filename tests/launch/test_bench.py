@@ -13,6 +13,7 @@ from hocket.comm.process_group import Group
 from hocket.launch.bench.comm import command as comm
 from hocket.launch.bench.comm.checks import verify_everywhere
 from hocket.launch.bench.report.report import Figure, output_name
+from support.commands import hocket_in_process
 from support.layouts import DEVICES
 from support.processes import ROOT, hocket
 from support.threads import ThreadLauncher, ThreadWorld
@@ -29,7 +30,7 @@ def results(name):
 
 def test_offline_writes_a_table_json_and_a_plot_of_the_workloads_that_fit(tiny, tmp_path):
     model = tiny(max_position_embeddings=700)
-    done = hocket(
+    done = hocket_in_process(
         "bench", "offline", model, "--device=cpu", "--runs=1", "--api-key=sesame", "--output", tmp_path / "run"
     )
     assert "tokens/s" in done.stdout and "sesame" not in (tmp_path / "run.json").read_text(), done.stderr
@@ -65,14 +66,14 @@ def test_kernels_times_every_operator_beside_torch(tmp_path):
 @pytest.mark.slow
 def test_prefixes_times_sharing_on_and_off_and_a_prefix_computed_and_brought_back(tiny, tmp_path):
     sizes = "--shared-tokens=64", "--evicted-tokens=384", "--page-size=32", "--host-cache-gib=0.1"
-    done = hocket("bench", "prefixes", tiny(), *sizes, "--output", tmp_path / "run")
+    done = hocket_in_process("bench", "prefixes", tiny(), *sizes, "--output", tmp_path / "run")
     assert done.returncode == 0, done.stderr
     assert [figure["unit"] for figure in results(tmp_path / "run")["figures"]] == ["tokens/s", "ms", "ms", "tokens/s"]
 
 
 @pytest.mark.slow
 def test_embed_times_hocket_and_transformers(encoder, tmp_path):
-    done = hocket("bench", "embed", encoder("bert"), "--texts=5", "--output", tmp_path / "run")
+    done = hocket_in_process("bench", "embed", encoder("bert"), "--texts=5", "--output", tmp_path / "run")
     assert done.returncode == 0, done.stderr
     engines = [figure["workload"][:6] for figure in results(tmp_path / "run")["figures"]]
     assert engines == ["hocket"] * 2 + ["transf"] * 2
@@ -104,7 +105,9 @@ def test_comm_times_every_collective_and_overlap_at_every_size(tmp_path, device)
     checked = 5 * (5 + 3 + 5) + 3 * 4 if device == "cpu" else 4 * 2 * (5 * 5 + 4 * 3)
     assert f"All {checked} results that the ranks checked were right" in done.stderr
     assert ("NCCL connects the ranks via" in done.stderr) == (device == "cuda")
-    mixed = hocket("bench", "show", tmp_path / "run.json", ROOT / "docs/results/host.json", "--output", tmp_path / "a")
+    mixed = hocket_in_process(
+        "bench", "show", tmp_path / "run.json", ROOT / "docs/results/host.json", "--output", tmp_path / "a"
+    )
     assert "all-to-all" in mixed.stdout and "running requests" in mixed.stdout, mixed.stderr
 
 
@@ -131,7 +134,7 @@ def test_comm_fails_on_a_wrong_result_and_names_it(monkeypatch):
     "flag", ["--gpus=1", "--gpus=99999", "--hidden-size=0", "--hidden-size=200", "--max-tokens=-1"]
 )
 def test_comm_names_a_size_that_it_cannot_take(flag):
-    done = hocket("bench", "comm", "--gpus=2", flag)
+    done = hocket_in_process("bench", "comm", "--gpus=2", flag)
     assert done.returncode == 2 and f"{flag.split('=')[0]} must be" in done.stderr
 
 
@@ -146,7 +149,7 @@ def test_results_of_format_1_open_also_after_an_editor_and_with_odd_names(tmp_pa
     )
     (tmp_path / "a.json").write_text(json.dumps(report | dict(figures=[figure]), indent=2), "utf-8-sig", newline="\r\n")
     published = sorted((ROOT / "docs/results").glob("*.json"))
-    done = hocket("bench", "show", tmp_path / "a.json", *published, "--output", tmp_path / "all")
+    done = hocket_in_process("bench", "show", tmp_path / "a.json", *published, "--output", tmp_path / "all")
     assert r"$\nope$ [model]" in done.stdout and "75%" in done.stdout, done.stderr
     assert (tmp_path / "all.png").read_bytes().startswith(PNG)
 
@@ -159,7 +162,7 @@ def test_results_that_are_sent_to_a_folder_get_the_usual_name(tmp_path):
 @pytest.mark.parametrize(("text", "message"), [('{"version": 2}', "format version 2"), ("{", "not a readable")])
 def test_a_newer_or_broken_result_is_named(tmp_path, text, message):
     (tmp_path / "a.json").write_text(text)
-    done = hocket("bench", "show", tmp_path / "a.json")
+    done = hocket_in_process("bench", "show", tmp_path / "a.json")
     assert done.returncode == 2 and message in done.stderr
 
 
@@ -172,5 +175,5 @@ def test_a_newer_or_broken_result_is_named(tmp_path, text, message):
     ],
 )
 def test_a_mistake_is_named_before_anything_runs(tiny, flag, message):
-    done = hocket("bench", "offline", tiny(), flag)
+    done = hocket_in_process("bench", "offline", tiny(), flag)
     assert done.returncode == 2 and message in done.stderr

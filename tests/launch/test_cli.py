@@ -8,12 +8,13 @@ from hocket.launch.cli.status import print_status
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.rpc.wire import decode_status
 from support.checkpoints import edited
+from support.commands import hocket_in_process
 from support.oracle import greedy
 from support.processes import hocket
 
 
 def test_generate_prints_a_line_of_json_for_each_raw_prompt(tiny):
-    done = hocket(
+    done = hocket_in_process(
         "generate", tiny(), "abc", "漢", "--raw", "--json", "--temperature=0", "--max-tokens=6", "--device=cpu"
     )
     tokenizer = AutoTokenizer.from_pretrained(tiny())
@@ -56,7 +57,7 @@ def assert_one_line(done, message):
     ids=str,
 )
 def test_a_mistake_gets_one_line_and_status_2(tiny, arguments, message):
-    assert_one_line(hocket("generate", tiny(), *arguments), message)
+    assert_one_line(hocket_in_process("generate", tiny(), *arguments), message)
 
 
 def test_a_mistake_that_the_workers_find_gets_one_line_too(tiny, tmp_path):
@@ -102,4 +103,4 @@ def test_a_server_that_is_not_there_is_named(command):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-        assert_one_line(hocket(command, address), f"No hocket server answers over gRPC at {address}")
+        assert_one_line(hocket_in_process(command, address), f"No hocket server answers over gRPC at {address}")

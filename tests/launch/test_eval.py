@@ -20,9 +20,11 @@ from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.options import EngineOptions
 from support.cache import logprobs_through
 from support.checkpoints import BOS, edited
+from support.commands import hocket_in_process
 from support.layouts import layout, slow
 from support.oracle import logprobs
 from support.processes import hocket
+from support.threads import ThreadLauncher
 
 WORDS = random.Random(0).choices(["abc", "deaf", "badge", "é", "漢字", "lick\n"], k=50)
 # The repeats fill whole pages, which the prefix cache must not stand in for.
@@ -33,6 +35,12 @@ CONTENT = " ".join(WORDS[:9] * 3 + WORDS)
 def text(tmp_path):
     (path := tmp_path / "text.txt").write_text(CONTENT, "utf-8")
     return path
+
+
+@pytest.fixture
+def in_threads(monkeypatch):
+    """Engines of one rank then start no process."""
+    monkeypatch.setattr("hocket.launch.launchers.launcher.LocalLauncher", ThreadLauncher)
 
 
 def changed(source, folder, change):
@@ -74,10 +82,12 @@ def assert_figures(result, figures):
         pytest.param("granitemoe", "", "cuda", marks=pytest.mark.gpu),
     ],
 )
-def test_the_figures_are_those_of_transformers(tiny, tmp_path, text, monkeypatch, family, name, device):
+def test_the_figures_are_those_of_transformers(tiny, tmp_path, text, monkeypatch, request, family, name, device):
     """With windows cut over steps, several groups of windows, and several parts to score."""
     monkeypatch.setattr(eval_run, "TOKENS_PER_DP_RANK", 100)
     monkeypatch.setattr(eval_scores, "TOKENS_AT_ONCE", 50)
+    if not name and device == "cpu":
+        request.getfixturevalue("in_threads")
     model = changed(tiny(family), tmp_path / "rounded", rounded)
     sizes = dict(page_size=16, kv_cache_tokens=128, max_num_batched_tokens=27, max_num_seqs=2)
     options = EngineOptions(str(model), device=device, dtype="float32", launcher="local", **sizes, **layout(name))
@@ -85,6 +95,7 @@ def test_the_figures_are_those_of_transformers(tiny, tmp_path, text, monkeypatch
     assert_figures(result, expected(model, tiny(family), 40, 118))
 
 
+@pytest.mark.usefixtures("in_threads")
 def test_a_quantized_cache_is_compared_with_the_plain_one(tiny, text):
     model, sizes = tiny(head_dim=64), dict(page_size=16, kv_cache_tokens=128, max_num_seqs=2)
     result = evaluate(EngineOptions(str(model), device="cpu", value_cache_dtype="int4", **sizes), text, None, 40, 39)
@@ -96,6 +107,7 @@ def test_a_quantized_cache_is_compared_with_the_plain_one(tiny, text):
     assert result["options"]["value_cache_dtype"] == "int4"
 
 
+@pytest.mark.usefixtures("in_threads")
 def test_without_a_reference_the_command_gives_perplexity_and_says_how_to_get_the_rest(tiny, tmp_path, capsys, caplog):
     """The first window is as long as the model allows."""
     (path := tmp_path / "long.txt").write_text(content := CONTENT * 4, "utf-8")
@@ -119,6 +131,7 @@ def test_the_command_prints_each_figure_on_a_line(tiny, tmp_path, text):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("in_threads")
 def test_a_model_that_gives_nan_is_named_and_gets_no_figures(tiny, tmp_path, text):
     model = changed(tiny(), tmp_path / "nan", lambda name, x: x * torch.nan if name == "model.norm.weight" else x)
     with pytest.raises(ConfigError, match="model's perplexity is nan"):
@@ -190,5 +203,5 @@ def test_a_token_beyond_the_models_vocabulary_is_named(tiny, tmp_path, text):
     [("--window=1", "at least 2"), ("--text=/nonexistent.txt", "/nonexistent.txt"), ("--skip-tokenizer-init", "Drop")],
 )
 def test_a_mistake_gets_one_line_before_the_model_is_looked_for(text, flag, message):
-    done = hocket("eval", "/nonexistent", "--text", text, flag)
+    done = hocket_in_process("eval", "/nonexistent", "--text", text, flag)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and message in done.stderr

@@ -18,6 +18,7 @@ from transformers import AutoTokenizer
 
 from hocket import Client, EngineError, SamplingParams
 from support.checkpoints import edited
+from support.commands import hocket_in_process
 from support.health import health
 from support.http import LEGACY_COMPLETIONS
 from support.layouts import slow
@@ -97,11 +98,14 @@ def test_grpcurl_gets_a_constrained_answer_with_the_key(server):
 
 
 def test_status_lists_the_workers(server):
-    (worker,), (process,) = json.loads(hocket("status", *server.flags, "--json").stdout)["workers"], ranks(server)
+    (worker,), (process,) = (
+        json.loads(hocket_in_process("status", *server.flags, "--json").stdout)["workers"],
+        ranks(server),
+    )
     assert [worker[name] for name in ("replica", "rank", "node", "pid")] == [0, 0, "127.0.0.1", process.pid]
     table = hocket("status", *server.flags).stdout
     assert table.startswith("tiny: serving") and f" {process.pid} " in table
-    done = hocket("status", server.address, "--ca-file", server.ca)
+    done = hocket_in_process("status", server.address, "--ca-file", server.ca)
     assert done.returncode == 2 and "API key" in done.stderr
 
 
