@@ -48,7 +48,7 @@ def scaled_dot_product_attention(
     q, k, v = (x.expand(*batch, heads if i == 0 else -1, -1, -1).flatten(0, -4) for i, x in enumerate((q, k, v)))
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     scoring = _scoring(q, k, v, is_causal, scale, None, softcap, None, sinks)
-    out = _batch_attention(q, k, v, attn_mask, sinks, scoring.scale, scoring.cap, bool(is_causal)).transpose(1, 2)
+    out = _batch_attention(q, k, v, attn_mask, sinks, scoring.scale, scoring.softcap, bool(is_causal)).transpose(1, 2)
     return out.view((*batch, *out.shape[1:])[-dims:])
 
 
@@ -211,7 +211,7 @@ def _batch_attention(
         added = None if bias is None else _as_bias(bias, q.dtype)
         result: Tensor = cudnn(*by_head, added, False, 0.0, causal, False, scale=scale)[0].transpose(1, 2)
         return result if result.stride() == out.stride() else out.copy_(result)
-    scoring = Scoring(scale, ahead=0 if causal else None, cap=cap, sinks=sinks, bias=bias, top_left=True)
+    scoring = Scoring(scale, window_right=0 if causal else None, softcap=cap, sinks=sinks, bias=bias, top_left=True)
     choose(q, flash_attention, flash_attention_torch)(q, k, v, Sequences(), scoring, (out, lse))
     return out
 

@@ -1,4 +1,9 @@
-"""Attention for requests with one new token, which is bound by reading the cache."""
+"""Paged attention for requests with one new token, which is bound by reading the cache.
+
+Up to three kernels run. `_decode_shared` reads each common prefix once for all its requests (cascade attention),
+`_decode` reads the rest of each context in splits, and `_merge` joins the partial results. `work.py` describes the
+tables that direct them. A partial result is a normalized output and its log-sum-exp (lse) in base 2.
+"""
 
 import torch
 import triton
@@ -6,182 +11,354 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.attention.inner_loops import NO_SCORE, attend, attend_planes, no_state, slot_of, with_sink
-from hocket.kernels.attention.prefill import attend_rows_torch, cache_blocks, copy_engine_reads, prefill_tile, shapes_of
-from hocket.kernels.attention.work import AttentionWork, share_target, split_target, tile_sizes
+from hocket.kernels.attention.inner_loops import (
+    NO_SCORE,
+    add_sink,
+    attend_blocks,
+    attend_quantized,
+    cache_slot_of,
+    empty_state,
+)
+from hocket.kernels.attention.prefill import attend_slots_torch, block_readers, prefill_tile, shape_arguments, tma_reads
+from hocket.kernels.attention.work import (
+    MERGE_COLUMNS,
+    MERGE_FIRST_RESULT,
+    MERGE_NUM_RESULTS,
+    MERGE_NUM_SPLITS,
+    MERGE_TOKEN,
+    SHARE_COLUMNS,
+    SHARE_END_PAGE,
+    SHARE_FIRST_PAGE,
+    SHARE_FIRST_QUERY,
+    SHARE_INDEX,
+    SHARE_NUM_QUERIES,
+    SHARE_SLOT,
+    SHARER_COLUMNS,
+    SHARER_FIRST_RESULT,
+    SHARER_TOKEN,
+    SPLIT_COLUMNS,
+    SPLIT_CONTEXT_LEN,
+    SPLIT_COUNT,
+    SPLIT_INDEX,
+    SPLIT_KV_START,
+    SPLIT_RESULT,
+    SPLIT_SLOT,
+    SPLIT_TOKEN,
+    AttentionWork,
+    share_target,
+    split_target,
+    tile_sizes,
+)
 from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import prefetch
 from hocket.kernels.gemm.tiles import Tile
-from hocket.kernels.kv_cache.dequantize import planes_of
+from hocket.kernels.kv_cache.dequantize import num_planes
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 
 
 @triton.jit
 def _decode(
-    q: tensor, keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
+    q: tensor,
+    # The cache, from `Cache.kernel_arguments` and `block_readers`.
+    keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
     KEYS: constexpr, VALUES: constexpr, SPAN: constexpr, key_blocks: tensor, value_blocks: tensor,
-    table: tensor, splits: tensor, out: tensor, partial: tensor, sums: tensor, sinks: tensor,
+    # The work.
+    page_table: tensor, splits: tensor,
+    # The results.
+    out: tensor, partial_out: tensor, partial_lse: tensor,
+    sinks: tensor,
+    # From `shape_arguments`.
     q_stride: tensor, table_stride: tensor, scale: tensor,
-    WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, PAGE: constexpr, SM: constexpr,
+    WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, PAGE_SIZE: constexpr, SM: constexpr,
+    # A block has BG query heads, BD channels and BN keys. In a quantized cache, WARPS blocks are read at once.
     BG: constexpr, BD: constexpr, BN: constexpr, WARPS: constexpr, TMA: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: one split of one context, for all the query heads of one KV head."""
-    kv_head, work = tl.program_id(0), splits + tl.program_id(1) * 8
-    token, row, length = tl.load(work).to(tl.int64), tl.load(work + 1), tl.load(work + 2)
-    part, parts, result = tl.load(work + 3), tl.load(work + 4), tl.load(work + 6).to(tl.int64)
-    pages = table + row * table_stride
-    first = (tl.load(work + 5) if WINDOW is None else tl.maximum(length - WINDOW, 0)) // BN
-    blocks, divisor = tl.cdiv(length, BN) - first, tl.maximum(parts, 1)
-    begin, end = first + blocks * part // divisor, first + blocks * (part + 1) // divisor
+    kv_head = tl.program_id(0)
+    work = splits + tl.program_id(1) * SPLIT_COLUMNS
+    token = tl.load(work + SPLIT_TOKEN).to(tl.int64)
+    slot = tl.load(work + SPLIT_SLOT)
+    context_len = tl.load(work + SPLIT_CONTEXT_LEN)
+    split = tl.load(work + SPLIT_INDEX)
+    num_splits = tl.load(work + SPLIT_COUNT)
+    result = tl.load(work + SPLIT_RESULT).to(tl.int64)
+    pages = page_table + slot * table_stride
+
+    # The splits of a context divide its visible blocks evenly.
+    if WINDOW is None:
+        kv_start = tl.load(work + SPLIT_KV_START)
+    else:
+        kv_start = tl.maximum(context_len - WINDOW, 0)
+    skipped_blocks = kv_start // BN
+    num_blocks = tl.cdiv(context_len, BN) - skipped_blocks
+    divisor = tl.maximum(num_splits, 1)
+    first_block = skipped_blocks + num_blocks * split // divisor
+    end_block = skipped_blocks + num_blocks * (split + 1) // divisor
+
     if PDL:  # noqa: SIM102
-        if begin < end:
-            ahead = slot_of(pages, tl.minimum(begin + tl.arange(0, WARPS), end - 1) * BN, kv_head, KV_HEADS, PAGE)
-            prefetch(keys + ahead.to(tl.int64) * (D // planes_of(KEYS)), BN * D // planes_of(KEYS))
-            prefetch(values + ahead.to(tl.int64) * (D // planes_of(VALUES)), BN * D // planes_of(VALUES))
+        if first_block < end_block:  # Start moving the first blocks into L2 while the previous kernel still runs.
+            early_blocks = tl.minimum(first_block + tl.arange(0, WARPS), end_block - 1)
+            early_slots = cache_slot_of(pages, early_blocks * BN, kv_head, KV_HEADS, PAGE_SIZE)
+            KEY_WORDS: constexpr = D // num_planes(KEYS)
+            VALUE_WORDS: constexpr = D // num_planes(VALUES)
+            prefetch(keys + early_slots.to(tl.int64) * KEY_WORDS, BN * KEY_WORDS)
+            prefetch(values + early_slots.to(tl.int64) * VALUE_WORDS, BN * VALUE_WORDS)
     await_inputs(PDL)
-    if parts > 0:
-        g, d = tl.arange(0, BG), tl.arange(0, BD)[None, :]
-        heads, live = kv_head * GROUP + g, (g[:, None] < GROUP) & (d < D)
+
+    if num_splits > 0:
+        in_group = tl.arange(0, BG)
+        dims = tl.arange(0, BD)[None, :]
+        heads = kv_head * GROUP + in_group
+        mask = (in_group[:, None] < GROUP) & (dims < D)
         if KEYS is None and VALUES is None:
-            queries, state = tl.load(q + token * q_stride + heads[:, None] * D + d, live, 0), no_state(BG, BD)
-            if TMA:  # The copy engine cannot leave out unwritten slots, so it gets only the whole blocks.
-                whole = tl.maximum(begin, tl.minimum(end, length // BN))
-                state = attend(
-                    queries, state, key_blocks, value_blocks, None, None, None, None, SPAN, kv_head, pages,
-                    begin, whole, None, length - 1, length, scale, WINDOW, KV_HEADS, D, PAGE, BN, False, True, None, SM,
+            queries = tl.load(q + token * q_stride + heads[:, None] * D + dims, mask, 0)
+            state = empty_state(BG, BD)
+            if TMA:  # TMA cannot leave out unwritten cache slots, so it gets only the full blocks.
+                full_end = tl.maximum(first_block, tl.minimum(end_block, context_len // BN))
+                state = attend_blocks(
+                    queries, state,
+                    keys=key_blocks, values=value_blocks, key_scales=None, value_scales=None,
+                    KEYS=None, VALUES=None, SPAN=SPAN,
+                    kv_head=kv_head, pages=pages, first_block=first_block, end_block=full_end,
+                    first_masked_block=None, query_positions=context_len - 1, context_len=context_len, scale=scale,
+                    WINDOW=WINDOW, KV_HEADS=KV_HEADS, D=D, PAGE_SIZE=PAGE_SIZE, BN=BN,
+                    RAGGED=False, TMA=True, STAGES=None, SM=SM,
                 )  # fmt: skip
-                begin = whole
-            total, top, mass = attend(
-                queries, state, keys, values, None, None, None, None, SPAN, kv_head, pages, begin, end,
-                None, length - 1, length, scale, WINDOW, KV_HEADS, D, PAGE, BN, True, False, 1 if TMA else None, SM,
+                first_block = full_end
+            acc, row_max, row_sum = attend_blocks(
+                queries, state,
+                keys=keys, values=values, key_scales=None, value_scales=None,
+                KEYS=None, VALUES=None, SPAN=SPAN,
+                kv_head=kv_head, pages=pages, first_block=first_block, end_block=end_block,
+                first_masked_block=None, query_positions=context_len - 1, context_len=context_len, scale=scale,
+                WINDOW=WINDOW, KV_HEADS=KV_HEADS, D=D, PAGE_SIZE=PAGE_SIZE, BN=BN,
+                RAGGED=True, TMA=False, STAGES=1 if TMA else None, SM=SM,
             )  # fmt: skip
         else:
-            total, top, mass = attend_planes(
-                q + token * q_stride + kv_head * GROUP * D, keys, values, key_scales, value_scales, KEYS, VALUES, SPAN,
-                kv_head, pages, begin, end, length, scale, WINDOW, KV_HEADS, GROUP, D, PAGE, BG, BN, WARPS, SM,
+            acc, row_max, row_sum = attend_quantized(
+                q + token * q_stride + kv_head * GROUP * D,
+                keys=keys, values=values, key_scales=key_scales, value_scales=value_scales,
+                KEYS=KEYS, VALUES=VALUES, SPAN=SPAN,
+                kv_head=kv_head, pages=pages, first_block=first_block, end_block=end_block,
+                context_len=context_len, scale=scale,
+                WINDOW=WINDOW, KV_HEADS=KV_HEADS, GROUP=GROUP, D=D, PAGE_SIZE=PAGE_SIZE,
+                BG=BG, BN=BN, WARPS=WARPS, SM=SM,
             )  # fmt: skip
-        if sinks is not None:
-            total, top, mass = with_sink(total, top, mass, tl.load(sinks + heads, (g < GROUP) & (part == 0), NO_SCORE))
-        mass = tl.maximum(mass, 1e-30)  # a split of a short window may be empty
-        total /= mass[:, None]
+        if sinks is not None:  # Only the first split counts the sink.
+            sink = tl.load(sinks + heads, (in_group < GROUP) & (split == 0), NO_SCORE)
+            acc, row_max, row_sum = add_sink(acc, row_max, row_sum, sink)
+
+        row_sum = tl.maximum(row_sum, 1e-30)  # A split of a short window may be empty.
+        acc /= row_sum[:, None]
         if result < 0:
-            tl.store(out + (token * KV_HEADS * GROUP + heads[:, None]) * D + d, total, live)
+            tl.store(out + (token * KV_HEADS * GROUP + heads[:, None]) * D + dims, acc, mask)
         else:
-            tl.store(partial + (result * KV_HEADS * GROUP + heads[:, None]) * D + d, total, live)
-            tl.store(sums + result * KV_HEADS * GROUP + heads, top + tl.log2(mass), g < GROUP)
+            tl.store(partial_out + (result * KV_HEADS * GROUP + heads[:, None]) * D + dims, acc, mask)
+            tl.store(partial_lse + result * KV_HEADS * GROUP + heads, row_max + tl.log2(row_sum), in_group < GROUP)
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_shares"])
 def _decode_shared(
-    q: tensor, keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
+    q: tensor,
+    # The cache, from `Cache.kernel_arguments` and `block_readers`.
+    keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
     KEYS: constexpr, VALUES: constexpr, SPAN: constexpr, key_blocks: tensor, value_blocks: tensor,
-    table: tensor, shares: tensor, count: tensor, sharers: tensor, partial: tensor, sums: tensor,
+    # The work.
+    page_table: tensor, shares: tensor, num_shares: tensor, sharers: tensor,
+    # The results.
+    partial_out: tensor, partial_lse: tensor,
+    # From `shape_arguments`.
     q_stride: tensor, table_stride: tensor, scale: tensor,
-    WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, PAGE: constexpr, SM: constexpr,
+    WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, PAGE_SIZE: constexpr, SM: constexpr,
+    # A block has BM queries, BD channels and BN keys.
     BM: constexpr, BD: constexpr, BN: constexpr, TMA: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: for one KV head, one share after another. A share is some whole pages times BM queries."""
-    kv_head, share = tl.program_id(0), tl.program_id(1)
-    m, d = tl.arange(0, BM), tl.arange(0, BD)[None, :]
-    queries = tl.load(shares + share * 8 + 1)
+    """One program: cascade attention for one KV head, one share after another."""
+    BLOCKS_PER_PAGE: constexpr = PAGE_SIZE // BN
+    kv_head = tl.program_id(0)
+    share = tl.program_id(1)
+    rows = tl.arange(0, BM)
+    dims = tl.arange(0, BD)[None, :]
+    num_queries = tl.load(shares + share * SHARE_COLUMNS + SHARE_NUM_QUERIES)
     await_inputs(PDL)
-    while queries > 0:
-        work = shares + share * 8
-        at, live = tl.load(work) + m, m < queries
-        row, begin, end, part = tl.load(work + 2), tl.load(work + 3), tl.load(work + 4), tl.load(work + 5)
-        heads, sharer = kv_head * GROUP + at % GROUP, sharers + at // GROUP * 2
-        tokens, results = tl.load(sharer, live, 0).to(tl.int64), tl.load(sharer + 1, live, 0).to(tl.int64) + part
-        wanted = live[:, None] & (d < D)
-        total, top, mass = attend(
-            tl.load(q + (tokens * q_stride + heads * D)[:, None] + d, wanted, 0), no_state(BM, BD),
-            key_blocks, value_blocks, key_scales, value_scales, KEYS, VALUES, SPAN, kv_head, table + row * table_stride,
-            begin * (PAGE // BN), end * (PAGE // BN), None, None, end * PAGE, scale,
-            None, KV_HEADS, D, PAGE, BN, False, TMA, None, SM,
+
+    while num_queries > 0:
+        work = shares + share * SHARE_COLUMNS
+        query_index = tl.load(work + SHARE_FIRST_QUERY) + rows
+        is_query = rows < num_queries
+        slot = tl.load(work + SHARE_SLOT)
+        first_page = tl.load(work + SHARE_FIRST_PAGE)
+        end_page = tl.load(work + SHARE_END_PAGE)
+        share_index = tl.load(work + SHARE_INDEX)
+
+        # Each sharer has GROUP consecutive queries, one for each of its heads.
+        heads = kv_head * GROUP + query_index % GROUP
+        sharer = sharers + query_index // GROUP * SHARER_COLUMNS
+        tokens = tl.load(sharer + SHARER_TOKEN, is_query, 0).to(tl.int64)
+        results = tl.load(sharer + SHARER_FIRST_RESULT, is_query, 0).to(tl.int64) + share_index
+        mask = is_query[:, None] & (dims < D)
+        queries = tl.load(q + (tokens * q_stride + heads * D)[:, None] + dims, mask, 0)
+
+        state = empty_state(BM, BD)
+        acc, row_max, row_sum = attend_blocks(
+            queries, state,
+            keys=key_blocks, values=value_blocks, key_scales=key_scales, value_scales=value_scales,
+            KEYS=KEYS, VALUES=VALUES, SPAN=SPAN,
+            kv_head=kv_head, pages=page_table + slot * table_stride,
+            first_block=first_page * BLOCKS_PER_PAGE, end_block=end_page * BLOCKS_PER_PAGE,
+            first_masked_block=None, query_positions=None, context_len=end_page * PAGE_SIZE, scale=scale,
+            WINDOW=None, KV_HEADS=KV_HEADS, D=D, PAGE_SIZE=PAGE_SIZE, BN=BN,
+            RAGGED=False, TMA=TMA, STAGES=None, SM=SM,
         )  # fmt: skip
-        results = results * (KV_HEADS * GROUP) + heads
-        tl.store(partial + results[:, None] * D + d, total * (1 / mass)[:, None], wanted)
-        tl.store(sums + results, top + tl.log2(mass), live)
+        result_rows = results * (KV_HEADS * GROUP) + heads
+        tl.store(partial_out + result_rows[:, None] * D + dims, acc * (1 / row_sum)[:, None], mask)
+        tl.store(partial_lse + result_rows, row_max + tl.log2(row_sum), is_query)
+
         share += tl.num_programs(1)
-        queries = tl.load(shares + share * 8 + 1, share < count, 0)
+        num_queries = tl.load(shares + share * SHARE_COLUMNS + SHARE_NUM_QUERIES, share < num_shares, 0)
 
 
 @triton.jit
 def _merge(
-    partial: tensor, sums: tensor, merges: tensor, out: tensor,
-    HEADS: constexpr, D: constexpr, BP: constexpr, BD: constexpr, SHARED: constexpr, PDL: constexpr,
+    partial_out: tensor, partial_lse: tensor, merges: tensor, out: tensor,
+    HEADS: constexpr, D: constexpr,
+    # A block has BP partial results and BD channels. CASCADE says whether `_decode_shared` has run.
+    BP: constexpr, BD: constexpr, CASCADE: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BD channels of one head of one token, from its partial results, weighted by their log-sum-exps."""
-    head, work = tl.program_id(0), merges + tl.program_id(1) * 4
-    token, first, parts = tl.load(work).to(tl.int64), tl.load(work + 1), tl.load(work + (3 if SHARED else 2))
+    head = tl.program_id(0)
+    work = merges + tl.program_id(1) * MERGE_COLUMNS
+    token = tl.load(work + MERGE_TOKEN).to(tl.int64)
+    first_result = tl.load(work + MERGE_FIRST_RESULT)
+    num_results = tl.load(work + (MERGE_NUM_RESULTS if CASCADE else MERGE_NUM_SPLITS))
     await_inputs(PDL)
-    if parts > 0:
-        p, d = tl.arange(0, BP)[:, None], tl.program_id(2) * BD + tl.arange(0, BD)[None, :]
-        total, mass, top = tl.zeros((1, BD), tl.float32), 0.0, tl.full((), NO_SCORE, tl.float32)
-        for start in range(0, parts, BP):
-            at, live = (first + start + p) * HEADS + head, start + p < parts
-            logs, results = tl.load(sums + at, live, NO_SCORE), tl.load(partial + at * D + d, live & (d < D), 0)
-            higher = tl.maximum(top, tl.max(logs))
-            weights, fade, top = tl.exp2(logs - higher), tl.exp2(top - higher), higher
-            total, mass = total * fade + tl.sum(results * weights, 0)[None, :], mass * fade + tl.sum(weights)
-        tl.store(out + (token * HEADS + head) * D + d, total / mass, d < D)
+
+    if num_results > 0:
+        offsets = tl.arange(0, BP)[:, None]
+        dims = tl.program_id(2) * BD + tl.arange(0, BD)[None, :]
+        acc = tl.zeros((1, BD), tl.float32)
+        row_sum = 0.0
+        row_max = tl.full((), NO_SCORE, tl.float32)
+        for start in range(0, num_results, BP):
+            rows = (first_result + start + offsets) * HEADS + head
+            is_result = start + offsets < num_results
+            lse = tl.load(partial_lse + rows, is_result, NO_SCORE)
+            outputs = tl.load(partial_out + rows * D + dims, is_result & (dims < D), 0)
+            new_max = tl.maximum(row_max, tl.max(lse))
+            weights = tl.exp2(lse - new_max)
+            rescale = tl.exp2(row_max - new_max)
+            row_max = new_max
+            acc = acc * rescale + tl.sum(outputs * weights, 0)[None, :]
+            row_sum = row_sum * rescale + tl.sum(weights)
+        tl.store(out + (token * HEADS + head) * D + dims, acc / row_sum, dims < D)
 
 
 def decode_tile(group: int, head_dim: int, itemsize: int, tma: bool) -> Tile:
-    m, k = max(16, triton.next_power_of_2(group)), max(16, triton.next_power_of_2(head_dim))
-    if k == 256 and itemsize == 2:
-        return Tile(m, 32, k, 4, 2)
-    return Tile(m, 128, k, 4, 2) if tma else Tile(m, 64 if k * itemsize <= 256 else 16, k, 4, 3)
+    """Chooses `m` query heads by `n` keys by `k` channels, for a cache that is not quantized."""
+    heads = max(16, triton.next_power_of_2(group))
+    channels = max(16, triton.next_power_of_2(head_dim))
+    if channels == 256 and itemsize == 2:
+        return Tile(m=heads, n=32, k=channels, warps=4, stages=2)
+    if tma:
+        return Tile(m=heads, n=128, k=channels, warps=4, stages=2)
+    num_keys = 64 if channels * itemsize <= 256 else 16
+    return Tile(m=heads, n=num_keys, k=channels, warps=4, stages=3)
 
 
-def quantized_decode_tile(group: int, cache: Cache, itemsize: int, alone: bool, gpu_info: DeviceInfo) -> Tile:
-    """`n` keys go to each warp. More warps take longer to sum their results, which only a lone request repays."""
-    size, slot_bytes = cache.shape[3], sum(data.shape[3] * data.itemsize for data, _ in cache.sides)
-    m = max(8, triton.next_power_of_2(group))
-    if size * itemsize > 256 or slot_bytes > 256 or not gpu_info.roomy:
-        return Tile(m, 16, size, 2, 3 if slot_bytes <= 512 else 2)
-    return Tile(m, 32, size, 4 if alone else 2, 3 if slot_bytes <= 128 else 4)
+def quantized_decode_tile(group: int, cache: Cache, itemsize: int, single_request: bool, gpu_info: DeviceInfo) -> Tile:
+    """Gives `n` keys to each warp. More warps take longer to sum their results, which only a single request repays."""
+    head_dim = cache.shape[3]
+    slot_bytes = sum(data.shape[3] * data.itemsize for data, _ in cache.sides)
+    heads = max(8, triton.next_power_of_2(group))
+    if head_dim * itemsize > 256 or slot_bytes > 256 or not gpu_info.roomy:
+        stages = 3 if slot_bytes <= 512 else 2
+        return Tile(m=heads, n=16, k=head_dim, warps=2, stages=stages)
+    warps = 4 if single_request else 2
+    stages = 3 if slot_bytes <= 128 else 4
+    return Tile(m=heads, n=32, k=head_dim, warps=warps, stages=stages)
 
 
 def decode_attention(
-    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor,
+    q: Tensor,
+    cache: Cache,
+    tokens: Tokens,
+    work: AttentionWork,
+    scale: float,
+    window: int | None,
+    out: Tensor,
     sinks: Tensor | None = None,
-) -> None:  # fmt: skip
-    """Writes `out` for the tokens of `work.splits`. `q` and `out` are [tokens, heads, size]; the keys are cached."""
+) -> None:
+    """Writes `out` for the tokens of `work.splits`, whose own keys and values are already cached.
+
+    `q` and `out` are [tokens, heads, head_dim].
+    """
     if not len(work.splits):
         return
-    (_, heads, size), (_, kv_heads, page_size, _), gpu_info = q.shape, cache.shape, device_info(q.device)
-    sums, shapes = q.new_empty(work.results, heads, dtype=torch.float32), shapes_of(q, cache, tokens, scale, window)
-    partial, launch = sums.new_empty(work.results, heads, size), dependent_launch(q.device)
-    if shared := len(work.shares) > 0 and window is None:
-        tile, tma = prefill_tile(tile_sizes(size, q.itemsize)[1], cache, gpu_info), copy_engine_reads(cache)
-        _decode_shared[kv_heads, min(len(work.shares), share_target(kv_heads, gpu_info))](
-            q, *cache.arguments(), *cache_blocks(cache, tile.n, tma), tokens.page_table, work.shares, len(work.shares),
-            work.sharers, partial, sums, *shapes, tile.m, tile.k, tile.n, tma,
+    num_tokens, num_heads, head_dim = q.shape
+    _, kv_heads, page_size, _ = cache.shape
+    gpu_info = device_info(q.device)
+    partial_lse = q.new_empty(work.results, num_heads, dtype=torch.float32)
+    partial_out = partial_lse.new_empty(work.results, num_heads, head_dim)
+    shapes = shape_arguments(q, cache, tokens, scale, window)
+    launch = dependent_launch(q.device)
+
+    cascade = len(work.shares) > 0 and window is None
+    if cascade:
+        _, long_tile_tokens = tile_sizes(head_dim, q.itemsize)
+        tile = prefill_tile(long_tile_tokens, cache, gpu_info)
+        tma = tma_reads(cache)
+        num_programs = min(len(work.shares), share_target(kv_heads, gpu_info))
+        _decode_shared[kv_heads, num_programs](
+            q=q, **cache.kernel_arguments(), **block_readers(cache, tile.n, tma),
+            page_table=tokens.page_table, shares=work.shares, num_shares=len(work.shares), sharers=work.sharers,
+            partial_out=partial_out, partial_lse=partial_lse,
+            **shapes,
+            BM=tile.m, BD=tile.k, BN=tile.n, TMA=tma,
             num_warps=tile.warps, num_stages=tile.stages, **launch,
         )  # fmt: skip
-    # A lone request has few programs, which gain from large blocks. With more, each one's last block would cost more.
-    tma = len(q) == 1 and size <= 128 and gpu_info.roomy and copy_engine_reads(cache)
+
+    # A single request has few programs, which gain from TMA's large blocks. With more programs, each one's ragged
+    # last block would cost more than that saves.
+    single_request = num_tokens == 1
+    tma = single_request and head_dim <= 128 and gpu_info.roomy and tma_reads(cache)
+    group = num_heads // kv_heads
     if cache.quantized:
-        tile = quantized_decode_tile(heads // kv_heads, cache, q.itemsize, len(q) == 1, gpu_info)
+        tile = quantized_decode_tile(group, cache, q.itemsize, single_request, gpu_info)
+        blocks_at_once = tile.warps
     else:
-        tile = decode_tile(heads // kv_heads, size, q.itemsize, tma)
-    block = min(tile.n, page_size)
+        tile = decode_tile(group, head_dim, q.itemsize, tma)
+        blocks_at_once = 1
+    block_keys = min(tile.n, page_size)
     _decode[kv_heads, len(work.splits)](
-        q, *cache.arguments(), *cache_blocks(cache, block, tma), tokens.page_table, work.splits, out, partial, sums,
-        sinks, *shapes, tile.m, tile.k, block, tile.warps if cache.quantized else 1, tma,
+        q=q, **cache.kernel_arguments(), **block_readers(cache, block_keys, tma),
+        page_table=tokens.page_table, splits=work.splits,
+        out=out, partial_out=partial_out, partial_lse=partial_lse, sinks=sinks,
+        **shapes,
+        BG=tile.m, BD=tile.k, BN=block_keys, WARPS=blocks_at_once, TMA=tma,
         num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers, **launch,
     )  # fmt: skip
+
     if len(work.merges):
         # A few contexts have many splits each, which are read at once. With many, starting programs is what costs.
-        at_once = triton.next_power_of_2(split_target(kv_heads, gpu_info)) if len(work.merges) <= 16 else 8
-        block = min(tile.k, max(16, 4096 // at_once))
-        _merge[heads, len(work.merges), triton.cdiv(size, block)](
-            partial, sums, work.merges, out, heads, size, at_once, block, shared, **launch
-        )
+        most_splits = triton.next_power_of_2(split_target(kv_heads, gpu_info))
+        block_results = most_splits if len(work.merges) <= 16 else 8
+        block_channels = min(tile.k, max(16, 4096 // block_results))
+        _merge[num_heads, len(work.merges), triton.cdiv(head_dim, block_channels)](
+            partial_out=partial_out, partial_lse=partial_lse, merges=work.merges, out=out,
+            HEADS=num_heads, D=head_dim, BP=block_results, BD=block_channels, CASCADE=cascade, **launch,
+        )  # fmt: skip
 
 
 def decode_attention_torch(
-    q: Tensor, cache: Cache, tokens: Tokens, work: AttentionWork, scale: float, window: int | None, out: Tensor,
+    q: Tensor,
+    cache: Cache,
+    tokens: Tokens,
+    work: AttentionWork,
+    scale: float,
+    window: int | None,
+    out: Tensor,
     sinks: Tensor | None = None,
-) -> None:  # fmt: skip
-    attend_rows_torch(q, cache, tokens, work.splits[work.splits[:, 4] > 0, 1], scale, window, out, sinks)
+) -> None:
+    used = work.splits[:, SPLIT_COUNT.value] > 0
+    slots = work.splits[used, SPLIT_SLOT.value]
+    attend_slots_torch(q, cache, tokens, slots, scale, window, out, sinks)

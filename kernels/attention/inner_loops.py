@@ -1,6 +1,7 @@
-"""Attention's inner loops, which fold cached keys and values into a running softmax in base 2.
+"""The inner loops of paged attention, which fold blocks of cached keys and values into an online softmax.
 
-Its state is the weighted values, the highest score, and the sum of the weights.
+The softmax is in base 2. Its state is a tuple of three: `acc`, the weighted sum of values; `row_max`, each query's
+highest score so far; and `row_sum`, the sum of its weights.
 """
 
 import triton
@@ -8,163 +9,220 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from hocket.kernels.device.loads import load_within
-from hocket.kernels.kv_cache.dequantize import in_planes, interleaved, load_planes, operand_type, planes_of
+from hocket.kernels.kv_cache.dequantize import join_planes, load_planes, num_planes, operand_type, split_planes
 
-# Finite, so that a query that has seen no key yet subtracts it from itself without a NaN.
+# The first `row_max` is finite, so that a query that has seen no key yet subtracts it from itself without a NaN.
 NO_SCORE = constexpr(-1e30)
 LOG2_E = constexpr(1.4426950408889634)
 
 
 @triton.jit
-def slot_of(pages: tensor, first: tensor, kv_head: tensor, KV_HEADS: constexpr, PAGE: constexpr) -> tensor:
-    """Where the keys from position `first` on lie, in a cache seen as [slots, head size]."""
-    return (tl.load(pages + first // PAGE) * KV_HEADS + kv_head) * PAGE + first % PAGE
+def cache_slot_of(
+    pages: tensor, position: tensor, kv_head: tensor, KV_HEADS: constexpr, PAGE_SIZE: constexpr
+) -> tensor:
+    """Returns where a position lies in a cache seen as [cache slots, head_dim]. `pages` is the request's page table."""
+    page = tl.load(pages + position // PAGE_SIZE)
+    return (page * KV_HEADS + kv_head) * PAGE_SIZE + position % PAGE_SIZE
 
 
 @triton.jit
-def no_state(BM: constexpr, BD: constexpr) -> tuple[tensor, tensor, tensor]:
-    return tl.zeros((BM, BD), tl.float32), tl.full((BM,), NO_SCORE, tl.float32), tl.zeros((BM,), tl.float32)
+def empty_state(BM: constexpr, BD: constexpr) -> tuple[tensor, tensor, tensor]:
+    acc = tl.zeros((BM, BD), tl.float32)
+    row_max = tl.full((BM,), NO_SCORE, tl.float32)
+    row_sum = tl.zeros((BM,), tl.float32)
+    return acc, row_max, row_sum
 
 
 @triton.jit
-def with_sink(total: tensor, top: tensor, mass: tensor, sink: tensor) -> tuple[tensor, tensor, tensor]:
-    """Folds in one more score, in base e, whose value is zero."""
+def add_sink(acc: tensor, row_max: tensor, row_sum: tensor, sink: tensor) -> tuple[tensor, tensor, tensor]:
+    """Folds in an attention sink: one more score, in base e, whose value is zero."""
     sink *= LOG2_E
-    new_top = tl.maximum(top, sink)
-    decay = tl.exp2(top - new_top)
-    return total * decay[:, None], new_top, mass * decay + tl.exp2(sink - new_top)
+    new_max = tl.maximum(row_max, sink)
+    rescale = tl.exp2(row_max - new_max)
+    acc = acc * rescale[:, None]
+    row_sum = row_sum * rescale + tl.exp2(sink - new_max)
+    return acc, new_max, row_sum
 
 
 @triton.jit
-def fold(state: tl.tuple, scores: tensor, v: tensor, scale: tensor) -> tuple[tensor, tensor, tensor]:
-    """Folds in a block of values, whose `scores` are yet to be multiplied by a positive `scale`."""
-    total, top, mass = state
-    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    weights, decay = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-    total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
-    return total, new_top, mass * decay + tl.sum(weights, 1)
+def fold_block(state: tl.tuple, scores: tensor, v: tensor, scale: tensor) -> tuple[tensor, tensor, tensor]:
+    """Folds in a block of values. `scores` [queries, keys] are yet to be multiplied by `scale`, which is positive."""
+    acc, row_max, row_sum = state
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+    row_sum = row_sum * rescale + tl.sum(weights, 1)
+    return acc, new_max, row_sum
 
 
 @triton.jit
 def _load_block(
-    data: tensor, scales: tensor, slot: tensor, written: tensor, D: constexpr, BN: constexpr, BD: constexpr,
-    CODE: constexpr, SPAN: constexpr, DTYPE: constexpr, SM: constexpr,
+    data: tensor, scales: tensor, first_slot: tensor, written: tensor,
+    D: constexpr, BN: constexpr, BD: constexpr, CODE: constexpr, SPAN: constexpr, DTYPE: constexpr, SM: constexpr,
 ) -> tensor:  # fmt: skip
-    n, d = tl.arange(0, BN)[:, None], tl.arange(0, BD)[None, :]
+    """Loads [BN, BD] keys or values from consecutive cache slots. `written` masks the slots, or is None."""
+    rows = tl.arange(0, BN)[:, None]
+    dims = tl.arange(0, BD)[None, :]
     if CODE is not None:
-        block = interleaved(load_planes(data, scales, slot.to(tl.int64) + n, written, 1, D, CODE, SPAN, DTYPE, SM))
-    elif written is None:
-        block = load_within(data + (slot.to(tl.int64) * D + (n * D + d)), d, D, BD)
+        planes = load_planes(data, scales, first_slot.to(tl.int64) + rows, written, 1, D, CODE, SPAN, DTYPE, SM)
+        block = join_planes(planes)
     else:
-        block = tl.load(data + (slot.to(tl.int64) * D + (n * D + d)), written & (d < D), 0)
+        pointers = data + (first_slot.to(tl.int64) * D + (rows * D + dims))
+        if written is None:
+            block = load_within(pointers, dims, D, BD)
+        else:
+            block = tl.load(pointers, written & (dims < D), 0)
     return block
 
 
 @triton.jit
-def attend(
-    q: tensor, state: tl.tuple, keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
-    KEYS: constexpr, VALUES: constexpr, SPAN: constexpr, kv_head: tensor, pages: tensor,
-    begin: tensor, end: tensor, masked_from: tensor, positions: tensor, length: tensor, scale: tensor,
-    WINDOW: constexpr, KV_HEADS: constexpr, D: constexpr, PAGE: constexpr, BN: constexpr,
-    RAGGED: constexpr, TMA: constexpr, STAGES: constexpr, SM: constexpr,
-) -> tuple[tensor, tensor, tensor]:  # fmt: skip
-    """Blocks `begin` to `end`. Only RAGGED ones may reach past `length`. With TMA, the cache comes as descriptors."""
-    BD: constexpr = q.shape[1]
-    EARLY: constexpr = TMA or KEYS is not None or VALUES is not None
-    total, top, mass = state
-    n, queries = tl.arange(0, BN), q.to(operand_type(KEYS, q.dtype))
-    if EARLY:  # Looking up each page a turn early leaves all of the pipeline's stages to the copies.
-        slot = slot_of(pages, tl.minimum(begin * BN, (length - 1) // BN * BN), kv_head, KV_HEADS, PAGE)
-    for block in tl.range(begin, end, num_stages=STAGES):
-        seen = block * BN + n
-        if not EARLY:
-            slot = slot_of(pages, block * BN, kv_head, KV_HEADS, PAGE)
-        if TMA:
-            k, v = keys.load([slot, 0]), values.load([slot, 0])
-        else:
-            written = seen[:, None] < length if RAGGED else None
-            k = _load_block(keys, key_scales, slot, written, D, BN, BD, KEYS, SPAN, q.dtype, SM)
-            v = _load_block(values, value_scales, slot, written, D, BN, BD, VALUES, SPAN, q.dtype, SM)
-        if EARLY:
-            slot = slot_of(pages, tl.minimum(block + 1, end - 1) * BN, kv_head, KV_HEADS, PAGE)
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
-        if positions is None:
-            pass
-        elif masked_from is None:  # noqa: SIM114
-            scores = _visible(scores, seen, positions, WINDOW)
-        elif block >= masked_from:
-            scores = _visible(scores, seen, positions, WINDOW)
-        total, top, mass = fold((total, top, mass), scores, v, scale)
-    return total, top, mass
-
-
-@triton.jit
-def _visible(scores: tensor, seen: tensor, positions: tensor, WINDOW: constexpr) -> tensor:
-    visible = seen[None, :] <= positions
+def _causal_mask(scores: tensor, key_positions: tensor, query_positions: tensor, WINDOW: constexpr) -> tensor:
+    visible = key_positions[None, :] <= query_positions
     if WINDOW is not None:
-        visible &= seen[None, :] > positions - WINDOW
+        visible &= key_positions[None, :] > query_positions - WINDOW
     return tl.where(visible, scores, float("-inf"))
 
 
 @triton.jit
-def _sum_last(x: tensor) -> tensor:
-    """Over warps, in one pass through shared memory. `tl.sum` would take longer than a short context does."""
+def attend_blocks(
+    q: tensor, state: tl.tuple,
+    # The cache. With TMA, `keys` and `values` are tensor descriptors.
+    keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
+    KEYS: constexpr, VALUES: constexpr, SPAN: constexpr,
+    # The blocks to read.
+    kv_head: tensor, pages: tensor, first_block: tensor, end_block: tensor,
+    # The mask. Without `query_positions` there is none. With `first_masked_block`, earlier blocks skip it.
+    first_masked_block: tensor, query_positions: tensor,
+    context_len: tensor, scale: tensor,
+    WINDOW: constexpr, KV_HEADS: constexpr, D: constexpr, PAGE_SIZE: constexpr, BN: constexpr,
+    RAGGED: constexpr, TMA: constexpr, STAGES: constexpr, SM: constexpr,
+) -> tuple[tensor, tensor, tensor]:  # fmt: skip
+    """Folds blocks of BN cached tokens into `state`, for the queries `q` [BM, BD].
+
+    The blocks may reach past `context_len` only if they are RAGGED.
+    """
+    BD: constexpr = q.shape[1]
+    # Looking up each page one iteration early leaves all of the pipeline's stages to the copies.
+    LOOK_AHEAD: constexpr = TMA or KEYS is not None or VALUES is not None
+    acc, row_max, row_sum = state
+    offsets = tl.arange(0, BN)
+    queries = q.to(operand_type(KEYS, q.dtype))
+    if LOOK_AHEAD:
+        first_position = tl.minimum(first_block * BN, (context_len - 1) // BN * BN)
+        cache_slot = cache_slot_of(pages, first_position, kv_head, KV_HEADS, PAGE_SIZE)
+
+    for block in tl.range(first_block, end_block, num_stages=STAGES):
+        key_positions = block * BN + offsets
+        if not LOOK_AHEAD:
+            cache_slot = cache_slot_of(pages, block * BN, kv_head, KV_HEADS, PAGE_SIZE)
+        if TMA:
+            k = keys.load([cache_slot, 0])
+            v = values.load([cache_slot, 0])
+        else:
+            written = key_positions[:, None] < context_len if RAGGED else None
+            k = _load_block(keys, key_scales, cache_slot, written, D, BN, BD, KEYS, SPAN, q.dtype, SM)
+            v = _load_block(values, value_scales, cache_slot, written, D, BN, BD, VALUES, SPAN, q.dtype, SM)
+        if LOOK_AHEAD:
+            next_block = tl.minimum(block + 1, end_block - 1)
+            cache_slot = cache_slot_of(pages, next_block * BN, kv_head, KV_HEADS, PAGE_SIZE)
+
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        if query_positions is not None:
+            if first_masked_block is None:  # noqa: SIM114 (this test is static, and the next is not)
+                scores = _causal_mask(scores, key_positions, query_positions, WINDOW)
+            elif block >= first_masked_block:
+                scores = _causal_mask(scores, key_positions, query_positions, WINDOW)
+        acc, row_max, row_sum = fold_block((acc, row_max, row_sum), scores, v, scale)
+    return acc, row_max, row_sum
+
+
+@triton.jit
+def _sum_over_warps(x: tensor) -> tensor:
+    """Sums the last of three axes in one pass through shared memory. `tl.sum` would take longer than a short context."""
     if x.shape[2] == 1:
         total = tl.reshape(x, (x.shape[0], x.shape[1]))
     else:
         even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1], x.shape[2] // 2, 2)))
-        total = _sum_last(even + odd)
+        total = _sum_over_warps(even + odd)
     return total
 
 
 @triton.jit
-def attend_planes(
-    q: tensor, keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
-    KEYS: constexpr, VALUES: constexpr, SPAN: constexpr, kv_head: tensor, pages: tensor,
-    begin: tensor, end: tensor, length: tensor, scale: tensor,
-    WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, PAGE: constexpr,
+def attend_quantized(
+    q: tensor,
+    # The cache.
+    keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
+    KEYS: constexpr, VALUES: constexpr, SPAN: constexpr,
+    # The blocks to read.
+    kv_head: tensor, pages: tensor, first_block: tensor, end_block: tensor,
+    context_len: tensor, scale: tensor,
+    WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, PAGE_SIZE: constexpr,
     BG: constexpr, BN: constexpr, WARPS: constexpr, SM: constexpr,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
-    """The state for the GROUP queries at `q`, of one token, over blocks `begin` to `end` of a quantized cache.
+    """Returns the softmax state over blocks of a quantized cache. `q` points at the GROUP query heads of one token.
 
-    Each warp takes blocks of its own, so none waits for another's scores. The cache is the left operand of both
-    products, because a few queries waste least on the right.
+    Each warp takes blocks of its own, so none waits for another's scores: the first axis of every tensor is the warp.
+    The cache is the left operand of both products, because a few queries waste least on the right.
     """
     DTYPE: constexpr = q.dtype.element_ty
-    KP: constexpr = planes_of(KEYS)
-    VP: constexpr = planes_of(VALUES)
-    warp, n, g = tl.arange(0, WARPS)[:, None, None], tl.arange(0, BN), tl.arange(0, BG)[None, :, None]
-    whole = tl.load(q + g * D + tl.arange(0, D)[None, None, :] + 0 * warp, g < GROUP, 0)
-    queries = in_planes(whole.to(operand_type(KEYS, DTYPE)), KP)
-    totals: tl.tuple = ()
-    for _ in tl.static_range(VP):
-        totals = totals + (tl.zeros((WARPS, D // VP, BG), tl.float32),)  # noqa: RUF005 (Triton cannot unpack)
-    top, mass = tl.full((WARPS, 1, BG), NO_SCORE, tl.float32), tl.zeros((WARPS, BN, BG), tl.float32)
-    stop, last = tl.minimum(length, end * BN), tl.maximum(end - 1, 0)
-    slot = slot_of(pages, tl.minimum(begin + warp, last) * BN, kv_head, KV_HEADS, PAGE)
-    for block in range(begin, end, WARPS):
-        down, across, first = n[None, :, None], n[None, None, :], (block + warp) * BN
-        slots, visible = slot.to(tl.int64), first + down < stop
-        k = load_planes(keys, key_scales, slots + down, visible, 2, D, KEYS, SPAN, DTYPE, SM)
-        v = load_planes(values, value_scales, slots + across, first + across < stop, 1, D, VALUES, SPAN, DTYPE, SM)
-        slot = slot_of(pages, tl.minimum(block + WARPS + warp, last) * BN, kv_head, KV_HEADS, PAGE)
-        scores = tl.zeros(mass.shape, tl.float32)
-        for j in tl.static_range(KP):
-            scores = tl.dot(k[j], tl.trans(queries[j], 0, 2, 1), scores, input_precision="ieee")
+    KEY_PLANES: constexpr = num_planes(KEYS)
+    VALUE_PLANES: constexpr = num_planes(VALUES)
+    warp = tl.arange(0, WARPS)[:, None, None]
+    offsets = tl.arange(0, BN)
+    heads = tl.arange(0, BG)[None, :, None]
+    # Adding `0 * warp` gives each warp a copy of the queries: [WARPS, BG, D].
+    queries = tl.load(q + heads * D + tl.arange(0, D)[None, None, :] + 0 * warp, heads < GROUP, 0)
+    query_planes = split_planes(queries.to(operand_type(KEYS, DTYPE)), KEY_PLANES)
+
+    accs: tl.tuple = ()  # one for each plane of the values
+    for _ in tl.static_range(VALUE_PLANES):
+        zeros = tl.zeros((WARPS, D // VALUE_PLANES, BG), tl.float32)
+        accs = accs + (zeros,)  # noqa: RUF005 (Triton cannot unpack)
+    row_max = tl.full((WARPS, 1, BG), NO_SCORE, tl.float32)
+    row_sum = tl.zeros((WARPS, BN, BG), tl.float32)  # It is summed over the keys only after the loop.
+    kv_end = tl.minimum(context_len, end_block * BN)
+    last_block = tl.maximum(end_block - 1, 0)
+    next_slot = cache_slot_of(pages, tl.minimum(first_block + warp, last_block) * BN, kv_head, KV_HEADS, PAGE_SIZE)
+
+    for block in range(first_block, end_block, WARPS):
+        down = offsets[None, :, None]  # Keys are loaded as [WARPS, BN, channels],
+        across = offsets[None, None, :]  # and values as [WARPS, channels, BN].
+        start = (block + warp) * BN
+        cache_slot = next_slot.to(tl.int64)
+        visible = start + down < kv_end
+        k = load_planes(keys, key_scales, cache_slot + down, visible, 2, D, KEYS, SPAN, DTYPE, SM)
+        value_slots = cache_slot + across
+        v = load_planes(values, value_scales, value_slots, start + across < kv_end, 1, D, VALUES, SPAN, DTYPE, SM)
+        next_block = tl.minimum(block + WARPS + warp, last_block)
+        next_slot = cache_slot_of(pages, next_block * BN, kv_head, KV_HEADS, PAGE_SIZE)
+
+        scores = tl.zeros(row_sum.shape, tl.float32)
+        for plane in tl.static_range(KEY_PLANES):
+            scores = tl.dot(k[plane], tl.trans(query_planes[plane], 0, 2, 1), scores, input_precision="ieee")
         if WINDOW is not None:
-            visible &= first + down >= length - WINDOW
+            visible &= start + down >= context_len - WINDOW
         scores = tl.where(visible, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True) * scale)
-        weights, decay = tl.exp2(scores * scale - new_top), tl.exp2(top - new_top)
-        top, mass, weights = new_top, mass * decay + weights, weights.to(v[0].dtype)
-        sums: tl.tuple = ()
-        for j in tl.static_range(VP):
-            sums = sums + (tl.dot(v[j], weights, totals[j] * decay, input_precision="ieee"),)  # noqa: RUF005
-        totals = sums
-    highest = tl.max(top, 0)
-    decay = tl.exp2(top - highest[None, :, :])
+
+        new_max = tl.maximum(row_max, tl.max(scores, 1, keep_dims=True) * scale)
+        weights = tl.exp2(scores * scale - new_max)
+        rescale = tl.exp2(row_max - new_max)
+        row_max = new_max
+        row_sum = row_sum * rescale + weights
+        weights = weights.to(v[0].dtype)
+        new_accs: tl.tuple = ()
+        for plane in tl.static_range(VALUE_PLANES):
+            plane_acc = tl.dot(v[plane], weights, accs[plane] * rescale, input_precision="ieee")
+            new_accs = new_accs + (plane_acc,)  # noqa: RUF005
+        accs = new_accs
+
+    # Merge the states of the warps.
+    overall_max = tl.max(row_max, 0)
+    rescale = tl.exp2(row_max - overall_max[None, :, :])
     planes: tl.tuple = ()
-    for j in tl.static_range(VP):
-        planes = planes + (tl.trans(totals[j] * decay, 0, 2, 1),)  # noqa: RUF005
-    total = _sum_last(tl.trans(interleaved(planes), 1, 2, 0))
-    return total, tl.reshape(highest, (BG,)), tl.sum(tl.sum(mass * decay, 1), 0)
+    for plane in tl.static_range(VALUE_PLANES):
+        planes = planes + (tl.trans(accs[plane] * rescale, 0, 2, 1),)  # noqa: RUF005
+    acc = _sum_over_warps(tl.trans(join_planes(planes), 1, 2, 0))
+    overall_max = tl.reshape(overall_max, (BG,))
+    overall_sum = tl.sum(tl.sum(row_sum * rescale, 1), 0)
+    return acc, overall_max, overall_sum

@@ -1,7 +1,7 @@
-"""Cuts a step's attention into pieces of similar cost, on the host.
+"""Cuts a step's attention into work items of similar cost, on the host.
 
-The kernels read their pieces from these lists, so one CUDA graph serves every mix of lengths. A list may end in rows of
-zeros, which stand for no work.
+The kernels read their items from int32 tables on the device, so one CUDA graph serves every mix of lengths. A table may
+end in rows of zeros, which stand for no work. The constants below name the columns for both the host and the kernels.
 """
 
 from typing import NamedTuple
@@ -9,71 +9,142 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
+from triton.language import constexpr
 
 from hocket.kernels.device.info import DeviceInfo
 
 Ints = NDArray[np.int32]
-SHORTEST_SPLIT = 64
-LONG_CONTEXT = 1024  # keys that a step's queries see on average
+SHORTEST_SPLIT = 64  # keys
+LONG_CONTEXT = 1024  # A step is long if its queries see this many keys on average.
+
+# A split is a range of the context of a request with one new token, as in flash decoding.
+SPLIT_TOKEN = constexpr(0)  # the index of the new token in the step
+SPLIT_SLOT = constexpr(1)  # the request's slot
+SPLIT_CONTEXT_LEN = constexpr(2)
+SPLIT_INDEX = constexpr(3)  # which of the context's splits this is
+SPLIT_COUNT = constexpr(4)  # how many splits the context has
+SPLIT_KV_START = constexpr(5)  # The keys before this position are left to cascade attention.
+SPLIT_RESULT = constexpr(6)  # the index of its partial result, or -1 if it writes the output itself
+SPLIT_COLUMNS = constexpr(8)
+
+# A merge joins the partial results of a token that has several. They are consecutive, with those of splits first.
+MERGE_TOKEN = constexpr(0)
+MERGE_FIRST_RESULT = constexpr(1)
+MERGE_NUM_SPLITS = constexpr(2)
+MERGE_NUM_RESULTS = constexpr(3)  # of splits and shares together
+MERGE_COLUMNS = constexpr(4)
+
+# A share is a work item of cascade attention: some pages of a common prefix, times some of the queries that see them.
+SHARE_FIRST_QUERY = constexpr(0)  # This counts the queries that the sharers have for one KV head.
+SHARE_NUM_QUERIES = constexpr(1)
+SHARE_SLOT = constexpr(2)  # any request whose page table holds the prefix
+SHARE_FIRST_PAGE = constexpr(3)
+SHARE_END_PAGE = constexpr(4)
+SHARE_INDEX = constexpr(5)  # which of each sharer's shares this is
+SHARE_COLUMNS = constexpr(8)
+
+# A sharer is a request in a prefix group. The requests of one group are adjacent.
+SHARER_TOKEN = constexpr(0)
+SHARER_FIRST_RESULT = constexpr(1)  # the index of the partial result of its first share
+SHARER_COLUMNS = constexpr(2)
+
+# A tile is a run of consecutive queries from one chunk of a prompt.
+TILE_TOKEN = constexpr(0)  # the index of its first token in the step
+TILE_SLOT = constexpr(1)
+TILE_POSITION = constexpr(2)  # of its first token
+TILE_NUM_TOKENS = constexpr(3)
+TILE_COLUMNS = constexpr(4)
 
 
 class AttentionWork(NamedTuple):
-    # For requests with one new token:
-    splits: Tensor  # [n, 8]: token, row, context length, which part, of how many, tokens skipped, its result or -1
-    merges: Tensor  # [n, 4]: token, its first result, how many are of splits, how many in all. Where there are several
-    shares: Tensor  # [n, 8]: first query of a KV head among the sharers', how many, row, first page, end, which share
-    sharers: Tensor  # [n, 2]: token, the result of its first share
-    results: int  # room for partial results
-    # For all others:
-    tiles: Tensor  # [n, 4]: first token, row, first position, how many tokens
-    tile_tokens: int  # the most that a tile has
+    """The work tables of one step. The first five fields are for decode, and the last two for prefill."""
+
+    splits: Tensor  # [n, SPLIT_COLUMNS]
+    merges: Tensor  # [n, MERGE_COLUMNS]
+    shares: Tensor  # [n, SHARE_COLUMNS]
+    sharers: Tensor  # [n, SHARER_COLUMNS]
+    results: int  # how many partial results to make room for
+    tiles: Tensor  # [n, TILE_COLUMNS]
+    tile_tokens: int  # the most tokens that a tile has
 
 
 def split_target(kv_heads: int, gpu_info: DeviceInfo) -> int:
-    """How many splits fill the GPU. A step has at most this many more splits than requests, and this many merges."""
+    """Returns how many splits fill the GPU.
+
+    A step has at most this many more splits than requests, and at most this many merges.
+    """
     return max(1, 2 * gpu_info.multiprocessors // kv_heads)
 
 
 def share_target(kv_heads: int, gpu_info: DeviceInfo) -> int:
-    """The same for shares, each of which takes a whole multiprocessor."""
+    """Returns how many shares fill the GPU. Each takes a whole multiprocessor."""
     return max(1, gpu_info.multiprocessors // kv_heads)
 
 
 def tile_sizes(head_dim: int, itemsize: int) -> tuple[int, int]:
-    """Queries in a tile for short contexts, where two programs on a multiprocessor hide each other's start and end, and
-    for long ones."""
-    return (64, 128) if itemsize == 2 or head_dim <= 64 else (32, 32)
+    """Returns the number of queries in a prefill tile, for short contexts and for long ones.
+
+    Short contexts take smaller tiles, so that two programs on a multiprocessor hide each other's start and end.
+    """
+    if itemsize == 2 or head_dim <= 64:
+        return 64, 128
+    return 32, 32
 
 
 def split_contexts(
-    tokens: Ints, rows: Ints, lengths: Ints, target: int, skipped: Ints | None = None, shares: Ints | None = None
+    tokens: Ints, slots: Ints, lengths: Ints, target: int, skipped: Ints | None = None, shares: Ints | None = None
 ) -> tuple[Ints, Ints]:
-    """Gives each context a number of splits in proportion to its length, longest first. Returns splits and merges.
+    """Returns the splits, longest context first, and the merges. Contexts get splits in proportion to their lengths.
 
-    A context's first `skipped` tokens are left to its `shares`, whose results follow those of its splits.
+    With cascade attention, the first `skipped` keys of a context are left to its `shares`, which is a count.
     """
-    splits, own = np.zeros((len(lengths), 8), np.int32), lengths if skipped is None else lengths - skipped
-    splits[:, 0], splits[:, 1], splits[:, 2], splits[:, 4], splits[:, 6] = tokens, rows, lengths, 1, -1
-    order, total = (-own).argsort(), int(own.sum())
-    if skipped is None and (not total or int(own[order[0]]) * target < 2 * total):  # usual with many requests
-        return splits.take(order, axis=0), np.zeros((0, 4), np.int32)
-    splits[:, 5] = 0 if skipped is None else skipped
-    splits, own = splits.take(order, axis=0), own[order].astype(np.int64)
-    parts = np.maximum(1, np.minimum(own * target // total, -(-own // SHORTEST_SPLIT)))
-    results = parts if shares is None else parts + shares[order]
-    merges = np.stack([splits[:, 0], results.cumsum() - results, parts, results], 1).astype(np.int32)
-    splits[:, 3], splits[:, 4], splits[:, 6] = parts - parts.cumsum(), parts, np.where(results > 1, merges[:, 1], -1)
-    splits = splits.repeat(parts, axis=0)
-    splits[:, 3] += np.arange(len(splits), dtype=np.int32)
-    splits[:, 6] += splits[:, 3]
-    return splits, merges[results > 1]
+    splits = np.zeros((len(lengths), SPLIT_COLUMNS.value), np.int32)
+    splits[:, SPLIT_TOKEN.value] = tokens
+    splits[:, SPLIT_SLOT.value] = slots
+    splits[:, SPLIT_CONTEXT_LEN.value] = lengths
+    splits[:, SPLIT_COUNT.value] = 1
+    splits[:, SPLIT_RESULT.value] = -1
+
+    num_keys = lengths if skipped is None else lengths - skipped
+    order = (-num_keys).argsort()
+    total_keys = int(num_keys.sum())
+    if skipped is not None:
+        splits[:, SPLIT_KV_START.value] = skipped
+    elif total_keys == 0 or int(num_keys[order[0]]) * target < 2 * total_keys:
+        # Even the longest context gets only one split, which is usual with many requests.
+        return splits.take(order, axis=0), np.zeros((0, MERGE_COLUMNS.value), np.int32)
+
+    splits = splits.take(order, axis=0)
+    sorted_keys = num_keys[order].astype(np.int64)
+    most_splits = -(-sorted_keys // SHORTEST_SPLIT)
+    num_splits = np.maximum(1, np.minimum(sorted_keys * target // total_keys, most_splits))
+    num_results = num_splits if shares is None else num_splits + shares[order]
+    first_result = num_results.cumsum() - num_results
+    needs_merge = num_results > 1
+
+    merges = np.empty((len(splits), MERGE_COLUMNS.value), np.int32)
+    merges[:, MERGE_TOKEN.value] = splits[:, SPLIT_TOKEN.value]
+    merges[:, MERGE_FIRST_RESULT.value] = first_result
+    merges[:, MERGE_NUM_SPLITS.value] = num_splits
+    merges[:, MERGE_NUM_RESULTS.value] = num_results
+
+    # Each context's row is repeated for its splits. A split's index is its row less that of the context's first.
+    splits[:, SPLIT_INDEX.value] = num_splits - num_splits.cumsum()
+    splits[:, SPLIT_COUNT.value] = num_splits
+    splits[:, SPLIT_RESULT.value] = np.where(needs_merge, first_result, -1)
+    splits = splits.repeat(num_splits, axis=0)
+    splits[:, SPLIT_INDEX.value] += np.arange(len(splits), dtype=np.int32)
+    splits[:, SPLIT_RESULT.value] += splits[:, SPLIT_INDEX.value]
+    return splits, merges[needs_merge]
 
 
-def tile_chunks(tokens: Ints, rows: Ints, starts: Ints, counts: Ints, size: int) -> Ints:
-    """Cuts chunks of prompts into tiles of `size` queries. Those that see the most keys come first."""
-    tiles = [
-        (token + offset, row, start + offset, min(size, count - offset))
-        for token, row, start, count in np.stack([tokens, rows, starts, counts], 1).tolist()
-        for offset in range(0, count, size)
-    ]
-    return np.array(sorted(tiles, key=lambda tile: -tile[2]), np.int32).reshape(-1, 4)
+def tile_chunks(tokens: Ints, slots: Ints, starts: Ints, counts: Ints, size: int) -> Ints:
+    """Cuts chunks of prompts into tiles of `size` queries. The tiles that see the most keys come first."""
+    tiles = []
+    for token, slot, start, count in np.stack([tokens, slots, starts, counts], 1).tolist():
+        for offset in range(0, count, size):
+            num_tokens = min(size, count - offset)
+            tiles.append((token + offset, slot, start + offset, num_tokens))  # in the order of the TILE_ columns
+    position = TILE_POSITION.value
+    tiles.sort(key=lambda tile: -tile[position])
+    return np.array(tiles, np.int32).reshape(-1, TILE_COLUMNS.value)

@@ -1,6 +1,7 @@
-"""What comes before and after attention to latents: the cache write, and the products of decoding tokens with `up`.
+"""What comes before and after MLA's attention: the cache write, and the two products of decoding tokens with `up`.
 
 Both products run from the first decoding token to the last. What they make of a prompt in between is never used.
+Several teams of programs hold the same weights, and take the blocks of tokens in turn.
 """
 
 import triton
@@ -8,130 +9,180 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.attention.work import AttentionWork
+from hocket.kernels.attention.work import SPLIT_COLUMNS, SPLIT_COUNT, SPLIT_TOKEN, AttentionWork
 from hocket.kernels.device.info import await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import block_of, load_rows
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.kv_cache.quantize import store_heads
+from hocket.kernels.mla.inner_loop import latent_cache_arguments
 from hocket.kernels.mla.layer import MLAWeights, load_turned
 
-
-@triton.jit
-def _decoding_span(splits: tensor, count: tensor) -> tuple[tensor, tensor]:
-    i = tl.arange(0, 512)
-    first, stop = tl.full(i.shape, 2**30, tl.int32), tl.zeros(i.shape, tl.int32)
-    for start in range(0, count, 512):
-        work, listed = splits + (start + i) * 8, start + i < count
-        token, live = tl.load(work, listed, 0), tl.load(work + 4, listed, 0) > 0
-        first, stop = tl.where(live, tl.minimum(first, token), first), tl.where(live, tl.maximum(stop, token + 1), stop)
-    return tl.min(first), tl.max(stop)
+_STORED_TOKENS = 4  # that one program writes into the cache
+_ABSORBED_TOKENS = 32  # in a block of the first product
 
 
 @triton.jit
-def _store(
-    kv: tensor, norm: tensor, angles: tensor, fresh: tensor, latents: tensor, ropes: tensor, scales: tensor,
-    CODE: constexpr, SPAN: constexpr, rows: tensor, positions: tensor, table: tensor, token: tensor, count: tensor,
-    kv_stride: tensor, table_stride: tensor, eps: tensor,
-    RANK: constexpr, ROPE: constexpr, INTERLEAVED: constexpr, PAGE: constexpr, SM: constexpr, PDL: constexpr,
+def _decode_token_range(splits: tensor, num_splits: tensor) -> tuple[tensor, tensor]:
+    """Returns the step's first decoding token, and the token after its last."""
+    BLOCK: constexpr = 512
+    offsets = tl.arange(0, BLOCK)
+    first = tl.full(offsets.shape, 2**30, tl.int32)
+    end = tl.zeros(offsets.shape, tl.int32)
+    for start in range(0, num_splits, BLOCK):
+        work = splits + (start + offsets) * SPLIT_COLUMNS
+        in_table = start + offsets < num_splits
+        token = tl.load(work + SPLIT_TOKEN, in_table, 0)
+        used = tl.load(work + SPLIT_COUNT, in_table, 0) > 0
+        first = tl.where(used, tl.minimum(first, token), first)
+        end = tl.where(used, tl.maximum(end, token + 1), end)
+    return tl.min(first), tl.max(end)
+
+
+@triton.jit
+def _store_latents(
+    kv: tensor, kv_stride: tensor, norm_weight: tensor, eps: tensor, angles: tensor, new_kv: tensor,
+    # The cache.
+    latents: tensor, ropes: tensor, scales: tensor, CODE: constexpr, SPAN: constexpr, PAGE_SIZE: constexpr,
+    # The step's tokens, of which `token` is a column.
+    slots: tensor, positions: tensor, page_table: tensor, table_stride: tensor, token: tensor, num_tokens: tensor,
+    RANK: constexpr, ROPE: constexpr, INTERLEAVED: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    HALF: constexpr = RANK // 2
-    d, r = tl.arange(0, block_of(HALF))[None, :], tl.arange(0, block_of(ROPE))[None, :]
-    row, position = tl.load(rows + token, token < count, -1), tl.load(positions + token, token < count, 0)
-    live, source, copy = row >= 0, kv + token * kv_stride, fresh + token * (RANK + ROPE)
-    slots = tl.load(table + row * table_stride + position // PAGE, live, 0).to(tl.int64) * PAGE + position % PAGE
-    gain_a, gain_b = tl.load(norm + d, d < HALF, 0), tl.load(norm + HALF + d, d < HALF, 0)
+    """Applies the norm and RoPE to some tokens of `kv`, and writes them both into the cache and into `new_kv`."""
+    HALF: constexpr = RANK // 2  # A latent is held as two halves, a and b.
+    dims = tl.arange(0, block_of(HALF))[None, :]
+    rope_dims = tl.arange(0, block_of(ROPE))[None, :]
+    in_step = token < num_tokens
+    slot = tl.load(slots + token, in_step, -1)
+    position = tl.load(positions + token, in_step, 0)
+    is_token = slot >= 0
+    source = kv + token * kv_stride
+    new_rows = new_kv + token * (RANK + ROPE)
+    page = tl.load(page_table + slot * table_stride + position // PAGE_SIZE, is_token, 0).to(tl.int64)
+    cache_slots = page * PAGE_SIZE + position % PAGE_SIZE
+    weight_a = tl.load(norm_weight + dims, dims < HALF, 0)
+    weight_b = tl.load(norm_weight + HALF + dims, dims < HALF, 0)
     await_inputs(PDL)
-    a, b = load_rows(source, live, HALF).to(tl.float32), load_rows(source + HALF, live, HALF).to(tl.float32)
-    turned = load_turned(source + RANK, live, angles, position, ROPE, INTERLEAVED)
-    inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / RANK + eps)
-    a, b = a * inverse * gain_a, b * inverse * gain_b
-    store_heads(a, b, latents, scales, slots, live, RANK, CODE, SPAN, SM)
-    tl.store(ropes + slots * ROPE + r, turned, live & (r < ROPE))
-    tl.store(copy + d, a, (token < count) & (d < HALF))
-    tl.store(copy + HALF + d, b, (token < count) & (d < HALF))
-    tl.store(copy + RANK + r, turned, (token < count) & (r < ROPE))
+
+    a = load_rows(source, is_token, HALF).to(tl.float32)
+    b = load_rows(source + HALF, is_token, HALF).to(tl.float32)
+    k_rope = load_turned(source + RANK, is_token, angles, position, ROPE, INTERLEAVED)
+    inv_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / RANK + eps)
+    a = a * inv_rms * weight_a
+    b = b * inv_rms * weight_b
+    store_heads(a, b, latents, scales, cache_slots, is_token, RANK, CODE, SPAN, SM)
+    tl.store(ropes + cache_slots * ROPE + rope_dims, k_rope, is_token & (rope_dims < ROPE))
+    tl.store(new_rows + dims, a, in_step & (dims < HALF))
+    tl.store(new_rows + HALF + dims, b, in_step & (dims < HALF))
+    tl.store(new_rows + RANK + rope_dims, k_rope, in_step & (rope_dims < ROPE))
 
 
-@triton.jit(do_not_specialize=["count", "split_count", "teams"])
+@triton.jit(do_not_specialize=["num_tokens", "num_splits", "num_teams"])
 def _store_and_absorb(
-    q: tensor, kv: tensor, norm: tensor, angles: tensor, up: tensor, fresh: tensor, absorbed: tensor,
-    latents: tensor, ropes: tensor, scales: tensor, CODE: constexpr, SPAN: constexpr,
-    rows: tensor, positions: tensor, table: tensor, splits: tensor, count: tensor, split_count: tensor, teams: tensor,
+    # The inputs, the layer's weights, and the results.
+    q: tensor, kv: tensor, norm_weight: tensor, angles: tensor, up: tensor, new_kv: tensor, absorbed: tensor,
+    # The cache, from `latent_cache_arguments`.
+    latents: tensor, ropes: tensor, scales: tensor, CODE: constexpr, SPAN: constexpr, PAGE_SIZE: constexpr,
+    # The step's tokens and work.
+    slots: tensor, positions: tensor, page_table: tensor, splits: tensor,
+    num_tokens: tensor, num_splits: tensor, num_teams: tensor,
     q_stride: tensor, kv_stride: tensor, table_stride: tensor, eps: tensor,
     HEADS: constexpr, RANK: constexpr, NOPE: constexpr, ROPE: constexpr, VALUE: constexpr, INTERLEAVED: constexpr,
-    PAGE: constexpr, BT: constexpr, BM: constexpr, BN: constexpr, SM: constexpr, PDL: constexpr,
+    BT: constexpr, BM: constexpr, BN: constexpr, SM: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: BN channels of one head's absorbed queries, for its team's blocks of BM tokens. Or, after all
-    teams, the cache write of BT tokens."""
-    SLICES: constexpr = (RANK + BN - 1) // BN
+    """One program: BN channels of one head's absorbed queries, for its team's blocks of BM tokens.
+
+    The programs after those of all teams each write BT tokens into the cache instead.
+    """
+    CHANNEL_BLOCKS: constexpr = (RANK + BN - 1) // BN
     program = tl.program_id(0)
-    if program < teams * HEADS * SLICES:
-        team, head = program // (HEADS * SLICES), (program // SLICES % HEADS).to(tl.int64)
-        k, n = tl.arange(0, block_of(NOPE))[:, None], program % SLICES * BN + tl.arange(0, BN)[None, :]
-        weights = tl.load(up + (head * (NOPE + VALUE) + k) * RANK + n, (k < NOPE) & (n < RANK), 0)
-        first, stop = _decoding_span(splits, split_count)
+    num_absorbing = num_teams * HEADS * CHANNEL_BLOCKS
+    if program < num_absorbing:
+        team = program // (HEADS * CHANNEL_BLOCKS)
+        head = (program // CHANNEL_BLOCKS % HEADS).to(tl.int64)
+        up_rows = tl.arange(0, block_of(NOPE))[:, None]
+        dims = program % CHANNEL_BLOCKS * BN + tl.arange(0, BN)[None, :]
+        weights = tl.load(up + (head * (NOPE + VALUE) + up_rows) * RANK + dims, (up_rows < NOPE) & (dims < RANK), 0)
+        first_token, end_token = _decode_token_range(splits, num_splits)
         await_inputs(PDL)
-        for start in range(first + team * BM, stop, teams * BM):
+        for start in range(first_token + team * BM, end_token, num_teams * BM):
             token = (start + tl.arange(0, BM)[:, None]).to(tl.int64)
-            row = tl.load(rows + token, token < stop, -1).to(tl.int64)
-            queries = load_rows(q + token * q_stride + head * (NOPE + ROPE), token < stop, NOPE)
-            product = tl.dot(queries, weights, input_precision="ieee")
-            tl.store(absorbed + (row * HEADS + head) * RANK + n, product, (row >= 0) & (n < RANK))
+            slot = tl.load(slots + token, token < end_token, -1).to(tl.int64)
+            q_nope = load_rows(q + token * q_stride + head * (NOPE + ROPE), token < end_token, NOPE)
+            product = tl.dot(q_nope, weights, input_precision="ieee")
+            tl.store(absorbed + (slot * HEADS + head) * RANK + dims, product, (slot >= 0) & (dims < RANK))
     else:
-        tokens = (program - teams * HEADS * SLICES).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
-        _store(
-            kv, norm, angles, fresh, latents, ropes, scales, CODE, SPAN, rows, positions, table, tokens, count,
-            kv_stride, table_stride, eps, RANK, ROPE, INTERLEAVED, PAGE, SM, PDL,
+        stored_tokens = (program - num_absorbing).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
+        _store_latents(
+            kv=kv, kv_stride=kv_stride, norm_weight=norm_weight, eps=eps, angles=angles, new_kv=new_kv,
+            latents=latents, ropes=ropes, scales=scales, CODE=CODE, SPAN=SPAN, PAGE_SIZE=PAGE_SIZE,
+            slots=slots, positions=positions, page_table=page_table, table_stride=table_stride,
+            token=stored_tokens, num_tokens=num_tokens,
+            RANK=RANK, ROPE=ROPE, INTERLEAVED=INTERLEAVED, SM=SM, PDL=PDL,
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["split_count"])
+@triton.jit(do_not_specialize=["num_splits"])
 def _project_values(
-    sums: tensor, up: tensor, rows: tensor, splits: tensor, split_count: tensor, out: tensor,
+    means: tensor, up: tensor, slots: tensor, splits: tensor, num_splits: tensor, out: tensor,
     HEADS: constexpr, RANK: constexpr, NOPE: constexpr, ROPE: constexpr, VALUE: constexpr,
     BM: constexpr, BN: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: BN channels of one head's values, for its team's blocks of BM tokens."""
-    n, head, m = tl.program_id(0) * BN + tl.arange(0, BN), tl.program_id(1).to(tl.int64), tl.arange(0, BM)[:, None]
-    weights = load_rows(up + (head * (NOPE + VALUE) + NOPE + n[:, None]) * RANK, n[:, None] < VALUE, RANK)
-    first, stop = _decoding_span(splits, split_count)
-    first, step = first + tl.program_id(2) * BM, tl.num_programs(2) * BM
-    row = tl.load(rows + first + m, first + m < stop, -1)
+    dims = tl.program_id(0) * BN + tl.arange(0, BN)
+    head = tl.program_id(1).to(tl.int64)
+    rows = tl.arange(0, BM)[:, None]
+    weights = load_rows(up + (head * (NOPE + VALUE) + NOPE + dims[:, None]) * RANK, dims[:, None] < VALUE, RANK)
+    first_token, end_token = _decode_token_range(splits, num_splits)
+    first_token += tl.program_id(2) * BM
+    step = tl.num_programs(2) * BM
+    slot = tl.load(slots + first_token + rows, first_token + rows < end_token, -1)
     await_inputs(PDL)
-    for start in range(first, stop, step):
-        latents = load_rows(sums + (row.to(tl.int64) * HEADS + head) * RANK, row >= 0, RANK)
+
+    for start in range(first_token, end_token, step):
+        latents = load_rows(means + (slot.to(tl.int64) * HEADS + head) * RANK, slot >= 0, RANK)
         product = tl.dot(latents, tl.trans(weights), input_precision="ieee")
-        results = out + ((start + m).to(tl.int64) * HEADS + head) * VALUE + n[None, :]
-        tl.store(results, product, (row >= 0) & (n[None, :] < VALUE))
-        row = tl.load(rows + start + step + m, start + step + m < stop, -1)
+        out_pointers = out + ((start + rows).to(tl.int64) * HEADS + head) * VALUE + dims[None, :]
+        tl.store(out_pointers, product, (slot >= 0) & (dims[None, :] < VALUE))
+        slot = tl.load(slots + start + step + rows, start + step + rows < end_token, -1)
 
 
-def _teams(tokens: Tokens, work: AttentionWork, heads: int, block: int) -> int:
-    """Programs that hold the same weights and take turns at the tokens."""
-    return min(triton.cdiv(min(len(tokens.slots), len(work.splits)), block), max(1, 64 // heads))
+def _num_teams(tokens: Tokens, work: AttentionWork, num_heads: int, block_tokens: int) -> int:
+    most_decodes = min(len(tokens.slots), len(work.splits))
+    num_blocks: int = triton.cdiv(most_decodes, block_tokens)
+    return min(num_blocks, max(1, 64 // num_heads))
 
 
 def store_and_absorb(
     q: Tensor, kv: Tensor, layer: MLAWeights, cache: Cache, tokens: Tokens, work: AttentionWork
 ) -> tuple[Tensor, Tensor]:
-    """Returns what it cached, [tokens, rank + rope size], and the absorbed queries, [rows, heads, rank]."""
-    (heads, rank, *_), (latents, ropes, scales, _, code, _, span) = layer.sizes, cache.arguments()
-    fresh, absorbed = kv.new_empty(kv.shape), q.new_empty(len(tokens.page_table), heads, rank)
-    stored, m, n = 4, 32, min(block_of(rank), 256 // q.itemsize)
-    teams = _teams(tokens, work, heads, m)
-    _store_and_absorb[(teams * heads * triton.cdiv(rank, n) + triton.cdiv(len(q), stored),)](
-        q, kv, layer.norm.weight, layer.angles, layer.up, fresh, absorbed, latents, ropes, scales, code, span,
-        *tokens, work.splits, len(q), len(work.splits), teams, q.stride(0), kv.stride(0), tokens.page_table.stride(0),
-        layer.norm.eps, *layer.sizes, layer.interleaved, cache.shape[2], stored, m, n, device_info(q.device).capability,
+    """Returns what it cached, [tokens, rank + rope_dim], and the absorbed decode queries, [slots, heads, rank]."""
+    num_heads, rank, *_ = layer.sizes
+    new_kv = kv.new_empty(kv.shape)
+    absorbed = q.new_empty(len(tokens.page_table), num_heads, rank)
+    block_channels = min(block_of(rank), 256 // q.itemsize)
+    num_teams = _num_teams(tokens, work, num_heads, _ABSORBED_TOKENS)
+    num_absorbing = num_teams * num_heads * triton.cdiv(rank, block_channels)
+    num_storing = triton.cdiv(len(q), _STORED_TOKENS)
+    _store_and_absorb[(num_absorbing + num_storing,)](
+        q=q, q_stride=q.stride(0), kv=kv, kv_stride=kv.stride(0),
+        norm_weight=layer.norm.weight, eps=layer.norm.eps, angles=layer.angles, up=layer.up,
+        new_kv=new_kv, absorbed=absorbed, **latent_cache_arguments(cache),
+        slots=tokens.slots, positions=tokens.positions, num_tokens=len(q),
+        page_table=tokens.page_table, table_stride=tokens.page_table.stride(0),
+        splits=work.splits, num_splits=len(work.splits), num_teams=num_teams,
+        **layer.size_arguments(), INTERLEAVED=layer.interleaved,
+        BT=_STORED_TOKENS, BM=_ABSORBED_TOKENS, BN=block_channels, SM=device_info(q.device).capability,
         num_stages=2, enable_fp_fusion=not cache.quantized, **dependent_launch(q.device),
     )  # fmt: skip
-    return fresh, absorbed
+    return new_kv, absorbed
 
 
-def project_values(sums: Tensor, layer: MLAWeights, tokens: Tokens, work: AttentionWork, out: Tensor) -> None:
-    """Writes `out` for the tokens of `work.splits`, from their weighted sums of latents, [rows, heads, rank]."""
-    m = n = 64 // out.itemsize
-    _project_values[triton.cdiv(layer.value_size, n), len(layer.up), _teams(tokens, work, len(layer.up), m)](
-        sums, layer.up, tokens.slots, work.splits, len(work.splits), out, *layer.sizes, m, n,
-        num_stages=1, **dependent_launch(out.device),
+def project_values(means: Tensor, layer: MLAWeights, tokens: Tokens, work: AttentionWork, out: Tensor) -> None:
+    """Writes `out` for the tokens of `work.splits`, from their weighted means of latents, [slots, heads, rank]."""
+    num_heads = len(layer.up)
+    block = 64 // out.itemsize
+    num_teams = _num_teams(tokens, work, num_heads, block)
+    _project_values[triton.cdiv(layer.value_size, block), num_heads, num_teams](
+        means=means, up=layer.up, slots=tokens.slots, splits=work.splits, num_splits=len(work.splits), out=out,
+        **layer.size_arguments(), BM=block, BN=block, num_stages=1, **dependent_launch(out.device),
     )  # fmt: skip
