@@ -13,43 +13,52 @@ from hocket.kernels.quant.unpacking import unpack_tile
 
 @triton.jit
 def _embed(
-    ids: tensor, rows: tensor, positions: tensor, out: tensor, ids_stride: tensor, scale: tensor,
-    FIRST: constexpr, HELD: constexpr, N: constexpr, BLOCK: constexpr,
+    ids: tensor, ids_stride: tensor, slots: tensor, positions: tensor, out: tensor, scale: tensor,
+    # This rank holds NUM_IDS rows of the embedding, from token id FIRST_ID on.
+    FIRST_ID: constexpr, NUM_IDS: constexpr, HIDDEN: constexpr, BLOCK: constexpr,
+    # From `weight_arguments`.
     weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
     CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr,
 ) -> None:  # fmt: skip
     """One program: one token."""
-    token, n = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    row = tl.load(rows + token).to(tl.int64)
-    local = tl.load(ids + row * ids_stride + tl.load(positions + token), row >= 0, -1).to(tl.int64) - FIRST
-    here = (local >= 0) & (local < HELD)
+    token = tl.program_id(0).to(tl.int64)
+    dims = tl.arange(0, BLOCK)
+    slot = tl.load(slots + token).to(tl.int64)
+    request_ids = ids + slot * ids_stride
+    token_id = tl.load(request_ids + tl.load(positions + token), slot >= 0, -1).to(tl.int64)
+    row = token_id - FIRST_ID
+    is_local = (row >= 0) & (row < NUM_IDS)
     if CODE is None:
-        value = tl.load(weight + local * N + n, here & (n < N), 0)
+        value = tl.load(weight + row * HIDDEN + dims, is_local & (dims < HIDDEN), 0)
     else:
-        at = tl.where(here, local, 0) + tl.arange(0, 1)
-        value = tl.reshape(
-            unpack_tile(weight, scales, zeros, at, 0, N, BLOCK, tl.float32, CODE, GROUP, SPAN, SM), BLOCK
-        )
-        value = tl.where(here, value if gains is None else value * tl.load(gains + at), 0)
-    tl.store(out + token * N + n, value.to(tl.float32) * scale, n < N)
+        rows = tl.where(is_local, row, 0) + tl.arange(0, 1)
+        tile = unpack_tile(weight, scales, zeros, rows, 0, HIDDEN, BLOCK, tl.float32, CODE, GROUP, SPAN, SM)
+        value = tl.reshape(tile, BLOCK)
+        if gains is not None:
+            value *= tl.load(gains + rows)
+        value = tl.where(is_local, value, 0)
+    tl.store(out + token * HIDDEN + dims, value.to(tl.float32) * scale, dims < HIDDEN)
 
 
 def embed(ids: Tensor, tokens: Tokens, weight: Weight, first: int, scale: float) -> Tensor:
-    """`ids` is [rows, positions]. `weight` starts at token id `first`; other ids, and padding, give zeros.
+    """`ids` is [slots, positions]. `weight` starts at token id `first`. Other ids, and padding, give zeros.
 
     This is a step's first kernel and an ordinary launch, so whatever prepared the step has finished before any
     dependent launch behind it starts.
     """
-    held, hidden = weight.shape
-    out = torch.empty(len(tokens.slots), hidden, dtype=weight.dtype, device=ids.device)
-    _embed[(len(out),)](
-        ids, tokens.slots, tokens.positions, out, ids.stride(0), scale,
-        first, held, hidden, max(CHUNK, triton.next_power_of_2(hidden)), **weight_arguments(weight),
+    num_ids, hidden_size = weight.shape
+    num_tokens = len(tokens.slots)
+    out = torch.empty(num_tokens, hidden_size, dtype=weight.dtype, device=ids.device)
+    block = max(CHUNK, triton.next_power_of_2(hidden_size))
+    _embed[(num_tokens,)](
+        ids=ids, ids_stride=ids.stride(0), slots=tokens.slots, positions=tokens.positions, out=out, scale=scale,
+        FIRST_ID=first, NUM_IDS=num_ids, HIDDEN=hidden_size, BLOCK=block, **weight_arguments(weight),
     )  # fmt: skip
     return out
 
 
 def embed_torch(ids: Tensor, tokens: Tokens, weight: Weight, first: int, scale: float) -> Tensor:
-    local = ids[tokens.slots, tokens.positions] - first
-    here = (tokens.slots >= 0) & (local >= 0) & (local < len(weight))
-    return (dense_weight(weight, weight.dtype)[local * here] * scale).where(here[:, None], 0)
+    rows = ids[tokens.slots, tokens.positions] - first
+    is_local = (tokens.slots >= 0) & (rows >= 0) & (rows < len(weight))
+    embeddings = dense_weight(weight, weight.dtype)[rows.where(is_local, 0)]
+    return (embeddings * scale).where(is_local[:, None], 0)

@@ -1,8 +1,12 @@
-"""Picks each request's next token from its logits, without sorting and without changing them.
+"""Samples each request's next token from its logits, without sorting them and without changing them.
 
-In order: logit bias, the ban on stop tokens, penalties, temperature, min-p, top-k, top-p. The three filters come down
-to one cutoff on the score, and ties with it stay in. The draw is a Gumbel maximum, whose noise is a hash of the
-request's key, the position and the token id: neither neighbours nor sharding change it.
+The order is: logit bias, the ban on stop tokens, penalties, temperature, min-p, top-k, top-p. A score is a logit after
+the first three. Three kernels run:
+
+1. `_cutoff` reduces min-p, top-k and top-p to one cutoff on the score. Ties with the cutoff stay in.
+2. `_draw` adds Gumbel noise and finds the best token of each block of the vocabulary. The noise is a hash of the
+   request's seed, the position and the token id, so neither the rest of the batch nor sharding changes it.
+3. `_commit` picks the best of the blocks, and appends it to the request's tokens.
 """
 
 from typing import NamedTuple
@@ -15,125 +19,194 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.device.info import await_inputs, dependent_launch
 
-IN_PROMPT, IS_STOP, COUNT = constexpr(1 << 30), constexpr(1 << 29), constexpr((1 << 29) - 1)
-NO_TOKEN = constexpr(-1)  # It is reported for a request whose logits hold a NaN or an infinity.
-_LOW = constexpr(float("-inf"))
+# The columns of `SamplingRows.floats`.
+TEMPERATURE = constexpr(0)  # A temperature of 0 is greedy.
+TOP_P = constexpr(1)
+MIN_P = constexpr(2)
+REPETITION_PENALTY = constexpr(3)
+FREQUENCY_PENALTY = constexpr(4)
+PRESENCE_PENALTY = constexpr(5)
+FLOAT_COLUMNS = constexpr(6)
+
+# The columns of `SamplingRows.ints`.
+TOP_K = constexpr(0)  # A top-k of 0 keeps all tokens.
+SEED_LOW = constexpr(1)  # the two halves of the noise's 64-bit seed
+SEED_HIGH = constexpr(2)
+MAY_STOP_AT = constexpr(3)  # the first position that may hold a stop token
+ADJUSTED = constexpr(4)  # 1 if the request has a bias, a penalty or a ban, and else 0
+INT_COLUMNS = constexpr(5)
+
+# The bits of an entry of `SamplingRows.marks`.
+IN_PROMPT = constexpr(1 << 30)
+IS_STOP = constexpr(1 << 29)
+COUNT_BITS = constexpr((1 << 29) - 1)  # how often the token has been generated
+
+NO_TOKEN = constexpr(-1)  # This is reported for a request whose logits hold a NaN or an infinity.
+_NEG_INF = constexpr(float("-inf"))
 
 
 class SamplingRows(NamedTuple):
-    """Every row's sampling state. `marks` and `bias` are read only for rows that are `adjusted`."""
+    """The sampling state of every request slot. `marks` and `bias` are read only for slots that are ADJUSTED."""
 
-    floats: Tensor  # [rows, 6]: temperature (0 is greedy), top-p, min-p, and repetition, frequency, presence penalty
-    ints: Tensor  # [rows, 5]: top-k (0 is none), two halves of the noise key, first position that may stop, adjusted
-    marks: Tensor  # [rows, vocabulary] int32: how often a token was generated, with IN_PROMPT and IS_STOP
-    bias: Tensor  # [rows, vocabulary] float32
-    ids: Tensor  # [rows, positions] int32: each request's tokens
+    floats: Tensor  # [slots, FLOAT_COLUMNS] float32
+    ints: Tensor  # [slots, INT_COLUMNS] int32
+    marks: Tensor  # [slots, vocab_size] int32: the token counts, with the flags IN_PROMPT and IS_STOP
+    bias: Tensor  # [slots, vocab_size] float32
+    ids: Tensor  # [slots, positions] int32: each request's tokens
 
 
 def plain_rows(
-    vocabulary: int, keys: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
+    vocab_size: int, seeds: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
 ) -> SamplingRows:
-    """With no history and none adjusted, for a draw that follows position -1. `keys` are int64."""
-    floats, ints = keys.new_zeros(len(keys), 6, dtype=torch.float32), keys.new_zeros(len(keys), 5, dtype=torch.int32)
-    floats[:, 0], floats[:, 1], floats[:, 2] = temperature, top_p.clamp(0, 1), min_p.clamp(0, 1)
-    ints[:, 0], ints[:, 1], ints[:, 2] = top_k.clamp(0, vocabulary), keys, keys >> 32
-    marks, bias = (each.new_empty(1).expand(len(keys), vocabulary) for each in (ints, floats))
-    return SamplingRows(floats, ints, marks, bias, ints.new_empty(len(keys), 1))
+    """Returns a state without history, bias or penalties, to sample the token after position -1. `seeds` are int64."""
+    num_slots = len(seeds)
+    floats = seeds.new_zeros(num_slots, FLOAT_COLUMNS.value, dtype=torch.float32)
+    floats[:, TEMPERATURE.value] = temperature
+    floats[:, TOP_P.value] = top_p.clamp(0, 1)
+    floats[:, MIN_P.value] = min_p.clamp(0, 1)
+    ints = seeds.new_zeros(num_slots, INT_COLUMNS.value, dtype=torch.int32)
+    ints[:, TOP_K.value] = top_k.clamp(0, vocab_size)
+    ints[:, SEED_LOW.value] = seeds
+    ints[:, SEED_HIGH.value] = seeds >> 32
+    return SamplingRows(
+        floats=floats,
+        ints=ints,
+        marks=ints.new_empty(1).expand(num_slots, vocab_size),
+        bias=floats.new_empty(1).expand(num_slots, vocab_size),
+        ids=ints.new_empty(num_slots, 1),
+    )
 
 
 @triton.jit
-def _scores(
-    logits: tensor, floats: tensor, ints: tensor, marks: tensor, bias: tensor, row: tensor, position: tensor,
-    v: tensor, V: constexpr,
+def _load_scores(
+    logits: tensor, floats: tensor, ints: tensor, marks: tensor, bias: tensor,
+    slot: tensor, position: tensor, token_ids: tensor, VOCAB: constexpr,
 ) -> tensor:  # fmt: skip
-    scores = tl.load(logits + v, v < V, _LOW).to(tl.float32)
-    if tl.load(ints + row * 5 + 4) != 0:
-        mark = tl.load(marks + row * V + v, v < V, 0)
-        count, repetition = mark & COUNT, tl.load(floats + row * 6 + 3)
-        scores += tl.load(bias + row * V + v, v < V, 0)
+    """Returns one request's logits for `token_ids`, with its bias, its penalties and its ban on stop tokens."""
+    in_vocab = token_ids < VOCAB
+    scores = tl.load(logits + token_ids, in_vocab, _NEG_INF).to(tl.float32)
+    if tl.load(ints + slot * INT_COLUMNS + ADJUSTED) != 0:
+        mark = tl.load(marks + slot * VOCAB + token_ids, in_vocab, 0)
+        count = mark & COUNT_BITS
+        settings = floats + slot * FLOAT_COLUMNS
+        repetition = tl.load(settings + REPETITION_PENALTY)
+        scores += tl.load(bias + slot * VOCAB + token_ids, in_vocab, 0)
+
         penalized = tl.where(scores > 0, scores / repetition, scores * repetition)
-        scores = tl.where(mark & (IN_PROMPT | COUNT) != 0, penalized, scores)
-        scores -= count * tl.load(floats + row * 6 + 4) + tl.minimum(count, 1) * tl.load(floats + row * 6 + 5)
-        scores = tl.where((mark & IS_STOP != 0) & (position < tl.load(ints + row * 5 + 3)), _LOW, scores)
+        has_appeared = (mark & (IN_PROMPT | COUNT_BITS)) != 0
+        scores = tl.where(has_appeared, penalized, scores)
+        frequency = count * tl.load(settings + FREQUENCY_PENALTY)
+        presence = tl.minimum(count, 1) * tl.load(settings + PRESENCE_PENALTY)
+        scores -= frequency + presence
+
+        is_stop = (mark & IS_STOP) != 0
+        too_early = position < tl.load(ints + slot * INT_COLUMNS + MAY_STOP_AT)
+        scores = tl.where(is_stop & too_early, _NEG_INF, scores)
     return scores
 
 
 @triton.jit
-def _weigh(
-    values: tensor, count: tensor, cut: tensor, top: tensor, inv_temperature: tensor, BLOCK: constexpr
+def _kept_weight(
+    scores: tensor, num_scores: tensor, cutoff: tensor, max_score: tensor, inv_temperature: tensor, BLOCK: constexpr
 ) -> tensor:
-    """The sum of exp((value - top) * coldness) over values of at least `cut`. With coldness 0, that counts them."""
+    """Sums exp((score - max_score) * inv_temperature) over the stored `scores` of at least `cutoff`.
+
+    With an `inv_temperature` of 0, that counts them.
+    """
     total = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, count, BLOCK):
-        i = start + tl.arange(0, BLOCK)
-        value = tl.load(values + i, i < count, _LOW)
-        total += tl.where((value >= cut) & (value > _LOW), tl.exp((value - top) * inv_temperature), 0)
+    for start in range(0, num_scores, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        score = tl.load(scores + index, index < num_scores, _NEG_INF)
+        kept = (score >= cutoff) & (score > _NEG_INF)
+        total += tl.where(kept, tl.exp((score - max_score) * inv_temperature), 0)
     return tl.sum(total)
 
 
 @triton.jit
 def _nth_float(n: tensor) -> tensor:
-    """Counts through all float32 bit patterns in the order of their values."""
-    return tl.where(n >= 2**31, n - 2**31, 2**32 - 1 - n).to(tl.uint32).to(tl.float32, bitcast=True)
+    """Returns the n-th of all float32 bit patterns, in the order of their values."""
+    bits = tl.where(n >= 2**31, n - 2**31, 2**32 - 1 - n)
+    return bits.to(tl.uint32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _highest_cut(
-    values: tensor, count: tensor, want: tensor, top: tensor, inv_temperature: tensor, BLOCK: constexpr
+def _highest_cutoff(
+    scores: tensor, num_scores: tensor, wanted: tensor, max_score: tensor, inv_temperature: tensor, BLOCK: constexpr
 ) -> tensor:
-    """The highest cut that keeps a weight of `want`, found bit by bit; minus infinity if there is none."""
-    found, bit = tl.zeros((), tl.int64), tl.full((), 2**31, tl.int64)
+    """Finds, bit by bit, the highest cutoff whose `_kept_weight` is at least `wanted`, or else minus infinity."""
+    found = tl.zeros((), tl.int64)
+    bit = tl.full((), 2**31, tl.int64)
     for _ in range(32):
-        enough = _weigh(values, count, _nth_float(found + bit), top, inv_temperature, BLOCK) >= want
-        found, bit = tl.where(enough, found + bit, found), bit // 2
-    return tl.where(found == 0, _LOW, _nth_float(found))
+        weight = _kept_weight(scores, num_scores, _nth_float(found + bit), max_score, inv_temperature, BLOCK)
+        found = tl.where(weight >= wanted, found + bit, found)
+        bit = bit // 2
+    return tl.where(found == 0, _NEG_INF, _nth_float(found))
 
 
 @triton.jit
 def _cutoff(
-    logits: tensor, floats: tensor, ints: tensor, marks: tensor, bias: tensor, rows: tensor, positions: tensor,
-    scratch: tensor, cutoffs: tensor, stride: tensor, V: constexpr, BLOCK: constexpr, PDL: constexpr,
+    logits: tensor, logits_stride: tensor, slots: tensor, positions: tensor,
+    # The fields of `SamplingRows`.
+    floats: tensor, ints: tensor, marks: tensor, bias: tensor,
+    # A request's row of `scratch` has room for VOCAB candidates, and then for BLOCK maxima.
+    scratch: tensor, cutoffs: tensor,
+    VOCAB: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: one request's cutoff. Two passes leave a few candidates in `scratch` for the search."""
-    sample, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    """One program: one request's cutoff. Two passes over the logits leave a few candidates for the search."""
+    request = tl.program_id(0).to(tl.int64)
+    offsets = tl.arange(0, BLOCK)
     await_inputs(PDL)
-    row, position = tl.load(rows + sample).to(tl.int64), tl.load(positions + sample) + 1
-    temperature = tl.load(floats + row * 6, row >= 0, 0)
-    top_p, min_p = tl.load(floats + row * 6 + 1, row >= 0, 1), tl.load(floats + row * 6 + 2, row >= 0, 0)
-    top_k = tl.load(ints + row * 5, row >= 0, 0)
-    logits, scratch = logits + sample * stride, scratch + sample * (V + BLOCK)
-    cut = tl.full((), _LOW, tl.float32)
+    slot = tl.load(slots + request).to(tl.int64)
+    position = tl.load(positions + request) + 1
+    temperature = tl.load(floats + slot * FLOAT_COLUMNS + TEMPERATURE, slot >= 0, 0)
+    top_p = tl.load(floats + slot * FLOAT_COLUMNS + TOP_P, slot >= 0, 1)
+    min_p = tl.load(floats + slot * FLOAT_COLUMNS + MIN_P, slot >= 0, 0)
+    top_k = tl.load(ints + slot * INT_COLUMNS + TOP_K, slot >= 0, 0)
+    logits += request * logits_stride
+    candidates = scratch + request * (VOCAB + BLOCK)
+
+    cutoff = tl.full((), _NEG_INF, tl.float32)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        maxima = tl.full((BLOCK,), _LOW, tl.float32)
-        for start in range(0, V, BLOCK):
-            maxima = tl.maximum(maxima, _scores(logits, floats, ints, marks, bias, row, position, start + lanes, V))
-        top, inv_temperature = tl.max(maxima), 1 / temperature
+        # The first pass finds the highest score at each offset of a block.
+        maxima = tl.full((BLOCK,), _NEG_INF, tl.float32)
+        for start in range(0, VOCAB, BLOCK):
+            scores = _load_scores(logits, floats, ints, marks, bias, slot, position, start + offsets, VOCAB)
+            maxima = tl.maximum(maxima, scores)
+        max_score = tl.max(maxima)
+        inv_temperature = 1 / temperature
         if min_p > 0:
-            cut = top + temperature * tl.log(min_p)
-        if top_k > 0:  # The k-th highest of the lanes' maxima is no higher than the k-th highest score.
-            tl.store(scratch + V + lanes, maxima)
+            cutoff = max_score + temperature * tl.log(min_p)
+
+        # No score below the floor can be kept, so only those above it become candidates.
+        if top_k > 0:  # The k-th highest of the maxima is no higher than the k-th highest score.
+            tl.store(candidates + VOCAB + offsets, maxima)
             tl.debug_barrier()
-            floor = _highest_cut(scratch + V, BLOCK, top_k, top, 0.0, BLOCK)
+            floor = _highest_cutoff(candidates + VOCAB, BLOCK, top_k, max_score, 0.0, BLOCK)
         else:  # All tokens below this floor together weigh less than what top-p drops.
-            floor = top + temperature * tl.log((1 - top_p) / V)
+            floor = max_score + temperature * tl.log((1 - top_p) / VOCAB)
+
         if (top_k > 0) | (top_p < 1):
-            count, masses = 0, tl.zeros((BLOCK,), tl.float32)
-            for start in range(0, V, BLOCK):
-                scores = _scores(logits, floats, ints, marks, bias, row, position, start + lanes, V)
-                masses += tl.where(scores >= cut, tl.exp((scores - top) * inv_temperature), 0)
-                keep = ((scores >= tl.maximum(cut, floor)) & (scores > _LOW)).to(tl.int32)
-                tl.store(scratch + count + tl.cumsum(keep) - 1, scores, keep != 0)
-                count += tl.sum(keep)
+            # The second pass stores the candidates, and weighs all that min-p keeps.
+            num_candidates = 0
+            weights = tl.zeros((BLOCK,), tl.float32)
+            for start in range(0, VOCAB, BLOCK):
+                scores = _load_scores(logits, floats, ints, marks, bias, slot, position, start + offsets, VOCAB)
+                weights += tl.where(scores >= cutoff, tl.exp((scores - max_score) * inv_temperature), 0)
+                keep = ((scores >= tl.maximum(cutoff, floor)) & (scores > _NEG_INF)).to(tl.int32)
+                tl.store(candidates + num_candidates + tl.cumsum(keep) - 1, scores, keep != 0)
+                num_candidates += tl.sum(keep)
             tl.debug_barrier()
-            mass = tl.sum(masses)
+            total_weight = tl.sum(weights)
             if top_k > 0:
-                cut = tl.maximum(cut, _highest_cut(scratch, count, top_k, top, 0.0, BLOCK))
-                mass = _weigh(scratch, count, cut, top, inv_temperature, BLOCK)
-            if top_p < 1:  # The best token weighs 1, so any smaller want keeps just that one.
-                cut = tl.maximum(
-                    cut, _highest_cut(scratch, count, tl.maximum(top_p * mass, 0.5), top, inv_temperature, BLOCK)
-                )
-    tl.store(cutoffs + sample, cut)
+                top_k_cutoff = _highest_cutoff(candidates, num_candidates, top_k, max_score, 0.0, BLOCK)
+                cutoff = tl.maximum(cutoff, top_k_cutoff)
+                total_weight = _kept_weight(candidates, num_candidates, cutoff, max_score, inv_temperature, BLOCK)
+            if top_p < 1:
+                # The best token weighs 1, so wanting any less keeps just that one.
+                wanted = tl.maximum(top_p * total_weight, 0.5)
+                top_p_cutoff = _highest_cutoff(candidates, num_candidates, wanted, max_score, inv_temperature, BLOCK)
+                cutoff = tl.maximum(cutoff, top_p_cutoff)
+    tl.store(cutoffs + request, cutoff)
 
 
 @triton.jit
@@ -145,126 +218,173 @@ def _mix(x: tensor) -> tensor:
 
 
 @triton.jit
+def _exponential_noise(seed_low: tensor, seed_high: tensor, position: tensor, token_ids: tensor) -> tensor:
+    """Returns an exponentially distributed number for each token. Its negated logarithm is Gumbel noise."""
+    position_hash = _mix(seed_low + _mix(position.to(tl.uint32) + seed_high))
+    bits = _mix(_mix(token_ids.to(tl.uint32) ^ position_hash) + _mix(position_hash + seed_high))
+    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    # This is -log(1 - u). Small values decide whether a rare token wins, so a series keeps them from rounding to zero.
+    return tl.where(u < 2.0**-7, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u))
+
+
+@triton.jit
 def _draw(
-    logits: tensor, floats: tensor, ints: tensor, marks: tensor, bias: tensor, rows: tensor, positions: tensor,
-    cutoffs: tensor, best_scores: tensor, best_ids: tensor, finite: tensor, stride: tensor,
-    V: constexpr, BLOCK: constexpr, PDL: constexpr,
+    logits: tensor, logits_stride: tensor, slots: tensor, positions: tensor,
+    # The fields of `SamplingRows`.
+    floats: tensor, ints: tensor, marks: tensor, bias: tensor,
+    cutoffs: tensor,
+    # The results, each [requests, blocks]. `finite` may be None.
+    best_scores: tensor, best_ids: tensor, finite: tensor,
+    VOCAB: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: the best of BLOCK tokens for one request, after noise."""
-    block, sample = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    v = block * BLOCK + tl.arange(0, BLOCK)
+    block = tl.program_id(0)
+    request = tl.program_id(1).to(tl.int64)
+    token_ids = block * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PDL)
-    row, position = tl.load(rows + sample).to(tl.int64), tl.load(positions + sample) + 1
-    if row >= 0:
-        scores = _scores(logits + sample * stride, floats, ints, marks, bias, row, position, v, V)
-        temperature = tl.load(floats + row * 6)
+    slot = tl.load(slots + request).to(tl.int64)
+    position = tl.load(positions + request) + 1
+    if slot >= 0:
+        request_logits = logits + request * logits_stride
+        scores = _load_scores(request_logits, floats, ints, marks, bias, slot, position, token_ids, VOCAB)
+        temperature = tl.load(floats + slot * FLOAT_COLUMNS + TEMPERATURE)
         if temperature > 0:
-            low, high = tl.load(ints + row * 5 + 1).to(tl.uint32), tl.load(ints + row * 5 + 2).to(tl.uint32)
-            a = _mix(low + _mix(position.to(tl.uint32) + high))
-            bits = _mix(_mix(v.to(tl.uint32) ^ a) + _mix(a + high))
-            u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-            # -log(1 - u). Small values decide whether a rare token wins, so they must not round to zero.
-            wait = tl.where(u < 2.0**-7, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u))
-            scores = tl.where(scores >= tl.load(cutoffs + sample), scores - temperature * tl.log(wait), _LOW)
-        best, at = tl.max(scores), sample * tl.num_programs(0) + block
-        tl.store(best_scores + at, best)
-        tl.store(best_ids + at, tl.min(tl.where(scores == best, v, V)))
+            seed_low = tl.load(ints + slot * INT_COLUMNS + SEED_LOW).to(tl.uint32)
+            seed_high = tl.load(ints + slot * INT_COLUMNS + SEED_HIGH).to(tl.uint32)
+            noise = _exponential_noise(seed_low, seed_high, position, token_ids)
+            kept = scores >= tl.load(cutoffs + request)
+            scores = tl.where(kept, scores - temperature * tl.log(noise), _NEG_INF)
+
+        best_score = tl.max(scores)
+        result = request * tl.num_programs(0) + block
+        tl.store(best_scores + result, best_score)
+        tl.store(best_ids + result, tl.min(tl.where(scores == best_score, token_ids, VOCAB)))
         if finite is not None:
-            magnitudes = tl.abs(tl.load(logits + sample * stride + v, v < V, 0))
-            tl.store(finite + at, tl.min((magnitudes < -_LOW).to(tl.int32)))
+            magnitudes = tl.abs(tl.load(request_logits + token_ids, token_ids < VOCAB, 0))
+            tl.store(finite + result, tl.min((magnitudes < float("inf")).to(tl.int32)))
 
 
 @triton.jit
 def _commit(
-    best_scores: tensor, best_ids: tensor, finite: tensor, ints: tensor, marks: tensor, ids: tensor, rows: tensor,
-    positions: tensor, out: tensor, checked: tensor, ids_stride: tensor,
-    V: constexpr, BLOCKS: constexpr, BLOCK: constexpr, PDL: constexpr,
+    # The results of `_draw`.
+    best_scores: tensor, best_ids: tensor, finite: tensor,
+    # The fields of `SamplingRows`.
+    ints: tensor, marks: tensor, ids: tensor, ids_stride: tensor,
+    slots: tensor, positions: tensor, out: tensor, checked: tensor,
+    VOCAB: constexpr, NUM_BLOCKS: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
     """One program: one request's winner, appended to its tokens. Even NaN logits give an id inside the vocabulary."""
-    sample, b = tl.program_id(0), tl.arange(0, BLOCK)
+    request = tl.program_id(0)
+    blocks = tl.arange(0, BLOCK)
     await_inputs(PDL)
-    row = tl.load(rows + sample).to(tl.int64)
-    if row >= 0:
-        scores = tl.load(best_scores + sample * BLOCKS + b, b < BLOCKS, _LOW)
-        candidates = tl.load(best_ids + sample * BLOCKS + b, b < BLOCKS, V)
-        token = tl.minimum(tl.min(tl.where(scores == tl.max(scores), candidates, V)), V - 1)
-        tl.store(out + sample, token)
+    slot = tl.load(slots + request).to(tl.int64)
+    if slot >= 0:
+        is_block = blocks < NUM_BLOCKS
+        scores = tl.load(best_scores + request * NUM_BLOCKS + blocks, is_block, _NEG_INF)
+        candidates = tl.load(best_ids + request * NUM_BLOCKS + blocks, is_block, VOCAB)
+        winners = tl.where(scores == tl.max(scores), candidates, VOCAB)
+        token_id = tl.minimum(tl.min(winners), VOCAB - 1)
+        tl.store(out + request, token_id)
         if finite is not None:
-            all_finite = tl.min(tl.load(finite + sample * BLOCKS + b, b < BLOCKS, 1))
-            tl.store(checked + sample, tl.where(all_finite != 0, token, NO_TOKEN))
-        tl.store(ids + row * ids_stride + tl.load(positions + sample) + 1, token)
-        if tl.load(ints + row * 5 + 4) != 0:
-            tl.atomic_add(marks + row * V + token, 1, sem="relaxed")
+            all_finite = tl.min(tl.load(finite + request * NUM_BLOCKS + blocks, is_block, 1))
+            tl.store(checked + request, tl.where(all_finite != 0, token_id, NO_TOKEN))
+        tl.store(ids + slot * ids_stride + tl.load(positions + request) + 1, token_id)
+        if tl.load(ints + slot * INT_COLUMNS + ADJUSTED) != 0:
+            tl.atomic_add(marks + slot * VOCAB + token_id, 1, sem="relaxed")
 
 
 def sample(
-    logits: Tensor, state: SamplingRows, rows: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
+    logits: Tensor, state: SamplingRows, slots: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
 ) -> None:
-    """Draws the token that follows each of `positions`, into `out` and into `state`. Rows of -1 are skipped.
+    """Samples the token that follows each of `positions`, into `out` and into `state`. Slots of -1 are skipped.
 
     Later steps index with those tokens, so they always lie in the vocabulary. `checked` gets them too, but NO_TOKEN
     where a logit was not finite.
     """
-    (count, vocabulary), launch = logits.shape, dependent_launch(logits.device)
-    block = min(2048, triton.next_power_of_2(vocabulary))
-    blocks = triton.cdiv(vocabulary, block)
-    inputs = (logits, state.floats, state.ints, state.marks, state.bias, rows, positions)
-    scratch, cutoffs = state.floats.new_empty(count, vocabulary + block), state.floats.new_empty(count)
-    best = cutoffs.new_empty(count, blocks), out.new_empty(count, blocks)
-    finite = None if checked is None else checked.new_empty(count, blocks)
-    _cutoff[(count,)](*inputs, scratch, cutoffs, logits.stride(0), vocabulary, block, num_warps=8, **launch)
-    _draw[blocks, count](*inputs, cutoffs, *best, finite, logits.stride(0), vocabulary, block, **launch)
-    _commit[(count,)](
-        *best, finite, state.ints, state.marks, state.ids, rows, positions, out, checked, state.ids.stride(0),
-        vocabulary, blocks, triton.next_power_of_2(blocks), num_warps=1, **launch,
+    num_requests, vocab_size = logits.shape
+    block = min(2048, triton.next_power_of_2(vocab_size))
+    num_blocks = triton.cdiv(vocab_size, block)
+    scratch = state.floats.new_empty(num_requests, vocab_size + block)
+    cutoffs = state.floats.new_empty(num_requests)
+    best_scores = cutoffs.new_empty(num_requests, num_blocks)
+    best_ids = out.new_empty(num_requests, num_blocks)
+    finite = None if checked is None else checked.new_empty(num_requests, num_blocks)
+
+    launch = dependent_launch(logits.device)
+    common = dict(
+        logits=logits, logits_stride=logits.stride(0), slots=slots, positions=positions,
+        floats=state.floats, ints=state.ints, marks=state.marks, bias=state.bias,
+        cutoffs=cutoffs, VOCAB=vocab_size, BLOCK=block, **launch,
+    )  # fmt: skip
+    _cutoff[(num_requests,)](**common, scratch=scratch, num_warps=8)
+    _draw[num_blocks, num_requests](**common, best_scores=best_scores, best_ids=best_ids, finite=finite)
+    _commit[(num_requests,)](
+        best_scores=best_scores, best_ids=best_ids, finite=finite,
+        ints=state.ints, marks=state.marks, ids=state.ids, ids_stride=state.ids.stride(0),
+        slots=slots, positions=positions, out=out, checked=checked,
+        VOCAB=vocab_size, NUM_BLOCKS=num_blocks, BLOCK=triton.next_power_of_2(num_blocks), num_warps=1, **launch,
     )  # fmt: skip
 
 
 def sample_torch(
-    logits: Tensor, state: SamplingRows, rows: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
+    logits: Tensor, state: SamplingRows, slots: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
 ) -> None:
-    for index, (row, position) in enumerate(zip(rows.tolist(), (positions + 1).tolist(), strict=True)):
-        if row < 0:
+    next_positions = (positions + 1).tolist()
+    for request, (slot, position) in enumerate(zip(slots.tolist(), next_positions, strict=True)):
+        if slot < 0:
             continue
-        temperature, top_p, min_p, repetition, frequency, presence = state.floats[row].tolist()
-        top_k, low, high, may_stop_at, adjusted = state.ints[row].tolist()
-        scores, marks = logits[index].float(), state.marks[row]
+        temperature, top_p, min_p, repetition, frequency, presence = state.floats[slot].tolist()
+        top_k, seed_low, seed_high, may_stop_at, adjusted = state.ints[slot].tolist()
+        scores = logits[request].float()
+        marks = state.marks[slot]
         if adjusted:
-            scores, counts = scores + state.bias[row], marks & COUNT.value
+            scores = scores + state.bias[slot]
+            counts = marks & COUNT_BITS.value
+            has_appeared = (marks & (IN_PROMPT.value | COUNT_BITS.value)) != 0
             penalized = torch.where(scores > 0, scores / repetition, scores * repetition)
-            scores = torch.where(marks & (IN_PROMPT.value | COUNT.value) != 0, penalized, scores)
+            scores = torch.where(has_appeared, penalized, scores)
             scores = scores - (counts * frequency + counts.clamp(max=1) * presence)
             if position < may_stop_at:
-                scores = scores.masked_fill(marks & IS_STOP.value != 0, -torch.inf)
+                scores = scores.masked_fill((marks & IS_STOP.value) != 0, -torch.inf)
         if temperature > 0:
-            noise = _gumbel_torch(low, high, position, torch.arange(len(scores), device=scores.device))
-            cut = _cutoff_torch(scores, temperature, top_k, top_p, min_p)
-            scores = torch.where(scores >= cut, scores + temperature * noise, -torch.inf)
-        out[index] = state.ids[row, position] = token = int(scores.argmax())
-        marks[token] += adjusted
+            token_ids = torch.arange(len(scores), device=scores.device)
+            noise = _gumbel_torch(seed_low, seed_high, position, token_ids)
+            cutoff = _cutoff_torch(scores, temperature, top_k, top_p, min_p)
+            scores = torch.where(scores >= cutoff, scores + temperature * noise, -torch.inf)
+
+        token_id = int(scores.argmax())
+        out[request] = token_id
+        state.ids[slot, position] = token_id
+        if adjusted:
+            marks[token_id] += 1
         if checked is not None:
-            checked[index] = token if logits[index].isfinite().all() else NO_TOKEN.value
+            checked[request] = token_id if logits[request].isfinite().all() else NO_TOKEN.value
 
 
 def _cutoff_torch(scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> float:
     if not top_k and top_p == 1 and not min_p:
         return -torch.inf
     ranked = scores.topk(min(top_k or len(scores), len(scores))).values
-    ranked = scores[scores >= ranked[-1]].sort(descending=True).values if top_k else ranked
+    if top_k:  # Ties with the k-th score stay in.
+        ranked = scores[scores >= ranked[-1]].sort(descending=True).values
     weights = ((ranked - ranked[:1]).double() / temperature).exp()
     weights = weights[weights >= min_p]
-    want = max(top_p * float(weights.sum()), 0.5)
-    kept = len(weights) if top_p == 1 else int((weights.cumsum(0) - weights < want).sum())
-    return float(ranked[kept - 1]) if kept else -torch.inf
+    wanted = max(top_p * float(weights.sum()), 0.5)
+    weight_before = weights.cumsum(0) - weights
+    num_kept = len(weights) if top_p == 1 else int((weight_before < wanted).sum())
+    return float(ranked[num_kept - 1]) if num_kept else -torch.inf
 
 
-def _gumbel_torch(low: int, high: int, position: int, ids: Tensor) -> Tensor:
-    def mix(x: Tensor) -> Tensor:
-        x = x & 0xFFFFFFFF
-        x = (x ^ (x >> 16)) * 0x85EBCA6B & 0xFFFFFFFF
-        x = (x ^ (x >> 13)) * 0xC2B2AE35 & 0xFFFFFFFF
-        return x ^ (x >> 16)
+def _mix_torch(x: Tensor) -> Tensor:
+    x = x & 0xFFFFFFFF
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & 0xFFFFFFFF
+    return x ^ (x >> 16)
 
-    a = mix(low + mix(ids.new_tensor(position + high)))
-    bits = mix(mix(ids ^ a) + mix(a + high))
-    return -(-(-((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)).log1p()).log()
+
+def _gumbel_torch(seed_low: int, seed_high: int, position: int, token_ids: Tensor) -> Tensor:
+    position_hash = _mix_torch(seed_low + _mix_torch(token_ids.new_tensor(position + seed_high)))
+    bits = _mix_torch(_mix_torch(token_ids ^ position_hash) + _mix_torch(position_hash + seed_high))
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
+    exponential = -(-uniform).log1p()
+    return -exponential.log()

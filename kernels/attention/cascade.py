@@ -1,86 +1,124 @@
-"""Finds, on the host, the pages that a step's decoding requests share, and cuts them into work for all at once."""
+"""Plans cascade attention on the host: finds the prefixes that a step's decoding requests have in common.
+
+The pages of such a prefix are read once for all its requests, in the work items that `work.py` calls shares.
+"""
 
 import itertools
 from typing import NamedTuple
 
 import numpy as np
 
-from hocket.kernels.attention.work import Ints
+from hocket.kernels.attention.work import SHARE_END_PAGE, SHARE_FIRST_PAGE, Ints
 
-MOST_LEVELS = 4  # of prefixes within prefixes. Each costs its requests another partial result.
-# In keys that a request would read alone: what starting on a prefix costs, and what the kernel's launch does.
-PREFIX_COST, LAUNCH_COST = 512, 4096
+MOST_LEVELS = 4  # Prefixes nest at most this deep, because each level costs its requests another partial result.
+# These costs count keys that a request would read by itself.
+PREFIX_COST = 512  # of starting on a prefix
+LAUNCH_COST = 4096  # of launching the kernel
 
 
 class PrefixGroups(NamedTuple):
-    """`skipped` and `counts` are in the order in which the requests were given."""
+    """The cascade plan of one step. `skipped` and `counts` are in the order in which the requests were given."""
 
-    skipped: Ints  # leading tokens that shares cover
-    counts: Ints  # of the shares that cover them
-    sharers: Ints  # the requests, with those of one prefix side by side
-    shares: Ints  # as in `AttentionWork`
+    skipped: Ints  # how many of each request's leading tokens the shares cover
+    counts: Ints  # how many shares cover them
+    sharers: Ints  # the requests' indices, sorted so that those with a common prefix are adjacent
+    shares: Ints  # [n, SHARE_COLUMNS]
 
 
 class CascadeFinder(NamedTuple):
-    """A share is up to `queries` queries of one KV head, times some pages."""
+    """Finds prefix groups for one model and GPU."""
 
-    group: int  # the queries that a request has for a KV head
-    queries: int
-    programs: int  # shares that fill the GPU
+    group: int  # the queries that a request has for one KV head
+    queries: int  # the most queries in a share
+    programs: int  # how many shares fill the GPU
     page_size: int
-    cost: float  # of a key in a share, in keys that a request reads alone
+    cost: float  # of a key in a share, in keys that a request reads by itself
 
     def room(self, requests: int) -> tuple[int, int]:
-        """The most shares, and the most partial results that they give."""
-        shares = requests + MOST_LEVELS * requests * self.group // self.queries + self.programs
-        return shares, MOST_LEVELS * requests + self.programs * -(-self.queries // self.group)
+        """Returns the most shares that so many requests can have, and the most partial results that those give."""
+        most_shares = requests + MOST_LEVELS * requests * self.group // self.queries + self.programs
+        requests_per_share = -(-self.queries // self.group)
+        most_results = MOST_LEVELS * requests + self.programs * requests_per_share
+        return most_shares, most_results
 
-    def find(self, page_table: Ints, rows: Ints, positions: Ints) -> PrefixGroups | None:
-        """For requests that each compute the token at one position. Only whole pages before it count."""
-        whole = positions // self.page_size
-        _, kinds, users = np.unique(page_table[rows, 0], return_inverse=True, return_counts=True)
-        if len(some := np.flatnonzero((users[kinds] > 1) & (whole > 0))) < 2:
-            return None
-        width = int(whole[some].max()) + 1
-        pages = np.empty((len(some), width), np.int32)
-        pages[:, :-1], unshared = page_table[rows[some], : width - 1], np.arange(width) >= whole[some, None]
-        np.copyto(pages, -1 - some[:, None], where=unshared)
-        order = pages.view(f"V{4 * width}").ravel().argsort()
-        pages, sharers = pages[order], some[order].astype(np.int32)
-        if not (prefixes := self._prefixes((pages[1:] != pages[:-1]).argmax(1).tolist())):
-            return None
-        skipped, counts, shares = np.zeros(len(rows), np.int32), np.zeros(len(rows), np.int32), []
-        total = sum(self._tiles(stop - start) * (end - begin) for start, stop, begin, end in prefixes)
-        for start, stop, begin, end in prefixes:
-            parts, members = min(max(1, (end - begin) * self.programs // total), end - begin), sharers[start:stop]
-            cuts = itertools.pairwise(begin + (end - begin) * part // parts for part in range(parts + 1))
-            row, before, last = int(rows[members[0]]), int(counts[members[0]]), stop * self.group
-            shares += [
-                (first, min(self.queries, last - first), row, *cut, part, 0, 0)
-                for part, cut in enumerate(cuts, before)
-                for first in range(start * self.group, last, self.queries)
-            ]
-            skipped[members], counts[members] = end * self.page_size, before + parts
-        shares.sort(key=lambda share: share[3] - share[4])
-        return PrefixGroups(skipped, counts, sharers, np.array(shares, np.int32))
+    def find(self, page_table: Ints, slots: Ints, positions: Ints) -> PrefixGroups | None:
+        """Plans for requests that each compute the token at one position. Only full pages before it can be shared.
 
-    def _tiles(self, requests: int) -> int:
-        return -(-requests * self.group // self.queries)
-
-    def _prefixes(self, common: list[int]) -> list[tuple[int, int, int, int]]:
-        """Those that repay sharing, outer ones first: a range of the sorted requests, and a range of their pages.
-
-        `common` has how many pages each request shares with the next.
+        Returns None if cascade attention would not pay.
         """
-        found, saved, left = [], 0.0, [(0, len(common) + 1, 0, 0)]
-        while left:
-            start, stop, begin, level = left.pop()
-            end = min(common[start : stop - 1])
-            saving = (end - begin) * self.page_size * (stop - start - self.cost * self._tiles(stop - start))
+        full_pages = positions // self.page_size
+        _, first_page_ids, num_users = np.unique(page_table[slots, 0], return_inverse=True, return_counts=True)
+        candidates = np.flatnonzero((num_users[first_page_ids] > 1) & (full_pages > 0))
+        if len(candidates) < 2:
+            return None
+
+        # After its full pages, each row is filled with a negative number of its own, so that any two rows differ.
+        width = int(full_pages[candidates].max()) + 1
+        pages = np.empty((len(candidates), width), np.int32)
+        pages[:, :-1] = page_table[slots[candidates], : width - 1]
+        unshared = np.arange(width) >= full_pages[candidates, None]
+        np.copyto(pages, -1 - candidates[:, None], where=unshared)
+
+        # Sorting the rows as strings of bytes makes those with a common prefix adjacent.
+        order = pages.view(f"V{4 * width}").ravel().argsort()
+        pages = pages[order]
+        sharers = candidates[order].astype(np.int32)
+        common_pages = (pages[1:] != pages[:-1]).argmax(1).tolist()
+        prefixes = self._prefixes(common_pages)
+        if not prefixes:
+            return None
+        return self._cut_into_shares(prefixes, sharers, slots)
+
+    def _query_blocks(self, num_requests: int) -> int:
+        return -(-num_requests * self.group // self.queries)
+
+    def _prefixes(self, common_pages: list[int]) -> list[tuple[int, int, int, int]]:
+        """Returns the prefixes that repay sharing, outer ones first.
+
+        Each is a range of the sorted requests, then a range of their pages. `common_pages` says how many pages each
+        request has in common with the next.
+        """
+        prefixes = []
+        total_saving = 0.0
+        pending = [(0, len(common_pages) + 1, 0, 0)]
+        while pending:
+            start, stop, first_page, level = pending.pop()
+            end_page = min(common_pages[start : stop - 1])
+            num_requests = stop - start
+            saving_per_key = num_requests - self.cost * self._query_blocks(num_requests)
+            saving = (end_page - first_page) * self.page_size * saving_per_key
             if saving > PREFIX_COST:
-                found.append((start, stop, begin, end))
-                saved, begin, level = saved + saving - PREFIX_COST, end, level + 1
-            if level < MOST_LEVELS:
-                cuts = [start, *(i + 1 for i in range(start, stop - 1) if common[i] == end), stop]
-                left += [(a, b, begin, level) for a, b in itertools.pairwise(cuts) if b - a > self.cost]
-        return found if saved > LAUNCH_COST else []
+                prefixes.append((start, stop, first_page, end_page))
+                total_saving += saving - PREFIX_COST
+                first_page = end_page
+                level += 1
+            if level < MOST_LEVELS:  # Go on with each run of requests that has more than these pages in common.
+                cuts = [i + 1 for i in range(start, stop - 1) if common_pages[i] == end_page]
+                runs = itertools.pairwise([start, *cuts, stop])
+                pending += [(low, high, first_page, level) for low, high in runs if high - low > self.cost]
+        return prefixes if total_saving > LAUNCH_COST else []
+
+    def _cut_into_shares(self, prefixes: list[tuple[int, int, int, int]], sharers: Ints, slots: Ints) -> PrefixGroups:
+        """Splits each prefix's pages in proportion to their work, so that all the shares together fill the GPU."""
+        skipped = np.zeros(len(slots), np.int32)
+        counts = np.zeros(len(slots), np.int32)
+        total_work = sum(self._query_blocks(stop - start) * (end - first) for start, stop, first, end in prefixes)
+        shares = []
+        for start, stop, first_page, end_page in prefixes:
+            members = sharers[start:stop]
+            slot = int(slots[members[0]])
+            outer_shares = int(counts[members[0]])
+            num_pages = end_page - first_page
+            num_splits = min(max(1, num_pages * self.programs // total_work), num_pages)
+            page_bounds = (first_page + num_pages * split // num_splits for split in range(num_splits + 1))
+            end_query = stop * self.group
+            for index, (low, high) in enumerate(itertools.pairwise(page_bounds), outer_shares):
+                for first_query in range(start * self.group, end_query, self.queries):
+                    num_queries = min(self.queries, end_query - first_query)
+                    # This is the order of the SHARE_ columns, of which the last two are padding.
+                    shares.append((first_query, num_queries, slot, low, high, index, 0, 0))
+            skipped[members] = end_page * self.page_size
+            counts[members] = outer_shares + num_splits
+
+        shares.sort(key=lambda share: share[SHARE_FIRST_PAGE.value] - share[SHARE_END_PAGE.value])  # longest first
+        return PrefixGroups(skipped=skipped, counts=counts, sharers=sharers, shares=np.array(shares, np.int32))

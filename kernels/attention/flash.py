@@ -125,7 +125,7 @@ def _flash(
     # A block has BM queries and BN keys.
     BM: constexpr, BN: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: BM queries of one sequence and KV head, with a token's heads side by side, over one split of keys."""
+    """One program: BM queries of one sequence and KV head, with a token's heads adjacent, over one split of keys."""
     tile = num_tiles - 1 - tl.program_id(0) % num_tiles  # Late tiles see the most keys, so they start first.
     kv_head = (tl.program_id(0) // num_tiles % kv_heads).to(tl.int64)
     batch = (tl.program_id(0) // num_tiles // kv_heads).to(tl.int64)

@@ -139,7 +139,7 @@ def attend_blocks(
 
 @triton.jit
 def _sum_over_warps(x: tensor) -> tensor:
-    """Sums the last of three axes in one pass through shared memory. `tl.sum` would take longer than a short context."""
+    """Sums the last of three axes in one pass through shared memory. `tl.sum` would outlast a short context."""
     if x.shape[2] == 1:
         total = tl.reshape(x, (x.shape[0], x.shape[1]))
     else:

@@ -24,7 +24,7 @@ def empty_result(q: Tensor, head_dim: int) -> Result:
 def fold_results(
     acc: tensor, row_max: tensor, row_sum: tensor, outputs: tensor, lse: tensor
 ) -> tuple[tensor, tensor, tensor]:
-    """Folds partial results into an online softmax. `outputs` is [queries, results, channels], and `lse` is in base 2."""
+    """Folds partial results into an online softmax. `outputs` is [queries, results, channels]. `lse` is in base 2."""
     new_max = tl.maximum(row_max, tl.max(lse, 1, keep_dims=True))
     weights = tl.exp2(lse - new_max)
     rescale = tl.exp2(row_max - new_max)

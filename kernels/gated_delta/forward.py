@@ -1,4 +1,4 @@
-"""The gated delta-net layer, from its input projection to its output projection."""
+"""The gated delta net layer, between its input projection and its output projection."""
 
 import torch
 import torch.nn.functional as F
@@ -16,92 +16,124 @@ from hocket.kernels.gated_delta.prefill import prefill_delta
 from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.norm import rms_norm_torch
 
+_BLOCK_HEADS = 8
+
 
 @triton.jit
 def _finish(
-    x: tensor, weight: tensor, recent: tensor, rows: tensor, positions: tensor, out: tensor, eps: tensor,
-    KEY_HEADS: constexpr, HEADS: constexpr, K: constexpr, V: constexpr, CHANNELS: constexpr, COLUMNS: constexpr,
-    WIDTH: constexpr, BH: constexpr, BV: constexpr, BW: constexpr, BC: constexpr, PDL: constexpr,
+    x: tensor, norm_weight: tensor, conv_state: tensor, slots: tensor, positions: tensor, out: tensor, eps: tensor,
+    # From `GatedDeltaSizes`.
+    KEY_HEADS: constexpr, HEADS: constexpr, K: constexpr, V: constexpr,
+    CHANNELS: constexpr, INPUT_SIZE: constexpr, CONV_SIZE: constexpr,
+    # A block of the output has BH heads and BV channels. One of the conv state has BW inputs and BC channels.
+    BH: constexpr, BV: constexpr, BW: constexpr, BC: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: norm and gate for BH heads of one token. A request's last token also renews BC channels of
-    `recent`, which many programs of the kernels before had to read."""
+    """One program: the norm and the gate for BH heads of one token.
+
+    A request's last token also updates BC channels of the conv state, which the earlier kernels still had to read.
+    """
     token = tl.program_id(0).to(tl.int64)
-    head, e = tl.program_id(1) * BH + tl.arange(0, BH)[:, None], tl.arange(0, BV)[None, :]
-    row, position = tl.load(rows + token).to(tl.int64), tl.load(positions + token)
-    last = (row >= 0) & (tl.load(rows + token + 1, token + 1 < tl.num_programs(0), -1) != row)
-    back = WIDTH - 2 - tl.arange(0, BW)[:, None]  # for each input to keep, how far it is before this token
-    fresh = tl.load(rows + token - back, (back >= 0) & (back <= token), -1) == row
-    gain = tl.load(weight + e, e < V, 0).to(tl.float32)
+    head = tl.program_id(1) * BH + tl.arange(0, BH)[:, None]
+    dims = tl.arange(0, BV)[None, :]
+    slot = tl.load(slots + token).to(tl.int64)
+    position = tl.load(positions + token)
+    next_slot = tl.load(slots + token + 1, token + 1 < tl.num_programs(0), -1)
+    is_last = (slot >= 0) & (next_slot != slot)
+    # For each input that the conv state will hold: how far it is before this token, and whether it is in this step.
+    back = CONV_SIZE - 2 - tl.arange(0, BW)[:, None]
+    in_step = tl.load(slots + token - back, (back >= 0) & (back <= token), -1) == slot
+    weight = tl.load(norm_weight + dims, dims < V, 0).to(tl.float32)
     await_inputs(PDL)
-    live, results = (head < HEADS) & (e < V), out + token * (HEADS * V) + (head * V + e)
-    value = tl.load(results, live, 0).to(tl.float32)
-    z = tl.load(x + token * COLUMNS + CHANNELS + (head * V + e), live, 0).to(tl.float32)
-    if last:
-        c = tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
-        slot, held = recent + ((row + 1) * (WIDTH - 1) - 1 - back) * CHANNELS + c, (back >= 0) & (c < CHANNELS)
-        new, count = tl.load(x + (token - back) * COLUMNS + c, held & fresh, 0), tl.sum(fresh.to(tl.int32))
-        old = tl.load(slot + count * CHANNELS, held & ~fresh & (position >= count), 0)
-        tl.debug_barrier()  # the old inputs move up in place
-        tl.store(slot, tl.where(fresh, new, old), held)
-    value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / V + eps) * gain
-    tl.store(results, apply_gate(z, value, "silu"), live)
+
+    mask = (head < HEADS) & (dims < V)
+    out_pointers = out + token * (HEADS * V) + (head * V + dims)
+    value = tl.load(out_pointers, mask, 0).to(tl.float32)
+    z = tl.load(x + token * INPUT_SIZE + CHANNELS + (head * V + dims), mask, 0).to(tl.float32)
+    if is_last:
+        channels = tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
+        history = conv_state + ((slot + 1) * (CONV_SIZE - 1) - 1 - back) * CHANNELS + channels
+        history_mask = (back >= 0) & (channels < CHANNELS)
+        new_inputs = tl.load(x + (token - back) * INPUT_SIZE + channels, history_mask & in_step, 0)
+        num_new = tl.sum(in_step.to(tl.int32))
+        old_inputs = tl.load(history + num_new * CHANNELS, history_mask & ~in_step & (position >= num_new), 0)
+        tl.debug_barrier()  # The old inputs move up in place.
+        tl.store(history, tl.where(in_step, new_inputs, old_inputs), history_mask)
+    value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / V + eps) * weight
+    tl.store(out_pointers, apply_gate(z, value, "silu"), mask)
 
 
 def delta_net(x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
-    """From `x` [tokens, q | k | v | z | b | a] to [tokens, value heads * value size]. Advances `state` in place."""
-    sizes, block = sizes_of(layer, state), 8
-    out, parts = x.new_empty(len(x), sizes.heads * sizes.value), triton.cdiv(sizes.heads, block)
+    """Takes `x` [tokens, q | k | v | z | b | a] to [tokens, value heads * value_dim], and advances `state` in place."""
+    sizes = sizes_of(layer, state)
+    out = x.new_empty(len(x), sizes.value_heads * sizes.value_dim)
     decode_delta(x, layer, state, tokens, work, out)
     prefill_delta(x, layer, state, tokens, work, out)
-    _finish[len(x), parts](
-        x, layer.norm.weight, state.recent, tokens.slots, tokens.positions, out, layer.norm.eps, *sizes, block,
-        *map(triton.next_power_of_2, (sizes.value, sizes.width - 1, triton.cdiv(sizes.channels, parts))),
+
+    head_blocks = triton.cdiv(sizes.value_heads, _BLOCK_HEADS)
+    channels_per_program = triton.cdiv(sizes.channels, head_blocks)
+    _finish[len(x), head_blocks](
+        x=x, norm_weight=layer.norm.weight, eps=layer.norm.eps, conv_state=state.recent,
+        slots=tokens.slots, positions=tokens.positions, out=out, **sizes.kernel_arguments(),
+        BH=_BLOCK_HEADS, BV=triton.next_power_of_2(sizes.value_dim),
+        BW=triton.next_power_of_2(sizes.conv_kernel_size - 1), BC=triton.next_power_of_2(channels_per_program),
         **dependent_launch(x.device),
     )  # fmt: skip
     return out
 
 
-def _convolved_torch(x: Tensor, conv_kernel_size: Tensor, recent: Tensor) -> Tensor:
-    inputs = torch.cat([recent, x])
-    recent.copy_(inputs[len(x) :])
-    total = x.new_zeros(x.shape, dtype=torch.float32)
-    for at, tap in enumerate(conv_kernel_size.T.contiguous().float()):
-        total.addcmul_(inputs[at : at + len(x)], tap)
-    return F.silu(total)
+def _convolve_torch(x: Tensor, conv_weight: Tensor, conv_state: Tensor) -> Tensor:
+    """Applies the convolution and SiLU to consecutive tokens of one request, and advances its `conv_state`."""
+    inputs = torch.cat([conv_state, x])
+    conv_state.copy_(inputs[len(x) :])
+    acc = x.new_zeros(x.shape, dtype=torch.float32)
+    for tap, weights in enumerate(conv_weight.T.contiguous().float()):
+        acc.addcmul_(inputs[tap : tap + len(x)], weights)
+    return F.silu(acc)
 
 
-def _block_torch(q: Tensor, k: Tensor, v: Tensor, strength: Tensor, decay: Tensor, memory: Tensor) -> Tensor:
-    """Advances `memory` [heads, value size, key size] by some tokens. All else is [heads, tokens, size or 1]."""
-    logs = decay.double().cumsum(1)
-    between, kept = (logs - logs.mT).float().exp().tril(), logs.float().exp()
-    errors = strength * (v - kept * (k @ memory.mT))
-    writes = torch.linalg.solve_triangular(strength * between * (k @ k.mT), errors, upper=False, unitriangular=True)
-    out: Tensor = kept * (q @ memory.mT) + (between * (q @ k.mT)) @ writes
-    memory.mul_(kept[:, -1:]).baddbmm_(writes.mT * between[:, -1:], k)
+def _delta_rule_torch(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor) -> Tensor:
+    """Advances `state` [heads, value_dim, key_dim] by a block of tokens. All else is [heads, tokens, channels or 1]."""
+    cumulative = log_decay.double().cumsum(1)
+    decay_between = (cumulative - cumulative.mT).float().exp().tril()
+    decay_since_start = cumulative.float().exp()
+    errors = beta * (v - decay_since_start * (k @ state.mT))
+    system = beta * decay_between * (k @ k.mT)
+    writes = torch.linalg.solve_triangular(system, errors, upper=False, unitriangular=True)
+    out: Tensor = decay_since_start * (q @ state.mT) + (decay_between * (q @ k.mT)) @ writes
+    state.mul_(decay_since_start[:, -1:])
+    state.baddbmm_(writes.mT * decay_between[:, -1:], k)
     return out
 
 
 def delta_net_torch(x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
-    """Takes nothing from the work lists."""
-    key_heads, heads, key, value, channels, _, _ = sizes_of(layer, state)
-    inputs, z, b, a = x.split([channels, heads * value, heads, heads], 1)
-    gates = b.float().sigmoid(), -layer.rates[0].exp() * F.softplus(a.float() + layer.rates[1])
-    out, end = x.new_zeros(len(x), heads, value), 0
-    rows, counts = tokens.slots[tokens.slots >= 0].unique_consecutive(return_counts=True)
-    for row, count in zip(rows.tolist(), counts.tolist(), strict=True):
-        first, end = end, end + count
-        recent, memory = state.recent[row], state.memory[row].view(heads, value, key)
-        if tokens.positions[first] == 0:
-            recent.zero_()
-            memory.zero_()
-        for start in range(first, end, 64):
-            block = slice(start, min(start + 64, end))
-            mixed = _convolved_torch(inputs[block], layer.conv_kernel_size, recent)
-            qk = mixed[:, : 2 * key_heads * key].unflatten(1, (-1, key)).transpose(0, 1)
+    """This reference ignores `work`, so comparing it with the kernels checks the work tables too."""
+    key_heads, value_heads, key_dim, value_dim, channels, _, _ = sizes_of(layer, state)
+    inputs, z, b, a = x.split([channels, value_heads * value_dim, value_heads, value_heads], 1)
+    a_log, dt_bias = layer.rates
+    betas = b.float().sigmoid()
+    log_decays = -a_log.exp() * F.softplus(a.float() + dt_bias)
+    out = x.new_zeros(len(x), value_heads, value_dim)
+
+    slots, counts = tokens.slots[tokens.slots >= 0].unique_consecutive(return_counts=True)
+    end_token = 0
+    for slot, count in zip(slots.tolist(), counts.tolist(), strict=True):
+        first_token = end_token
+        end_token += count
+        conv_state = state.recent[slot]
+        recurrent_state = state.memory[slot].view(value_heads, value_dim, key_dim)
+        if tokens.positions[first_token] == 0:
+            conv_state.zero_()
+            recurrent_state.zero_()
+        for start in range(first_token, end_token, 64):
+            block = slice(start, min(start + 64, end_token))
+            qkv = _convolve_torch(inputs[block], layer.conv_weight, conv_state)
+            qk = qkv[:, : 2 * key_heads * key_dim].unflatten(1, (-1, key_dim)).transpose(0, 1)
             qk = qk * torch.rsqrt(qk.square().sum(2, keepdim=True) + 1e-6)
-            q, k = qk.repeat_interleave(heads // key_heads, 0).chunk(2)
-            v = mixed[:, -heads * value :].unflatten(1, (heads, value)).transpose(0, 1)
-            strength, decay = (gate[block].T[..., None] for gate in gates)
-            result = rms_norm_torch(_block_torch(q * key**-0.5, k, v, strength, decay, memory), layer.norm)
-            out[block] = result.transpose(0, 1) * F.silu(z[block].float()).unflatten(1, (heads, value))
+            q, k = qk.repeat_interleave(value_heads // key_heads, 0).chunk(2)
+            v = qkv[:, -value_heads * value_dim :].unflatten(1, (value_heads, value_dim)).transpose(0, 1)
+            beta = betas[block].T[..., None]
+            log_decay = log_decays[block].T[..., None]
+            result = _delta_rule_torch(q * key_dim**-0.5, k, v, beta, log_decay, recurrent_state)
+            gate = F.silu(z[block].float()).unflatten(1, (value_heads, value_dim))
+            out[block] = rms_norm_torch(result, layer.norm).transpose(0, 1) * gate
     return out.flatten(1)

@@ -1,4 +1,9 @@
-"""The weights and the state of a gated delta-net layer, and the layout of its input."""
+"""The weights and the state of a gated delta net layer, and the layout of its input.
+
+A token's input is q | k | v | z | b | a. A short causal convolution runs over q, k and v, which are its channels.
+z gates the output. b and a have one number for each value head, and give beta, the strength of the token's write to
+the recurrent state, and the decay of that state.
+"""
 
 from typing import NamedTuple
 
@@ -8,31 +13,49 @@ from hocket.kernels.norm import Norm
 
 
 class GatedDeltaWeights(NamedTuple):
-    conv_kernel_size: Tensor  # [channels, width]: the depthwise causal convolution over q, k and v, which SiLU follows
+    conv_weight: Tensor  # [channels, conv_kernel_size]: the depthwise convolution, which SiLU follows
     rates: Tensor  # [2, value heads] float32: A_log, and dt_bias
-    norm: Norm  # weight [value size]: for each head's result, which silu(z) then gates
+    norm: Norm  # It has a weight of [value_dim], and applies to each head's result, which silu(z) then gates.
 
 
 class State(NamedTuple):
-    """A request's slot is its row. At position 0 it may hold NaN."""
+    """The states of all request slots. The state of a request at position 0 may hold NaN."""
 
-    recent: Tensor  # [slots, width - 1, channels]: the last inputs of the convolution, oldest first
-    memory: Tensor  # [slots, value heads, key size, value size] float32. A head's matrix is stored transposed
+    recent: Tensor  # The conv state, [slots, conv_kernel_size - 1, channels]: the last inputs, oldest first.
+    # The recurrent state, [slots, value heads, key_dim, value_dim] float32. A head's matrix is stored transposed.
+    memory: Tensor
 
 
 class GatedDeltaSizes(NamedTuple):
-    """A token's input is q | k | v | z | b | a. The channels are q, k and v."""
-
     key_heads: int
-    heads: int
-    key: int
-    value: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
     channels: int
-    columns: int  # of the input
-    width: int
+    input_size: int
+    conv_kernel_size: int
+
+    def kernel_arguments(self) -> dict[str, int]:
+        return dict(
+            KEY_HEADS=self.key_heads,
+            HEADS=self.value_heads,
+            K=self.key_dim,
+            V=self.value_dim,
+            CHANNELS=self.channels,
+            INPUT_SIZE=self.input_size,
+            CONV_SIZE=self.conv_kernel_size,
+        )
 
 
 def sizes_of(layer: GatedDeltaWeights, state: State) -> GatedDeltaSizes:
-    (channels, width), (_, heads, key, value) = layer.conv_kernel_size.shape, state.memory.shape
-    key_heads = (channels - heads * value) // (2 * key)
-    return GatedDeltaSizes(key_heads, heads, key, value, channels, channels + heads * (value + 2), width)
+    channels, conv_kernel_size = layer.conv_weight.shape
+    _, value_heads, key_dim, value_dim = state.memory.shape
+    return GatedDeltaSizes(
+        key_heads=(channels - value_heads * value_dim) // (2 * key_dim),
+        value_heads=value_heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        channels=channels,
+        input_size=channels + value_heads * (value_dim + 2),
+        conv_kernel_size=conv_kernel_size,
+    )

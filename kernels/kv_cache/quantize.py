@@ -61,7 +61,7 @@ def rotate_torch(x: Tensor, normal: Tensor) -> Tensor:
 
 @triton.jit
 def _store_words(codes: tensor, words: tensor, mask: tensor, PER_WORD: constexpr) -> None:
-    """Packs `codes` [heads, channels] into words of 16 bits, lowest first, and stores them from the pointers `words`."""
+    """Packs `codes` [heads, channels] into words of 16 bits, lowest first, and stores them from `words` on."""
     WORDS: constexpr = codes.shape[1] // PER_WORD
     grouped = tl.reshape(codes, (codes.shape[0], WORDS, PER_WORD))
     shifts = tl.arange(0, PER_WORD)[None, None, :] * (16 // PER_WORD)

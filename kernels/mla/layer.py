@@ -1,7 +1,7 @@
 """The weights of a multi-head latent attention (MLA) layer as its kernels see them, and its RoPE.
 
-A head's key has `nope` channels that come from the latent, and `rope` channels that all heads share. After RoPE, the two
-channels of a pair always lie side by side, whichever order the checkpoint uses.
+A head's key has `nope` channels that come from the latent, and `rope` channels that all heads share. After RoPE, the
+two channels of a pair always lie side by side, whichever order the checkpoint uses.
 """
 
 from typing import NamedTuple

@@ -26,11 +26,11 @@ def _latent_paged(
     # The cache, from `latent_arguments`, and how many unused elements lie between its slots.
     latents: tensor, ropes: tensor, scales: tensor, CODE: constexpr, SPAN: constexpr, PAGE_SIZE: constexpr,
     latent_blocks: tensor, LATENT_GAP: constexpr, ROPE_GAP: constexpr,
-    # The contexts.
-    page_table: tensor, slots: tensor, context_lens: tensor, table_rows: tensor, table_stride: tensor, max_keys: tensor,
-    # The results. `split_stride` counts heads.
-    out: tensor, lse: tensor, split_stride: tensor,
+    # The contexts and the results.
+    page_table: tensor, slots: tensor, context_lens: tensor, out: tensor, lse: tensor,
+    # The strides and sizes. `split_stride` is for the results, and counts heads.
     latent_token_stride: tensor, latent_head_stride: tensor, rope_token_stride: tensor, rope_head_stride: tensor,
+    table_rows: tensor, table_stride: tensor, max_keys: tensor, split_stride: tensor,
     scale: tensor, HEADS: constexpr, RANK: constexpr, ROPE: constexpr,
     # A block has BM heads and BN keys.
     BM: constexpr, BN: constexpr, SM: constexpr, PDL: constexpr,
@@ -64,8 +64,9 @@ def _latent_paged(
     )  # fmt: skip
     first_row = split.to(tl.int64) * split_stride + token * HEADS
     tl.store(out + (first_row + head) * RANK + dims, mean, (head < HEADS) & (dims < RANK))
+    lse_pointers = lse + first_row + heads
     lse_base_e = tl.where(kv_start < kv_end, lse_base_2 * (1 / LOG2_E), float("-inf"))
-    tl.store(lse + first_row + heads, lse_base_e, heads < HEADS)
+    tl.store(lse_pointers, lse_base_e, heads < HEADS)
 
 
 def slot_stride(cache: Tensor) -> int:
@@ -97,7 +98,7 @@ def latent_paged(
     tile = latent_tile(num_heads, cache, gpu_info)
     num_programs = num_tokens * triton.cdiv(num_heads, tile.m)
 
-    # If the programs can fill the multiprocessors evenly, each reads faster alone and double-buffered than beside another.
+    # If programs fill the multiprocessors evenly, each reads faster alone and double-buffered than beside another.
     idle_multiprocessors = gpu_info.multiprocessors % num_programs
     runs_alone = tile.n == 64 and tile.m == 16 and idle_multiprocessors < gpu_info.multiprocessors / 10
     stages = tile.stages + 1 if runs_alone else tile.stages
