@@ -100,7 +100,7 @@ def _load_kv(
     do_not_specialize=[
         *(f"{x}_{axis}_stride" for x in ("q", "k", "v", "out") for axis in ("batch", "token", "head")),
         *Sequences._fields,
-        *("window_left", "window_right", "reach", "bias_queries", "table_rows", "table_stride", "num_pages"),
+        *("window_left", "window_right", "max_distance", "bias_queries", "table_rows", "table_stride", "num_pages"),
         *("num_sequences", "num_tiles", "max_queries", "max_keys", "split_stride", "kv_heads"),
     ]
 )
