@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from hocket import ConfigError
+from hocket import ConfigError, EngineError
 from hocket.launch.eval import run as eval_run
 from hocket.launch.eval import scores as eval_scores
 from hocket.launch.eval.command import add_flags, evaluate, reference_options, run
@@ -130,11 +130,10 @@ def test_the_command_prints_each_figure_on_a_line(tiny, tmp_path, text):
     assert_figures(dict(zip(figures, [*numbers, percent / 100], strict=True)), figures)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("in_threads")
 def test_a_model_that_gives_nan_is_named_and_gets_no_figures(tiny, tmp_path, text):
     model = changed(tiny(), tmp_path / "nan", lambda name, x: x * torch.nan if name == "model.norm.weight" else x)
-    with pytest.raises(ConfigError, match="model's perplexity is nan"):
+    with pytest.raises(EngineError, match="holds a NaN"):
         evaluate(EngineOptions(str(model), device="cpu"), text, None, None, None)
 
 
