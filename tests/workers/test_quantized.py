@@ -8,10 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from hocket import LLM, ConfigError
+from hocket import ConfigError
 from hocket.runtime.planning import planner
 from hocket.runtime.planning.hardware import PROFILES
 from support.checkpoints import edited
+from support.engines import cpu_llm
 from support.layouts import layout, slow
 from support.quantized import FIXTURES, SMALL, assert_gives, expected, logprob_errors
 from support.tensors import GPU
@@ -34,7 +35,6 @@ def test_a_tools_checkpoint_gives_the_logprobs_of_transformers_on_its_values(nam
         assert_gives(llm, *expected(name))
 
 
-@pytest.mark.slow
 def test_both_stages_of_a_pipeline_hold_a_packed_embedding_that_is_tied(tmp_path):
     """The fixture's layer becomes the second. The first is a copy with norms of zero, so it adds nothing."""
     name, first, second = "mlx-mixed-tied", "layers.0.", "layers.1."
@@ -45,7 +45,7 @@ def test_both_stages_of_a_pipeline_hold_a_packed_embedding_that_is_tied(tmp_path
     tensors |= {key.replace(first, second): tensor.clone() for key, tensor in tensors.items()}
     tensors |= {key: tensor * 0 for key, tensor in tensors.items() if first in key and "layernorm" in key}
     save_file(tensors, model / "model.safetensors")
-    with LLM(model, device="cpu", launcher="local", page_size=16, pipeline_parallel_size=2, **SMALL) as llm:
+    with cpu_llm(model, pipeline_parallel_size=2, **SMALL) as llm:
         assert_gives(llm, *expected(name))
 
 

@@ -5,10 +5,11 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from support import oracle
 from support.checkpoints import edited
-from support.quantized import SMALL, TABLES, assert_gives, is_projection
+from support.quantized import SMALL, TABLES, assert_gives, is_projection, rounded
 from support.threads import threaded_llm
 
 SIZES = dict(vocab_size=64, hidden_size=128, intermediate_size=384, head_dim=64, num_hidden_layers=2)
@@ -74,11 +75,20 @@ CONFIGS = {
 }
 
 
+def logprobs_with_fp8_activations(folder, prompt, modules):
+    """What transformers gives if each of these modules rounds every token of its input to FP8."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for name in modules:
+        model.get_submodule(name).register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], "fp8"))
+    with torch.no_grad():
+        return model(torch.tensor([prompt])).logits[0].log_softmax(-1)
+
+
 @pytest.fixture
 def check(tiny, tmp_path):
     """Compares an engine with transformers on each matrix's own values. Those that match `plain` are in bfloat16."""
 
-    def check(family, write, ranks=1, plain="^$", activations="auto", tolerance=1e-4, **config):
+    def check(family, write, ranks=1, plain="^$", activations="auto", **config):
         source, stored, dense = tiny(family, **SIZES | FAMILIES[family]), {}, {}
         for name, tensor in load_file(source / "model.safetensors").items():
             module = name.removesuffix(".weight")
@@ -93,8 +103,15 @@ def check(tiny, tmp_path):
             tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
             save_file(tensors, folder / "model.safetensors", dict(format="pt"))
         (prompt,) = oracle.random_prompts(20, vocabulary=64)
+        if activations == "on":
+            quantized = [name.removesuffix(".weight_scale") for name in stored if name.endswith(".weight_scale")]
+            expected = logprobs_with_fp8_activations(tmp_path / "dense", prompt, quantized)
+            bounds = dict(tolerance=0.01, rerouted=True)  # An activation near a tie may round the other way.
+        else:
+            expected = oracle.logprobs(tmp_path / "dense", prompt)
+            bounds = {}
         with threaded_llm(model, tensor_parallel_size=ranks, quantize_activations=activations, **SMALL) as llm:
-            assert_gives(llm, prompt, oracle.logprobs(tmp_path / "dense", prompt), tolerance)
+            assert_gives(llm, prompt, expected, **bounds)
             return llm._frontend.ready
 
     return check
@@ -140,7 +157,7 @@ def test_what_is_listed_as_left_in_bfloat16_stays_so_and_is_planned_so(check, wr
 
 
 def test_a_plain_gate_reaches_a_down_that_takes_8_bit_activations(check):
-    check("qwen3", fp8, plain="gate_proj", activations="on", tolerance=0.5, ignored_layers=["gate_proj"])
+    check("qwen3", fp8, plain="gate_proj", activations="on", ignored_layers=["gate_proj"])
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

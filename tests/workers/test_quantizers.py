@@ -1,5 +1,7 @@
 """Weights that are quantized as they load, against transformers on weights that plain torch has rounded."""
 
+import json
+import math
 from unittest import mock
 
 import pytest
@@ -94,4 +96,6 @@ def test_dummy_weights_need_only_a_quantized_checkpoints_config(tmp_path, name, 
         answer = oracle.generate(llm, [[5, 6, 7]], max_tokens=4, logprobs=0)[0].outputs[0]
     assert held == pytest.approx((FIXTURES[name] / "model.safetensors").stat().st_size, rel=0.15)
     # Nearly uniform, unless the head is the embedding, which then predicts the last token again.
-    assert answer.cumulative_logprob == pytest.approx(0 if "tied" in name else -4 * 4.16, abs=0.4)
+    vocab_size = json.loads((tmp_path / "config.json").read_text())["vocab_size"]
+    expected = 0 if "tied" in name else 4 * math.log(1 / vocab_size)
+    assert answer.cumulative_logprob == pytest.approx(expected, abs=0.4)
