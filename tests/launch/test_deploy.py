@@ -14,6 +14,7 @@ import jsonschema
 import kubernetes_validate
 import pytest
 import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler._private.util import parse_usage, prepare_config, validate_config
 from ray.scripts import scripts as ray_commands
 
@@ -113,6 +114,33 @@ def test_kubernetes_rejects_a_misspelled_field_deep_in_a_pod(manifest):
     manifest.pods[-1]["spec"]["volumes"][0]["emptyDir"]["sizelimit"] = "1Gi"
     with pytest.raises(kubernetes_validate.ValidationError, match="sizelimit"):
         check_with_kubernetes(manifest)
+
+
+def node_types_in(job):
+    """What Ray's own reader of KubeRay's clusters finds in a RayJob. No package ships the schema itself."""
+    cluster = dict(metadata=job["metadata"] | dict(namespace="default"), spec=job["spec"]["rayClusterSpec"])
+    return _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+
+
+def test_ray_reads_the_jobs_cluster_as_a_head_and_a_worker_of_8_gpus_each(manifest):
+    head, worker = node_types_in(manifest.job).values()
+    assert head["resources"]["GPU"] == worker["resources"]["GPU"] == 8
+    assert worker["min_workers"] == worker["max_workers"] == len(manifest.pods) - 1
+
+
+@pytest.mark.parametrize("field", ["groupName", "minReplicas", "maxReplicas", "template"])
+def test_ray_rejects_a_misspelled_worker_group(manifest, field):
+    (group,) = manifest.job["spec"]["rayClusterSpec"]["workerGroupSpecs"]
+    group[field + "x"] = group.pop(field)
+    with pytest.raises(KeyError, match=field):
+        node_types_in(manifest.job)
+
+
+def test_ray_start_takes_the_parameters_of_every_group(manifest):
+    spec = manifest.job["spec"]["rayClusterSpec"]
+    for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"]):
+        flags = [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
+        assert parse_ray_start(["ray", "start", *flags]).object_store_memory == 10**8
 
 
 def closed(schema):
