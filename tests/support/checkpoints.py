@@ -1,6 +1,7 @@
 """Tiny random checkpoints, written by transformers."""
 
 import copy
+import functools
 import json
 import shutil
 
@@ -118,9 +119,15 @@ def tiny_model(family, **changes):
     return model
 
 
+@functools.cache
+def _tokenizer_to_save():
+    """It is trained once. Tests that change a tokenizer make their own."""
+    return byte_level_tokenizer()
+
+
 def write_tiny(folder, family, save=(), **changes):
     tiny_model(family, **changes).save_pretrained(folder, **dict(save))
-    byte_level_tokenizer().save_pretrained(folder)
+    _tokenizer_to_save().save_pretrained(folder)
     return folder
 
 
