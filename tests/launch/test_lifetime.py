@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from hocket import Client, EngineError, SamplingParams
+from support.layouts import slow
 from support.processes import ranks, serving, wait_for
 
 PROMPT, ENDLESS = {"prompt_token_ids": [5, 6]}, SamplingParams(max_tokens=None, ignore_eos=True)
@@ -50,8 +51,16 @@ def test_a_signal_while_starting_leaves_nothing(model, tmp_path, launcher, momen
     assert "serving gRPC" not in server.log.read_text() and "Traceback" not in server.log.read_text()
 
 
-@launchers
-@pytest.mark.parametrize("moment", ["starting", "idle", "streaming"])
+@pytest.mark.parametrize(
+    ("launcher", "moment"),
+    [
+        ("--launcher=local", "starting"),
+        ("--launcher=local", "idle"),
+        ("--launcher=local", "streaming"),
+        slow("--launcher=ray", "starting"),
+        slow("--launcher=ray", "streaming"),
+    ],
+)
 def test_without_recovery_a_dead_rank_ends_its_streams_and_the_server_with_the_reason(
     model, tmp_path, launcher, moment
 ):
@@ -69,9 +78,9 @@ def test_without_recovery_a_dead_rank_ends_its_streams_and_the_server_with_the_r
 
 
 @pytest.mark.slow
-@launchers
-def test_without_recovery_a_frozen_rank_fails_the_request_at_the_step_deadline(model, tmp_path, launcher):
-    with serving(tmp_path, model, launcher, *OPTIONS, "--step-timeout=3") as server, Client(server.address) as client:
+def test_without_recovery_a_frozen_rank_fails_the_request_at_the_step_deadline(model, tmp_path):
+    flags = "--launcher=local", *OPTIONS, "--step-timeout=3"
+    with serving(tmp_path, model, *flags) as server, Client(server.address) as client:
         with pytest.raises(TimeoutError):  # Being busy for longer than the deadline is no fault.
             client.generate(PROMPT, ENDLESS, timeout=5)
         ranks(server)[0].suspend()

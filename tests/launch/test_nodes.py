@@ -17,6 +17,7 @@ from support.processes import ended, grpcurl, hocket, processes_of, serving, wai
 pytestmark = pytest.mark.slow
 
 JOIN = "--ray-address", HEAD, "--device=cpu", "--kv-cache-tokens=512"
+SERVE = *JOIN, "--skip-tokenizer-init"  # The requests are token ids, and a tokenizer takes seconds to import.
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +35,7 @@ def test_a_model_on_both_nodes_answers_a_client_and_tensor_groups_stay_whole_if_
 ):
     model, (prompt,), (head, other) = tiny("qwen3_moe"), random_prompts(20), nodes
     request = {"prompt_token_ids": prompt, "sampling": {"max_tokens": 8, "temperature": 0, "ignore_eos": True}}
-    with serving(tmp_path, model, *JOIN, *flags(name), "--host", ADDRESSES[0], on=head.run) as server:
+    with serving(tmp_path, model, *SERVE, *flags(name), "--host", ADDRESSES[0], on=head.run) as server:
         deltas = grpcurl(server.address, "hocket.v1.Inference/Generate", request=request, on=other.run)
     assert [token for delta in deltas for token in delta["token_ids"]] == greedy(model, prompt, 8)
     held = [server.log.read_text().split(f"Ranks on node {address}: ")[1].splitlines()[0] for address in ADDRESSES]
@@ -49,7 +50,7 @@ def test_the_other_node_downloads_a_private_model_with_the_commands_token_which_
         stack.callback(private_hub.kill)
         assert private_hub.stdout.readline()
         on_head = [*head.run, f"HF_TOKEN={token}", f"HF_ENDPOINT=http://{ADDRESSES[0]}:8080"]
-        with serving(tmp_path, "org/private", *JOIN, "--tp=4", "--skip-tokenizer-init", on=on_head) as server:
+        with serving(tmp_path, "org/private", *SERVE, "--tp=4", on=on_head) as server:
             assert not any(token in " ".join(process.cmdline()) for process in server.processes())
     assert f"Ranks on node {ADDRESSES[1]}" in server.log.read_text() and token not in server.log.read_text()
     for node in nodes:  # Ray's logs are in the node's home. grep exits with 1 if it finds nothing.
@@ -61,7 +62,7 @@ def test_the_other_node_downloads_a_private_model_with_the_commands_token_which_
 @pytest.mark.parametrize(("name", "replicas"), [("tp2", 2), ("tp2 pp2", 1)])
 def test_streams_survive_a_cut_link_on_the_other_replica_or_once_it_is_mended(nodes, tiny, tmp_path, name, replicas):
     model, prompts, (head, other), deadline = tiny(max_position_embeddings=1024), random_prompts(20, 30), nodes, 6
-    options = *JOIN, *flags(name), f"--replicas={replicas}", f"--step-timeout={deadline}", "--kv-cache-tokens=2048"
+    options = *SERVE, *flags(name), f"--replicas={replicas}", f"--step-timeout={deadline}", "--kv-cache-tokens=2048"
     with ThreadPoolExecutor() as pool, serving(tmp_path, model, *options, on=head.run) as server:
 
         def ask(method, request=None):
