@@ -12,7 +12,7 @@ import hocket
 from hocket.launch.bench.ranges import COUNT
 from hocket.launch.bench.report.publish import publish
 from hocket.launch.bench.report.report import Figure, add_output_flag, output_name
-from hocket.launch.bench.serving.exchange import Failed, Outcome, Request, Target
+from hocket.launch.bench.serving.exchange import Failed, Outcome, Request, Sender, Target
 from hocket.launch.launchers.child import Child
 from hocket.launch.launchers.local import LOOPBACK
 from hocket.runtime.errors import EngineError
@@ -21,7 +21,7 @@ from hocket.runtime.options import ServerOptions, parse_options
 from hocket.runtime.planning.hardware import detect_cpu
 from hocket.runtime.protocol.network import listen
 
-_PROMPT_ROOM = 128
+_MAX_PROMPT_TOKENS = 128
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -37,24 +37,36 @@ def run(arguments: argparse.Namespace) -> None:
 
     from hocket.launch.bench.engine import stand_in
 
-    output, most, length = output_name(arguments), max(arguments.streams), arguments.max_tokens + _PROMPT_ROOM
-    sizes = dict(max_num_seqs=most, max_model_len=length, kv_cache_tokens=most * (length + _PROMPT_ROOM))
-    options = parse_options(arguments.model, device="cpu", load_format="dummy", recovery_timeout=0, **sizes)
-    open_decoder(options, "bench frontend")  # Its mistakes are this process's to report.
-    with listen(LOOPBACK) as http, listen(LOOPBACK) as rpc:
+    output = output_name(arguments)
+    max_streams = max(arguments.streams)
+    max_len = arguments.max_tokens + _MAX_PROMPT_TOKENS
+    options = parse_options(
+        arguments.model,
+        device="cpu",
+        load_format="dummy",
+        recovery_timeout=0,
+        max_num_seqs=max_streams,
+        max_model_len=max_len,
+        kv_cache_tokens=max_streams * (max_len + _MAX_PROMPT_TOKENS),
+    )
+    open_decoder(options, "bench frontend")  # A bad model is reported here, and not by the server's process.
+    with listen(LOOPBACK) as http, listen(LOOPBACK) as rpc:  # This finds two free ports.
         ports = ServerOptions(port=http.getsockname()[1], grpc_port=rpc.getsockname()[1])
-    core, *others = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, others or {core})  # for the clients, the controller and the worker
-    server = Child(stand_in.__name__, stand_in.Orders(options, ports, core))
+
+    # The front end gets one core to itself. The clients, the controller and the worker share the others.
+    frontend_core, *other_cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, other_cores or {frontend_core})
+    server = Child(stand_in.__name__, stand_in.Orders(options, ports, frontend_core))
     try:
         figures = uvloop.run(_measure(server, ports, arguments))
     except Failed as error:
         raise EngineError(f"A request failed: {error}") from None
     finally:
         server.dismiss()
-        server.reap(5)
+        server.reap(timeout=5)
     settings = {"model": options.model, "max_tokens": arguments.max_tokens, "step_seconds": stand_in.STEP_SECONDS}
-    publish(output, "frontend", f"hocket {hocket.__version__}", detect_cpu(), settings, figures)
+    engine = f"hocket {hocket.__version__}"
+    publish(output, benchmark="frontend", engine=engine, hardware=detect_cpu(), settings=settings, figures=figures)
 
 
 async def _measure(server: Child, ports: ServerOptions, arguments: argparse.Namespace) -> list[Figure]:
@@ -62,35 +74,67 @@ async def _measure(server: Child, ports: ServerOptions, arguments: argparse.Name
     from hocket.launch.bench.serving.openai_sender import OpenAiSender
 
     def target(scheme: str, port: int) -> Target:
-        return Target(f"{scheme}://{LOOPBACK}:{port}", arguments.model, None, None, {"ignore_eos": True}, 3600)
+        return Target(
+            url=f"{scheme}://{LOOPBACK}:{port}",
+            model=arguments.model,
+            api_key=None,
+            ca_file=None,
+            sampling={"ignore_eos": True},
+            timeout=3600,
+        )
 
-    process, figures = psutil.Process(server.pid), []
-    while not any(link.laddr and link.laddr.port == ports.grpc_port for link in process.net_connections()):
+    process = psutil.Process(server.pid)
+    while not _listens_on(process, ports.grpc_port):  # The server opens its gRPC port last.
         if server.exit_status is not None:
             raise EngineError("The server did not start.")
         await asyncio.sleep(0.2)
-    rpc, http = GrpcSender(target("grpc", ports.grpc_port)), OpenAiSender(target("http", ports.port))
-    routes: dict[str, tuple[Any, Any]] = {
+
+    rpc = GrpcSender(target("grpc", ports.grpc_port))
+    http = OpenAiSender(target("http", ports.port))
+    routes: dict[str, tuple[Sender, dict[str, Any]]] = {
         "gRPC": (rpc, {"prompt": "Hello"}),
         "HTTP completions": (http, {"prompt": "Hello"}),
         "HTTP chat": (http, {"messages": [{"role": "user", "content": "Hello"}]}),
     }
+    figures = []
     try:
         for route, (sender, prompt) in routes.items():
-            await sender.send(Request(prompt, 2), Outcome(0, 2), time.monotonic)
-            for streams in arguments.streams:
-                request = Request(prompt, arguments.max_tokens)
-                outcomes = [Outcome(0, request.max_tokens) for _ in range(streams)]
-                started, used = time.monotonic(), sum(process.cpu_times()[:2])
-                await asyncio.gather(*(sender.send(request, outcome, time.monotonic) for outcome in outcomes))
-                seconds, used = time.monotonic() - started, sum(process.cpu_times()[:2]) - used
-                tokens = sum(outcome.output_tokens or 0 for outcome in outcomes)
-                for subject, value, unit in (
-                    ("Received by clients", tokens / seconds, "tokens/s"),
-                    ("Use of the front end's core", 100 * used / seconds, "%"),
-                    ("Size of a message", tokens / sum(len(outcome.arrivals) for outcome in outcomes), "tokens"),
-                ):
-                    figures.append(Figure(subject, route, value, unit, size=streams, size_unit="streams"))
+            warm_up = Request(prompt=prompt, max_tokens=2)
+            await sender.send(warm_up, Outcome(due=0, max_tokens=warm_up.max_tokens), time.monotonic)
+            request = Request(prompt=prompt, max_tokens=arguments.max_tokens)
+            for num_streams in arguments.streams:
+                figures += await _measure_streams(process, route, sender, request, num_streams)
     finally:
         await asyncio.gather(rpc.close(), http.close())
     return figures
+
+
+async def _measure_streams(
+    server: psutil.Process, route: str, sender: Sender, request: Request, num_streams: int
+) -> list[Figure]:
+    outcomes = [Outcome(due=0, max_tokens=request.max_tokens) for _ in range(num_streams)]
+    start = time.monotonic()
+    cpu_start = _cpu_seconds(server)
+    await asyncio.gather(*(sender.send(request, outcome, time.monotonic) for outcome in outcomes))
+    seconds = time.monotonic() - start
+    cpu_seconds = _cpu_seconds(server) - cpu_start
+
+    def figure(subject: str, value: float, unit: str) -> Figure:
+        return Figure(subject=subject, workload=route, value=value, unit=unit, size=num_streams, size_unit="streams")
+
+    num_tokens = sum(outcome.output_tokens or 0 for outcome in outcomes)
+    num_messages = sum(len(outcome.arrivals) for outcome in outcomes)
+    return [
+        figure("Received by clients", num_tokens / seconds, "tokens/s"),
+        figure("Use of the front end's core", 100 * cpu_seconds / seconds, "%"),
+        figure("Size of a message", num_tokens / num_messages, "tokens"),
+    ]
+
+
+def _listens_on(process: psutil.Process, port: int) -> bool:
+    return any(connection.laddr and connection.laddr.port == port for connection in process.net_connections())
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system

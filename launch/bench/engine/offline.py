@@ -23,12 +23,13 @@ from hocket.runtime.planning.limits import Limits
 from hocket.runtime.planning.planner import choose_dtype
 from hocket.runtime.sampling_params import SamplingParams
 
-Requests = list[tuple[int, int]]  # prompt and answer tokens, all sent at once
+Requests = list[tuple[int, int]]  # Each request's prompt length and output length. All are sent at once.
 WORKLOADS: dict[str, Requests] = {
     "single": [(128, 512)],
     "batch16": 16 * [(1024, 256)],
     "prefill": 4 * [(8192, 1)],
     "long": [(32768, 512)],
+    # Two primes scatter these lengths over 100 to 1024.
     "mixed": [(100 + 7919 * n % 925, 100 + 104729 * n % 925) for n in range(256)],
 }
 
@@ -50,28 +51,44 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
 
 def sampling_of(arguments: argparse.Namespace) -> dict[str, Any]:
     sampling = {name: getattr(arguments, name) for name in ("temperature", "top_p", "top_k")}
-    SamplingParams(**sampling)
+    SamplingParams(**sampling)  # This validates them before any engine starts.
     return sampling
 
 
-def warm_up_tokens(answer: int) -> int:
-    return max(1, answer // 16)
+def warm_up_tokens(output_len: int) -> int:
+    return max(1, output_len // 16)
 
 
-def _chosen(only: str | None, length: int) -> dict[str, Requests]:
-    fitting = {name: requests for name, requests in WORKLOADS.items() if max(map(sum, requests)) <= length}
-    for name in (names := [name.strip() for name in only.split(",")] if only else list(fitting) or ["single"]):
+def _choose_workloads(only: str | None, max_len: int) -> dict[str, Requests]:
+    """Returns the workloads that --only names, or all that fit in the model's context."""
+    fitting = {}
+    for name, requests in WORKLOADS.items():
+        if all(prompt_len + output_len <= max_len for prompt_len, output_len in requests):
+            fitting[name] = requests
+
+    # If none fits, asking for the shortest gives the error that says why.
+    default_names = list(fitting) or ["single"]
+    names = [name.strip() for name in only.split(",")] if only else default_names
+    for name in names:
         if name not in fitting:
-            reason = f"needs more than {length} tokens of context" if name in WORKLOADS else "does not exist"
+            reason = f"needs more than {max_len} tokens of context" if name in WORKLOADS else "does not exist"
             raise ConfigError(f"The workload {name!r} {reason}. These can run: {', '.join(fitting) or 'none'}.")
     return {name: fitting[name] for name in names}
 
 
 def given_options(options: EngineOptions) -> dict[str, Any]:
-    """Each engine keeps its own defaults, except for those that set how much it can hold. These are saved."""
-    always = ("max_num_seqs", "gpu_memory_utilization")
-    fields = [f for f in dataclasses.fields(options)[1:] if f.name in always or getattr(options, f.name) != f.default]
-    return {field.name: getattr(options, field.name) for field in fields if field.name != "api_key"}
+    """Returns the options to pass to an engine, which are also saved with the results.
+
+    Each engine keeps its own defaults, except for the two options that set how much it can hold.
+    """
+    given = {}
+    for field in dataclasses.fields(options):
+        if field.name in ("model", "api_key"):
+            continue
+        value = getattr(options, field.name)
+        if value != field.default or field.name in ("max_num_seqs", "gpu_memory_utilization"):
+            given[field.name] = value
+    return given
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -79,47 +96,73 @@ def run(arguments: argparse.Namespace) -> None:
     sampling = sampling_of(arguments)
     if arguments.runs < 1:
         raise ConfigError("--runs must be at least 1.")
-    output, shape = output_name(arguments), open_decoder(options, "bench offline").shape
-    workloads = _chosen(arguments.only, context_length(shape, options))
+    output = output_name(arguments)
+    shape = open_decoder(options, "bench offline").shape
+    workloads = _choose_workloads(arguments.only, context_length(shape, options))
+    model_name = Path(options.model).resolve().name
+    rng = random.Random(0)
 
-    started, rng = time.perf_counter(), random.Random(0)
+    started = time.perf_counter()
     try:
         engine = importlib.import_module(arguments.engine)
     except ImportError as error:
         raise ConfigError(f"--engine {arguments.engine} needs it installed beside hocket: {error}.") from None
     llm = engine.LLM(options.model, **given_options(options))
-    hardware = detect(options.device)  # only now: an engine that forks needs CUDA untouched
-    dtype, cache = choose_dtype(shape, hardware, options), cache_layout(shape, options)
+    # Detection starts CUDA, which an engine that forks must find untouched. So it comes after the engine's start.
+    hardware = detect(options.device)
+    dtype = choose_dtype(shape, hardware, options)
+    cache = cache_layout(shape, options)
     limits = Limits(shape, options.parallel, hardware, dtype, options.quantize_activations, cache, options.replicas)
 
-    def seconds(requests: Requests) -> float:
-        prompts = [{"prompt_token_ids": rng.choices(range(shape.vocab_size), k=n)} for n, _ in requests]  # never cached
-        each = [engine.SamplingParams(max_tokens=n, ignore_eos=True, detokenize=False, **sampling) for _, n in requests]
+    def time_once(requests: Requests) -> float:
+        prompt_lens, output_lens = zip(*requests, strict=True)
+        # Every run has new random prompts, so the prefix cache never hits.
+        prompts = [{"prompt_token_ids": rng.choices(range(shape.vocab_size), k=length)} for length in prompt_lens]
+        params = [
+            engine.SamplingParams(max_tokens=length, ignore_eos=True, detokenize=False, **sampling)
+            for length in output_lens
+        ]
         start = time.perf_counter()
-        results = llm.generate(prompts, each, use_tqdm=False)
-        took = time.perf_counter() - start
-        if [len(result.outputs[0].token_ids) for result in results] != [n for _, n in requests]:
+        results = llm.generate(prompts, params, use_tqdm=False)
+        seconds = time.perf_counter() - start
+        if tuple(len(result.outputs[0].token_ids) for result in results) != output_lens:
             raise ConfigError("Answers were cut short, because the cache is too small for this workload.")
-        return took
+        return seconds
+
+    def median_time(requests: Requests, runs: int) -> float:
+        return statistics.median(time_once(requests) for _ in range(runs))
 
     def measure(name: str, requests: Requests) -> Figure:
-        prompts, answers = zip(*requests, strict=True)
-        seconds([(prompt, warm_up_tokens(answer)) for prompt, answer in requests])
+        prompt_lens, output_lens = zip(*requests, strict=True)
+        time_once([(prompt_len, warm_up_tokens(output_len)) for prompt_len, output_len in requests])
+        runs = 1 if name == "mixed" else arguments.runs
+        seconds = median_time(requests, runs)
+        num_tokens = sum(prompt_lens) if name == "prefill" else sum(output_lens)
+        roofline_seconds = limits.answer_seconds(requests)
+        if name == "long":
+            # This workload times decoding alone, so the prefill and its one token are taken off.
+            seconds -= median_time([(prompt_lens[0], 1)], runs)
+            num_tokens -= 1
+        else:
+            roofline_seconds += limits.prefill_seconds(prompt_lens)
+        return Figure(
+            subject=model_name,
+            workload=name,
+            value=num_tokens / seconds,
+            unit="tokens/s",
+            limit=num_tokens / roofline_seconds if roofline_seconds else None,
+        )
 
-        def median(requests: Requests) -> float:
-            return statistics.median(seconds(requests) for _ in range(1 if name == "mixed" else arguments.runs))
-
-        tokens, took = sum(answers), median(requests)
-        least = limits.prefill_seconds(prompts) + limits.answer_seconds(requests)
-        if name == "prefill":
-            tokens = sum(prompts)
-        elif name == "long":
-            tokens, took, least = tokens - 1, took - median([(prompts[0], 1)]), limits.answer_seconds(requests)
-        return Figure(subject, name, tokens / took, "tokens/s", tokens / least if least else None)
-
-    subject = Path(options.model).resolve().name
-    seconds([(128, 1)])
-    figures = [Figure(subject, "first token after start", time.perf_counter() - started, "s")]
-    figures += [measure(*workload) for workload in tqdm(workloads.items(), "Measuring", leave=False, disable=None)]
-    settings = given_options(options) | sampling | {"runs": arguments.runs}
-    publish(output, "offline", f"{arguments.engine} {engine.__version__}", hardware, settings, figures)
+    time_once([(128, 1)])
+    startup_seconds = time.perf_counter() - started
+    figures = [Figure(subject=model_name, workload="first token after start", value=startup_seconds, unit="s")]
+    for name, requests in tqdm(workloads.items(), "Measuring", leave=False, disable=None):
+        figures.append(measure(name, requests))
+    publish(
+        output,
+        benchmark="offline",
+        engine=f"{arguments.engine} {engine.__version__}",
+        hardware=hardware,
+        settings=given_options(options) | sampling | {"runs": arguments.runs},
+        figures=figures,
+    )

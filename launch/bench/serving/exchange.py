@@ -9,11 +9,13 @@ Clock = Callable[[], float]
 
 
 class Request(NamedTuple):
-    prompt: dict[str, Any]  # one of prompt, prompt_token_ids and messages
+    prompt: dict[str, Any]  # Its one key is "prompt", "prompt_token_ids" or "messages".
     max_tokens: int
 
 
 class Target(msgspec.Struct, frozen=True):
+    """The server under load, and the settings of every request to it."""
+
     url: str
     model: str | None
     api_key: str | None
@@ -23,27 +25,29 @@ class Target(msgspec.Struct, frozen=True):
 
 
 class Outcome(msgspec.Struct):
-    """Times are seconds from the start of the load, by the clock of the generator that sent the request."""
+    """What came of one request. Times are seconds from the start of the load, by its generator's clock."""
 
-    due: float
+    due: float  # When the request was to be sent. Its latencies count from then.
     max_tokens: int
-    arrivals: list[float] = []  # of the messages that carried tokens
+    arrivals: list[float] = []  # When each message that carried tokens arrived.
     end: float = 0.0
-    output_tokens: int | None = None  # None where the server does not tell
+    output_tokens: int | None = None  # The three counts are None where the server does not report them.
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
-    failure: tuple[str, str] | None = None  # its kind, and what the server said
+    failure: tuple[str, str] | None = None  # The kind of failure, and the server's message.
 
 
 class Failed(Exception):
-    """With the two parts of an outcome's failure."""
+    """A request failed. The two arguments are the kind of failure, and the server's message."""
 
 
 class Sender(Protocol):
+    """A client for one protocol."""
+
     async def identify(self) -> tuple[str, str]:
-        """The engine's name, and the model's."""
+        """Asks the server for the engine's name, and the model's."""
 
     async def send(self, request: Request, outcome: Outcome, clock: Clock) -> None:
-        """Fills in arrivals and counts of tokens, or raises Failed."""
+        """Streams one request, and fills in the outcome's arrivals and counts of tokens, or raises Failed."""
 
     async def close(self) -> None: ...

@@ -12,51 +12,73 @@ from typing import NamedTuple
 
 from hocket.launch.bench.serving.exchange import Failed, Outcome, Request, Sender, Target
 
-_SENDERS = {"grpc": "grpc_sender:GrpcSender", "http": "openai_sender:OpenAiSender"}  # each imports a large library
-_TICK_SECONDS = 0.02
+# Each sender imports a large library, so only the one for the URL's scheme is loaded.
+_SENDERS = {"grpc": "grpc_sender:GrpcSender", "http": "openai_sender:OpenAiSender"}
+_LAG_PROBE_SECONDS = 0.02
+_CONNECT_SECONDS = 30
+_MAX_MESSAGE_LEN = 300
 
 
 class Share(NamedTuple):
-    requests: list[tuple[float | None, Request]]  # each with its time; None for as soon as there is room
-    room: int  # for this many at once
+    """One generator's share of a load."""
+
+    requests: list[tuple[float | None, Request]]  # Each has its time, or None to be sent when another has ended.
+    room: int  # The generator's limit on requests in flight.
 
 
 def deal(
-    requests: Sequence[Request], generators: int, rate: float | None, concurrency: int | None, seed: int
+    requests: Sequence[Request], num_generators: int, rate: float | None, concurrency: int | None, seed: int
 ) -> list[Share]:
-    """Arrivals are drawn once, so that the server sees one Poisson process however many generators there are."""
-    room, gaps, due = concurrency or len(requests), random.Random(seed), 0.0
-    shares = [Share([], len(range(number, room, generators))) for number in range(generators)]
-    for number, request in enumerate(requests):
-        shares[number % room % generators].requests.append((due if rate or not concurrency else None, request))
-        due += gaps.expovariate(rate) if rate else 0
+    """Divides a load's requests and its limit on concurrency among the generators.
+
+    The arrival times are sampled once, so that the server sees one Poisson process however many generators there are.
+    """
+    num_slots = concurrency or len(requests)
+    # Slots go to the generators in turn, and requests go to the slots in turn.
+    shares = [Share(requests=[], room=len(range(index, num_slots, num_generators))) for index in range(num_generators)]
+    is_closed_loop = bool(concurrency) and not rate
+    rng = random.Random(seed)
+    due = 0.0
+    for index, request in enumerate(requests):
+        slot = index % num_slots
+        shares[slot % num_generators].requests.append((None if is_closed_loop else due, request))
+        if rate:
+            due += rng.expovariate(rate)
     return shares
 
 
 class Generator:
-    """Its methods are all coroutines, so that a Ray actor can stand in for it."""
+    """Sends requests from one process. Its methods are all coroutines, so that a Ray actor can stand in for it."""
 
     async def connect(self, target: Target) -> tuple[str, str]:
-        """The engine's name, and the model's."""
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        with contextlib.suppress(ValueError, OSError):  # Each HTTP request in flight has a socket.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self._target, self._finished = target, 0
-        sender: Sender = pkgutil.resolve_name(f"{__package__}.{_SENDERS[target.url[:4]]}")(target)
-        self._sender = sender
+        """Returns the engine's name, and the model's."""
+        # Each HTTP request in flight takes a file descriptor.
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+
+        self._target = target
+        self._num_finished = 0
+        protocol = "grpc" if target.url.startswith("grpc") else "http"
+        sender_class = pkgutil.resolve_name(f"{__package__}.{_SENDERS[protocol]}")
+        self._sender: Sender = sender_class(target)
         try:
-            async with asyncio.timeout(min(30, target.timeout)):
-                return await sender.identify()
+            async with asyncio.timeout(min(_CONNECT_SECONDS, target.timeout)):
+                return await self._sender.identify()
         except (Failed, TimeoutError) as error:
-            raise Failed(*self._failure(error)) from None
+            raise Failed(*self._describe_failure(error)) from None
 
     async def prepare(self, share: Share) -> None:
-        """Apart from `run`, so that generators start together however long their shares take to arrive."""
-        self._share, self._finished = share, 0
+        """Takes the next load. This is apart from `run`, so that generators start together whatever their shares."""
+        self._share = share
+        self._num_finished = 0
 
     async def run(self) -> tuple[list[Outcome], float]:
-        """Also gives the mean of the seconds by which this process was late for a timer."""
-        room, start, outcomes, lags = asyncio.Semaphore(self._share.room), time.perf_counter(), [], [0.0]
+        """Sends the share. Returns the outcomes, and the mean seconds by which this process was late for a timer."""
+        free_slots = asyncio.Semaphore(self._share.room)
+        outcomes = []
+        lags = [0.0]
+        start = time.perf_counter()
 
         def clock() -> float:
             return time.perf_counter() - start
@@ -66,37 +88,39 @@ class Generator:
                 async with asyncio.timeout(self._target.timeout):
                     await self._sender.send(request, outcome, clock)
             except (Failed, TimeoutError) as error:
-                outcome.failure = self._failure(error)
+                outcome.failure = self._describe_failure(error)
             outcome.end = clock()
-            self._finished += 1
-            room.release()
+            self._num_finished += 1
+            free_slots.release()
 
-        async def tick() -> None:
+        async def probe_lag() -> None:
             while True:
-                expected = clock() + _TICK_SECONDS
-                await asyncio.sleep(_TICK_SECONDS)
+                expected = clock() + _LAG_PROBE_SECONDS
+                await asyncio.sleep(_LAG_PROBE_SECONDS)
                 lags.append(max(0, clock() - expected))
 
-        ticker = asyncio.create_task(tick())
+        lag_probe = asyncio.create_task(probe_lag())
         async with asyncio.TaskGroup() as sending:
             for due, request in self._share.requests:
-                while due and (early := due - clock()) > 0:
-                    await asyncio.sleep(early)
-                await room.acquire()
-                outcomes.append(Outcome(clock() if due is None else due, request.max_tokens))
-                sending.create_task(send(request, outcomes[-1]))
-        ticker.cancel()
+                while due and clock() < due:  # A timer may fire a little early.
+                    await asyncio.sleep(due - clock())
+                await free_slots.acquire()
+                outcome = Outcome(due=clock() if due is None else due, max_tokens=request.max_tokens)
+                outcomes.append(outcome)
+                sending.create_task(send(request, outcome))
+        lag_probe.cancel()
         return outcomes, statistics.fmean(lags)
 
     async def finished(self) -> int:
-        return self._finished
+        """The number of this load's requests that have ended."""
+        return self._num_finished
 
     async def close(self) -> None:
         if hasattr(self, "_sender"):
             await self._sender.close()
 
-    def _failure(self, error: Exception) -> tuple[str, str]:
-        kind, words = error.args if isinstance(error, Failed) else ("timeout", "The answer did not finish in time.")
+    def _describe_failure(self, error: Exception) -> tuple[str, str]:
+        kind, message = error.args if isinstance(error, Failed) else ("timeout", "The answer did not finish in time.")
         if key := self._target.api_key:  # Some servers repeat a key that they refuse.
-            words = words.replace(key, "[the API key]")
-        return kind, " ".join(words.split())[:300]
+            message = message.replace(key, "[the API key]")
+        return kind, " ".join(message.split())[:_MAX_MESSAGE_LEN]

@@ -16,11 +16,15 @@ from hocket.runtime.sampling_params import SamplingParams
 
 class GrpcSender(AsyncClient):
     def __init__(self, target: Target) -> None:
-        url, self._target = urlsplit(target.url), target
-        super().__init__(url.netloc, api_key=target.api_key, tls=url.scheme == "grpcs" and (target.ca_file or True))
+        self._target = target
+        url = urlsplit(target.url)
+        tls: str | bool = False
+        if url.scheme == "grpcs":
+            tls = target.ca_file or True
+        super().__init__(url.netloc, api_key=target.api_key, tls=tls)
 
     async def identify(self) -> tuple[str, str]:
-        with _named():
+        with _errors_as_failures():
             model = await self._call(pb.Model, None)
         if self._target.model not in (None, model.name):
             raise Failed("NOT_FOUND", f"This server's only model is {model.name}.")
@@ -28,24 +32,28 @@ class GrpcSender(AsyncClient):
 
     async def send(self, request: Request, outcome: Outcome, clock: Clock) -> None:
         """Reads the messages as they are: making a Delta of each would slow a generator down."""
-        params, last = SamplingParams(max_tokens=request.max_tokens, **self._target.sampling), pb.GenerateResponse()
-        with _named(), contextlib.ExitStack() as stack:
+        params = SamplingParams(max_tokens=request.max_tokens, **self._target.sampling)
+        response = pb.GenerateResponse()  # After the loop, this is the stream's last message.
+        with _errors_as_failures(), contextlib.ExitStack() as stack:
             call = self._generate(wire.encode_request(request.prompt, params))
             stack.callback(call.cancel)
-            async for last in call:
-                if last.token_ids or (last.finish_reason and not outcome.arrivals):
+            async for response in call:
+                # An answer with no tokens at all still needs a time for its first token.
+                if response.token_ids or (response.finish_reason and not outcome.arrivals):
                     outcome.arrivals.append(clock())
-        if not last.finish_reason:
+        if not response.finish_reason:
             raise Failed("broken stream", "It ended without a finish_reason.")
-        outcome.prompt_tokens, outcome.cached_tokens = last.usage.prompt_tokens, last.usage.cached_tokens
-        outcome.output_tokens = last.usage.completion_tokens
+        outcome.prompt_tokens = response.usage.prompt_tokens
+        outcome.cached_tokens = response.usage.cached_tokens
+        outcome.output_tokens = response.usage.completion_tokens
 
 
 @contextlib.contextmanager
-def _named() -> Iterator[None]:
+def _errors_as_failures() -> Iterator[None]:
     try:
         yield
     except (HocketError, grpc.RpcError) as error:
-        if isinstance(status := error.__cause__ or error, grpc.RpcError):
+        status = error.__cause__ or error  # The client raises its own errors from gRPC's.
+        if isinstance(status, grpc.RpcError):
             raise Failed(status.code().name, status.details() or "") from None
         raise Failed("invalid request", str(error)) from None

@@ -23,9 +23,10 @@ class _Choice(msgspec.Struct, gc=False):
 
     @property
     def has_tokens(self) -> bool:
-        """Without a tokenizer, tokens have no text. So only an empty opening or closing is taken to have none."""
+        """Without a tokenizer, tokens have no text. So only a first or last chunk that is empty counts as none."""
         delta = self.delta or {}
-        if self.text or not (delta.get("role") or self.finish_reason):
+        is_first_or_last = delta.get("role") or self.finish_reason
+        if self.text or not is_first_or_last:
             return True
         return any(value for name, value in delta.items() if name != "role")
 
@@ -47,12 +48,14 @@ class _Chunk(msgspec.Struct, gc=False):
     object: str | None = None
 
 
-_CHUNK = msgspec.json.Decoder(_Chunk)
+_CHUNK_DECODER = msgspec.json.Decoder(_Chunk)
 
 
 class OpenAiSender:
     def __init__(self, target: Target) -> None:
-        self._target, self._model, self._root = target, target.model, target.url
+        self._target = target
+        self._model = target.model
+        self._root = target.url
         if not re.search(r"/v\d", urlsplit(target.url).path):
             self._root += "/v1"
         trusted = ssl.create_default_context(cafile=target.ca_file) if target.ca_file else True
@@ -67,10 +70,14 @@ class OpenAiSender:
         owner = None
         try:
             async with self._call("GET", "/models") as response:
-                first = (await response.json(content_type=None))["data"][0]
-            owner, self._model = first.get("owned_by"), self._model or str(first["id"])
+                listing = await response.json(content_type=None)
+            first_model = listing["data"][0]
+            self._model = self._model or str(first_model["id"])
+            owner = first_model.get("owned_by")
         except Failed as error:
-            if not (self._model and error.args[0].startswith("HTTP")):  # Not every server has the list.
+            # Not every server lists its models. That is no failure if --model names one.
+            server_answered = error.args[0].startswith("HTTP")
+            if not (server_answered and self._model):
                 raise
         except (ValueError, LookupError, TypeError, AttributeError):
             if not self._model:
@@ -79,16 +86,27 @@ class OpenAiSender:
 
     async def send(self, request: Request, outcome: Outcome, clock: Clock) -> None:
         form, content = prompt_form(request.prompt)
-        path, field = ("/chat/completions", form) if form == "messages" else ("/completions", "prompt")
-        body = {"model": self._model, field: content, "max_tokens": request.max_tokens, **self._target.sampling}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        reason, rest = None, b""
+        is_chat = form == "messages"
+        path = "/chat/completions" if is_chat else "/completions"
+        body = {
+            "model": self._model,
+            "messages" if is_chat else "prompt": content,
+            "max_tokens": request.max_tokens,
+            **self._target.sampling,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        reason = None
+        partial_line = b""
         async with self._call("POST", path, json=body) as response:
             async for block in response.content.iter_any():
-                *lines, rest = (rest + block).split(b"\n")
+                *lines, partial_line = (partial_line + block).split(b"\n")
                 for line in lines:
-                    if line.startswith(b"data:") and (data := line[5:].strip()) not in (b"[DONE]", b""):
-                        reason = _take(data, outcome, clock()) or reason
+                    if not line.startswith(b"data:"):
+                        continue
+                    data = line.removeprefix(b"data:").strip()
+                    if data and data != b"[DONE]":
+                        reason = _record_event(data, outcome, clock()) or reason
         if not reason:
             raise Failed("broken stream", "It ended without a finish_reason.")
         if reason in ("abort", "error"):
@@ -102,7 +120,7 @@ class OpenAiSender:
         try:
             async with self._session.request(method, self._root + path, allow_redirects=False, **body) as response:
                 if response.status != 200:
-                    raise Failed(f"HTTP {response.status}", _complaint(await response.read()))
+                    raise Failed(f"HTTP {response.status}", _error_message(await response.read()))
                 yield response
         except aiohttp.ClientConnectorError as error:
             raise Failed("no connection", str(error)) from None
@@ -110,17 +128,19 @@ class OpenAiSender:
             raise Failed("broken stream", str(error)) from None
 
 
-def _take(data: bytes, outcome: Outcome, now: float) -> str | None:
-    """Enters one event into the outcome. Returns its finish_reason."""
+def _record_event(data: bytes, outcome: Outcome, now: float) -> str | None:
+    """Enters one server-sent event into the outcome, and returns its finish_reason."""
     try:
-        chunk = _CHUNK.decode(data)
+        chunk = _CHUNK_DECODER.decode(data)
     except (msgspec.DecodeError, UnicodeError):
-        raise Failed("unreadable event", _complaint(data)) from None
+        raise Failed("unreadable event", _error_message(data)) from None
     if chunk.error or chunk.object == "error":
-        raise Failed("error event", _complaint(data))
+        raise Failed("error event", _error_message(data))
     if usage := chunk.usage:
-        outcome.prompt_tokens, outcome.output_tokens = usage.prompt_tokens, usage.completion_tokens
-        outcome.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens
+        details = usage.prompt_tokens_details
+        outcome.prompt_tokens = usage.prompt_tokens
+        outcome.output_tokens = usage.completion_tokens
+        outcome.cached_tokens = details.cached_tokens if details else None
     if not chunk.choices:
         return None
     choice = chunk.choices[0]
@@ -129,7 +149,8 @@ def _take(data: bytes, outcome: Outcome, now: float) -> str | None:
     return choice.finish_reason
 
 
-def _complaint(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
+    """Returns the message of an error in OpenAI's form, or else the whole body."""
     try:
         found = msgspec.json.decode(body)
         return str(found.get("error", found)["message"])

@@ -11,8 +11,8 @@ from hocket.launch.launchers.ray.cluster import embedded_ray, joined_ray, leave_
 from hocket.runtime.errors import EngineError
 
 
-class _Actor:
-    """Is called as a Generator is."""
+class _RemoteGenerator:
+    """Forwards the calls of a `Generator`'s methods to a Ray actor."""
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
@@ -33,18 +33,20 @@ class _Actor:
 
 @contextlib.contextmanager
 def ray_generators(address: str | None, count: int | None) -> Iterator[list[tuple[str, Any]]]:
-    """Each with its node's address. Without `count`, there is one on each node."""
+    """Yields each generator with its node's address. Without `count`, there is one on each node."""
     with joined_ray(address) if address else embedded_ray(num_ranks=1) as environment:
         os.environ.update(environment)
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        nodes, generators = [node for node in ray.nodes() if node["Alive"]], []
-        actor: Any = ray.remote(Generator)
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        actor_class: Any = ray.remote(Generator)
+        generators = []
         for node in itertools.islice(itertools.cycle(nodes), count or len(nodes)):
-            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            handle = actor.options(num_cpus=0, scheduling_strategy=there).remote()  # The server may hold every CPU.
-            generators.append((node["NodeManagerAddress"], _Actor(handle)))
+            on_this_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            # A generator reserves no CPU, because the server may hold them all.
+            handle = actor_class.options(num_cpus=0, scheduling_strategy=on_this_node).remote()
+            generators.append((node["NodeManagerAddress"], _RemoteGenerator(handle)))
         try:
             yield generators
         finally:

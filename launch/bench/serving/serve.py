@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import itertools
 import math
 import os
 import ssl
@@ -16,13 +15,15 @@ from hocket.launch.bench.report.report import add_output_flag, output_name
 from hocket.launch.bench.serving import datasets
 from hocket.launch.bench.serving.exchange import Target
 from hocket.launch.bench.serving.generator import Generator
-from hocket.launch.bench.serving.sweep import Sweep
+from hocket.launch.bench.serving.sweep import Load, Sweep
 from hocket.launch.cli.api_keys import client_key
 from hocket.runtime.errors import ConfigError, EngineError
 from hocket.runtime.options import check_api_key
 
 LOCAL_SERVER = "grpc://127.0.0.1:50051"
-_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
+_COMPLETIONS = "/v1/completions"
+_CHAT = "/v1/chat/completions"
+_NON_OPENAI_FIELDS = ("top_k", "ignore_eos")  # Strict servers refuse these, so they are sent only when they are set.
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -45,16 +46,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--ignore-eos", action=argparse.BooleanOptionalAction, help="on by default, except for a file's prompts")
     add_sampling_flags(parser)
-    add("--goodput", type=_objective, nargs="+", default=[], metavar="NAME:MS", help="the SLO: ttft, tpot or e2el")
+    add("--goodput", type=_parse_slo, nargs="+", default=[], metavar="NAME:MS", help="the SLO: ttft, tpot or e2el")
     add("--label", metavar="TEXT", help="names the run in tables and plots; by default the engine and protocol")
     add_output_flag(parser)
 
 
-def _objective(text: str) -> tuple[str, float]:
-    name, _, most = text.partition(":")
+def _parse_slo(text: str) -> tuple[str, float]:
+    name, _, limit_ms = text.partition(":")
     with contextlib.suppress(ValueError):
-        if name in ("ttft", "tpot", "e2el") and 0 < float(most) < math.inf:
-            return name, float(most)
+        if name in ("ttft", "tpot", "e2el") and 0 < float(limit_ms) < math.inf:
+            return name, float(limit_ms)
     raise argparse.ArgumentTypeError(f"must be ttft, tpot or e2el with milliseconds, as in ttft:200, not {text!r}")
 
 
@@ -62,25 +63,46 @@ def _target(arguments: argparse.Namespace, sampling: dict[str, Any]) -> Target:
     """No message repeats the URL or the key before they are checked: either may hold a secret."""
     try:
         url = urlsplit(arguments.base_url.rstrip("/"))
-        valid = url.hostname and url.port != 0 and (url.scheme in ("http", "https") or not url.path)
+        is_http = url.scheme in ("http", "https")
+        is_grpc = url.scheme in ("grpc", "grpcs") and not url.path
+        valid = bool(url.hostname) and url.port != 0 and (is_http or is_grpc)
     except ValueError:
         valid = False
-    if not valid or url.scheme not in ("grpc", "grpcs", "http", "https"):
+    if not valid:
         raise ConfigError(f"--base-url must be like {LOCAL_SERVER} or http://127.0.0.1:8000; grpcs and https use TLS.")
     if "@" in url.netloc or url.query or url.fragment:
         raise ConfigError("--base-url is saved with the results, so it takes no password or query. Use --api-key.")
     if url.path.endswith("/completions"):
         raise ConfigError(f"--base-url ends before {_COMPLETIONS} or {_CHAT}. Give that part as --endpoint.")
-    key = client_key(arguments.api_key or os.environ.get("OPENAI_API_KEY", "").strip() or None)
+
+    openai_key = os.environ.get("OPENAI_API_KEY", "").strip()
+    key = client_key(arguments.api_key or openai_key or None)
     check_api_key(key)
-    if ca_file := arguments.ssl_ca_certs and os.path.abspath(arguments.ssl_ca_certs):
-        if not url.scheme.endswith("s"):
+
+    ca_file = None
+    if arguments.ssl_ca_certs:
+        ca_file = os.path.abspath(arguments.ssl_ca_certs)
+        if url.scheme not in ("grpcs", "https"):
             raise ConfigError("--ssl-ca-certs needs a --base-url with grpcs or https.")
         try:
             ssl.create_default_context(cafile=ca_file)
         except OSError as error:
             raise ConfigError(f"--ssl-ca-certs must be a PEM file, and {ca_file} is not: {error}.") from None
-    return Target(url.geturl(), arguments.model, key, ca_file, sampling, arguments.request_timeout)
+    return Target(
+        url=url.geturl(),
+        model=arguments.model,
+        api_key=key,
+        ca_file=ca_file,
+        sampling=sampling,
+        timeout=arguments.request_timeout,
+    )
+
+
+def _loads(arguments: argparse.Namespace) -> list[Load]:
+    """Every combination of the given limits on concurrency and rates."""
+    rates = [None if rate == math.inf else rate for rate in arguments.request_rate or [math.inf]]
+    concurrencies = arguments.max_concurrency or [None]
+    return [Load(rate=rate, concurrency=concurrency) for concurrency in concurrencies for rate in rates]
 
 
 def _generators(arguments: argparse.Namespace) -> contextlib.AbstractContextManager[list[tuple[str, Any]]]:
@@ -94,16 +116,18 @@ def _generators(arguments: argparse.Namespace) -> contextlib.AbstractContextMana
 def run(arguments: argparse.Namespace) -> None:
     import uvloop
 
-    rates = [None if rate == math.inf else rate for rate in arguments.request_rate or [math.inf]]
-    loads = [(rate, most) for most, rate in itertools.product(arguments.max_concurrency or [None], rates)]
-    output, dataset = output_name(arguments), datasets.Dataset(arguments, len(loads), arguments.endpoint == _CHAT)
-    ignore_eos = dataset.name != "custom" if arguments.ignore_eos is None else arguments.ignore_eos
+    loads = _loads(arguments)
+    output = output_name(arguments)
+    dataset = datasets.Dataset(arguments, num_loads=len(loads), chat=arguments.endpoint == _CHAT)
+    ignore_eos = arguments.ignore_eos
+    if ignore_eos is None:
+        ignore_eos = dataset.name != "custom"
     sampling = sampling_of(arguments) | {"ignore_eos": ignore_eos}
-    # OpenAI's API lacks these two, and strict servers refuse them.
-    sent = {name: value for name, value in sampling.items() if value or name not in ("top_k", "ignore_eos")}
-    target, slo = _target(arguments, sent), dict(arguments.goodput)
+    sent_sampling = {name: value for name, value in sampling.items() if value or name not in _NON_OPENAI_FIELDS}
+    target = _target(arguments, sent_sampling)
+    slo = dict(arguments.goodput)
 
-    sweep = Sweep(target, dataset, slo, arguments.seed or 0)
+    sweep = Sweep(target, dataset, slo, seed=arguments.seed or 0)
     settings = dataset.settings | sampling | {"base_url": target.url, "goodput": slo}
     settings |= {name: getattr(arguments, name) for name in ("endpoint", "seed", "vocab_size", "num_warmups")}
     try:
@@ -111,8 +135,16 @@ def run(arguments: argparse.Namespace) -> None:
             settings["generators"] = [node or "local" for node, _ in generators]
             uvloop.run(sweep.run(generators, loads, arguments.num_warmups))
     finally:
-        if sweep.points:  # also of a sweep that was interrupted
+        if sweep.points:  # An interrupted sweep still publishes the loads that it finished.
             settings["model"] = sweep.model
-            publish(output, "serve", arguments.label or sweep.engine, None, settings, [], sweep.points)
+            publish(
+                output,
+                benchmark="serve",
+                engine=arguments.label or sweep.engine,
+                hardware=None,
+                settings=settings,
+                figures=[],
+                points=sweep.points,
+            )
     if not any(point.completed for point in sweep.points):
         raise EngineError("Every request failed.")

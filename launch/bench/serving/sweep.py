@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from tqdm import tqdm
 
@@ -15,61 +15,86 @@ from hocket.runtime.errors import ConfigError
 
 log = logging.getLogger("hocket")
 NOTABLE_LAG_MS = 5
+_ADVICE_FOR_FAILURE = {
+    **dict.fromkeys(["HTTP 401", "HTTP 403", "UNAUTHENTICATED"], " Check --api-key."),
+    **dict.fromkeys(["HTTP 404", "NOT_FOUND"], " Check --model and --base-url."),
+    **dict.fromkeys(["no connection", "broken stream", "UNAVAILABLE"], " Check the server and --base-url."),
+}
 
-Load = tuple[float | None, int | None]  # requests a second, and the most at once
+
+class Load(NamedTuple):
+    """How hard a server is driven. None means no limit."""
+
+    rate: float | None  # The requests that arrive in a second.
+    concurrency: int | None  # The maximum number of requests in flight.
 
 
 class Sweep:
-    """`points` has the loads that finished, however `run` ends."""
+    """Runs a series of loads. `points` has the results of those that finished, however `run` ends."""
 
     def __init__(self, target: Target, dataset: Dataset, slo: Mapping[str, float], seed: int) -> None:
-        self._target, self._dataset, self._slo, self._seed = target, dataset, slo, seed
-        self.engine = self.model = ""
+        self._target = target
+        self._dataset = dataset
+        self._slo = slo
+        self._seed = seed
+        self.engine = ""
+        self.model = ""
         self.points: list[Point] = []
 
-    async def run(self, placed: Sequence[tuple[str, Generator]], loads: Sequence[Load], warm_ups: int) -> None:
-        """Each generator comes with the name of its node, if it has one."""
+    async def run(self, placed: Sequence[tuple[str, Generator]], loads: Sequence[Load], num_warmups: int) -> None:
+        """`placed` has each generator after the address of its node, which is empty for this process."""
         generators = [generator for _, generator in placed]
         try:
             for node, generator in placed:
                 try:
                     self.engine, self.model = await generator.connect(self._target)
                 except Failed as error:
-                    self._refuse(error.args, node)
-            if warm_ups:
-                shares = deal(self._dataset.warm_up(warm_ups * len(placed)), len(placed), None, loads[0][1], 0)
-                outcomes, _ = await _gather(generators, shares, "Warming up")
-                if all(failures := [outcome.failure or () for outcome in outcomes]):
-                    self._refuse(failures[0], "")
-            for number, load in enumerate(loads):
-                shares = deal(self._dataset.requests(number), len(placed), *load, self._seed)
-                outcomes, lag = await _gather(generators, shares, f"Load {number + 1} of {len(loads)}")
-                self.points.append(summarize(outcomes, *load, self._slo, lag))
-                self._warn(self.points[-1], outcomes)
+                    self._give_up(error.args, node)
+            if num_warmups:
+                await self._warm_up(generators, num_warmups, loads[0].concurrency)
+
+            for index, load in enumerate(loads):
+                requests = self._dataset.requests(index)
+                shares = deal(requests, len(generators), load.rate, load.concurrency, self._seed)
+                outcomes, lag = await _run_shares(generators, shares, f"Load {index + 1} of {len(loads)}")
+                point = summarize(outcomes, load.rate, load.concurrency, self._slo, lag)
+                self.points.append(point)
+                self._warn(point, outcomes)
         finally:
             await asyncio.gather(*(generator.close() for generator in generators), return_exceptions=True)
 
-    def _refuse(self, failure: Sequence[str], node: str) -> NoReturn:
-        (kind, words), where = failure, f" from node {node}" if node else ""
-        fix = {
-            **dict.fromkeys(["HTTP 401", "HTTP 403", "UNAUTHENTICATED"], " Check --api-key."),
-            **dict.fromkeys(["HTTP 404", "NOT_FOUND"], " Check --model and --base-url."),
-            **dict.fromkeys(["no connection", "broken stream", "UNAVAILABLE"], " Check the server and --base-url."),
-        }.get(kind, "")
-        if "CERTIFICATE_VERIFY_FAILED" in words:
-            fix = " Name its authority with --ssl-ca-certs."
-        raise ConfigError(f"A first request to {self._target.url}{where} failed ({kind}): {words.rstrip('.')}.{fix}")
+    async def _warm_up(self, generators: Sequence[Generator], num_warmups: int, concurrency: int | None) -> None:
+        requests = self._dataset.warm_up(num_warmups * len(generators))
+        shares = deal(requests, len(generators), rate=None, concurrency=concurrency, seed=0)
+        outcomes, _ = await _run_shares(generators, shares, "Warming up")
+        failures = [outcome.failure for outcome in outcomes if outcome.failure]
+        if len(failures) == len(outcomes):
+            self._give_up(failures[0], node="")
+
+    def _give_up(self, failure: Sequence[str], node: str) -> NoReturn:
+        kind, message = failure
+        where = f" from node {node}" if node else ""
+        advice = _ADVICE_FOR_FAILURE.get(kind, "")
+        if "CERTIFICATE_VERIFY_FAILED" in message:
+            advice = " Name its authority with --ssl-ca-certs."
+        raise ConfigError(
+            f"A first request to {self._target.url}{where} failed ({kind}): {message.rstrip('.')}.{advice}"
+        )
 
     def _warn(self, point: Point, outcomes: Sequence[Outcome]) -> None:
-        """Of all that makes a point mean less than it seems to."""
-        completed, examples = [o for o in outcomes if not o.failure], dict(o.failure for o in outcomes if o.failure)
-        notes = [
-            f"{count} of {len(outcomes)} failed ({kind}): {examples[kind]}" for kind, count in point.failures.items()
-        ]
+        """Warns of everything that makes a point mean less than it seems to."""
+        notes = []
+        message_of_kind = dict(outcome.failure for outcome in outcomes if outcome.failure)
+        for kind, count in point.failures.items():
+            notes.append(f"{count} of {len(outcomes)} failed ({kind}): {message_of_kind[kind]}")
+
+        completed = [outcome for outcome in outcomes if not outcome.failure]
+        num_short = sum(1 for outcome in completed if output_tokens(outcome) < outcome.max_tokens)
         if any(outcome.output_tokens is None for outcome in completed):
             notes.append("The server sent no usage, so each message counts as one token.")
-        elif self._target.sampling.get("ignore_eos") and (n := sum(output_tokens(o) < o.max_tokens for o in completed)):
-            notes.append(f"{n} answers were cut short. The context may be too small, or ignore_eos not obeyed.")
+        elif num_short and self._target.sampling.get("ignore_eos"):
+            notes.append(f"{num_short} answers were cut short. The context may be too small, or ignore_eos not obeyed.")
+
         if point.generator_lag_ms > NOTABLE_LAG_MS:
             notes.append(
                 f"A generator ran {point.generator_lag_ms:.0f} ms late on average. Raise --generators, or free a core."
@@ -78,21 +103,25 @@ class Sweep:
             log.warning("Load %r: %s", point.load, note)
 
 
-async def _gather(generators: Sequence[Generator], shares: Sequence[Share], title: str) -> tuple[list[Outcome], float]:
-    """All outcomes, and the largest lag."""
+async def _run_shares(
+    generators: Sequence[Generator], shares: Sequence[Share], title: str
+) -> tuple[list[Outcome], float]:
+    """Runs one load under a progress bar. Returns all outcomes, and the largest of the generators' lags."""
     await asyncio.gather(*(generator.prepare(share) for generator, share in zip(generators, shares, strict=True)))
     total = sum(len(share.requests) for share in shares)
     with tqdm(desc=title, total=total, unit="request", leave=False, disable=None) as bar:
 
-        async def follow() -> None:
+        async def show_progress() -> None:
             while not bar.disable:
                 await asyncio.sleep(0.25)
-                bar.update(sum([await generator.finished() for generator in generators]) - bar.n)
+                num_finished = sum([await generator.finished() for generator in generators])
+                bar.update(num_finished - bar.n)
 
-        follower = asyncio.create_task(follow())
+        progress = asyncio.create_task(show_progress())
         try:
             results = await asyncio.gather(*(generator.run() for generator in generators))
         finally:
-            follower.cancel()
-            await asyncio.gather(follower, return_exceptions=True)
-    return [outcome for outcomes, _ in results for outcome in outcomes], max(lag for _, lag in results)
+            progress.cancel()
+            await asyncio.gather(progress, return_exceptions=True)
+    all_outcomes = [outcome for outcomes, _ in results for outcome in outcomes]
+    return all_outcomes, max(lag for _, lag in results)
