@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 
 from hocket import ops
-from hocket.launch.bench.kernels.graph_timing import DEVICE, random_tensor, seconds_of
-from hocket.launch.bench.kernels.kernel_cases import attention_case
+from hocket.launch.bench.kernels.graph_timing import DEVICE, figure_of, random_tensor, seconds_of
+from hocket.launch.bench.kernels.kernel_cases import AttentionStep, measure_attention
 from hocket.launch.bench.report.report import Figure
 from hocket.runtime.model.cache_layout import CacheFormat
 from hocket.runtime.planning.hardware import Hardware
@@ -19,27 +19,43 @@ FORMATS = {
     "k8v4": CacheFormat("int8", "int4", 128),
     "int4": CacheFormat("int4", "int4", 128),
 }
-ATTENTION = [(1, 1, 32768), (64, 1, 4096), (256, 1, 1024), (1, 8192, 8192)]
+ATTENTION_STEPS = [
+    AttentionStep(num_requests=1, query_len=1, context_len=32768),
+    AttentionStep(num_requests=64, query_len=1, context_len=4096),
+    AttentionStep(num_requests=256, query_len=1, context_len=1024),
+    AttentionStep(num_requests=1, query_len=8192, context_len=8192),
+]
 
 
-def _copies() -> Iterator[Figure]:
-    source, out, wide = *random_tensor(2, 2**14, 2**14), torch.empty(2**14, 2**14, device=DEVICE)
-    for workload, to, at in ("contiguous", out, source), ("transposed", out, source.T), ("to float32", wide, source):
-        for subject, copy in ("ops.copy", ops.copy), ("torch's copy_", torch.Tensor.copy_):
-            seconds = seconds_of(functools.partial(copy, to, at))
-            yield Figure(subject, workload, (to.nbytes + at.nbytes) / seconds / 1e12, "TB/s")
-    yield Figure("ops.fill", "contiguous", out.nbytes / seconds_of(lambda: ops.fill(out, 1)) / 1e12, "TB/s")
-    host, pages = torch.empty(2**12, 2**14, dtype=out.dtype, pin_memory=True), torch.randperm(2**12, device=DEVICE)
-    for workload, run in {
-        "to the host": lambda: ops.gather_pages(host, source, pages),
+def _measure_copies() -> Iterator[Figure]:
+    side = 2**14
+    x, out = random_tensor(2, side, side)
+    float32_out = torch.empty(side, side, device=DEVICE)
+    copies = {"contiguous": (out, x), "transposed": (out, x.T), "to float32": (float32_out, x)}
+    for workload, (target, source) in copies.items():
+        num_bytes = target.nbytes + source.nbytes
+        for subject, copy in (("ops.copy", ops.copy), ("torch's copy_", torch.Tensor.copy_)):
+            seconds = seconds_of(functools.partial(copy, target, source))
+            yield Figure(subject=subject, workload=workload, value=num_bytes / seconds / 1e12, unit="TB/s")
+
+    seconds = seconds_of(lambda: ops.fill(out, 1))
+    yield Figure(subject="ops.fill", workload="contiguous", value=out.nbytes / seconds / 1e12, unit="TB/s")
+
+    num_pages = 2**12
+    host = torch.empty(num_pages, side, dtype=out.dtype, pin_memory=True)
+    pages = torch.randperm(num_pages, device=DEVICE)
+    transfers = {
+        "to the host": lambda: ops.gather_pages(host, x, pages),
         "from the host": lambda: ops.scatter_pages(out, host, pages),
-    }.items():
-        yield Figure("ops.copy_pages", workload, host.nbytes / seconds_of(run) / 1e9, "GB/s")
+    }
+    for workload, transfer in transfers.items():
+        seconds = seconds_of(transfer)
+        yield Figure(subject="ops.copy_pages", workload=workload, value=host.nbytes / seconds / 1e9, unit="GB/s")
 
 
 def measure_cache(hardware: Hardware) -> Iterator[Figure]:
     torch.manual_seed(0)
-    yield from _copies()
-    for requests, new, context in ATTENTION:
-        for name, held in FORMATS.items():
-            yield attention_case(hardware, name, requests, new, context, held)
+    yield from _measure_copies()
+    for step in ATTENTION_STEPS:
+        for name, cache_format in FORMATS.items():
+            yield figure_of(hardware, name, step.name, measure_attention(step, cache_format))

@@ -20,7 +20,11 @@ from hocket.runtime.planning.kernel_choice import for_packed_weights
 from hocket.workers.loading.packing import pack
 from hocket.workers.loading.quantizers import quantize
 
-HIDDEN, INNER, LAYERS = 4096, 12288, 12
+HIDDEN_SIZE = 4096
+INTERMEDIATE_SIZE = 12288
+NUM_LAYERS = 12  # Each layer has its own copy of the weights, so that none is served from L2.
+GATE_UP_GEMV = "gate and up, 1 token"
+DOWN_GEMV = "down, 1 token"
 FORMATS: dict[str, Scheme | None] = {
     "bfloat16": None,
     **AT_LOAD,
@@ -34,48 +38,62 @@ FORMATS: dict[str, Scheme | None] = {
 }
 
 
-def _weights(scheme: Scheme | None, rows: int, inputs: int) -> list[Weight]:
-    dense, cuts = random_tensor(rows, inputs, scale=0.002), (range(rows), range(inputs))
-    weight = pack(quantize(dense, scheme, dense.dtype), *cuts, DEVICE, dense.dtype) if scheme else dense
-    return [copy.deepcopy(weight) for _ in range(LAYERS)]
+def _layer_weights(scheme: Scheme | None, outputs: int, inputs: int) -> list[Weight]:
+    dense = random_tensor(outputs, inputs, scale=0.002)
+    weight: Weight = dense
+    if scheme:
+        weight = pack(quantize(dense, scheme, dense.dtype), range(outputs), range(inputs), DEVICE, dense.dtype)
+    return [copy.deepcopy(weight) for _ in range(NUM_LAYERS)]
 
 
-def _runs(
-    ups: list[Weight], downs: list[Weight], eight_bits: bool, heavy: Callable[..., torch.Tensor] | None
+def _workloads(
+    gate_ups: list[Weight], downs: list[Weight], is_w8a8: bool, prefill_kernel: Callable[..., torch.Tensor] | None
 ) -> dict[str, Callable[[], object]]:
-    norm, inner = Norm(random_tensor(HIDDEN), 1e-6), random_tensor(1, INNER)
-    one, few, many = (random_tensor(tokens, HIDDEN) for tokens in (1, 16, 4096))
+    """Returns the prefill workload if a kernel is given for it, and otherwise the decode workloads."""
+    norm = Norm(random_tensor(HIDDEN_SIZE), 1e-6)
+    intermediate = random_tensor(1, INTERMEDIATE_SIZE)
+    one_token = random_tensor(1, HIDDEN_SIZE)
+    decode_batch = random_tensor(16, HIDDEN_SIZE)
+    prefill_batch = random_tensor(4096, HIDDEN_SIZE)
 
-    def mlps(x: torch.Tensor, kernel: Callable[..., torch.Tensor]) -> None:
-        early, late = (None, "silu") if eight_bits else ("silu", None)
-        for up, down in zip(ups, downs, strict=True):
-            kernel(kernel(x, Linear(up, gate=early), norm), Linear(down), late, x)
+    def run_mlps(x: torch.Tensor, kernel: Callable[..., torch.Tensor]) -> None:
+        # The gate is the first GEMM's epilogue. With W8A8 it is the second's prologue, which also quantizes.
+        epilogue_gate = None if is_w8a8 else "silu"
+        prologue_gate = "silu" if is_w8a8 else None
+        for gate_up, down in zip(gate_ups, downs, strict=True):
+            kernel(kernel(x, Linear(gate_up, gate=epilogue_gate), norm), Linear(down), prologue_gate, x)
 
-    if heavy:
-        return {"MLP, 4096 tokens": functools.partial(mlps, many, heavy)}
+    if prefill_kernel:
+        return {"MLP, 4096 tokens": functools.partial(run_mlps, prefill_batch, prefill_kernel)}
     return {
-        "gate and up, 1 token": lambda: [gemv(one, Linear(up, gate="silu"), norm) for up in ups],
-        "down, 1 token": lambda: [gemv(inner, Linear(down), None, one) for down in downs],
-        "MLP, 16 tokens": functools.partial(mlps, few, eight_bit_gemm if eight_bits else skinny_gemm),
+        GATE_UP_GEMV: lambda: [gemv(one_token, Linear(gate_up, gate="silu"), norm) for gate_up in gate_ups],
+        DOWN_GEMV: lambda: [gemv(intermediate, Linear(down), None, one_token) for down in downs],
+        "MLP, 16 tokens": functools.partial(run_mlps, decode_batch, eight_bit_gemm if is_w8a8 else skinny_gemm),
     }
 
 
 def measure_formats(hardware: Hardware) -> Iterator[Figure]:
-    """Products of many tokens come last, because the card lowers its clock for a while after them."""
     torch.manual_seed(0)
-    for heavy, (name, scheme) in itertools.product((False, True), FORMATS.items()):
-        ups, downs = _weights(scheme, 2 * INNER, HIDDEN), _weights(scheme, HIDDEN, INNER)
-        eight_bits = takes_eight_bits(ups[0]) and bool(scheme and scheme.code in eight_bit_codes(hardware, "auto"))
-        last = for_packed_weights(hardware, scheme, "bfloat16")["packed"][-1].kernel
-        many = cublas_eight_bit_gemm if eight_bits else KERNELS[last]
-        cases = functools.partial(_runs, ups, downs, eight_bits, many if heavy else None)
-        read = {"gate and up, 1 token": ups[0], "down, 1 token": downs[0]}
-        variants = [variant for run in cases().values() for variant in missing_variants(run)]
+    bandwidth_limit = hardware.bandwidth and hardware.bandwidth / 1e12
+    # All prefills come last, because the GPU lowers its clock for a while after them.
+    for is_prefill, (name, scheme) in itertools.product((False, True), FORMATS.items()):
+        gate_ups = _layer_weights(scheme, outputs=2 * INTERMEDIATE_SIZE, inputs=HIDDEN_SIZE)
+        downs = _layer_weights(scheme, outputs=HIDDEN_SIZE, inputs=INTERMEDIATE_SIZE)
+        gpu_has_w8a8 = bool(scheme and scheme.code in eight_bit_codes(hardware, "auto"))
+        is_w8a8 = takes_eight_bits(gate_ups[0]) and gpu_has_w8a8
+        kernel_for_long_steps = for_packed_weights(hardware, scheme, "bfloat16")["packed"][-1].kernel
+        prefill_kernel = cublas_eight_bit_gemm if is_w8a8 else KERNELS[kernel_for_long_steps]
+        make_workloads = functools.partial(_workloads, gate_ups, downs, is_w8a8, prefill_kernel if is_prefill else None)
+
+        variants = [variant for run in make_workloads().values() for variant in missing_variants(run)]
         compile_variants(list(dict.fromkeys(variants)), DEVICE, lambda done, total: None)
-        for workload, run in cases().items():  # on fresh inputs
-            seconds = seconds_of(run) / LAYERS
-            if workload in read:
-                limit = hardware.bandwidth and hardware.bandwidth / 1e12
-                yield Figure(name, workload, read[workload].nbytes / seconds / 1e12, "TB/s", limit)
+
+        gemv_bytes = {GATE_UP_GEMV: gate_ups[0].nbytes, DOWN_GEMV: downs[0].nbytes}
+        # The workloads are made again, so that they are timed on fresh inputs.
+        for workload, run in make_workloads().items():
+            seconds = seconds_of(run) / NUM_LAYERS
+            if workload in gemv_bytes:
+                bandwidth = gemv_bytes[workload] / seconds / 1e12
+                yield Figure(subject=name, workload=workload, value=bandwidth, unit="TB/s", limit=bandwidth_limit)
             else:
-                yield Figure(name, workload, seconds * 1e6, "µs")
+                yield Figure(subject=name, workload=workload, value=seconds * 1e6, unit="µs")

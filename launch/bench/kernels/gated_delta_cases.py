@@ -1,6 +1,6 @@
 """A gated delta-net layer at the shapes of Qwen3-Next, without its projections, on states that outgrow L2."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 
@@ -9,15 +9,20 @@ from hocket.kernels.device.info import device_info
 from hocket.kernels.gated_delta.forward import GatedDeltaWeights, State, delta_net
 from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.norm import Norm
-from hocket.launch.bench.kernels.graph_timing import DEVICE, random_tensor, seconds_of
-from hocket.launch.bench.kernels.kernel_cases import Case, figure_of
+from hocket.launch.bench.kernels.graph_timing import DEVICE, Measurement, figure_of, random_tensor, seconds_of
 from hocket.launch.bench.report.report import Figure
 from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.protocol.worker_messages import StepPlan
 from hocket.workers.runners.batch import Batcher
 
-KEY_HEADS, HEADS, SIZE, WIDTH, TILE, KV_HEADS = 16, 32, 128, 4, 64, 2
-STEPS = {  # each request's new tokens
+NUM_KEY_HEADS = 16
+NUM_VALUE_HEADS = 32
+HEAD_DIM = 128
+CONV_KERNEL_SIZE = 4
+TILE_SIZE = 64
+NUM_ATTENTION_KV_HEADS = 2  # A batch is laid out for the model's attention layers too.
+# Each step is given as its requests' numbers of new tokens.
+STEPS = {
     "decode 1": [1],
     "decode 16": [1] * 16,
     "decode 256": [1] * 256,
@@ -28,27 +33,41 @@ STEPS = {  # each request's new tokens
 }
 
 
-def _delta(counts: list[int]) -> Case:
-    requests, channels = len(counts), (2 * KEY_HEADS + HEADS) * SIZE
-    batcher = Batcher(256, 8192, split_target(KV_HEADS, device_info(DEVICE)), (TILE, TILE), DEVICE)
-    batch = batcher.views(batcher.load(StepPlan(list(range(requests)), [64] * requests, counts, []), for_graph=True))
-    tokens = Tokens(batch.slots, batch.positions, batch.slots.new_empty(0, 0))
-    layer = GatedDeltaWeights(
-        random_tensor(channels, WIDTH), random_tensor(2, HEADS).float(), Norm(random_tensor(SIZE), 1e-6)
+def _measure_step(query_lens: list[int]) -> Measurement:
+    num_requests = len(query_lens)
+    target = split_target(NUM_ATTENTION_KV_HEADS, device_info(DEVICE))
+    batcher = Batcher(256, 8192, target, (TILE_SIZE, TILE_SIZE), DEVICE)
+    num_computed_tokens = [64] * num_requests
+    step = StepPlan(list(range(num_requests)), num_computed_tokens, query_lens, [])
+    batch = batcher.views(batcher.load(step, for_graph=True))
+    no_page_table = batch.slots.new_empty(0, 0)
+    tokens = Tokens(batch.slots, batch.positions, no_page_table)
+
+    conv_channels = (2 * NUM_KEY_HEADS + NUM_VALUE_HEADS) * HEAD_DIM  # The convolution covers q, k and v.
+    weights = GatedDeltaWeights(
+        random_tensor(conv_channels, CONV_KERNEL_SIZE),
+        random_tensor(2, NUM_VALUE_HEADS).float(),
+        Norm(random_tensor(HEAD_DIM), 1e-6),
     )
-    x = random_tensor(len(batch.slots), channels + HEADS * (SIZE + 2))
+    # After q, k and v, a token has an output gate and two scalars for each value head.
+    input_width = conv_channels + NUM_VALUE_HEADS * (HEAD_DIM + 2)
+    x = random_tensor(len(batch.slots), input_width)
 
-    def call() -> Callable[[], object]:
-        memory = torch.randn(requests, HEADS, SIZE, SIZE, device=DEVICE)
-        state = State(random_tensor(requests, WIDTH - 1, channels), memory)
-        return lambda: delta_net(x, layer, state, tokens, batch.work)
+    def random_state() -> State:
+        recurrent_state = torch.randn(num_requests, NUM_VALUE_HEADS, HEAD_DIM, HEAD_DIM, device=DEVICE)
+        conv_state = random_tensor(num_requests, CONV_KERNEL_SIZE - 1, conv_channels)
+        return State(conv_state, recurrent_state)
 
-    moved = 8 * requests * HEADS * SIZE**2 + 2 * sum(counts) * (x.shape[1] + HEADS * SIZE)
-    layers = [call() for _ in range(max(2, 2**28 // moved))]  # which differ in their states
-    return seconds_of(lambda: [run() for run in layers]) / len(layers), moved, 0
+    # Each float32 state is read and written. Each bfloat16 token is read, and its output is written.
+    state_bytes = 2 * 4 * num_requests * NUM_VALUE_HEADS * HEAD_DIM**2
+    token_bytes = 2 * sum(query_lens) * (input_width + NUM_VALUE_HEADS * HEAD_DIM)
+    num_bytes = state_bytes + token_bytes
+    states = [random_state() for _ in range(max(2, 2**28 // num_bytes))]
+    seconds = seconds_of(lambda: [delta_net(x, weights, state, tokens, batch.work) for state in states])
+    return Measurement(seconds=seconds / len(states), num_bytes=num_bytes, flops=0)
 
 
 def measure_delta(hardware: Hardware) -> Iterator[Figure]:
     torch.manual_seed(0)
-    for workload, counts in STEPS.items():
-        yield figure_of(hardware, "delta net", workload, _delta(counts))
+    for workload, query_lens in STEPS.items():
+        yield figure_of(hardware, "delta net", workload, _measure_step(query_lens))

@@ -11,165 +11,253 @@ from hocket import ops
 from hocket.kernels.device.info import device_info
 from hocket.launch.bench.kernels.operators.case import Case, Inputs
 
-HEADS, KV_HEADS, SIZE = 32, 8, 128
-RANK, ROPE = 512, 64
+NUM_HEADS = 32
+NUM_KV_HEADS = 8
+HEAD_DIM = 128
+KV_LORA_RANK = 512
+ROPE_DIM = 64
+MLA_PAGE_SIZE = 64
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
-    yield _batch(inputs, 1, 8192, masked=False)
-    yield _batch(inputs, 32, 512, masked=False)
-    yield _batch(inputs, 4, 2048, masked=True)
-    yield _packed(inputs, "BERT, 126 sequences of 10 to 510", list(range(10, 511, 4)), 12, 12, 64, causal=False)
-    yield _packed(inputs, "causal, 4 sequences of 4096", [4096] * 4, HEADS, KV_HEADS, SIZE, causal=True)
-    yield _paged(inputs, 64, 2048, 16)
-    yield _paged(inputs, 1, 65536, 16)
-    yield _paged(inputs, 64, 2048, 1)
-    yield _latent(inputs, 128, 4096, 16)
-    yield _merge(inputs, 16384)
-    yield _write(inputs, 65536)
-    yield _write_latents(inputs, 131072)
-    yield _rope(inputs, 16384, interleaved=False)
-    yield _rope(inputs, 16384, interleaved=True)
+    yield _sdpa(inputs, batch_size=1, seq_len=8192, masked=False)
+    yield _sdpa(inputs, batch_size=32, seq_len=512, masked=False)
+    yield _sdpa(inputs, batch_size=4, seq_len=2048, masked=True)
+    yield _varlen(
+        inputs,
+        workload="BERT, 126 sequences of 10 to 510",
+        seq_lens=list(range(10, 511, 4)),
+        num_heads=12,
+        num_kv_heads=12,
+        head_dim=64,
+        causal=False,
+    )
+    yield _varlen(
+        inputs,
+        workload="causal, 4 sequences of 4096",
+        seq_lens=[4096] * 4,
+        num_heads=NUM_HEADS,
+        num_kv_heads=NUM_KV_HEADS,
+        head_dim=HEAD_DIM,
+        causal=True,
+    )
+    yield _paged(inputs, batch_size=64, seq_len=2048, page_size=16)
+    yield _paged(inputs, batch_size=1, seq_len=65536, page_size=16)
+    yield _paged(inputs, batch_size=64, seq_len=2048, page_size=1)
+    yield _paged_mla(inputs, batch_size=128, seq_len=4096, num_heads=16)
+    yield _merge(inputs, num_tokens=16384)
+    yield _write_cache(inputs, num_tokens=65536)
+    yield _write_mla_cache(inputs, num_tokens=131072)
+    yield _rope(inputs, num_tokens=16384, interleaved=False)
+    yield _rope(inputs, num_tokens=16384, interleaved=True)
 
 
 def _shuffled(inputs: Inputs, count: int) -> Tensor:
     return torch.randperm(count).to(inputs.device)
 
 
-def _batch(inputs: Inputs, batch: int, length: int, masked: bool) -> Case:
-    q, k, v = (inputs.random(batch, length, heads, SIZE).transpose(1, 2) for heads in (HEADS, KV_HEADS, KV_HEADS))
-    mask = inputs.random(batch, 1, length, length) > -1 if masked else None
-    # With a mask, torch's fused kernels may want a key for each head.
-    keys, values = (x.repeat_interleave(HEADS // KV_HEADS, 1) if masked else x for x in (k, v))
+def _flops_per_score(head_dim: int, causal: bool) -> int:
+    """Two matmuls each take 2 * head_dim operations for a score, and a causal mask skips half of the scores."""
+    return 2 * head_dim if causal else 4 * head_dim
+
+
+def _sdpa(inputs: Inputs, batch_size: int, seq_len: int, masked: bool) -> Case:
+    """Attention is causal, or else has a random mask."""
+    q = inputs.random(batch_size, seq_len, NUM_HEADS, HEAD_DIM).transpose(1, 2)
+    k = inputs.random(batch_size, seq_len, NUM_KV_HEADS, HEAD_DIM).transpose(1, 2)
+    v = inputs.random(batch_size, seq_len, NUM_KV_HEADS, HEAD_DIM).transpose(1, 2)
+    causal = not masked
+    mask = None
+    torch_k = k
+    torch_v = v
+    if masked:
+        mask = inputs.random(batch_size, 1, seq_len, seq_len) > -1
+        # With a mask, torch's fused kernels may want a key for each head.
+        torch_k = k.repeat_interleave(NUM_HEADS // NUM_KV_HEADS, dim=1)
+        torch_v = v.repeat_interleave(NUM_HEADS // NUM_KV_HEADS, dim=1)
     return Case(
-        "scaled_dot_product_attention",
-        f"{'masked' if masked else 'causal'}, {batch} x {length}",
-        lambda: ops.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked, enable_gqa=True),
-        lambda: F.scaled_dot_product_attention(q, keys, values, mask, is_causal=not masked, enable_gqa=not masked),
-        2 * (q.nbytes + k.nbytes),
-        (4 if masked else 2) * q.numel() * length,
-        "cuDNN" if device_info(inputs.device).capability >= 90 else None,
+        operator="scaled_dot_product_attention",
+        workload=f"{'masked' if masked else 'causal'}, {batch_size} x {seq_len}",
+        ours=lambda: ops.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True),
+        baseline=lambda: F.scaled_dot_product_attention(q, torch_k, torch_v, mask, is_causal=causal, enable_gqa=causal),
+        num_bytes=2 * (q.nbytes + k.nbytes),
+        flops=batch_size * NUM_HEADS * seq_len**2 * _flops_per_score(HEAD_DIM, causal),
+        library="cuDNN" if device_info(inputs.device).capability >= 90 else None,
     )
 
 
-def _packed(inputs: Inputs, workload: str, lengths: list[int], *sizes: int, causal: bool) -> Case:
-    """torch gets its sequences already padded, and only has to pack its result."""
-    (heads, kv_heads, size), most = sizes, max(lengths)
-    live = torch.arange(most) < torch.tensor(lengths)[:, None]
-    places, mask = live.flatten().nonzero()[:, 0].to(inputs.device), live[:, None, None].to(inputs.device)
-    padded, parts = inputs.random(len(lengths), most, heads + 2 * kv_heads, size), [heads, kv_heads, kv_heads]
-    q, k, v = padded.flatten(0, 1)[places].split(parts, 1)
-    bounds = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(inputs.device)
+def _varlen(
+    inputs: Inputs, workload: str, seq_lens: list[int], num_heads: int, num_kv_heads: int, head_dim: int, causal: bool
+) -> Case:
+    """torch gets its sequences already padded, and only has to remove the padding from its result."""
+    max_len = max(seq_lens)
+    is_token = torch.arange(max_len) < torch.tensor(seq_lens)[:, None]  # [sequences, max_len]
+    token_indices = is_token.flatten().nonzero()[:, 0].to(inputs.device)
+    padding_mask = is_token[:, None, None].to(inputs.device)
+    qkv_heads = [num_heads, num_kv_heads, num_kv_heads]
+    padded_qkv = inputs.random(len(seq_lens), max_len, sum(qkv_heads), head_dim)
+    q, k, v = padded_qkv.flatten(0, 1)[token_indices].split(qkv_heads, dim=1)
+    cu_seqlens = torch.tensor([0, *itertools.accumulate(seq_lens)], dtype=torch.int32).to(inputs.device)
 
-    def torchs() -> Tensor:
-        q, k, v = padded.transpose(1, 2).split(parts, 1)
-        out = F.scaled_dot_product_attention(q, k, v, None if causal else mask, is_causal=causal, enable_gqa=causal)
-        packed = out.transpose(1, 2).flatten(0, 1)
-        return packed if len(packed) == len(places) else packed[places]
+    def baseline() -> Tensor:
+        q, k, v = padded_qkv.transpose(1, 2).split(qkv_heads, dim=1)
+        mask = None if causal else padding_mask
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=causal)
+        out = out.transpose(1, 2).flatten(0, 1)
+        return out if len(out) == len(token_indices) else out[token_indices]
 
     return Case(
-        "varlen_attention",
-        workload,
-        lambda: ops.varlen_attention(q, k, v, bounds, bounds, causal=causal),
-        torchs,
-        2 * (q.nbytes + k.nbytes),
-        (2 if causal else 4) * heads * size * sum(n * n for n in lengths),
+        operator="varlen_attention",
+        workload=workload,
+        ours=lambda: ops.varlen_attention(q, k, v, cu_seqlens, cu_seqlens, causal=causal),
+        baseline=baseline,
+        num_bytes=2 * (q.nbytes + k.nbytes),
+        flops=num_heads * sum(length**2 for length in seq_lens) * _flops_per_score(head_dim, causal),
     )
 
 
-def _pages(inputs: Inputs, batch: int, length: int, page_size: int) -> tuple[Tensor, Tensor]:
-    table = _shuffled(inputs, batch * length // page_size).view(batch, -1).int()
-    return table, table.new_full((batch,), length)
+def _page_table_and_lens(inputs: Inputs, batch_size: int, seq_len: int, page_size: int) -> tuple[Tensor, Tensor]:
+    page_table = _shuffled(inputs, batch_size * seq_len // page_size).view(batch_size, -1).int()
+    return page_table, page_table.new_full((batch_size,), seq_len)
 
 
-def _paged(inputs: Inputs, batch: int, length: int, page_size: int) -> Case:
-    q, (table, lengths) = inputs.random(batch, HEADS, SIZE), _pages(inputs, batch, length, page_size)
-    keys, values = inputs.random(2, table.numel(), page_size, KV_HEADS, SIZE).unbind()
+def _paged(inputs: Inputs, batch_size: int, seq_len: int, page_size: int) -> Case:
+    q = inputs.random(batch_size, NUM_HEADS, HEAD_DIM)
+    page_table, seq_lens = _page_table_and_lens(inputs, batch_size, seq_len, page_size)
+    key_cache, value_cache = inputs.random(2, page_table.numel(), page_size, NUM_KV_HEADS, HEAD_DIM).unbind()
 
-    def torchs() -> Tensor:
-        k, v = (x[table].flatten(1, 2).transpose(1, 2) for x in (keys, values))
+    def baseline() -> Tensor:
+        k = key_cache[page_table].flatten(1, 2).transpose(1, 2)
+        v = value_cache[page_table].flatten(1, 2).transpose(1, 2)
         return F.scaled_dot_product_attention(q[:, :, None], k, v, enable_gqa=True)[:, :, 0]
 
     return Case(
-        "paged_attention",
-        f"decode, {batch} x {length}, pages of {page_size}",
-        lambda: ops.paged_attention(q, keys, values, table, lengths),
-        torchs,
-        2 * keys.nbytes,
+        operator="paged_attention",
+        workload=f"decode, {batch_size} x {seq_len}, pages of {page_size}",
+        ours=lambda: ops.paged_attention(q, key_cache, value_cache, page_table, seq_lens),
+        baseline=baseline,
+        num_bytes=2 * key_cache.nbytes,
     )
 
 
-def _latent(inputs: Inputs, batch: int, length: int, heads: int) -> Case:
-    q, (table, lengths) = inputs.random(batch, heads, RANK + ROPE), _pages(inputs, batch, length, 64)
-    cache, scale = inputs.random(table.numel(), 64, RANK + ROPE), (RANK + ROPE) ** -0.5
-    arguments = *q.split([RANK, ROPE], 2), *cache.split([RANK, ROPE], 2), table, lengths
+def _paged_mla(inputs: Inputs, batch_size: int, seq_len: int, num_heads: int) -> Case:
+    width = KV_LORA_RANK + ROPE_DIM
+    scale = width**-0.5
+    q = inputs.random(batch_size, num_heads, width)
+    page_table, seq_lens = _page_table_and_lens(inputs, batch_size, seq_len, MLA_PAGE_SIZE)
+    cache = inputs.random(page_table.numel(), MLA_PAGE_SIZE, width)
+    q_latent, q_rope = q.split([KV_LORA_RANK, ROPE_DIM], dim=2)
+    latent_cache, rope_cache = cache.split([KV_LORA_RANK, ROPE_DIM], dim=2)
 
-    def torchs() -> Tensor:
-        seen = cache[table].flatten(1, 2)
-        return torch.softmax(q @ seen.mT * scale, 2) @ seen[:, :, :RANK]
+    def ours() -> object:
+        return ops.paged_latent_attention(q_latent, q_rope, latent_cache, rope_cache, page_table, seq_lens, scale=scale)
+
+    def baseline() -> Tensor:
+        context = cache[page_table].flatten(1, 2)
+        return torch.softmax(q @ context.mT * scale, dim=2) @ context[:, :, :KV_LORA_RANK]
 
     return Case(
-        "paged_latent_attention",
-        f"decode, {batch} x {length}, {heads} heads",
-        lambda: ops.paged_latent_attention(*arguments, scale=scale),
-        torchs,
-        cache.nbytes,
+        operator="paged_latent_attention",
+        workload=f"decode, {batch_size} x {seq_len}, {num_heads} heads",
+        ours=ours,
+        baseline=baseline,
+        num_bytes=cache.nbytes,
     )
 
 
-def _merge(inputs: Inputs, tokens: int) -> Case:
-    (a, b), (a_lse, b_lse) = inputs.random(2, tokens, HEADS, SIZE), inputs.random(2, tokens, HEADS).float()
+def _merge(inputs: Inputs, num_tokens: int) -> Case:
+    a, b = inputs.random(2, num_tokens, NUM_HEADS, HEAD_DIM)
+    a_lse, b_lse = inputs.random(2, num_tokens, NUM_HEADS).float()
 
-    def torchs() -> tuple[Tensor, Tensor]:
-        return a.lerp(b, (b_lse - a_lse).sigmoid()[..., None].to(a.dtype)), a_lse.logaddexp(b_lse)
+    def baseline() -> tuple[Tensor, Tensor]:
+        b_weight = (b_lse - a_lse).sigmoid()[..., None].to(a.dtype)
+        return a.lerp(b, b_weight), a_lse.logaddexp(b_lse)
 
-    moved = 3 * (a.nbytes + a_lse.nbytes)
-    return Case("merge_attention", f"{tokens} tokens", lambda: ops.merge_attention(a, a_lse, b, b_lse), torchs, moved)
-
-
-def _write(inputs: Inputs, tokens: int) -> Case:
-    (k, v), slots = inputs.random(2, tokens, KV_HEADS, SIZE), _shuffled(inputs, tokens)
-    mine, theirs = inputs.random(2, 2, tokens // 16, 16, KV_HEADS, SIZE).unbind()
-
-    def ours() -> Tensor:
-        ops.write_cache(k, v, mine[0], mine[1], slots)
-        return mine
-
-    def torchs() -> Tensor:
-        theirs[0].flatten(0, 1)[slots], theirs[1].flatten(0, 1)[slots] = k, v
-        return theirs
-
-    return Case("write_cache", f"{tokens} tokens", ours, torchs, 2 * mine.nbytes)
+    return Case(
+        operator="merge_attention",
+        workload=f"{num_tokens} tokens",
+        ours=lambda: ops.merge_attention(a, a_lse, b, b_lse),
+        baseline=baseline,
+        num_bytes=3 * (a.nbytes + a_lse.nbytes),
+    )
 
 
-def _write_latents(inputs: Inputs, tokens: int) -> Case:
-    latent, rope, slots = inputs.random(tokens, RANK), inputs.random(tokens, ROPE), _shuffled(inputs, tokens)
-    mine, theirs = inputs.random(2, tokens // 64, 64, RANK + ROPE).unbind()
+def _write_cache(inputs: Inputs, num_tokens: int) -> Case:
+    page_size = 16
+    k, v = inputs.random(2, num_tokens, NUM_KV_HEADS, HEAD_DIM)
+    slots = _shuffled(inputs, num_tokens)
+    # Each cache holds keys and then values.
+    our_cache, torch_cache = inputs.random(2, 2, num_tokens // page_size, page_size, NUM_KV_HEADS, HEAD_DIM).unbind()
 
     def ours() -> Tensor:
-        ops.write_latent_cache(latent, rope, mine[..., :RANK], mine[..., RANK:], slots)
-        return mine
+        ops.write_cache(k, v, our_cache[0], our_cache[1], slots)
+        return our_cache
 
-    def torchs() -> Tensor:
-        theirs.flatten(0, 1)[slots, :RANK], theirs.flatten(0, 1)[slots, RANK:] = latent, rope
-        return theirs
+    def baseline() -> Tensor:
+        torch_cache[0].flatten(0, 1)[slots] = k
+        torch_cache[1].flatten(0, 1)[slots] = v
+        return torch_cache
 
-    return Case("write_latent_cache", f"{tokens} tokens", ours, torchs, 2 * mine.nbytes)
+    return Case(
+        operator="write_cache",
+        workload=f"{num_tokens} tokens",
+        ours=ours,
+        baseline=baseline,
+        num_bytes=2 * our_cache.nbytes,
+    )
 
 
-def _rope(inputs: Inputs, tokens: int, interleaved: bool) -> Case:
-    mine, angles = inputs.random(tokens, HEADS + KV_HEADS, SIZE), inputs.random(4096, SIZE // 2).float()
-    theirs, cos_sin = mine.clone(), torch.cat([angles.cos(), angles.sin()], 1)
-    positions = _shuffled(inputs, tokens) % len(angles)
+def _write_mla_cache(inputs: Inputs, num_tokens: int) -> Case:
+    latent = inputs.random(num_tokens, KV_LORA_RANK)
+    rope = inputs.random(num_tokens, ROPE_DIM)
+    slots = _shuffled(inputs, num_tokens)
+    num_pages = num_tokens // MLA_PAGE_SIZE
+    our_cache, torch_cache = inputs.random(2, num_pages, MLA_PAGE_SIZE, KV_LORA_RANK + ROPE_DIM).unbind()
 
     def ours() -> Tensor:
-        ops.apply_rope(mine[:, :HEADS], mine[:, HEADS:], cos_sin, positions, interleaved=interleaved)
-        return mine
+        ops.write_latent_cache(latent, rope, our_cache[..., :KV_LORA_RANK], our_cache[..., KV_LORA_RANK:], slots)
+        return our_cache
 
-    def torchs() -> Tensor:
-        cos, sin = cos_sin[positions, None].to(theirs.dtype).chunk(2, 2)
-        a, b = (theirs[..., 0::2], theirs[..., 1::2]) if interleaved else theirs.chunk(2, 2)
-        return torch.stack([a * cos - b * sin, b * cos + a * sin], 3 if interleaved else 2).flatten(2)
+    def baseline() -> Tensor:
+        torch_cache.flatten(0, 1)[slots, :KV_LORA_RANK] = latent
+        torch_cache.flatten(0, 1)[slots, KV_LORA_RANK:] = rope
+        return torch_cache
+
+    return Case(
+        operator="write_latent_cache",
+        workload=f"{num_tokens} tokens",
+        ours=ours,
+        baseline=baseline,
+        num_bytes=2 * our_cache.nbytes,
+    )
+
+
+def _rope(inputs: Inputs, num_tokens: int, interleaved: bool) -> Case:
+    our_qk = inputs.random(num_tokens, NUM_HEADS + NUM_KV_HEADS, HEAD_DIM)
+    torch_qk = our_qk.clone()
+    angles = inputs.random(4096, HEAD_DIM // 2).float()
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+    positions = _shuffled(inputs, num_tokens) % len(angles)
+
+    def ours() -> Tensor:
+        ops.apply_rope(our_qk[:, :NUM_HEADS], our_qk[:, NUM_HEADS:], cos_sin, positions, interleaved=interleaved)
+        return our_qk
+
+    def baseline() -> Tensor:
+        cos, sin = cos_sin[positions, None].to(torch_qk.dtype).chunk(2, dim=2)
+        if interleaved:
+            a = torch_qk[..., 0::2]
+            b = torch_qk[..., 1::2]
+        else:
+            a, b = torch_qk.chunk(2, dim=2)
+        rotated = [a * cos - b * sin, b * cos + a * sin]
+        return torch.stack(rotated, dim=3 if interleaved else 2).flatten(2)
 
     layout = "interleaved" if interleaved else "halves"
-    return Case("apply_rope", f"{tokens} tokens, {layout}", ours, torchs, 2 * mine.nbytes)
+    return Case(
+        operator="apply_rope",
+        workload=f"{num_tokens} tokens, {layout}",
+        ours=ours,
+        baseline=baseline,
+        num_bytes=2 * our_qk.nbytes,
+    )

@@ -10,17 +10,19 @@ from torch import Tensor
 class Case(NamedTuple):
     """Both functions can be captured in a CUDA graph, and they return the same: a tensor, or a tuple of them."""
 
-    operator: str  # its name in hocket.ops
+    operator: str  # The operator's name in hocket.ops.
     workload: str
     ours: Callable[[], Any]
-    torchs: Callable[[], Any]
-    moved: float  # the fewest bytes to read and write
-    operations: float = 0  # the fewest on tensor cores, counted as if in 16 bits
-    library: str | None = None  # that the operator calls for this input
-    tolerance: float = 0.02  # of the results' difference, relative to their norm
+    baseline: Callable[[], Any]  # This computes the same with torch alone.
+    num_bytes: float  # The fewest bytes that must be read and written.
+    flops: float = 0  # The fewest operations on tensor cores. One in 8 bits counts as half.
+    library: str | None = None  # The library that the operator calls for this input, if any.
+    tolerance: float = 0.02  # The limit on the norm of the results' difference, relative to the baseline's norm.
 
 
 class Inputs(NamedTuple):
+    """Makes the cases' random inputs."""
+
     device: torch.device
     dtype: torch.dtype = torch.bfloat16
 

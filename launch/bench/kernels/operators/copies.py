@@ -1,4 +1,4 @@
-"""Copies. Each side writes a tensor of its own."""
+"""Fills and copies. The operator and the baseline each write a tensor of their own."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,22 +10,49 @@ from hocket.launch.bench.kernels.operators.case import Case, Inputs
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
-    x, size = inputs.random(8192, 16384), "8192 x 16,384"
-    ours, torchs = torch.zeros_like(x), torch.zeros_like(x)
-    yield Case("fill", size, lambda: ops.fill(ours, 1), lambda: torchs.fill_(1), x.nbytes)
-    for name, source in (size, x), (f"{size}, transposed", x.view(16384, 8192).T):
-        yield Case("copy", name, partial(ops.copy, ours, source), partial(torchs.copy_, source), 2 * x.nbytes)
-    to, at = (torch.randperm(len(x), device=inputs.device) for _ in range(2))
+    x = inputs.random(8192, 16384)
+    our_out = torch.zeros_like(x)
+    torch_out = torch.zeros_like(x)
+    size = "8192 x 16,384"
+    yield Case(
+        operator="fill",
+        workload=size,
+        ours=lambda: ops.fill(our_out, 1),
+        baseline=lambda: torch_out.fill_(1),
+        num_bytes=x.nbytes,
+    )
+    sources = {size: x, f"{size}, transposed": x.view(16384, 8192).T}
+    for workload, source in sources.items():
+        yield Case(
+            operator="copy",
+            workload=workload,
+            ours=partial(ops.copy, our_out, source),
+            baseline=partial(torch_out.copy_, source),
+            num_bytes=2 * x.nbytes,
+        )
+
+    # From here on, each row is a page.
+    target_pages = torch.randperm(len(x), device=inputs.device)
+    source_pages = torch.randperm(len(x), device=inputs.device)
     size = f"8192 pages of {x[0].nbytes // 1024} KiB"
     yield Case(
-        "gather_pages", size, lambda: ops.gather_pages(ours, x, at), lambda: torch.index_select(x, 0, at, out=torchs),
-        2 * x.nbytes,
-    )  # fmt: skip
+        operator="gather_pages",
+        workload=size,
+        ours=lambda: ops.gather_pages(our_out, x, source_pages),
+        baseline=lambda: torch.index_select(x, 0, source_pages, out=torch_out),
+        num_bytes=2 * x.nbytes,
+    )
     yield Case(
-        "scatter_pages", size, lambda: ops.scatter_pages(ours, x, to), lambda: torchs.index_copy_(0, to, x),
-        2 * x.nbytes,
-    )  # fmt: skip
+        operator="scatter_pages",
+        workload=size,
+        ours=lambda: ops.scatter_pages(our_out, x, target_pages),
+        baseline=lambda: torch_out.index_copy_(0, target_pages, x),
+        num_bytes=2 * x.nbytes,
+    )
     yield Case(
-        "copy_pages", size, lambda: ops.copy_pages(ours, x, to, at), lambda: torchs.index_copy_(0, to, x[at]),
-        2 * x.nbytes,
-    )  # fmt: skip
+        operator="copy_pages",
+        workload=size,
+        ours=lambda: ops.copy_pages(our_out, x, target_pages, source_pages),
+        baseline=lambda: torch_out.index_copy_(0, target_pages, x[source_pages]),
+        num_bytes=2 * x.nbytes,
+    )

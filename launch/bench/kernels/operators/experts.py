@@ -1,4 +1,4 @@
-"""The steps of a mixture of experts, and all of it."""
+"""The steps of an MoE layer one by one, and then the fused layer."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,50 +10,92 @@ from torch import Tensor
 from hocket import ops
 from hocket.launch.bench.kernels.operators.case import Case, Inputs
 
-TOKENS, HIDDEN, INNER, EXPERTS, TOP_K = 8192, 4096, 768, 64, 8
+NUM_TOKENS = 8192
+HIDDEN_SIZE = 4096
+INTERMEDIATE_SIZE = 768
+NUM_EXPERTS = 64
+TOP_K = 8
 
 
-def _route(logits: Tensor) -> tuple[Tensor, Tensor]:
-    best, experts = logits.topk(TOP_K)
-    return best.softmax(-1), experts.int()
+def _route_torch(logits: Tensor) -> tuple[Tensor, Tensor]:
+    topk_logits, topk_ids = logits.topk(TOP_K)
+    return topk_logits.softmax(-1), topk_ids.int()
 
 
-def _permute(x: Tensor, experts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    flat = experts.flatten()
-    pairs, counts = flat.argsort(stable=True), flat.new_zeros(EXPERTS).index_add_(0, flat, torch.ones_like(flat))
-    return x[pairs // TOP_K], counts, pairs.argsort().int().view_as(experts)
+def _permute_torch(x: Tensor, topk_ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns a row for each (token, expert) pair sorted by expert, each expert's count, and each pair's row."""
+    expert_of_pair = topk_ids.flatten()
+    pair_of_row = expert_of_pair.argsort(stable=True)
+    counts = expert_of_pair.new_zeros(NUM_EXPERTS).index_add_(0, expert_of_pair, torch.ones_like(expert_of_pair))
+    rows = x[pair_of_row // TOP_K]
+    row_of_pair = pair_of_row.argsort().int().view_as(topk_ids)
+    return rows, counts, row_of_pair
 
 
-def _multiply(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+def _grouped_gemm_torch(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     return torch._grouped_mm(x, weight.mT, counts.cumsum(0, dtype=torch.int32))
 
 
-def _combine(x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-    return (weights.to(x.dtype)[:, None] @ x[places])[:, 0]
+def _combine_torch(rows: Tensor, row_of_pair: Tensor, topk_weights: Tensor) -> Tensor:
+    return (topk_weights.to(rows.dtype)[:, None] @ rows[row_of_pair])[:, 0]
 
 
-def _layer(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, experts: Tensor) -> Tensor:
-    rows, counts, places = _permute(x, experts)
-    gates, ups = _multiply(rows, gate_up, counts).chunk(2, -1)
-    return _combine(_multiply(F.silu(gates) * ups, down, counts), places, weights)
+def _moe_torch(x: Tensor, gate_up: Tensor, down: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    rows, counts, row_of_pair = _permute_torch(x, topk_ids)
+    gate, up = _grouped_gemm_torch(rows, gate_up, counts).chunk(2, dim=-1)
+    expert_outputs = _grouped_gemm_torch(F.silu(gate) * up, down, counts)
+    return _combine_torch(expert_outputs, row_of_pair, topk_weights)
 
 
 def cases(inputs: Inputs) -> Iterator[Case]:
-    logits, x = torch.randn(TOKENS, EXPERTS, device=inputs.device), inputs.random(TOKENS, HIDDEN)
-    weights, experts = _route(logits)
-    rows, counts, places = _permute(x, experts)
-    size, copied = f"{TOKENS} x {HIDDEN}, {TOP_K} of {EXPERTS}", x.nbytes + rows.nbytes
-    route, moved = partial(ops.moe_route, logits, TOP_K, normalize=True), logits.nbytes + 2 * weights.nbytes
-    yield Case("moe_route", f"{TOKENS} tokens, {TOP_K} of {EXPERTS}", route, partial(_route, logits), moved)
+    logits = torch.randn(NUM_TOKENS, NUM_EXPERTS, device=inputs.device)
+    x = inputs.random(NUM_TOKENS, HIDDEN_SIZE)
+    topk_weights, topk_ids = _route_torch(logits)
+    rows, counts, row_of_pair = _permute_torch(x, topk_ids)
     yield Case(
-        "moe_permute", size, partial(ops.moe_permute, x, experts, EXPERTS), partial(_permute, x, experts), copied
+        operator="moe_route",
+        workload=f"{NUM_TOKENS} tokens, {TOP_K} of {NUM_EXPERTS}",
+        ours=partial(ops.moe_route, logits, TOP_K, normalize=True),
+        baseline=partial(_route_torch, logits),
+        num_bytes=logits.nbytes + 2 * topk_weights.nbytes,
     )
-    given = rows, places, weights
-    yield Case("moe_combine", size, partial(ops.moe_combine, *given), partial(_combine, *given), copied)
-    gate_up = inputs.random(EXPERTS, 2 * INNER, HIDDEN, scale=0.02)
-    given, size, operations = (rows, gate_up, counts), f"{size}, {INNER} inner", 2 * len(rows) * gate_up[0].numel()
-    moved = gate_up.nbytes + rows.nbytes * (HIDDEN + 2 * INNER) // HIDDEN
-    yield Case("grouped_gemm", size, partial(ops.grouped_gemm, *given), partial(_multiply, *given), moved, operations)
-    layer = x, gate_up, inputs.random(EXPERTS, HIDDEN, INNER, scale=0.02), weights, experts
-    costs = 1.5 * gate_up.nbytes + 2 * x.nbytes, 1.5 * operations
-    yield Case("fused_moe", size, partial(ops.fused_moe, *layer), partial(_layer, *layer), *costs)
+
+    size = f"{NUM_TOKENS} x {HIDDEN_SIZE}, {TOP_K} of {NUM_EXPERTS}"
+    yield Case(
+        operator="moe_permute",
+        workload=size,
+        ours=partial(ops.moe_permute, x, topk_ids, NUM_EXPERTS),
+        baseline=partial(_permute_torch, x, topk_ids),
+        num_bytes=x.nbytes + rows.nbytes,
+    )
+    yield Case(
+        operator="moe_combine",
+        workload=size,
+        ours=partial(ops.moe_combine, rows, row_of_pair, topk_weights),
+        baseline=partial(_combine_torch, rows, row_of_pair, topk_weights),
+        num_bytes=x.nbytes + rows.nbytes,
+    )
+
+    size += f", {INTERMEDIATE_SIZE} inner"
+    gate_up = inputs.random(NUM_EXPERTS, 2 * INTERMEDIATE_SIZE, HIDDEN_SIZE, scale=0.02)
+    gate_up_flops = 2 * len(rows) * gate_up[0].numel()
+    output_bytes = rows.nbytes * 2 * INTERMEDIATE_SIZE // HIDDEN_SIZE
+    yield Case(
+        operator="grouped_gemm",
+        workload=size,
+        ours=partial(ops.grouped_gemm, rows, gate_up, counts),
+        baseline=partial(_grouped_gemm_torch, rows, gate_up, counts),
+        num_bytes=gate_up.nbytes + rows.nbytes + output_bytes,
+        flops=gate_up_flops,
+    )
+
+    down = inputs.random(NUM_EXPERTS, HIDDEN_SIZE, INTERMEDIATE_SIZE, scale=0.02)
+    down_flops = 2 * len(rows) * down[0].numel()
+    yield Case(
+        operator="fused_moe",
+        workload=size,
+        ours=partial(ops.fused_moe, x, gate_up, down, topk_weights, topk_ids),
+        baseline=partial(_moe_torch, x, gate_up, down, topk_weights, topk_ids),
+        num_bytes=gate_up.nbytes + down.nbytes + 2 * x.nbytes,
+        flops=gate_up_flops + down_flops,
+    )

@@ -13,52 +13,89 @@ from hocket.launch.bench.kernels.operators.quantized import torch_quantize
 
 def cases(inputs: Inputs) -> Iterator[Case]:
     yield from _rms_norms(inputs)
-    for width in 384, 768, 4096:
+    for width in (384, 768, 4096):
         yield from _layer_norms(inputs, width)
     yield _group_norm(inputs, (8, 320, 128, 128), torch.contiguous_format)
     yield _group_norm(inputs, (1, 128, 1024, 1024), torch.channels_last)
 
 
 def _rms_norms(inputs: Inputs) -> Iterator[Case]:
-    x, stream, weight = inputs.random(32768, 4096), inputs.random(32768, 4096), inputs.random(4096)
-    size, torchs_stream, fp8 = "32,768 x 4096", stream.clone(), torch.float8_e4m3fn
+    x = inputs.random(32768, 4096)
+    our_residual = inputs.random(32768, 4096)
+    torch_residual = our_residual.clone()
+    weight = inputs.random(4096)
+    size = "32,768 x 4096"
 
     def norm(rows: Tensor) -> Tensor:
         return F.rms_norm(rows, [4096], weight, 1e-6)
 
-    yield Case("rms_norm", size, lambda: ops.rms_norm(x, weight), lambda: norm(x), 2 * x.nbytes)
     yield Case(
-        "rms_norm", f"{size}, residual updated", lambda: ops.rms_norm(x, weight, residual=stream, update_residual=True),
-        lambda: norm(torchs_stream.add_(x)), 4 * x.nbytes,
-    )  # fmt: skip
+        operator="rms_norm",
+        workload=size,
+        ours=lambda: ops.rms_norm(x, weight),
+        baseline=lambda: norm(x),
+        num_bytes=2 * x.nbytes,
+    )
     yield Case(
-        "rms_norm_quantized", f"{size}, FP8", lambda: ops.rms_norm_quantized(x, weight, dtype=fp8),
-        lambda: torch_quantize(norm(x), fp8), x.nbytes + x.numel(), tolerance=0.05,
-    )  # fmt: skip
+        operator="rms_norm",
+        workload=f"{size}, residual updated",
+        ours=lambda: ops.rms_norm(x, weight, residual=our_residual, update_residual=True),
+        baseline=lambda: norm(torch_residual.add_(x)),
+        num_bytes=4 * x.nbytes,
+    )
+    yield Case(
+        operator="rms_norm_quantized",
+        workload=f"{size}, FP8",
+        ours=lambda: ops.rms_norm_quantized(x, weight, dtype=torch.float8_e4m3fn),
+        baseline=lambda: torch_quantize(norm(x), torch.float8_e4m3fn),
+        num_bytes=x.nbytes + x.numel(),
+        tolerance=0.05,
+    )
 
 
 def _layer_norms(inputs: Inputs, width: int) -> Iterator[Case]:
-    (x, other), weight, bias = inputs.random(2, 3 * 2**25 // width, width), inputs.random(width), inputs.random(width)
-    size = f"{len(x):,} x {width}, residual"
+    num_rows = 3 * 2**25 // width  # Every width gets the same number of elements.
+    x, residual = inputs.random(2, num_rows, width)
+    weight = inputs.random(width)
+    bias = inputs.random(width)
+    size = f"{num_rows:,} x {width}, residual"
 
-    def torchs() -> Tensor:
-        return F.layer_norm(x + other, [width], weight, bias)
+    def baseline() -> Tensor:
+        return F.layer_norm(x + residual, [width], weight, bias)
 
-    yield Case("layer_norm", size, lambda: ops.layer_norm(x, weight, bias, residual=other), torchs, 3 * x.nbytes)
+    yield Case(
+        operator="layer_norm",
+        workload=size,
+        ours=lambda: ops.layer_norm(x, weight, bias, residual=residual),
+        baseline=baseline,
+        num_bytes=3 * x.nbytes,
+    )
     if width == 4096:
         yield Case(
-            "layer_norm_quantized", f"{size}, int8",
-            lambda: ops.layer_norm_quantized(x, weight, bias, residual=other, dtype=torch.int8),
-            lambda: torch_quantize(torchs(), torch.int8), 2 * x.nbytes + x.numel(), tolerance=0.05,
-        )  # fmt: skip
+            operator="layer_norm_quantized",
+            workload=f"{size}, int8",
+            ours=lambda: ops.layer_norm_quantized(x, weight, bias, residual=residual, dtype=torch.int8),
+            baseline=lambda: torch_quantize(baseline(), torch.int8),
+            num_bytes=2 * x.nbytes + x.numel(),
+            tolerance=0.05,
+        )
 
 
 def _group_norm(inputs: Inputs, shape: tuple[int, ...], layout: torch.memory_format) -> Case:
-    x, weight, bias = inputs.random(*shape).contiguous(memory_format=layout), *inputs.random(2, shape[1])
-    # With channels last, every group spans the whole image, which is too large for L2.
-    way, passes = ("SiLU", 2) if x.is_contiguous() else ("channels-last, SiLU, limit of two reads", 3)
-    size = " x ".join(map(str, shape))
+    x = inputs.random(*shape).contiguous(memory_format=layout)
+    weight, bias = inputs.random(2, shape[1])
+    size = " x ".join(str(length) for length in shape)
+    if x.is_contiguous():
+        workload = f"{size}, SiLU"
+        num_passes = 2
+    else:
+        # With channels last, every group spans the whole image, which is too large for L2. So it is read twice.
+        workload = f"{size}, channels-last, SiLU, limit of two reads"
+        num_passes = 3
     return Case(
-        "group_norm", f"{size}, {way}", lambda: ops.group_norm(x, 32, weight, bias, activation="silu"),
-        lambda: F.silu(F.group_norm(x, 32, weight, bias)), passes * x.nbytes,
-    )  # fmt: skip
+        operator="group_norm",
+        workload=workload,
+        ours=lambda: ops.group_norm(x, 32, weight, bias, activation="silu"),
+        baseline=lambda: F.silu(F.group_norm(x, 32, weight, bias)),
+        num_bytes=num_passes * x.nbytes,
+    )

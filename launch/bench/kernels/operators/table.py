@@ -6,8 +6,7 @@ from typing import Any
 import msgspec
 import torch
 
-from hocket.launch.bench.kernels.graph_timing import DEVICE, seconds_of
-from hocket.launch.bench.kernels.kernel_cases import figure_of
+from hocket.launch.bench.kernels.graph_timing import DEVICE, Measurement, figure_of, seconds_of
 from hocket.launch.bench.kernels.operators import (
     activations,
     attention,
@@ -23,20 +22,27 @@ from hocket.launch.bench.report.report import Figure
 from hocket.runtime.errors import EngineError
 from hocket.runtime.planning.hardware import Hardware
 
-FAMILIES = activations, norms, products, quantized, attention, experts, logits, copies
+FAMILIES = (activations, norms, products, quantized, attention, experts, logits, copies)
 
 
-def _tensors(result: Any) -> list[torch.Tensor]:
-    return [x.to(torch.float32, copy=True) for x in (result if isinstance(result, tuple) else (result,))]
+def _float32_copies(result: Any) -> list[torch.Tensor]:
+    tensors = result if isinstance(result, tuple) else (result,)
+    return [tensor.to(torch.float32, copy=True) for tensor in tensors]
+
+
+def _check_agreement(case: Case) -> None:
+    for ours, expected in zip(_float32_copies(case.ours()), _float32_copies(case.baseline()), strict=True):
+        error = float(torch.dist(ours, expected) / expected.norm().clamp(min=1e-30))
+        if not error <= case.tolerance:  # Written so, it also refuses NaN.
+            raise EngineError(f"{case.operator} on {case.workload} differs from torch by {error:.1%}.")
 
 
 def measure_case(hardware: Hardware, case: Case) -> Figure:
-    for ours, torchs in zip(_tensors(case.ours()), _tensors(case.torchs()), strict=True):
-        if not (error := float(torch.dist(ours, torchs) / torchs.norm().clamp(min=1e-30))) <= case.tolerance:
-            raise EngineError(f"{case.operator} on {case.workload} differs from torch by {error:.1%}.")
+    _check_agreement(case)
     workload = f"{case.workload}, through {case.library}" if case.library else case.workload
-    figure = figure_of(hardware, case.operator, workload, (seconds_of(case.ours), case.moved, case.operations))
-    return msgspec.structs.replace(figure, torch=seconds_of(case.torchs) * 1e6)
+    measurement = Measurement(seconds=seconds_of(case.ours), num_bytes=case.num_bytes, flops=case.flops)
+    figure = figure_of(hardware, case.operator, workload, measurement)
+    return msgspec.structs.replace(figure, torch=seconds_of(case.baseline) * 1e6)
 
 
 def measure_operators(hardware: Hardware) -> Iterator[Figure]:
