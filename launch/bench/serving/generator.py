@@ -61,10 +61,11 @@ class Generator:
         self._num_finished = 0
         protocol = "grpc" if target.url.startswith("grpc") else "http"
         sender_class = pkgutil.resolve_name(f"{__package__}.{_SENDERS[protocol]}")
-        self._sender: Sender = sender_class(target)
+        sender: Sender = sender_class(target)
+        self._sender = sender
         try:
             async with asyncio.timeout(min(_CONNECT_SECONDS, target.timeout)):
-                return await self._sender.identify()
+                return await sender.identify()
         except (Failed, TimeoutError) as error:
             raise Failed(*self._describe_failure(error)) from None
 
