@@ -1,4 +1,4 @@
-"""Sends parcels of tokens to the lanes that hold their experts, and brings the results home."""
+"""Dispatches tokens to the dp ranks that hold their experts, and brings the experts' outputs back."""
 
 from collections.abc import Callable
 
@@ -10,28 +10,40 @@ from hocket.kernels.moe.dispatch import DispatchBuffer
 
 
 class AllToAll:
-    """Each method returns while its transfer is on its way, so that another exchange can compute meanwhile.
+    """One round trip: the constructor sends the tokens, `answer` sends the outputs, and `arrived` returns those.
 
-    Padded, every lane sends the same number of parcels, and the host need not know what is in them. Otherwise the
-    lanes first tell each other their counts, and the host waits for those.
+    The first two return while their transfer is on its way, so that another micro-batch can compute meanwhile.
     """
 
-    def __init__(self, dispatched: DispatchBuffer, lanes: Group, padded: bool) -> None:
-        self.places, self._lanes, parcels = dispatched.places, lanes, dispatched.parcels
-        self._outgoing = self._incoming = [len(parcels) // lanes.size] * lanes.size
-        if not padded:
-            lanes.start_all_to_all(incoming := torch.empty_like(dispatched.counts), dispatched.counts)()
-            self._outgoing, self._incoming = torch.stack([dispatched.counts, incoming]).tolist()
-        self._start(parcels[: sum(self._outgoing)], self._outgoing, self._incoming)
+    def __init__(self, dispatched: DispatchBuffer, ep_group: Group, padded: bool) -> None:
+        """If `padded`, every rank sends the same number of rows, and the host need not know what is in them.
+
+        Otherwise the ranks first tell each other their counts, and the host waits for those.
+        """
+        self.places = dispatched.places
+        self._group = ep_group
+        rows = dispatched.parcels
+        if padded:
+            self._send_counts = [len(rows) // ep_group.size] * ep_group.size
+            self._receive_counts = self._send_counts
+        else:
+            receive_counts = torch.empty_like(dispatched.counts)
+            wait = ep_group.start_all_to_all(receive_counts, dispatched.counts)
+            wait()
+            # One download brings both lists to the host.
+            self._send_counts, self._receive_counts = torch.stack([dispatched.counts, receive_counts]).tolist()
+        self._start(rows[: sum(self._send_counts)], self._send_counts, self._receive_counts)
 
     def answer(self, compute: Callable[[Tensor], Tensor]) -> None:
-        """Returns a row for each parcel that arrived."""
-        self._start(compute(self.arrived()), self._incoming, self._outgoing)
+        """Runs `compute` on the tokens that have arrived, and sends each row of its result back to the token's rank."""
+        outputs = compute(self.arrived())
+        self._start(outputs, send_counts=self._receive_counts, receive_counts=self._send_counts)
 
     def arrived(self) -> Tensor:
+        """Waits for the transfer that was started last, and returns the rows that it brought."""
         self._wait()
         return self._arriving
 
-    def _start(self, x: Tensor, outgoing: list[int], incoming: list[int]) -> None:
-        self._arriving = x.new_empty(sum(incoming), x.shape[1])
-        self._wait = self._lanes.start_all_to_all(self._arriving, x, incoming, outgoing)
+    def _start(self, rows: Tensor, send_counts: list[int], receive_counts: list[int]) -> None:
+        self._arriving = rows.new_empty(sum(receive_counts), rows.shape[1])
+        self._wait = self._group.start_all_to_all(self._arriving, rows, receive_counts, send_counts)

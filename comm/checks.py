@@ -1,5 +1,6 @@
 """Collectives on numbers that every rank can predict, so that each can check what it received."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ _PERIOD = 251  # A prime, so that a piece that lands in the wrong place shows. S
 
 
 class WrongResult(RuntimeError):
-    pass
+    """A collective delivered other numbers than it should have."""
 
 
 class Check(NamedTuple):
@@ -29,10 +30,12 @@ class Check(NamedTuple):
     expected: Callable[[int], Tensor]
 
     def verify(self, trial: int, run: Callable[[], object] | None = None, where: str = "") -> None:
-        """`run` may replay a graph in place of the collective itself."""
+        """Raises WrongResult if any number is wrong. `run` may replay a graph in place of the collective itself."""
         self.fill(trial)
-        (run or self.run)()
-        if wrong := int((self.result != self.expected(trial)).sum()):
+        run = run or self.run
+        run()
+        wrong = int((self.result != self.expected(trial)).sum())
+        if wrong:
             size = f"{self.result.nbytes:,} bytes{where}"
             raise WrongResult(f"the {self.name} of {size} gave {wrong:,} wrong numbers of {self.result.numel():,}")
 
@@ -40,15 +43,17 @@ class Check(NamedTuple):
 def pattern(like: Tensor, offset: int) -> Tensor:
     """Integers that count up from `offset`, in the shape of `like`."""
     period = (torch.arange(_PERIOD, device=like.device) + offset) % _PERIOD
-    return period.to(like.dtype).repeat(like.numel() // _PERIOD + 1)[: like.numel()].view(like.shape)
+    repeated = period.to(like.dtype).repeat(like.numel() // _PERIOD + 1)
+    return repeated[: like.numel()].view(like.shape)
 
 
 def summand(like: Tensor, group: Group, trial: int) -> Tensor:
-    """This rank's part of `pattern(like, trial)`. Any sum of some ranks' parts is exact, whatever their order."""
+    """Returns this rank's addend of `pattern(like, trial)`. Any sum of such addends is exact, in any order."""
     whole = pattern(like, trial)
     period = torch.arange(_PERIOD, device=like.device)
-    parts = period // group.size + (period % group.size > group.rank)
-    return parts.to(like.dtype)[whole.int()]
+    # Each integer is divided evenly, and its remainder goes to the first ranks.
+    addends = period // group.size + torch.where(group.rank < period % group.size, 1, 0)
+    return addends.to(like.dtype)[whole.int()]
 
 
 def all_reduce_check(group: Group, x: Tensor) -> Check:
@@ -90,9 +95,10 @@ def all_to_all_check(group: Group, x: Tensor) -> Check:
 
 def send_check(pair: Group, x: Tensor, sender: int) -> Check:
     start = pair.start_send if pair.rank == sender else pair.start_receive
+    offset = 0 if pair.rank == sender else 1  # The receiver starts with other numbers than it should end with.
     return Check(
         name="send",
-        fill=lambda trial: x.copy_(pattern(x, trial + (pair.rank != sender))),
+        fill=lambda trial: x.copy_(pattern(x, trial + offset)),
         run=lambda: start(x)(),
         result=x,
         expected=lambda trial: pattern(x, trial),
@@ -103,7 +109,8 @@ def check_links(groups: Groups, dtype: torch.dtype, device: torch.device, progre
     """Runs each link's collectives at small and large sizes, which also makes NCCL connect."""
 
     def buffer(group: Group, size: int) -> Tensor:
-        return torch.empty(group.size, -(-size // (group.size * dtype.itemsize)), dtype=dtype, device=device)
+        row_length = math.ceil(size / (group.size * dtype.itemsize))
+        return torch.empty(group.size, row_length, dtype=dtype, device=device)
 
     for trial, size in enumerate(START_CHECK_BYTES, 1):
         if groups.tp.size > 1:

@@ -17,7 +17,7 @@ _PATIENCE = datetime.timedelta(days=7)
 
 
 class Groups(NamedTuple):
-    """Each has a communicator and a stream of its own, so that none waits in line behind another."""
+    """One rank's groups. Each has a communicator and a stream of its own, so that none waits behind another."""
 
     tp: Group = Group()  # The ranks that share a layer.
     ep: Group = Group()  # The ranks that exchange routed tokens.
@@ -35,13 +35,16 @@ def join_world(
     device: torch.device,
     shares_gpu: bool,
 ) -> "World":
-    """Rank 0 brings the `listener` at `store`: left to itself, torch would listen on every interface."""
+    """Rank 0 brings a `listener` at the address `store`, since torch by itself would listen on every interface."""
     apply_settings(rank, interface, shares_gpu)
-    listening = listener.detach() if listener else None
-    meeting = dist.TCPStore(*store, size, rank == 0, _PATIENCE, master_listen_fd=listening)
+    listener_fd = listener.detach() if listener else None
+    host, port = store
+    tcp_store = dist.TCPStore(
+        host_name=host, port=port, world_size=size, is_master=rank == 0, timeout=_PATIENCE, master_listen_fd=listener_fd
+    )
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=meeting, rank=rank, world_size=size, timeout=_PATIENCE)
-    return World(rank, device, meeting)
+    dist.init_process_group(backend, store=tcp_store, rank=rank, world_size=size, timeout=_PATIENCE)
+    return World(rank=rank, device=device, store=tcp_store)
 
 
 class World(NamedTuple):
@@ -52,28 +55,42 @@ class World(NamedTuple):
     store: dist.Store
 
     def barrier(self) -> None:
-        """Through the store, which spares NCCL a communicator of all ranks."""
+        """Waits for all ranks. It goes through the store, which spares NCCL a communicator of all ranks."""
         if self.device.type == "cuda":
             torch.cuda.synchronize()
         size = dist.get_world_size()
-        turn, place = divmod(self.store.add("arrivals", 1) - 1, size)
-        if place == size - 1:
-            self.store.set(f"barrier {turn}", "")
-        self.store.wait([f"barrier {turn}"])
+        earlier_arrivals = self.store.add("arrivals", 1) - 1
+        number, num_waiting = divmod(earlier_arrivals, size)
+        if num_waiting == size - 1:
+            self.store.set(f"barrier {number}", "")
+        self.store.wait([f"barrier {number}"])
 
     def group(self, choices: Iterable[Sequence[int]]) -> Group:
-        """The one of `choices` that has this rank."""
-        handles = [(ranks, dist.new_group(list(ranks), _PATIENCE)) for ranks in choices if len(ranks) > 1]
-        mine = (Group(ranks.index(self.rank), len(ranks), handle) for ranks, handle in handles if self.rank in ranks)
-        return next(mine, Group())
+        """Forms a group of each of `choices`. Returns the one with this rank in it, or else a group of one."""
+        own = Group()
+        for ranks in choices:
+            if len(ranks) > 1:
+                handle = dist.new_group(list(ranks), _PATIENCE)
+                if self.rank in ranks:
+                    own = Group(rank=ranks.index(self.rank), size=len(ranks), handle=handle)
+        return own
 
     def groups(self, tp_groups: list[range], ep_groups: list[range], pipelines: list[range]) -> Groups:
-        hops = [hop for pipeline in pipelines for hop in itertools.pairwise(pipeline)]
-        pairs = [pair for hop in hops if (pair := self.group([hop])).size > 1]
+        pp_prev = Group()
+        pp_next = Group()
+        for pipeline in pipelines:
+            for hop in itertools.pairwise(pipeline):
+                pair = self.group([hop])
+                if pair.size == 1:
+                    continue  # This rank is at neither end of the hop.
+                if pair.rank == 0:
+                    pp_next = pair
+                else:
+                    pp_prev = pair
         return Groups(
             tp=self.group(tp_groups),
             ep=self.group(ep_groups),
-            pp_prev=next((pair for pair in pairs if pair.rank == 1), Group()),
-            pp_next=next((pair for pair in pairs if pair.rank == 0), Group()),
+            pp_prev=pp_prev,
+            pp_next=pp_next,
             pp_ends=self.group((ranks[0], ranks[-1]) for ranks in pipelines if len(ranks) > 1),
         )

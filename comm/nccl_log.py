@@ -11,15 +11,18 @@ _CONNECTION = re.compile(r" via ((?:P2P|SHM|NET|COLLNET)/[^/\n]+)(\S*)")
 
 
 def transports_in(log: str) -> list[str]:
-    """Such as P2P/CUMEM for NVLink or PCIe, SHM/direct for host memory, NET/IB, and NET/Socket for TCP."""
-    found = {kind.strip() + "/GDRDMA" * ("GDRDMA" in rest) for kind, rest in _CONNECTION.findall(log)}
+    """Returns names such as P2P/CUMEM (NVLink or PCIe), SHM/direct (host memory), NET/IB and NET/Socket (TCP)."""
+    found = set()
+    for kind, details in _CONNECTION.findall(log):
+        suffix = "/GDRDMA" if "GDRDMA" in details else ""
+        found.add(kind.strip() + suffix)
     return sorted(found)
 
 
 class NcclLog:
-    """Sends NCCL's account of its start to a file in memory. It must exist before NCCL's first call.
+    """Sends NCCL's log of its start to a file in memory. It must exist before NCCL's first call.
 
-    A user who has asked for that account keeps it, and it then names the transports itself.
+    A user who has asked for that log keeps it, and can read the transports there.
     """
 
     def __init__(self) -> None:

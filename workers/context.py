@@ -1,4 +1,4 @@
-"""A rank's connections, to its controller and to the other ranks, from the first word until one of them ends."""
+"""A rank's connections, to its controller and to the other ranks, from the first message until one of them ends."""
 
 import contextlib
 import functools
@@ -24,31 +24,35 @@ from hocket.workers.heartbeat import HeartbeatSender
 
 # By then the controller has given up on the step. This limit on a fused all-reduce only frees the GPU.
 PEER_WAIT_SECONDS = 1800
+PROGRESS_SECONDS = 0.1  # Progress is reported at most this often.
 
 
 class WorkerContext:
     def __init__(
         self, deployment: Deployment, rank: int, node: str, controller: Address, gpu: int | None = None
     ) -> None:
-        """`gpu` is this rank's among those that it can see; by default all replicas' ranks take them in turn."""
-        self.deployment, self.rank, self._node = deployment, rank, node
+        """`gpu` is an index among the visible GPUs. By default, the ranks of all replicas take them in turn."""
+        self.deployment = deployment
+        self.rank = rank
+        self._node = node
         self._gpu = deployment.replica * deployment.options.parallel.ranks + rank if gpu is None else gpu
         try:
             self.channel = Channel.connect(controller, deployment.key, ToWorker)
         except OSError as error:
             raise ConfigError(f"Node {node} cannot reach the controller at {controller[0]}: {error}.") from None
-        self.groups, self._next_progress = Groups(), 0.0
+        self.groups = Groups()
+        self._next_progress_at = 0.0
         self.world: World | None = None
         self._heartbeat: HeartbeatSender | None = None
         self._nccl_log: NcclLog | None = None
 
     @property
     def transports(self) -> list[str]:
-        """Of the connections that NCCL has made so far."""
+        """The transports of the connections that NCCL has made so far."""
         return self._nccl_log.transports() if self._nccl_log else []
 
     def run(self, job: Callable[["WorkerContext"], None]) -> None:
-        """Returns when the controller has left."""
+        """Connects, and runs the job until the controller leaves. Any failure is reported to the controller."""
         try:
             with torch.inference_mode():
                 self._meet()
@@ -73,9 +77,9 @@ class WorkerContext:
         """Every rank's progress puts off the start's deadline, and the user sees that of rank 0."""
         assert self._heartbeat
         self._heartbeat.note_progress()
-        if self.rank == 0 and (done == total or time.monotonic() > self._next_progress):
-            self._next_progress = time.monotonic() + 0.1
-            self.channel.send(Progress(stage, done, total))
+        if self.rank == 0 and (done == total or time.monotonic() > self._next_progress_at):
+            self._next_progress_at = time.monotonic() + PROGRESS_SECONDS
+            self.channel.send(Progress(stage=stage, done=done, total=total))
 
     def report(self, error: Exception) -> None:
         if not isinstance(error, HocketError):
@@ -87,43 +91,58 @@ class WorkerContext:
             self.channel.send(failure)
 
     def _meet(self) -> None:
-        self.device = open_device(self.deployment.options.device, self._gpu)
+        """Opens the device, says Hello, and answers the controller's Join by connecting to the other ranks."""
+        options = self.deployment.options
+        self.device = open_device(options.device, self._gpu)
         self.hardware, device_id = describe(self.device)
-        alone = self.deployment.options.parallel.ranks == 1
-        interface, address = ("", self._node) if alone else choose_interface(self._node, self.device.type == "cuda")
+        alone = options.parallel.ranks == 1
+        if alone:
+            interface = ""
+            address = self._node
+        else:
+            interface, address = choose_interface(self._node, gpu=self.device.type == "cuda")
         store = listen(self._node) if self.rank == 0 and not alone else None
+        # Other nodes connect to this listener, only to learn whether they can reach this one.
         with listen(address) as probed:
-            endpoint = Endpoint(self._node, interface, address, probed.getsockname()[1])
-            port = store.getsockname()[1] if store else 0
-            neighbours = count_neighbours(self.device, self.deployment)
-            self.channel.send(Hello(self.rank, self.hardware, device_id, port, endpoint, os.getpid(), neighbours))
-            self._heartbeat = HeartbeatSender(self.channel, self.device, self.deployment.options.beat_seconds)
+            hello = Hello(
+                rank=self.rank,
+                hardware=self.hardware,
+                device_id=device_id,
+                store_port=store.getsockname()[1] if store else 0,
+                endpoint=Endpoint(node=self._node, interface=interface, address=address, port=probed.getsockname()[1]),
+                pid=os.getpid(),
+                neighbours=count_neighbours(self.device, self.deployment),
+            )
+            self.channel.send(hello)
+            self._heartbeat = HeartbeatSender(self.channel, self.device, options.beat_seconds)
             self.join: Join = self.channel.receive()
             self._share_cores()
             if not alone:
-                self._link(store)
+                self._form_groups(store)
         unmapped = self._map_peers()
-        self.channel.send(Joined(unmapped, self.transports))
+        self.channel.send(Joined(unmapped=unmapped, transports=self.transports))
 
     def _share_cores(self) -> None:
         if os.environ.get("OMP_NUM_THREADS"):
             return
-        on_this_node = sum(endpoint.node == self._node for endpoint in self.join.endpoints)
-        users = max(on_this_node, self.join.sharers)
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // users))
+        ranks_on_node = sum(1 for endpoint in self.join.endpoints if endpoint.node == self._node)
+        num_users = max(ranks_on_node, self.join.sharers)
+        num_cores = len(os.sched_getaffinity(0))
+        torch.set_num_threads(max(1, num_cores // num_users))
 
-    def _link(self, store: socket.socket | None) -> None:
-        options, endpoints = self.deployment.options, self.join.endpoints
-        parallel, mine = options.parallel, endpoints[self.rank]
+    def _form_groups(self, store: socket.socket | None) -> None:
+        parallel = self.deployment.options.parallel
+        endpoints = self.join.endpoints
         probe_nodes(self.rank, endpoints)
-        lanes = parallel.ep_groups() if self.deployment.shape.experts else []
+        ep_groups = parallel.ep_groups() if self.deployment.shape.experts else []
         if self.device.type == "cuda":
             self._nccl_log = NcclLog()
-        meeting = (endpoints[0].node, self.join.store_port)
+        store_address = (endpoints[0].node, self.join.store_port)
+        interface = endpoints[self.rank].interface
         shares_gpu = self.device.type == "cuda" and self.join.own_sharers > 1
         try:
-            self.world = join_world(self.rank, parallel.ranks, meeting, store, mine.interface, self.device, shares_gpu)
-            self.groups = self.world.groups(parallel.tp_groups(), lanes, parallel.pipelines())
+            self.world = join_world(self.rank, parallel.ranks, store_address, store, interface, self.device, shares_gpu)
+            self.groups = self.world.groups(parallel.tp_groups(), ep_groups, parallel.pipelines())
             progress = functools.partial(self.progress, "Checking links")
             check_links(self.groups, getattr(torch, self.join.dtype), self.device, progress)
         except RuntimeError as error:
@@ -133,11 +152,20 @@ class WorkerContext:
             ) from None
 
     def _map_peers(self) -> str | None:
-        options, join = self.deployment.options, self.join
+        """Sets up the fused all-reduce, if the plan has one. Returns the reason if that cannot be done."""
+        options = self.deployment.options
+        join = self.join
         if not join.peer_tokens:
             return None
-        if any(len({join.endpoints[rank].node for rank in ranks}) > 1 for ranks in options.parallel.tp_groups()):
-            return "a tensor-parallel group spans nodes"
-        seconds = max(PEER_WAIT_SECONDS, options.silence_seconds * (options.most_steps_in_flight + 1))
-        hidden, dtype = self.deployment.shape.hidden_size, getattr(torch, join.dtype)
-        return map_peers(self.groups.tp, join.peer_tokens, hidden, dtype, self.device, seconds)
+        for ranks in options.parallel.tp_groups():
+            nodes = {join.endpoints[rank].node for rank in ranks}
+            if len(nodes) > 1:
+                return "a tensor-parallel group spans nodes"
+        return map_peers(
+            group=self.groups.tp,
+            max_tokens=join.peer_tokens,
+            hidden_size=self.deployment.shape.hidden_size,
+            dtype=getattr(torch, join.dtype),
+            device=self.device,
+            seconds=max(PEER_WAIT_SECONDS, options.silence_seconds * (options.most_steps_in_flight + 1)),
+        )

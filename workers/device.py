@@ -34,23 +34,31 @@ def open_device(wanted: str, index: int) -> torch.device:
 
 
 def describe(device: torch.device) -> tuple[Hardware, str]:
-    """The device, and a name for it that is the same for all ranks that share it."""
+    """Returns the device's hardware, and an id that is the same for all ranks that share it."""
     if device.type == "cpu":
         return detect_cpu(), socket.gethostname()
-    if not (gpu := detect_gpu(device.index)):
+    gpu = detect_gpu(device.index)
+    if not gpu:
         raise ConfigError(f"torch has a GPU on {socket.gethostname()}, but it is not NVIDIA's. Try --device cpu.")
     return gpu, str(torch.cuda.get_device_properties(device).uuid)
 
 
 def count_neighbours(device: torch.device, deployment: Deployment) -> int:
-    """On one machine the ranks of all replicas take the devices in turn. How many of other replicas take this one."""
-    options, devices = deployment.options, torch.cuda.device_count() if device.type == "cuda" else 1
-    ranks = range(device.index or 0, 0 if options.ray_address else options.replicas * options.parallel.ranks, devices)
-    return sum(rank // options.parallel.ranks != deployment.replica for rank in ranks)
+    """Returns how many ranks of other replicas use this device.
+
+    On one machine the ranks of all replicas take the devices in turn. Ray gives each rank a device of its own.
+    """
+    options = deployment.options
+    if options.ray_address:
+        return 0
+    num_devices = torch.cuda.device_count() if device.type == "cuda" else 1
+    replica_size = options.parallel.ranks
+    users = range(device.index or 0, options.replicas * replica_size, num_devices)
+    return sum(1 for global_rank in users if global_rank // replica_size != deployment.replica)
 
 
 def used_bytes(device: torch.device) -> int:
-    """On a GPU, by all processes. On the CPU, by this one."""
+    """Returns the memory that all processes use on a GPU, or that this process uses on the CPU."""
     if device.type == "cpu":
         return int(psutil.Process().memory_info().rss)
     free, total = torch.cuda.mem_get_info(device)
@@ -58,5 +66,7 @@ def used_bytes(device: torch.device) -> int:
 
 
 def free_bytes(device: torch.device, hardware: Hardware) -> int:
-    # CUDA would count the host's file cache as taken.
-    return free_host_bytes() if hardware.shares_host_memory else torch.cuda.mem_get_info(device)[0]
+    if hardware.shares_host_memory:
+        return free_host_bytes()  # CUDA would count the host's file cache as taken.
+    free, _ = torch.cuda.mem_get_info(device)
+    return free

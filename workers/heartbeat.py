@@ -41,12 +41,15 @@ class HeartbeatSender:
             file_bytes = _file_bytes()
             cpu_seconds = self._cpu_seconds()
             while True:
-                earlier_bytes, file_bytes = file_bytes, _file_bytes()
-                earlier_seconds, cpu_seconds = cpu_seconds, self._cpu_seconds()
-                reported, self._reported_progress = self._reported_progress, False
+                earlier_bytes = file_bytes
+                earlier_seconds = cpu_seconds
+                file_bytes = _file_bytes()
+                cpu_seconds = self._cpu_seconds()
                 moved_files = file_bytes - earlier_bytes > LEAST_FILE_BYTES
                 computed = cpu_seconds - earlier_seconds > LEAST_CPU_SECONDS
-                self._channel.send(Heartbeat(used_bytes(self._device), progressed=reported or moved_files or computed))
+                progressed = self._reported_progress or moved_files or computed
+                self._reported_progress = False
+                self._channel.send(Heartbeat(used_bytes=used_bytes(self._device), progressed=progressed))
                 if self._stopped.wait(self._seconds):
                     return
 
@@ -56,7 +59,7 @@ class HeartbeatSender:
 
 
 def _file_bytes() -> int:
-    """Read and written so far. They show a download's progress, which nothing else reports."""
+    """Returns the bytes read and written so far. They show a download's progress, which nothing else reports."""
     if not hasattr(psutil.Process, "io_counters"):  # Linux can be built without them.
         return 0
     counters = psutil.Process().io_counters()

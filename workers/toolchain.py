@@ -11,13 +11,13 @@ import torch
 
 from hocket.runtime.errors import ConfigError
 
-# CUresult
+# These are values of CUresult.
 _STUB_LIBRARY = 34
 _NO_DEVICE = 100
 
 
 def why_torch_finds_no_gpu() -> str | None:
-    """None if the machine has no GPU that this process may see."""
+    """Returns the cause and its fix, or None if the machine simply has no GPU that this process may see."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -43,7 +43,8 @@ def why_torch_finds_no_gpu() -> str | None:
 def check_c_compiler() -> None:
     """Triton builds a Python module in C before it launches anything."""
     host = socket.gethostname()
-    compiler = shutil.which(os.environ["CC"]) if "CC" in os.environ else shutil.which("gcc") or shutil.which("clang")
+    candidates = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    compiler = next(filter(None, map(shutil.which, candidates)), None)
     if not compiler:
         raise ConfigError(f"Triton needs a C compiler, and {host} has none. Install gcc, or name one in CC.")
     headers = sysconfig.get_path("include", "posix_prefix")

@@ -1,4 +1,4 @@
-"""A controller's connections, to the front end and to every worker, from the first word until one of them ends."""
+"""A controller's connections, to the front end and to every worker, from the first message until one of them ends."""
 
 import collections
 import contextlib
@@ -19,8 +19,8 @@ from hocket.runtime.protocol.frontend_messages import Attach, ControllerHeartbea
 from hocket.runtime.protocol.network import name_nodes
 from hocket.runtime.protocol.worker_messages import Failure, FromWorker, Heartbeat, Hello, Join, Joined, Progress
 
-FRONTEND = -1
-# The start's deadlines all count time without progress.
+FRONTEND = -1  # This stands for the front end wherever a peer is named by its rank.
+# The deadlines of the start all count time without progress.
 CONNECT_SECONDS = 600  # for a worker to import torch and open its device
 JOIN_SECONDS = 180  # for the first collectives, in which NCCL connects
 STALL_SECONDS = 300  # for all that follows
@@ -28,27 +28,28 @@ _Reply = TypeVar("_Reply")
 
 
 class _FrontendGone(Exception):
-    pass
+    """The front end has left, which ends the controller without an error."""
 
 
 class JoinResult(NamedTuple):
-    unmapped: str | None  # why some ranks cannot map each other's memory, if they were to
-    transports: list[str]  # of NCCL
+    unmapped: str | None  # If some ranks were to map each other's memory and cannot, this says why.
+    transports: list[str]  # The transports that NCCL chose for its connections.
 
 
 class WorkerConnections:
-    """It never waits for one worker, which may be frozen. It does wait for a front end that has fallen behind."""
+    """Sending never waits for a worker, which may be frozen. It does wait for a front end that has fallen behind."""
 
     def __init__(self, deployment: Deployment) -> None:
-        self.deployment, self._ranks = deployment, deployment.options.parallel.ranks
+        self.deployment = deployment
+        self._num_ranks = deployment.options.parallel.ranks
         self.hellos: list[Hello] = []
-        self.liveness = Liveness(self._ranks, deployment.options.beat_seconds)
+        self.liveness = Liveness(self._num_ranks, deployment.options.beat_seconds)
         self.silence_seconds = deployment.options.start_silence_seconds
         self._peers: dict[int, Channel] = {}  # by rank
         self._selector = selectors.DefaultSelector()
-        self._backlogged: set[int] = set()  # the workers whose sockets have not yet taken all that was sent
-        self._room = memoryview(bytearray(BATCH_BYTES))
-        self._beat_at = 0.0
+        self._backlogged: set[int] = set()  # These workers' sockets have not yet taken all that was sent.
+        self._scratch = memoryview(bytearray(BATCH_BYTES))
+        self._last_heartbeat_at = 0.0
         self._stage = "Starting"
 
     def run(self, listener: socket.socket, job: Callable[["WorkerConnections"], None]) -> None:
@@ -65,7 +66,7 @@ class WorkerConnections:
             with contextlib.suppress(OSError, KeyError):
                 self._peers[FRONTEND].send(Failure.of(error, "The controller"))
                 while True:  # Leaving first could cut the message off, or let the launcher report a mere exit.
-                    self._peers[FRONTEND].receive_batch(self._room)
+                    self._peers[FRONTEND].receive_batch(self._scratch)
         finally:
             self._selector.close()
             for peer in self._peers.values():
@@ -91,7 +92,7 @@ class WorkerConnections:
             )
             self.send(hello.rank, join)
         replies = self._gather_while_progressing(Joined, JOIN_SECONDS)
-        if len(replies) < self._ranks:
+        if len(replies) < self._num_ranks:
             raise ConfigError(
                 f"The first collectives made no progress in {JOIN_SECONDS} s for {self._name_missing(replies)}. "
                 "NCCL_DEBUG=INFO on those nodes shows what it tried."
@@ -102,9 +103,9 @@ class WorkerConnections:
         )
 
     def gather(self, kind: type[_Reply]) -> dict[int, _Reply]:
-        """Every rank's reply, by rank. Their progress goes on to the front end meanwhile."""
+        """Waits for every rank's reply, and returns them by rank. Their progress goes on to the front end meanwhile."""
         replies = self._gather_while_progressing(kind, STALL_SECONDS)
-        if len(replies) < self._ranks:
+        if len(replies) < self._num_ranks:
             raise EngineError(
                 f"No rank made progress for {STALL_SECONDS} s, at or after the stage {self._stage!r}. "
                 f"It waits for {self._name_missing(replies)}."
@@ -112,7 +113,7 @@ class WorkerConnections:
         return replies
 
     def receive(self) -> list[tuple[int, Any]]:
-        """The next messages, or none if they take long, each with its sender. Raises if a rank is lost.
+        """Returns the next messages with their senders, or none if they take long. Raises if a rank is lost.
 
         A rank's death comes before the failures that it causes in others.
         """
@@ -127,20 +128,21 @@ class WorkerConnections:
         for _, message in messages:
             if isinstance(message, Failure):
                 raise message.error()
-        if self._beat():
+        if self._send_heartbeat():
             self._check_silence()
         return messages
 
     def broadcast(self, message: msgspec.Struct, ranks: list[int] | None = None) -> None:
-        """To workers."""
+        """Sends to those workers, or to all of them. The message is encoded only once."""
         encoded = msgspec.msgpack.encode(message)
-        for rank in range(self._ranks) if ranks is None else ranks:
+        for rank in range(self._num_ranks) if ranks is None else ranks:
             self._peers[rank].enqueue(encoded)
             self._flush(rank)
 
     def send(self, rank: int, message: msgspec.Struct) -> None:
         if rank != FRONTEND:
-            return self.broadcast(message, [rank])
+            self.broadcast(message, [rank])
+            return
         try:
             self._peers[FRONTEND].send(message)
         except OSError:
@@ -148,7 +150,7 @@ class WorkerConnections:
 
     def _read(self, sender: int) -> list[tuple[int, Any]]:
         try:
-            batch = self._peers[sender].receive_batch(self._room)
+            batch = self._peers[sender].receive_batch(self._scratch)
         except ConnectionError:
             raise _lost(sender) from None
         if sender != FRONTEND:
@@ -162,6 +164,7 @@ class WorkerConnections:
         return messages
 
     def _flush(self, rank: int) -> None:
+        """Sends what a worker's socket takes at once. While more remains, the selector watches for room in it."""
         peer = self._peers[rank]
         try:
             flushed = peer.flush()
@@ -174,15 +177,15 @@ class WorkerConnections:
             self._backlogged.add(rank)
             self._selector.modify(peer, selectors.EVENT_READ | selectors.EVENT_WRITE, rank)
 
-    def _beat(self) -> bool:
+    def _send_heartbeat(self) -> bool:
         """Shows the front end that the controller is alive, if that is due. Returns whether it was."""
-        elapsed = self.liveness.now - self._beat_at
+        elapsed = self.liveness.now - self._last_heartbeat_at
         if elapsed < self.deployment.options.beat_seconds / 2:
             return False
-        self._beat_at = self.liveness.now
+        self._last_heartbeat_at = self.liveness.now
         if FRONTEND in self._peers:
             progressed = self.liveness.seconds_without_progress <= elapsed
-            self.send(FRONTEND, ControllerHeartbeat(self.liveness.used_bytes, progressed))
+            self.send(FRONTEND, ControllerHeartbeat(used_bytes=self.liveness.used_bytes, progressed=progressed))
         return True
 
     def _check_silence(self) -> None:
@@ -196,7 +199,7 @@ class WorkerConnections:
     def _gather_while_progressing(self, kind: type[_Reply], seconds: float) -> dict[int, _Reply]:
         replies: dict[int, _Reply] = {}
         self.liveness.progressed()
-        while len(replies) < self._ranks and self.liveness.seconds_without_progress < seconds:
+        while len(replies) < self._num_ranks and self.liveness.seconds_without_progress < seconds:
             for rank, message in self.receive():
                 self.liveness.progressed()
                 if isinstance(message, kind):
@@ -208,29 +211,32 @@ class WorkerConnections:
 
     def _name_missing(self, replies: dict[int, Any]) -> str:
         missing = [hello.endpoint for hello in self.hellos if hello.rank not in replies]
-        return f"{len(missing)} of {self._ranks} ranks, on {name_nodes(missing)}"
+        return f"{len(missing)} of {self._num_ranks} ranks, on {name_nodes(missing)}"
 
     def _meet(self, listener: socket.socket) -> None:
         """Waits until the front end and every worker have connected, and have said who they are."""
         failure = None
         unnamed: list[Channel] = []
-        while len(self._peers) <= self._ranks and not (failure and FRONTEND in self._peers):
+        while len(self._peers) < self._num_ranks + 1:
+            if failure and FRONTEND in self._peers:
+                break  # There is someone to tell now, so the other workers need not be waited for.
             for peer, first in self._arrivals(listener, unnamed):
                 self.liveness.progressed()
                 if isinstance(first, Failure):
                     failure = first.error()
-                    self._peers[FRONTEND - 1 - len(self._peers)] = peer  # kept open, so that the worker waits
+                    # The connection is kept, under a key that is no rank, so that the worker waits and does not exit.
+                    self._peers[FRONTEND - 1 - len(self._peers)] = peer
                 else:
                     self._admit(peer, first, listener.getsockname()[0])
             self.liveness.tick()
-            self._beat()
-            missing = set(range(self._ranks)) - self._peers.keys()
+            self._send_heartbeat()
+            missing = set(range(self._num_ranks)) - self._peers.keys()
             if missing and not failure and self.liveness.seconds_without_progress > CONNECT_SECONDS:
                 failure = EngineError(f"The worker of rank {min(missing)} did not start in {CONNECT_SECONDS} s.")
         if failure:
             raise failure
         self.hellos.sort(key=lambda hello: hello.rank)
-        for rank in range(self._ranks):
+        for rank in range(self._num_ranks):
             self.liveness.heard(rank)
 
     def _arrivals(self, listener: socket.socket, unnamed: list[Channel]) -> list[tuple[Channel, Any]]:
@@ -249,15 +255,18 @@ class WorkerConnections:
 
     def _admit(self, peer: Channel, first: Attach | Hello, host: str) -> None:
         if isinstance(first, Hello):
+            rank = first.rank
             self.hellos.append(first)
-        elif self.deployment.options.replicas > 1:
-            peer = self._move(peer, host)
-        rank = first.rank if isinstance(first, Hello) else FRONTEND
+        else:
+            rank = FRONTEND
+            if self.deployment.options.replicas > 1:
+                peer = self._move_to_grpc(peer, host)
         self._peers[rank] = peer
         self._selector.register(peer, selectors.EVENT_READ, rank)
 
-    def _move(self, router: Channel, host: str) -> Channel:
-        from hocket.runtime.engine.gateway import Gateway  # one replica starts without gRPC
+    def _move_to_grpc(self, router: Channel, host: str) -> Channel:
+        """Has the front end connect again through a gateway, and returns that connection."""
+        from hocket.runtime.engine.gateway import Gateway  # A single replica starts without importing gRPC.
 
         self._gateway = Gateway(host)
         with contextlib.closing(router), contextlib.closing(self._gateway):

@@ -6,7 +6,7 @@ from hocket.runtime.protocol.worker_messages import Heartbeat
 
 
 class Liveness:
-    """Its clock leaves out the time in which the controller itself did not run.
+    """Its clock, `now`, leaves out the time in which the controller itself did not run.
 
     So a machine that is overloaded, or is paused as a whole, raises no alarm.
     """

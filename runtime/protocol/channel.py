@@ -14,27 +14,28 @@ import msgspec
 
 Address = tuple[str, int]
 # A silent stranger must not hold up a listener, whose own process may still be starting when a peer connects.
-_STRANGER_SECONDS, _LISTENER_SECONDS = 10, 600
+_STRANGER_SECONDS = 10
+_LISTENER_SECONDS = 600
+_HEADER_BYTES = 4  # Each message follows its length, in the framing of multiprocessing's Connection.
 BATCH_BYTES = 2**22
 
 
 class Channel:
-    """Any threads may send while one receives."""
+    """Any number of threads may send, while one receives."""
 
     def __init__(self, link: socket.socket, key: bytes, incoming: Any, accepted: bool) -> None:
+        """`incoming` is the union of the messages that may arrive. `accepted` is true at the listener's end."""
         link.setblocking(True)
         if link.family != socket.AF_UNIX:
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._link, self._connection = link, Connection(os.dup(link.fileno()))
+        self._link = link
+        self._connection = Connection(os.dup(link.fileno()))
         self._decoder = msgspec.msgpack.Decoder(incoming)
         self._sending = threading.Lock()
         self._unread = bytearray()
         self._unsent = bytearray()
         try:
-            self.limit_silence(_STRANGER_SECONDS if accepted else _LISTENER_SECONDS)
-            for step in (deliver_challenge, answer_challenge) if accepted else (answer_challenge, deliver_challenge):
-                step(self._connection, key)
-            self.limit_silence(0)
+            self._shake_hands(key, accepted)
         except (AuthenticationError, AssertionError, EOFError, OSError) as error:
             self.close()
             raise ConnectionError(f"the handshake failed: {error!r}") from None
@@ -55,7 +56,8 @@ class Channel:
 
     def limit_silence(self, seconds: float) -> None:
         """After that long without a byte, `batches` raises TimeoutError. 0 is no limit."""
-        limit = struct.pack("ll", *divmod(round(seconds * 1e6), 10**6))
+        whole_seconds, microseconds = divmod(round(seconds * 1e6), 10**6)
+        limit = struct.pack("ll", whole_seconds, microseconds)
         self._link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
 
     def send(self, message: msgspec.Struct) -> None:
@@ -66,14 +68,15 @@ class Channel:
             self._connection.send_bytes(message)
 
     def enqueue(self, message: bytes) -> None:
-        """In place of `send`, for a sender that must never wait for its peer. `flush` sends it."""
-        self._unsent += len(message).to_bytes(4)  # Connection's framing
+        """Keeps a message for `flush`. A sender that must never wait for its peer uses these and not `send`."""
+        self._unsent += len(message).to_bytes(_HEADER_BYTES)
         self._unsent += message
 
     def flush(self) -> bool:
         """Sends as much as the socket takes at once. Returns whether that was all."""
         with contextlib.suppress(BlockingIOError):
-            del self._unsent[: self._link.send(self._unsent, socket.MSG_DONTWAIT)]
+            num_sent = self._link.send(self._unsent, socket.MSG_DONTWAIT)
+            del self._unsent[:num_sent]
         return not self._unsent
 
     def receive(self) -> Any:
@@ -83,13 +86,13 @@ class Channel:
         except (EOFError, OSError):
             raise ConnectionError("the peer is gone") from None
 
-    def receive_batch(self, room: memoryview) -> list[Any]:
-        """From here on, in place of `receive`: the messages that one read completes. `room` is scratch space.
+    def receive_batch(self, scratch: memoryview) -> list[Any]:
+        """Returns the messages that one read completes. Once this has been called, `receive` must not be.
 
         It takes one system call, where `receive` takes two a message and waits after each for busy threads' GIL.
         """
         try:
-            count = self._link.recv_into(room)
+            count = self._link.recv_into(scratch)
         except BlockingIOError:
             raise TimeoutError from None
         except OSError:
@@ -97,28 +100,42 @@ class Channel:
         if not count:
             raise ConnectionError("the peer is gone")
         unread = self._unread
-        unread += room[:count]
-        messages = []
-        while len(unread) >= (end := 4 + int.from_bytes(unread[:4])):  # Connection's framing
-            messages.append(self._decoder.decode(unread[4:end]))
+        unread += scratch[:count]
+        messages: list[Any] = []
+        while True:
+            end = _HEADER_BYTES + int.from_bytes(unread[:_HEADER_BYTES])
+            if len(unread) < end:
+                return messages
+            messages.append(self._decoder.decode(unread[_HEADER_BYTES:end]))
             del unread[:end]
-        return messages
 
     def batches(self) -> Iterator[list[Any]]:
-        """`receive_batch`, until the peer is gone."""
-        room = memoryview(bytearray(BATCH_BYTES))
+        """Yields the results of `receive_batch`, until the peer is gone."""
+        scratch = memoryview(bytearray(BATCH_BYTES))
         with contextlib.suppress(ConnectionError):
             while True:
-                yield self.receive_batch(room)
+                yield self.receive_batch(scratch)
 
     def fileno(self) -> int:
         return self._link.fileno()
 
     def hang_up(self) -> None:
         """Ends the conversation for both ends, waking any thread that waits in `receive`."""
-        with contextlib.suppress(OSError):  # the peer was first
+        with contextlib.suppress(OSError):  # The peer may have hung up first.
             self._link.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self._connection.close()
         self._link.close()
+
+    def _shake_hands(self, key: bytes, accepted: bool) -> None:
+        """Each end challenges the other, and the listener's end goes first."""
+        if accepted:
+            self.limit_silence(_STRANGER_SECONDS)
+            deliver_challenge(self._connection, key)
+            answer_challenge(self._connection, key)
+        else:
+            self.limit_silence(_LISTENER_SECONDS)
+            answer_challenge(self._connection, key)
+            deliver_challenge(self._connection, key)
+        self.limit_silence(0)

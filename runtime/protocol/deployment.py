@@ -16,7 +16,7 @@ class Deployment(Struct, frozen=True):
 
     options: EngineOptions
     shape: ModelShape
-    weights: PinnedWeights | None  # None for random ones
-    key: bytes
+    weights: PinnedWeights | None  # None stands for random weights.
+    key: bytes  # Both ends of every Channel prove that they know it.
     job: Job = "serve"
     replica: int = 0

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import psutil
 from msgspec import Struct
@@ -23,30 +24,54 @@ class Endpoint(Struct, frozen=True):
     port: int
 
     def __str__(self) -> str:
-        return f"node {self.node} ({self.interface}{'' if self.address == self.node else ', ' + self.address})"
+        if self.address == self.node:
+            return f"node {self.node} ({self.interface})"
+        return f"node {self.node} ({self.interface}, {self.address})"
 
 
-def _admits(setting: str, name: str, prefixes: bool) -> bool:
-    """NCCL's setting lists prefixes of names, or after = whole names, and after ^ those to avoid."""
-    names, whole = setting.lstrip("^=").split(","), "=" in setting or not prefixes
-    return (name in names if whole else name.startswith(tuple(names))) != setting.startswith("^")
+class _Interface(NamedTuple):
+    name: str
+    address: str
 
 
-def choose_interface(node: str, gpu: bool) -> tuple[str, str]:
-    """Its name and address: the one that the user named to NCCL or gloo, or else the one with the node's address."""
-    found = [
-        (name, entry.address)
+def _admits(setting: str, name: str, allows_prefixes: bool) -> bool:
+    """NCCL's setting lists prefixes of names. After = it lists whole names, and after ^ it lists those to avoid."""
+    listed = setting.lstrip("^=").split(",")
+    by_prefix = allows_prefixes and "=" not in setting
+    is_listed = name.startswith(tuple(listed)) if by_prefix else name in listed
+    return not is_listed if setting.startswith("^") else is_listed
+
+
+def _interfaces() -> list[_Interface]:
+    """Returns an entry for each IP address of this machine that another machine could use."""
+    return [
+        _Interface(name, entry.address)
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
         if entry.family in (socket.AF_INET, socket.AF_INET6) and not ipaddress.ip_address(entry.address).is_link_local
     ]
+
+
+def choose_interface(node: str, gpu: bool) -> tuple[str, str]:
+    """Returns the name and address of the interface that the user named to NCCL or gloo, or else of the node's own."""
+    interfaces = _interfaces()
     variable = "NCCL_SOCKET_IFNAME" if gpu else "GLOO_SOCKET_IFNAME"
     setting = os.environ.get(variable)
-    fitting = [pair for pair in found if (_admits(setting, pair[0], gpu) if setting else pair[1] == node)]
-    if not fitting:
-        wanted = f"matches {variable}={setting}" if setting else f"has the address {node}; name one in {variable}"
-        raise ConfigError(f"No network interface {wanted}. There are: {', '.join(map(' '.join, found))}.")
-    return min(fitting, key=lambda pair: (pair[1] != node, ipaddress.ip_address(pair[1]).is_loopback, ":" in pair[1]))
+    if setting:
+        candidates = [each for each in interfaces if _admits(setting, each.name, allows_prefixes=gpu)]
+        wanted = f"matches {variable}={setting}"
+    else:
+        candidates = [each for each in interfaces if each.address == node]
+        wanted = f"has the address {node}; name one in {variable}"
+    if not candidates:
+        available = ", ".join(f"{each.name} {each.address}" for each in interfaces)
+        raise ConfigError(f"No network interface {wanted}. There are: {available}.")
+
+    def drawbacks(interface: _Interface) -> tuple[bool, bool, bool]:
+        address = ipaddress.ip_address(interface.address)
+        return (interface.address != node, address.is_loopback, address.version == 6)
+
+    return min(candidates, key=drawbacks)
 
 
 def host_port(host: str, port: int) -> str:
@@ -60,9 +85,12 @@ def listen(address: str, port: int = 0) -> socket.socket:
 
 def probe_nodes(rank: int, endpoints: Sequence[Endpoint]) -> None:
     """Connects to one rank on every other node. NCCL and gloo would wait for minutes, and then name no node."""
-    mine, nodes = endpoints[rank], dict[str, list[Endpoint]]()
+    mine = endpoints[rank]
+    by_node: dict[str, list[Endpoint]] = {}
     for endpoint in endpoints:
-        nodes.setdefault(endpoint.node, []).append(endpoint)
+        by_node.setdefault(endpoint.node, []).append(endpoint)
+    # Different ranks probe different ranks of a node, which spreads the connections.
+    targets = [on_node[rank % len(on_node)] for node, on_node in by_node.items() if node != mine.node]
 
     def probe(other: Endpoint) -> None:
         try:
@@ -74,14 +102,16 @@ def probe_nodes(rank: int, endpoints: Sequence[Endpoint]) -> None:
             ) from None
 
     with ThreadPoolExecutor(32) as pool:
-        list(pool.map(probe, (ranks[rank % len(ranks)] for node, ranks in nodes.items() if node != mine.node)))
+        list(pool.map(probe, targets))
 
 
 def describe_transports(transports: Sequence[str]) -> str:
     if not transports:
         return "NCCL's own log names its transports."
-    remark = " NET/Socket is plain TCP, which is far slower than NVLink or InfiniBand." * ("NET/Socket" in transports)
-    return f"NCCL connects the ranks via {', '.join(transports)}.{remark}"
+    text = f"NCCL connects the ranks via {', '.join(transports)}."
+    if "NET/Socket" in transports:
+        text += " NET/Socket is plain TCP, which is far slower than NVLink or InfiniBand."
+    return text
 
 
 def name_nodes(endpoints: Iterable[Endpoint]) -> str:

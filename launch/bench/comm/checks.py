@@ -26,19 +26,19 @@ def collective_checks(group: Group, pair: Group, x: Tensor) -> list[Check]:
 
 
 def sum_check(name: str, reduction: Reduction, group: Group, add_and_norm: AddAndNorm, like: Tensor) -> Check:
-    """The residual must gain the sum of all ranks' parts."""
+    """The residual must gain the sum of all ranks' partial outputs."""
     residual = torch.empty_like(like)
-    part = torch.empty_like(like)
+    partial = torch.empty_like(like)
     norm = Norm(torch.ones_like(like[0]), 1e-6)
 
     def fill(trial: int) -> None:
         residual.fill_(1)
-        part.copy_(checks.summand(like, group, trial))
+        partial.copy_(checks.summand(like, group, trial))
 
     return Check(
         name=f"sum ({name})",
         fill=fill,
-        run=lambda: reduction(part, group, add_and_norm)(residual, norm, None),
+        run=lambda: reduction(partial, group, add_and_norm)(residual, norm, None),
         result=residual,
         expected=lambda trial: checks.pattern(like, trial) + 1,
     )

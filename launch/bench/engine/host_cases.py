@@ -20,35 +20,61 @@ from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
 from hocket.workers.runners.batch import Batcher
 from hocket.workers.runners.request_states import RequestStates
 
-RUNNING, STEPS, ROUNDS = 256, 256, 7
+RUNNING = 256
+STEPS = 256  # A round has this many steps, which is enough for every request to cross into new pages.
+ROUNDS = 7
+WAITING_PROMPT_TOKENS = 128
 
 
-def _step_seconds(context: int, waiting: int, device: torch.device) -> float:
-    """The median round; each is long enough for every request to cross into new pages."""
-    page, length = EngineOptions.page_size, context + 2 * ROUNDS * STEPS
-    lanes = ReplicaScheduler(
-        [GenerationScheduler(RUNNING * length // page, page, RUNNING, RUNNING * length, True)], 1, 2
+def _full_scheduler(context: int, num_waiting: int, max_model_len: int) -> ReplicaScheduler:
+    """Returns a scheduler whose first step, which prefills all running requests at once, is in flight."""
+    page_size = EngineOptions.page_size
+    generation = GenerationScheduler(
+        num_pages=RUNNING * max_model_len // page_size,
+        page_size=page_size,
+        num_slots=RUNNING,
+        step_tokens=RUNNING * max_model_len,
+        prefix_caching=True,
     )
-    rows = RequestStates(RUNNING, length, page, 16, device)
-    batcher = Batcher(RUNNING, RUNNING, split_target(8, device_info(device)), (64, 128), device)
-    for number in range(RUNNING + waiting):
-        prompt = [number] * (context + number if number < RUNNING else 128)
-        lanes.add(NewRequest(number, Inputs(prompt), Generate((ROUNDS + 1) * STEPS, Sampling())))
-    lanes.schedule()
-    result = msgspec.msgpack.encode(StepResult([1] * RUNNING))
+    scheduler = ReplicaScheduler([generation], pp_size=1, max_steps_in_flight=2)
+    for number in range(RUNNING + num_waiting):
+        prompt_length = context + number if number < RUNNING else WAITING_PROMPT_TOKENS
+        task = Generate(max_tokens=(ROUNDS + 1) * STEPS, sampling=Sampling())
+        scheduler.add(NewRequest(id=number, inputs=Inputs([number] * prompt_length), task=task))
+    scheduler.schedule()
+    return scheduler
+
+
+def _step_seconds(context: int, num_waiting: int, device: torch.device) -> float:
+    """Returns the mean time of a step in the median round."""
+    max_model_len = context + 2 * ROUNDS * STEPS
+    scheduler = _full_scheduler(context, num_waiting, max_model_len)
+    requests = RequestStates(
+        num_slots=RUNNING, max_model_len=max_model_len, page_size=EngineOptions.page_size, vocab_size=16, device=device
+    )
+    batcher = Batcher(
+        num_slots=RUNNING,
+        step_tokens=RUNNING,
+        split_target=split_target(8, device_info(device)),
+        tile_sizes=(64, 128),
+        device=device,
+    )
+    encoded_result = msgspec.msgpack.encode(StepResult([1] * RUNNING))
     rounds = []
     for _ in range(ROUNDS):
         start = time.perf_counter()
         for _ in range(STEPS):
-            (plan,) = msgspec.msgpack.decode(msgspec.msgpack.encode(lanes.schedule()), type=list[StepPlan])
-            rows.apply(plan)
-            batcher.load(plan, for_graph=True)
-            msgspec.msgpack.encode(lanes.retire(0, msgspec.msgpack.decode(result, type=StepResult)))
+            encoded_steps = msgspec.msgpack.encode(scheduler.schedule())
+            (step,) = msgspec.msgpack.decode(encoded_steps, type=list[StepPlan])
+            requests.apply(step)
+            batcher.load(step, for_graph=True)
+            result = msgspec.msgpack.decode(encoded_result, type=StepResult)
+            msgspec.msgpack.encode(scheduler.retire(0, result))
         rounds.append((time.perf_counter() - start) / STEPS)
     return statistics.median(rounds)
 
 
 def measure_host(hardware: Hardware) -> Iterator[Figure]:
-    for context, waiting in (1024, 0), (32768, 0), (1024, 20000):
-        seconds = _step_seconds(context, waiting, torch.device(hardware.kind))
-        yield Figure(f"{RUNNING} running requests", f"context {context}, {waiting} waiting", seconds * 1e6, "µs")
+    for context, num_waiting in ((1024, 0), (32768, 0), (1024, 20000)):
+        seconds = _step_seconds(context, num_waiting, torch.device(hardware.kind))
+        yield Figure(f"{RUNNING} running requests", f"context {context}, {num_waiting} waiting", seconds * 1e6, "µs")

@@ -28,32 +28,48 @@ STEP_SECONDS = 0.008
 class Orders(Struct):
     options: EngineOptions
     server: ServerOptions
-    core: int  # the front end's only one
+    core: int  # The front end runs on this core alone.
 
 
 def pretend(worker: "WorkerContext") -> None:
-    channel, tokens, due = worker.channel, range(worker.deployment.shape.vocab_size), 0.0
-    channel.send(Loaded(channel.receive().plan.cache_tokens, 0))
-    channel.receive()
-    channel.send(Allocated(0))
+    """A worker's job. It answers the start's messages at once, and each step after STEP_SECONDS."""
+    channel = worker.channel
+    vocabulary = range(worker.deployment.shape.vocab_size)
+    load_weights = channel.receive()
+    channel.send(Loaded(room=load_weights.plan.cache_tokens, weight_bytes=0))
+    channel.receive()  # Allocate
+    channel.send(Allocated(graphs=0))
+    due = 0.0
     while True:
-        plan = channel.receive()
-        if isinstance(plan, StepPlan):
-            now = time.monotonic()  # The clients may take its core for a while, so it makes up for lost time.
-            due = (now if plan.new_slots else due) + STEP_SECONDS
-            time.sleep(max(0, due - now))
-            channel.send(StepResult(random.choices(tokens, k=len(plan.samples))))
+        step = channel.receive()
+        if not isinstance(step, StepPlan):
+            continue
+        now = time.monotonic()
+        # The clients may take this core for a while, so decoding keeps to a timetable and makes up for lost time.
+        if step.new_slots:
+            due = now
+        due += STEP_SECONDS
+        time.sleep(max(0, due - now))
+        channel.send(StepResult(random.choices(vocabulary, k=len(step.samples))))
 
 
 def _main() -> None:
     orders = read_orders(Orders)
     checkpoint = open_checkpoint(orders.options)
-    sizes = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1, rope_theta=1e4)
-    sizes |= dict(vocab_size=checkpoint.shape.vocab_size, max_position_embeddings=checkpoint.shape.max_positions)
-    tiny = dataclasses.replace(checkpoint, shape=llama(ConfigFile("The stand-in", sizes)))  # whose cache fits anywhere
+    # The model is replaced by one so small that its KV cache fits anywhere.
+    config = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "rope_theta": 1e4,
+        "vocab_size": checkpoint.shape.vocab_size,
+        "max_position_embeddings": checkpoint.shape.max_positions,
+    }
+    tiny = dataclasses.replace(checkpoint, shape=llama(ConfigFile("The stand-in", config)))
     with start_engine(orders.options, tiny, "bench frontend") as frontend:
-        for thread in os.listdir("/proc/self/task"):  # Those that start later inherit it.
-            with contextlib.suppress(ProcessLookupError):  # it has just ended
+        for thread in os.listdir("/proc/self/task"):  # Threads that start later inherit the affinity.
+            with contextlib.suppress(ProcessLookupError):  # The thread has just ended.
                 os.sched_setaffinity(int(thread), {orders.core})
         uvloop.run(serve(frontend, orders.options, orders.server))
 
