@@ -12,6 +12,8 @@ from hocket.workers.runners.decoder import DecoderRunner
 from hocket.workers.runners.graphs import Graphs
 from support import oracle
 from support.cache import logprobs_through
+from support.compiles import compiling_nothing
+from support.engines import cpu_llm
 from support.layouts import DEVICES, layout, slow
 from support.oracle import PRESSURE, assert_matches, generate, random_prompts
 from support.threads import threaded_llm, wait_until_idle
@@ -72,11 +74,9 @@ def assert_reads_through(llm, model, codes, group, rotated):
 def test_each_format_gives_what_transformers_does_through_it(tiny, device, options, size, codes, group, rotated):
     """At 8 bits a tie that flips in one layer flips many in the next, so that case has fewer layers."""
     layers = dict(num_hidden_layers=len(codes), layer_types=HYBRID["layer_types"][: len(codes)])
-    model, compiled = tiny("qwen2", head_dim=size, **HYBRID | layers), []
-    with poisoned_caches(), threaded_llm(model, device=device, **PRESSURE, **options) as llm, knobs.runtime.scope():
-        knobs.runtime.jit_cache_hook = lambda **launch: compiled.append(launch["repr"])
+    model = tiny("qwen2", head_dim=size, **HYBRID | layers)
+    with poisoned_caches(), threaded_llm(model, device=device, **PRESSURE, **options) as llm, compiling_nothing(device):
         assert_reads_through(llm, model, codes, group, rotated)
-    assert not compiled
 
 
 def assert_returns_from_the_host(llm, run):
@@ -94,7 +94,8 @@ def assert_returns_from_the_host(llm, run):
 @pytest.mark.parametrize("name", ["tp2 pp2", "dp2 ep on"])
 def test_several_ranks_give_the_same_and_each_brings_its_pages_back(tiny, device, name):
     model, options = tiny("qwen3_moe", **EXPERTS), dict(kv_cache_dtype="int4", host_cache_gib=0.01, launcher="local")
-    with LLM(model, device=device, skip_tokenizer_init=True, **PRESSURE, **options, **layout(name)) as llm:
+    start = cpu_llm if device == "cpu" else LLM
+    with start(model, device=device, skip_tokenizer_init=True, **PRESSURE, **options, **layout(name)) as llm:
         assert_reads_through(llm, model, ["int4 int4"] * 3, 64, True)
         assert_returns_from_the_host(llm, lambda prompt: generate(llm, [prompt], max_tokens=4, logprobs=0)[0])
 
