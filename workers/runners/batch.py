@@ -17,7 +17,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.kernels.attention.work import LONG_CONTEXT, AttentionWork, Ints, split_contexts, tile_chunks
+from hocket.kernels.attention.work import (
+    LONG_CONTEXT,
+    MERGE_COLUMNS,
+    MERGE_FIRST_RESULT,
+    MERGE_NUM_SPLITS,
+    MERGE_TOKEN,
+    SHARE_COLUMNS,
+    SHARER_COLUMNS,
+    SPLIT_COLUMNS,
+    TILE_COLUMNS,
+    AttentionWork,
+    Ints,
+    split_contexts,
+    tile_chunks,
+)
 from hocket.runtime.planning.memory import GRAPH_TOKENS
 from hocket.runtime.protocol.worker_messages import JointStep, StepPlan
 from hocket.workers.runners.cascade import CascadePlanner
@@ -27,8 +41,13 @@ GRAPH_CHUNKS = 16
 PADDING_SLOT = -1
 _SLOT_SECTIONS = ("sample_slots", "new_pages", "slots")  # These are padded with PADDING_SLOT, and the others with 0.
 _NEW_PAGE_WIDTH = 4
-_WORK_WIDTHS = {"splits": 8, "merges": 4, "shares": 8, "sharers": 2, "tiles": 4}  # The columns of each list.
-_MERGE_TOKEN, _MERGE_FIRST_RESULT, _MERGE_NUM_SPLITS = range(3)  # The first columns of `merges`.
+_WORK_WIDTHS: dict[str, int] = {
+    "splits": SPLIT_COLUMNS.value,
+    "merges": MERGE_COLUMNS.value,
+    "shares": SHARE_COLUMNS.value,
+    "sharers": SHARER_COLUMNS.value,
+    "tiles": TILE_COLUMNS.value,
+}
 # Sections start at multiples of 16 bytes, since Triton compiles a kernel again for a pointer that is aligned otherwise.
 _ALIGNMENT = 4
 
@@ -240,7 +259,8 @@ class Batcher:
         splits, merges = split_contexts(tokens, slots, lengths, self._split_target, groups.skipped, groups.counts)
         # A token's partial results from shared prefixes follow those from its own splits.
         first_cascade_result = np.zeros(tokens[-1] + 1, np.int32)
-        first_cascade_result[merges[:, _MERGE_TOKEN]] = merges[:, _MERGE_FIRST_RESULT] + merges[:, _MERGE_NUM_SPLITS]
+        after_splits = merges[:, MERGE_FIRST_RESULT.value] + merges[:, MERGE_NUM_SPLITS.value]
+        first_cascade_result[merges[:, MERGE_TOKEN.value]] = after_splits
         group_tokens = tokens[groups.sharers]
         sharers = np.stack([group_tokens, first_cascade_result[group_tokens]], 1)
         return {"splits": splits, "merges": merges, "shares": groups.shares, "sharers": sharers}

@@ -6,13 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.kernels.sampling import IN_PROMPT, IS_STOP, SamplingRows
+from hocket.kernels.sampling import FLOAT_COLUMNS, IN_PROMPT, INT_COLUMNS, IS_STOP, SamplingRows
 from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
 from hocket.workers.staging import staged, upload
 
 _MASKS_AT_ONCE = 32  # This bounds the memory that unpacking grammar masks takes.
-_NUM_FLOAT_SETTINGS = 6
-_NUM_INT_SETTINGS = 5
 
 
 class RequestStates:
@@ -37,8 +35,8 @@ class RequestStates:
         self.page_tables = torch.zeros(num_slots + 1, num_tables, table_length, dtype=torch.int32, device=device)
         self.num_encoder_tokens = torch.zeros(num_slots + 1, dtype=torch.int32, device=device)
         self.sampling = SamplingRows(
-            floats=torch.zeros(num_slots, _NUM_FLOAT_SETTINGS, device=device),
-            ints=torch.zeros(num_slots, _NUM_INT_SETTINGS, dtype=torch.int32, device=device),
+            floats=torch.zeros(num_slots, FLOAT_COLUMNS.value, device=device),
+            ints=torch.zeros(num_slots, INT_COLUMNS.value, dtype=torch.int32, device=device),
             marks=torch.empty(num_slots, vocab_size, dtype=torch.int32, device=device),
             bias=torch.empty(num_slots, vocab_size, device=device),
             ids=torch.empty(num_slots, max_model_len, dtype=torch.int32, device=device),
