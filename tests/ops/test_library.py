@@ -35,7 +35,7 @@ def test_every_operator_is_in_the_reference_and_in_the_benchmark(monkeypatch):
 
 
 def test_it_imports_nothing_of_the_server():
-    program = "import sys, hocket.ops; print(*{'ray', 'grpc', 'fastapi', 'transformers'} & set(sys.modules))"
+    program = "import sys, hocket.ops; print(*{'ray', 'grpc', 'starlette', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).strip() == ""
 
 
