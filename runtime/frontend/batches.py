@@ -6,22 +6,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from hocket.runtime.errors import HocketError, RequestError
 from hocket.runtime.frontend.input_processor import Prompt
 
-_CHARACTERS_A_TOKEN = 4  # in ordinary text
+_USUAL_CHARACTERS_PER_TOKEN = 4
 
 
 def checking_order(prompts: Sequence[Prompt], max_model_len: int) -> list[int]:
-    """The prompts' indices. Texts that are likely too long come first, so that their refusal waits for no other."""
+    """Returns the prompts' indices. Texts that are likely too long come first, so that they are refused soon."""
 
     def likely_fits(index: int) -> bool:
         prompt = prompts[index]
         text = prompt.get("prompt") if isinstance(prompt, Mapping) else prompt
-        return not isinstance(text, str) or len(text) <= _CHARACTERS_A_TOKEN * max_model_len
+        return not isinstance(text, str) or len(text) <= _USUAL_CHARACTERS_PER_TOKEN * max_model_len
 
     return sorted(range(len(prompts)), key=likely_fits)
 
 
 def name_prompt(error: HocketError, index: int, num_prompts: int) -> None:
-    """The error keeps its type and the start of its message, by which clients recognize it."""
+    """Adds the prompt's index to the end of an error's message. Clients recognize an error by its start."""
     if num_prompts > 1:
         error.args = (f"{error} This concerns the prompt at index {index}.",)
 

@@ -1,9 +1,13 @@
-"""Texts to embed, and pairs to score. They travel in bundles, since one text is less work than a request's upkeep."""
+"""Texts to embed, and pairs of texts to score.
+
+One such text takes the model less time than a request takes the scheduler. So several texts travel end to end as one
+request, which is called a bundle.
+"""
 
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,169 +30,217 @@ from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.sampling_params import SamplingParams
 
 Task = Literal["embed", "rerank"]
-Tokenized = tuple[list[int], int]  # with the number that belong to the first of a pair
-Prepared = str | tuple[str, str] | list[int]  # a text, a pair or token ids
-TOKENIZED_AT_ONCE = 512  # while the engine runs those before
-CHARACTERS_AT_ONCE = 2**19  # The tokenizer takes about a hundred bytes of memory for each.
-BUNDLES_A_STEP = 4
+Prepared = str | tuple[str, str] | list[int]  # An input that has been checked: a text, a pair of texts, or token ids.
+TOKENIZED_AT_ONCE = 512  # The engine runs one such batch while the next is tokenized.
+CHARACTERS_AT_ONCE = 2**19  # The tokenizer takes about a hundred bytes of memory for each character.
+BUNDLES_PER_STEP = 4
 _NO_ANSWER = SamplingParams(max_tokens=1, detokenize=False)
 _ADVICE = "Shorten it, or set truncate_prompt_tokens to -1."
 
 
+class _Tokenized(NamedTuple):
+    token_ids: list[int]
+    num_first_type: int  # The tokens of type 0: those of the query in a pair, and otherwise all.
+
+
 class Bundler:
-    def __init__(self, shape: ModelShape, text: Tokenizer | None, plan: EnginePlan) -> None:
-        self._shape, self._text, self._limit = shape, text, plan.max_model_len
-        self._most_texts, self._most_tokens = plan.rows // BUNDLES_A_STEP, plan.step_tokens // BUNDLES_A_STEP
-        self._usual_characters = USUAL_BYTES_PER_TOKEN * self._limit
+    """In its methods, `truncate` is the number of tokens to cut an input to. With None, a long input is refused."""
+
+    def __init__(self, shape: ModelShape, tokenizer: Tokenizer | None, plan: EnginePlan) -> None:
+        self._shape = shape
+        self._tokenizer = tokenizer
+        self._max_model_len = plan.max_model_len
+        self._max_bundle_texts = plan.rows // BUNDLES_PER_STEP
+        self._max_bundle_tokens = plan.step_tokens // BUNDLES_PER_STEP
+        # A text up to this length is cheap enough to tokenize without a look at its size first.
+        self._usual_characters = USUAL_BYTES_PER_TOKEN * plan.max_model_len
 
     def bundles(self, task: Task, inputs: Sequence[Any], truncate: int | None) -> Iterator[TokenizedRequest]:
         """`inputs` are prompts to embed, or pairs of a query and a document. Whatever passes, the engine can run."""
         if task != self._shape.task:
             raise RequestError(f"This model cannot {task}. It can only {self._shape.task}.")
-        if truncate is not None and not (type(truncate) is int and (truncate == -1 or 0 < truncate <= self._limit)):
-            raise RequestError(f"truncate_prompt_tokens must be -1, or from 1 to {self._limit} (max_model_len).")
-        held, tokens = list[Tokenized](), 0
-        for one in self._tokenize(task, inputs, self._limit if truncate == -1 else truncate):
-            if held and (len(held) >= self._most_texts or tokens + len(one[0]) > self._most_tokens):
-                yield self._bundle(held)
-                held, tokens = [], 0
-            held.append(one)
-            tokens += len(one[0])
-        if held:
-            yield self._bundle(held)
+        texts: list[_Tokenized] = []
+        num_tokens = 0
+        for text in self._tokenize(task, inputs, self._checked_truncation(truncate)):
+            is_full = len(texts) >= self._max_bundle_texts or num_tokens + len(text.token_ids) > self._max_bundle_tokens
+            if texts and is_full:
+                yield _bundle(texts)
+                texts = []
+                num_tokens = 0
+            texts.append(text)
+            num_tokens += len(text.token_ids)
+        if texts:
+            yield _bundle(texts)
 
-    def _bundle(self, texts: list[Tokenized]) -> TokenizedRequest:
-        token_ids = list(itertools.chain.from_iterable(ids for ids, _ in texts))
-        lengths = [(len(ids), first) for ids, first in texts]
-        return TokenizedRequest(None, token_ids, _NO_ANSWER, 0, [], None, len(token_ids), texts=lengths)
+    def _checked_truncation(self, truncate: int | None) -> int | None:
+        limit = self._max_model_len
+        if truncate is None:
+            return None
+        if type(truncate) is int and truncate == -1:
+            return limit
+        if type(truncate) is int and 0 < truncate <= limit:
+            return truncate
+        raise RequestError(f"truncate_prompt_tokens must be -1, or from 1 to {limit} (max_model_len).")
 
-    def _tokenize(self, task: Task, inputs: Sequence[Any], cut: int | None) -> Iterator[Tokenized]:
-        if inputs and not cut:  # An input that is far too long should not wait for all those before it.
+    def _tokenize(self, task: Task, inputs: Sequence[Any], truncate: int | None) -> Iterator[_Tokenized]:
+        if inputs and not truncate:  # The refusal of a far too long input should not wait for all those before it.
             sizes = list(map(_num_characters, inputs))
             if max(sizes) > self._usual_characters:
                 longest = sizes.index(max(sizes))
-                self._prepare(task, inputs[longest], f"input {longest}", cut)
+                self._prepare(task, inputs[longest], f"input {longest}", truncate)
         batch: list[Prepared] = []
-        characters = 0
-        for index, one in enumerate(inputs):
-            batch.append(self._prepare(task, one, f"input {index}", cut))
-            characters += _num_characters(batch[-1])
-            if len(batch) == TOKENIZED_AT_ONCE or characters >= CHARACTERS_AT_ONCE or index + 1 == len(inputs):
-                yield from self._encode(batch, index + 1 - len(batch), cut)
+        num_characters = 0
+        for index, given in enumerate(inputs):
+            prepared = self._prepare(task, given, f"input {index}", truncate)
+            batch.append(prepared)
+            num_characters += _num_characters(prepared)
+            is_last = index + 1 == len(inputs)
+            if is_last or len(batch) == TOKENIZED_AT_ONCE or num_characters >= CHARACTERS_AT_ONCE:
+                yield from self._encode(batch, first_index=index + 1 - len(batch), truncate=truncate)
                 batch = []
-                characters = 0
+                num_characters = 0
 
-    def _encode(self, batch: list[Prepared], first_index: int, cut: int | None) -> Iterator[Tokenized]:
-        texts = [one for one in batch if not isinstance(one, list)]
-        encodings = iter(self._text.backend.encode_batch_fast(texts) if self._text else ())
-        for index, one in enumerate(batch, first_index):
-            types: list[int] = []
-            if isinstance(one, list):
-                ids = one
+    def _encode(self, batch: list[Prepared], first_index: int, truncate: int | None) -> Iterator[_Tokenized]:
+        texts = [prepared for prepared in batch if not isinstance(prepared, list)]
+        encodings = iter(self._tokenizer.backend.encode_batch_fast(texts) if self._tokenizer else ())
+        for index, prepared in enumerate(batch, first_index):
+            type_ids: list[int] = []
+            if isinstance(prepared, list):
+                token_ids = prepared
             else:
                 encoding = next(encodings)
-                ids = encoding.ids
-                if isinstance(one, tuple):
-                    types = encoding.type_ids
-                if cut and len(ids) > cut:
-                    kept = _kept(encoding.sequence_ids, cut)
-                    ids = list(itertools.compress(ids, kept))
-                    types = list(itertools.compress(types, kept))
-            if not ids:
+                token_ids = encoding.ids
+                if isinstance(prepared, tuple):
+                    type_ids = encoding.type_ids
+                if truncate and len(token_ids) > truncate:
+                    is_kept = _kept_tokens(encoding.sequence_ids, truncate)
+                    token_ids = list(itertools.compress(token_ids, is_kept))
+                    type_ids = list(itertools.compress(type_ids, is_kept))
+            if not token_ids:
                 raise RequestError(f"input {index} is empty.")
-            if len(ids) > self._limit:
-                raise too_long(self._limit, f"input {index}", f"{len(ids)} tokens", _ADVICE)
-            if max(ids) >= self._shape.vocab_size:  # A tokenizer may know more than its model.
-                checked_ids(f"The tokenized input {index}", ids, self._shape.vocab_size)
-            yield ids, types.count(0) if types else len(ids)
+            if len(token_ids) > self._max_model_len:
+                raise too_long(self._max_model_len, f"input {index}", f"{len(token_ids)} tokens", _ADVICE)
+            if max(token_ids) >= self._shape.vocab_size:  # A tokenizer may know more tokens than its model.
+                checked_ids(f"The tokenized input {index}", token_ids, self._shape.vocab_size)
+            yield _Tokenized(token_ids, type_ids.count(0) if type_ids else len(token_ids))
 
-    def _prepare(self, task: Task, one: Any, name: str, cut: int | None) -> Prepared:
-        """What the tokenizer needs of an input. That is only its start, if the rest would be cut off."""
+    def _prepare(self, task: Task, given: Any, name: str, truncate: int | None) -> Prepared:
+        """Returns what the tokenizer needs of an input. That is only its start, if the rest would be cut off."""
         if task == "rerank":
-            return self._prepare_pair(one, name, cut)
+            return self._prepare_pair(given, name, truncate)
         try:
-            form, content = prompt_form(one)
+            form, content = prompt_form(given)
         except RequestError:
             raise RequestError(f"{name} needs exactly one of prompt and prompt_token_ids.") from None
         if form != "prompt_token_ids":
-            text = self._prepare_text(content, name, cut)
-            return self._shortened(text, cut) if cut else text
+            text = self._prepare_text(content, name, truncate)
+            return self._shortened(text, truncate) if truncate else text
         num_tokens = operator.length_hint(content)
-        if num_tokens > self._limit and not cut:
-            raise too_long(self._limit, name, f"{num_tokens} tokens", _ADVICE)
-        kept = itertools.islice(content, cut) if isinstance(content, Iterable) else content
+        if num_tokens > self._max_model_len and not truncate:
+            raise too_long(self._max_model_len, name, f"{num_tokens} tokens", _ADVICE)
+        kept = itertools.islice(content, truncate) if isinstance(content, Iterable) else content
         return checked_ids(name, kept, self._shape.vocab_size)
 
-    def _prepare_pair(self, pair: tuple[Any, Any], name: str, cut: int | None) -> tuple[str, str]:
-        query = self._prepare_text(pair[0], name, cut)
-        document = self._prepare_text(pair[1], name, cut, prompted=False)
-        if not cut:
+    def _prepare_pair(self, pair: tuple[Any, Any], name: str, truncate: int | None) -> tuple[str, str]:
+        query = self._prepare_text(pair[0], name, truncate)
+        document = self._prepare_text(pair[1], name, truncate, with_model_prompt=False)
+        if not truncate:
             return query, document
         # The longer of the two loses tokens first, so it must stay the longer. A token holds at least one byte.
         if len(query) > len(document):
-            return self._shortened(query, max(cut, len(document.encode()))), document
-        return query, self._shortened(document, max(cut, len(query.encode())))
+            query = self._shortened(query, max(truncate, len(document.encode())))
+        else:
+            document = self._shortened(document, max(truncate, len(query.encode())))
+        return query, document
 
-    def _prepare_text(self, text: object, name: str, cut: int | None, prompted: bool = True) -> str:
+    def _prepare_text(self, text: object, name: str, truncate: int | None, with_model_prompt: bool = True) -> str:
         pooler = self._shape.pooler
         assert pooler
         if not isinstance(text, str):
             raise RequestError(f"{name} must be text, not {type(text).__name__}.")
-        if not self._text:
+        if not self._tokenizer:
             raise RequestError(f"{name} is text, and the tokenizer was skipped.")
-        if cut:
-            text = text[: self._limit * CHARACTERS_PER_TOKEN]
-        if prompted:
+        if truncate:
+            text = text[: self._max_model_len * CHARACTERS_PER_TOKEN]
+        if with_model_prompt:
             text = pooler.prompt + text
         if pooler.lowercase:
             text = text.lower()
-        if len(text) > self._usual_characters and not cut:
-            check_length(self._text.backend, text, self._limit, name, _ADVICE)
-        as_utf8(text, name)
+        if len(text) > self._usual_characters and not truncate:
+            check_length(self._tokenizer.backend, text, self._max_model_len, name, _ADVICE)
+        as_utf8(text, name)  # This refuses a lone surrogate.
         return text
 
     def _shortened(self, text: str, num_tokens: int) -> str:
-        assert self._text
+        """Returns a start of the text that holds at least its first `num_tokens` tokens."""
+        assert self._tokenizer
         if len(text) <= self._usual_characters:
             return text
-        return sufficient_prefix(self._text.backend, text, num_tokens)
+        return sufficient_prefix(self._tokenizer.backend, text, num_tokens)
 
 
-def _num_characters(one: Any) -> int:
-    """Of an input as it was given, or as it was prepared."""
-    if isinstance(one, str):
-        return len(one)
-    if isinstance(one, tuple):
-        return sum(map(_num_characters, one))
-    return _num_characters(one.get("prompt")) if isinstance(one, Mapping) else 0
+def _bundle(texts: list[_Tokenized]) -> TokenizedRequest:
+    token_ids = list(itertools.chain.from_iterable(text.token_ids for text in texts))
+    return TokenizedRequest(
+        token_ids=token_ids,
+        params=_NO_ANSWER,
+        copied_ids=len(token_ids),
+        texts=[(len(text.token_ids), text.num_first_type) for text in texts],
+    )
 
 
-def _kept(owners: list[int | None], most: int) -> list[bool]:
-    """The special tokens, which no text owns, and each text's start. The longer of a pair loses first."""
-    room, lengths = most - owners.count(None), [owners.count(0), owners.count(1)]
+def _num_characters(given: Any) -> int:
+    """Measures an input, before or after it is prepared. Token ids count as no characters."""
+    if isinstance(given, str):
+        return len(given)
+    if isinstance(given, tuple):
+        return sum(map(_num_characters, given))
+    if isinstance(given, Mapping):
+        return _num_characters(given.get("prompt"))
+    return 0
+
+
+def _kept_tokens(sequence_ids: list[int | None], max_tokens: int) -> list[bool]:
+    """Says which tokens a truncation keeps: the special ones, and the start of each text. The longer text loses first.
+
+    For each token, `sequence_ids` has 0 or 1 for the text of a pair that it comes from, or None if it is special.
+    """
+    num_special = sequence_ids.count(None)
+    room = max_tokens - num_special
     if room < 1:
-        raise RequestError(f"truncate_prompt_tokens must leave room beside the {most - room} special tokens.")
-    shorter = int(lengths[1] < lengths[0])
-    lengths[shorter] = min(lengths[shorter], room // 2)
-    lengths[1 - shorter] = room - lengths[shorter]
-    counts = itertools.count(), itertools.count()
-    return [owner is None or next(counts[owner]) < lengths[owner] for owner in owners]
+        raise RequestError(f"truncate_prompt_tokens must leave room beside the {num_special} special tokens.")
+    first_length = sequence_ids.count(0)
+    second_length = sequence_ids.count(1)
+    if second_length < first_length:
+        second_length = min(second_length, room // 2)
+        first_length = room - second_length
+    else:
+        first_length = min(first_length, room // 2)
+        second_length = room - first_length
+    kept_lengths = (first_length, second_length)
+    positions = (itertools.count(), itertools.count())
+    return [text is None or next(positions[text]) < kept_lengths[text] for text in sequence_ids]
 
 
 def vectors_of(stream: Stream) -> NDArray[np.float32]:
-    """A finished bundle's, with a row for each text."""
+    """Returns the vectors of a finished bundle, with a row for each text."""
     return np.frombuffer(stream.prompt_states, np.float32).reshape(len(stream.request.texts), -1)
 
 
 def pooled(streams: Iterable[Stream]) -> Iterator[tuple[list[int], NDArray[np.float32]]]:
-    """For each text of those finished bundles: its ids, and its vector or its one score."""
+    """Yields the token ids and the vector of each text in these finished bundles. A score is a vector of length 1."""
     for stream in streams:
-        token_ids, lengths = stream.request.token_ids, [length for length, _ in stream.request.texts]
-        for length, end, vector in zip(lengths, itertools.accumulate(lengths), vectors_of(stream), strict=True):
-            yield token_ids[end - length : end], vector
+        token_ids = stream.request.token_ids
+        start = 0
+        for (length, _), vector in zip(stream.request.texts, vectors_of(stream), strict=True):
+            yield token_ids[start : start + length], vector
+            start += length
 
 
 def ranked(streams: Iterable[Stream], top_n: int | None) -> list[RerankResult]:
-    """The best first. A `top_n` of 0 takes all, too."""
-    results = [RerankResult(index, float(vector[0])) for index, (_, vector) in enumerate(pooled(streams))]
-    return sorted(results, key=operator.attrgetter("relevance_score"), reverse=True)[: top_n or None]
+    """Returns the `top_n` best documents, with the best first. With 0 or None, it returns all."""
+    results = [
+        RerankResult(index=index, relevance_score=float(vector[0])) for index, (_, vector) in enumerate(pooled(streams))
+    ]
+    results.sort(key=operator.attrgetter("relevance_score"), reverse=True)
+    return results[:top_n] if top_n else results

@@ -29,22 +29,22 @@ class _ToolChoice:
 
 
 def plan_answer(
-    body: ChatBody, constraint: StructuredOutputsParams | None, dialect: Markup, harmony_template: bool
+    body: ChatBody, constraint: StructuredOutputsParams | None, parsers: Markup, harmony_template: bool
 ) -> AnswerPlan:
-    """`dialect` names the server's parsers."""
+    """`parsers` names the server's parsers."""
     choice = _tool_choice(body)
     is_constrained = choice.required or constraint is not None
     is_strict = any(function.strict for function in choice.functions)
-    if choice.functions and not is_constrained and dialect.tool_call_parser == "none":
+    if choice.functions and not is_constrained and parsers.tool_call_parser == "none":
         raise RequestError(
             'tool_choice "auto" needs to know how this model writes a call. '
             'Start the server with --tool-call-parser, or choose "required" or a function.'
         )
-    if (harmony_template or dialect.harmony) and (is_constrained or is_strict):
-        dialect = Markup(reasoning_parser="openai_gptoss", tool_call_parser="openai")
+    if (harmony_template or parsers.harmony) and (is_constrained or is_strict):
+        parsers = Markup(reasoning_parser="openai_gptoss", tool_call_parser="openai")
     markup = Markup(
-        reasoning_parser=dialect.reasoning_parser,
-        tool_call_parser=_call_parser(choice, dialect),
+        reasoning_parser=parsers.reasoning_parser,
+        tool_call_parser=_call_parser(choice, parsers),
         tools={function.name: function.parameters for function in choice.functions},
         parallel_tool_calls=choice.parallel,
         constrained=is_constrained,
@@ -89,12 +89,12 @@ def _named(offered: Sequence[Function], wanted: Sequence[Function]) -> list[Func
     return [function for function in offered if function.name in names]
 
 
-def _call_parser(choice: _ToolChoice, dialect: Markup) -> str:
-    if dialect.harmony:
+def _call_parser(choice: _ToolChoice, parsers: Markup) -> str:
+    if parsers.harmony:
         return "openai"
     if not choice.functions:
         return "none"
-    parser = dialect.tool_call_parser
+    parser = parsers.tool_call_parser
     if parser == "none" or (choice.required and parser not in _ENFORCEABLE_FORMS):
         return "llama3_json"  # Under a grammar, any model can write a call in plain JSON.
     return parser

@@ -14,10 +14,11 @@ from hocket.runtime.sampling_params import MAX_LOGPROBS, SamplingParams
 from hocket.runtime.structured_outputs import StructuredOutputsParams
 
 MAX_TOOLS = 1024
-# Decoding holds the interpreter, for seconds if a body is all empty lists or all keys.
-MAX_BRACKETS, MAX_COLONS = 2**19, 2**20
+# Decoding holds the GIL, for seconds if a body is all empty lists or all keys.
+MAX_BRACKETS = 2**19
+MAX_COLONS = 2**20
 # So does a long list of ids. The first limit is for one prompt, and the second for all together.
-MAX_COMMAS_A_BRACKET = 2**20
+MAX_COMMAS_PER_BRACKET = 2**20
 MAX_COMMAS = 2**23 + 2**20
 
 
@@ -42,7 +43,7 @@ class ResponseFormat(Struct):
 
 
 class Generation(Body, kw_only=True):
-    """SamplingParams checks the ranges."""
+    """The fields that completions and chats share. SamplingParams checks their ranges."""
 
     UNSUPPORTED = unsupported_fields.IN_GENERATION
 
@@ -83,8 +84,11 @@ class Generation(Body, kw_only=True):
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs is not sent in a stream. Drop one of the two.")
         given = {name: getattr(self, name, None) for name in SamplingParams.__dataclass_fields__}
-        given |= {"structured_outputs": self._constraint(), "stop": self.stop or None}
-        return {name: value for name, value in given.items() if value is not None} | {"max_tokens": self.max_tokens}
+        given["structured_outputs"] = self._constraint()
+        given["stop"] = self.stop or None
+        arguments = {name: value for name, value in given.items() if value is not None}
+        arguments["max_tokens"] = self.max_tokens  # Here None means no limit.
+        return arguments
 
     def _constraint(self) -> StructuredOutputsParams | None:
         guided = {"json": self.guided_json, "regex": self.guided_regex, "choice": self.guided_choice}
@@ -150,9 +154,11 @@ class Conversation(Generation, kw_only=True):
     add_special_tokens: bool | None = None
 
     def template_kwargs(self, template: ChatTemplate) -> dict[str, Any]:
-        adds = not self.continue_final_message if self.add_generation_prompt is None else self.add_generation_prompt
+        add_generation_prompt = self.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not self.continue_final_message
         given = {
-            "add_generation_prompt": adds,
+            "add_generation_prompt": add_generation_prompt,
             "continue_final_message": self.continue_final_message,
             "tools": self.tools or None,
             "documents": self.documents,
@@ -223,33 +229,37 @@ T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 
 
-def decode(data: bytes | bytearray, kind: type[B]) -> B:
+def decode(data: bytes | bytearray, body_type: type[B]) -> B:
     num_brackets = data.count(b"[") + data.count(b"{")
     if num_brackets > MAX_BRACKETS:
         raise RequestError(f"The body may have up to {MAX_BRACKETS} opening brackets and braces.")
     if data.count(b":") > MAX_COLONS:
         raise RequestError(f"The body may have up to {MAX_COLONS} colons.")
-    if data.count(b",") > min(MAX_COMMAS, MAX_COMMAS_A_BRACKET * num_brackets):
-        raise RequestError(f"The body may have up to {MAX_COMMAS} commas, and {MAX_COMMAS_A_BRACKET} for each bracket.")
+    if data.count(b",") > min(MAX_COMMAS, MAX_COMMAS_PER_BRACKET * num_brackets):
+        raise RequestError(
+            f"The body may have up to {MAX_COMMAS} commas, and {MAX_COMMAS_PER_BRACKET} for each bracket."
+        )
     try:
         fields = msgspec.json.decode(data, type=dict[str, Any])
     except RecursionError:
         raise RequestError("The body nests too deeply.") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise RequestError(f"The body is not a JSON object of valid Unicode and finite numbers: {error}.") from None
-    refuse_unsupported(fields, kind.UNSUPPORTED)
+    refuse_unsupported(fields, body_type.UNSUPPORTED)
     # A null max_tokens lifts the default limit.
-    body = typed({name: value for name, value in fields.items() if value is not None or name == "max_tokens"}, kind)
-    for name in kind.__struct_fields__:
+    given = {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
+    body = typed(given, body_type)
+    for name in body_type.__struct_fields__:  # msgspec's lax mode would also take "6" for 6.
         if isinstance(fields.get(name), str) and not isinstance(getattr(body, name), str):
             raise RequestError(f"{name} is invalid: it cannot be a string.")
     return body
 
 
-def listed_prompts(given: str | list[Any], most: int) -> list[Prompt]:
-    """OpenAI takes a text or a list of ids, or a list of either. One more than `most` is enough to refuse them."""
-    batch = [given] if isinstance(given, str) or type(given[0]) is int else given[: most + 1]
-    return [one if isinstance(one, str) else {"prompt_token_ids": one} for one in batch]
+def listed_prompts(given: str | list[Any], limit: int) -> list[Prompt]:
+    """OpenAI takes a text or a list of ids, or a list of either. One more than `limit` is enough to refuse them."""
+    is_single_prompt = isinstance(given, str) or type(given[0]) is int
+    batch = [given] if is_single_prompt else given[: limit + 1]
+    return [prompt if isinstance(prompt, str) else {"prompt_token_ids": prompt} for prompt in batch]
 
 
 def typed(value: Any, kind: type[T], name: str = "") -> T:
@@ -257,6 +267,10 @@ def typed(value: Any, kind: type[T], name: str = "") -> T:
     try:
         return msgspec.convert(value, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
-        problem, _, path = str(error).rpartition(" - at ") if " - at " in str(error) else (str(error), "", "")
+        # The message has the form "Expected `int`, got `str` - at `$.n`". At the top level it has no path.
+        problem = str(error)
+        path = ""
+        if " - at " in problem:
+            problem, _, path = problem.rpartition(" - at ")
         where = (name + path.partition("$")[2].rstrip("`")).lstrip(".")
         raise RequestError(f"{where or 'The body'} is invalid: {problem}.") from None

@@ -31,7 +31,8 @@ class HttpServer:
         keyfile: str | None = None,
         allowed_origins: Sequence[str] = (),
     ) -> None:
-        template = service.frontend.tokenizer.templates if service.frontend.tokenizer else ""
+        tokenizer = service.frontend.tokenizer
+        template = tokenizer.templates if tokenizer else ""
         reasoning_parser = reasoning_parser or reasoning_parser_of(template)
         tool_call_parser = tool_call_parser or tool_call_parser_of(template)
         routes = application(service, Markup(reasoning_parser, tool_call_parser))

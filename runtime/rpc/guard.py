@@ -65,7 +65,9 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
             if handler.request_streaming:
                 async for reply in handler.stream_stream(requests, context):
                     await context.write(reply)
-            elif (request := await anext(requests, None)) is None:
+                return
+            request = await anext(requests, None)
+            if request is None:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The call has no message.")
             elif handler.response_streaming:
                 await handler.unary_stream(request, context)

@@ -124,14 +124,14 @@ class ControlTokens:
         guarded["content"] = guard_content(message["content"])
         return guarded
 
-    def encode(self, chat: GuardedText, most_tokens: int) -> list[int]:
+    def encode(self, chat: GuardedText, max_tokens: int) -> list[int]:
         """If the users wrote no control token, these are the ids that the tokenizer gives the chat's text."""
-        token_ids = encode_within(self._tokenizer, chat.text, most_tokens, MESSAGES)
+        token_ids = encode_within(self._tokenizer, chat.text, max_tokens, MESSAGES)
         written = [self._ids[name] for name in self._written.findall(chat.guarded)]
         if written == [token_id for token_id in token_ids if token_id in self._names]:
             return token_ids
         aliased = unguarded(self._written.sub(lambda match: self._aliases[match[0]], chat.guarded))
-        alias_ids = encode_within(self._alias_tokenizer, aliased, most_tokens, MESSAGES)
+        alias_ids = encode_within(self._alias_tokenizer, aliased, max_tokens, MESSAGES)
         return [token_id for alias_id in alias_ids for token_id in self._restore(alias_id)]
 
     def _restore(self, token_id: int) -> list[int]:

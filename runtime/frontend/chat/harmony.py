@@ -79,7 +79,9 @@ def harmony_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def harmony_opening(settings: dict[str, Any], constrained: bool, guard: Callable[[str], str]) -> str:
     """What follows the assistant's name in the prompt. A request may name any channel, so that is guarded."""
-    if channel := settings.get("channel") or "final" * constrained:
+    default_channel = "final" if constrained else ""
+    channel = settings.get("channel") or default_channel
+    if channel:
         header = CONSTRAIN.join(map(guard, str(channel).split(CONSTRAIN, 1)))
         return f"{CHANNEL}{header}{MESSAGE}"
     return f"{CHANNEL}analysis{MESSAGE}{END}{ASSISTANT}" if settings.get("enable_thinking") is False else ""

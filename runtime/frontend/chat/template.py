@@ -42,13 +42,13 @@ class ChatTemplate:
         self._shows_tools = functools.cache(functools.partial(shows_tools, tokenizer))
 
     def render(
-        self, messages: Messages, template_kwargs: Mapping[str, Any] | None, most_tokens: int, constrained: bool = False
+        self, messages: Messages, template_kwargs: Mapping[str, Any] | None, max_tokens: int, constrained: bool = False
     ) -> GuardedText:
         """The result holds its own BOS, if the model wants one. A `constrained` answer can write no header."""
         if not self.source:
             raise RequestError("This model has no chat template. Send a plain prompt (on the command line, --raw).")
         settings = self._settings(template_kwargs)
-        turns = self._checked_turns(messages, settings, most_tokens)
+        turns = self._checked_turns(messages, settings, max_tokens)
         try:
             if self.harmony:
                 return GuardedText(self._render_harmony(turns, settings, constrained))
@@ -57,9 +57,9 @@ class ChatTemplate:
             reason = " ".join(unguarded(str(error)[:1000]).split())
             raise RequestError(f"The chat template refused the messages: {reason}") from None
 
-    def encode(self, chat: GuardedText, most_tokens: int) -> list[int]:
-        """A chat that is surely longer than `most_tokens` is refused before it is tokenized whole."""
-        return self._control_tokens.encode(chat, most_tokens)
+    def encode(self, chat: GuardedText, max_tokens: int) -> list[int]:
+        """A chat that is surely longer than `max_tokens` is refused before it is tokenized whole."""
+        return self._control_tokens.encode(chat, max_tokens)
 
     def _settings(self, template_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
         if not isinstance(template_kwargs, Mapping | None):
@@ -71,28 +71,28 @@ class ChatTemplate:
             settings.setdefault("thinking", settings["enable_thinking"])
         return settings
 
-    def _checked_turns(self, messages: Messages, settings: dict[str, Any], most_tokens: int) -> list[Message]:
+    def _checked_turns(self, messages: Messages, settings: dict[str, Any], max_tokens: int) -> list[Message]:
         """Plain messages with parsed arguments, if the chat is small enough to render."""
-        check_message_count(operator.length_hint(messages), most_tokens)
-        self._check_size([messages, settings], most_tokens)
+        check_message_count(operator.length_hint(messages), max_tokens)
+        self._check_size([messages, settings], max_tokens)
         turns = plain_messages(messages)
         if len(turns) > _MANY_MESSAGES:
             # A template may drop parts of an answer, but shows what users and tools wrote.
             shown = "\n".join(turn["content"].strip() for turn in turns if turn["role"] != "assistant")
-            check_length(self._tokenizer.backend_tokenizer, shown, most_tokens, MESSAGES)
+            check_length(self._tokenizer.backend_tokenizer, shown, max_tokens, MESSAGES)
         functions = [call["function"] for turn in turns for call in turn.get("tool_calls", ())]
         for function in functions:
             function["arguments"] = parsed_arguments(function["arguments"])
-        self._check_size(functions, most_tokens)
+        self._check_size(functions, max_tokens)
         if "developer" in self.source:  # OpenAI's newer name for the role
             return turns
         return [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
 
-    def _check_size(self, chat: Any, most_tokens: int) -> None:
-        text = chat_text(chat, most_tokens)
-        most_brackets = most_tokens + _SPARE_BRACKETS
-        if sum(map(text.count, {"[", "{", *self._control_tokens.first_characters})) > most_brackets:
-            raise too_long(most_tokens, MESSAGES, f"more than {most_brackets} brackets")
+    def _check_size(self, chat: Any, max_tokens: int) -> None:
+        text = chat_text(chat, max_tokens)
+        max_brackets = max_tokens + _SPARE_BRACKETS
+        if sum(map(text.count, {"[", "{", *self._control_tokens.first_characters})) > max_brackets:
+            raise too_long(max_tokens, MESSAGES, f"more than {max_brackets} brackets")
 
     def _render(self, turns: list[Message], settings: dict[str, Any]) -> str:
         template = self._tokenizer.get_chat_template(None, settings.get("tools"))

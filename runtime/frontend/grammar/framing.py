@@ -50,18 +50,19 @@ def asked_framing(prompt: Any) -> Framing | None:
     return framing if isinstance(framing, Framing) else None
 
 
-def framing_of(text: Tokenizer, prompt: Any, rendered: str) -> Framing:
+def framing_of(tokenizer: Tokenizer, prompt: Any, rendered: str) -> Framing:
     """The framing that the prompt asks for, with the reasoning as the prompt's `rendered` text leaves it.
 
     A chat's text is guarded, so a tag that a user or a tool wrote is not found in it.
     """
     framing = asked_framing(prompt) or Framing()
-    if text.harmony:
+    if tokenizer.harmony:
         return _harmony_framing(framing, rendered)
     is_chat = isinstance(prompt, Mapping) and prompt.get("messages") is not None
-    if _ends_in_think(text, rendered) if is_chat else _text_is_in_reasoning(text, rendered):
+    is_in_reasoning = _ends_in_think if is_chat else _text_is_in_reasoning
+    if is_in_reasoning(tokenizer, rendered):
         return replace(framing, reasoning=Reasoning.OPEN)
-    answer = _rest_of_turn(text, rendered, END_THINK)
+    answer = _rest_of_turn(tokenizer, rendered, END_THINK)
     if answer is not None and (not answer.strip() or (is_chat and _continues_an_answer(prompt))):
         return replace(framing, reasoning=Reasoning.OVER)
     return framing
@@ -82,23 +83,23 @@ def _harmony_framing(framing: Framing, rendered: str) -> Framing:
     return Framing() if header else framing
 
 
-def _text_is_in_reasoning(text: Tokenizer, prompt: str) -> bool:
+def _text_is_in_reasoning(tokenizer: Tokenizer, prompt: str) -> bool:
     """A plain prompt may be a chat that its sender has rendered, or a document that merely holds the tag."""
-    if not _ends_in_think(text, prompt):
+    if not _ends_in_think(tokenizer, prompt):
         return False
     before, _, after = prompt.rpartition(THINK)
-    return not after.strip() or any(token in before for token in text.special_tokens)
+    return not after.strip() or any(token in before for token in tokenizer.special_tokens)
 
 
-def _ends_in_think(text: Tokenizer, prompt: str) -> bool:
-    after = _rest_of_turn(text, prompt, THINK)
+def _ends_in_think(tokenizer: Tokenizer, prompt: str) -> bool:
+    after = _rest_of_turn(tokenizer, prompt, THINK)
     return after is not None and END_THINK not in after
 
 
-def _rest_of_turn(text: Tokenizer, prompt: str, tag: str) -> str | None:
+def _rest_of_turn(tokenizer: Tokenizer, prompt: str, tag: str) -> str | None:
     """What follows the last `tag`. None if there is none, or if a special token has since ended its turn."""
     _, found, after = prompt.rpartition(tag)
-    if not found or any(token in after for token in text.special_tokens - _ANSWER_TAGS):
+    if not found or any(token in after for token in tokenizer.special_tokens - _ANSWER_TAGS):
         return None
     return after
 

@@ -24,12 +24,13 @@ _BYTEWISE_LEXER_FUEL = 50_000_000
 @dataclass(frozen=True, kw_only=True)
 class _Vocabulary:
     tokenizer: "LLTokenizer"
-    special_tokens: dict[str, int]  # those that the model can draw, and that do not end an answer
+    special_tokens: dict[str, int]  # those that the model can sample, and that do not end an answer
     byte_tokens: list[int]  # those of a single byte
 
     @property
     def mask_bytes(self) -> int:
-        return -(-self.tokenizer.vocab_size // 32) * 4  # llguidance's own mask may have a spare word
+        """A bit for each token, in whole 32-bit words. llguidance's own mask may have a spare word."""
+        return (self.tokenizer.vocab_size + 31) // 32 * 4
 
 
 class _Compiled:
@@ -112,9 +113,9 @@ class Grammar:
 class Grammars:
     """Compiles constraints for one model. Most requests have none, so nothing is loaded before the first that does."""
 
-    def __init__(self, text: Tokenizer | None, vocabulary: int, eos: Collection[int]) -> None:
-        self._text = text
-        self._vocabulary_size = vocabulary
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
         self._eos = sorted(eos)
         self._loading = threading.Lock()
         self._trials = GrammarTrials()
@@ -145,23 +146,23 @@ class Grammars:
     def _vocabulary(self) -> _Vocabulary:
         from llguidance import LLTokenizer
 
-        if not self._text or not self._eos:
+        if not self._tokenizer or not self._eos:
             raise RequestError("structured_outputs needs the tokenizer, and a token that ends an answer.")
-        backend = self._text.backend
-        size = max(self._vocabulary_size, backend.get_vocab_size())  # Either may be the larger.
+        backend = self._tokenizer.backend
+        size = max(self._vocab_size, backend.get_vocab_size())  # Either may be the larger.
         tokenizer = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self._eos)
-        drawn = [token for token in range(self._vocabulary_size) if token not in self._eos]
-        special = set(filter(tokenizer.is_special_token, drawn))
+        sampleable = [token for token in range(self._vocab_size) if token not in self._eos]
+        special = set(filter(tokenizer.is_special_token, sampleable))
         added = backend.get_added_tokens_decoder()
         return _Vocabulary(
             tokenizer=tokenizer,
             special_tokens={added[token].content: token for token in special & added.keys()},
-            byte_tokens=[token for token in drawn if len(tokenizer.decode_bytes([token])) == 1],
+            byte_tokens=[token for token in sampleable if len(tokenizer.decode_bytes([token])) == 1],
         )
 
 
 def advance_grammars(moves: Sequence[tuple[Grammar, int]]) -> None:
-    """Gives each its token and finds its next mask. Afterwards each may have an `error`."""
+    """Gives each grammar its token and finds its next mask. Afterwards any of them may have an `error`."""
     for grammar, token in moves:
         grammar.tokens.append(token)
         grammar.matcher.consume_token(token)

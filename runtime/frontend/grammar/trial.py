@@ -84,7 +84,8 @@ class GrammarTrials:
                 raise RuntimeError(f"The process that tries grammars exited with status {child.returncode}.")
             return None
         with self._lock:
-            if is_kept := self._closing.alive and len(self._idle) < _MAX_IDLE_CHILDREN:
+            is_kept = self._closing.alive and len(self._idle) < _MAX_IDLE_CHILDREN
+            if is_kept:
                 self._idle.append(child)
         if not is_kept:
             _end(child)

@@ -25,10 +25,10 @@ _TOKENS_PER_MESSAGE = 3
 _MESSAGES_ALWAYS_ALLOWED = 4096
 
 
-def too_long(most_tokens: int, subject: str, amount: str, advice: str = "") -> ContextLengthError:
+def too_long(max_tokens: int, subject: str, amount: str, advice: str = "") -> ContextLengthError:
     """In OpenAI's wording, by which agents know to shorten a chat, and gateways to try another model."""
     return ContextLengthError(
-        f"This model's maximum context length is {most_tokens} tokens (max_model_len). "
+        f"This model's maximum context length is {max_tokens} tokens (max_model_len). "
         f"However, {subject} resulted in {amount}. {advice or 'Please reduce the length.'}"
     )
 
@@ -54,23 +54,23 @@ def sufficient_prefix(tokenizer: Tokenizer, text: str, num_tokens: int) -> str:
 
 
 def encode_within(
-    tokenizer: Tokenizer, text: str, most_tokens: int, subject: str, add_special_tokens: bool = False
+    tokenizer: Tokenizer, text: str, max_tokens: int, subject: str, add_special_tokens: bool = False
 ) -> list[int]:
-    """The text's ids, which may be somewhat more than `most_tokens`. A text that has far more is refused."""
-    check_length(tokenizer, text, most_tokens, subject)
+    """The text's ids, which may be somewhat more than `max_tokens`. A text that has far more is refused."""
+    check_length(tokenizer, text, max_tokens, subject)
     # The batch call lets other threads run meanwhile.
     (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     return list(encoding.ids)
 
 
-def check_length(tokenizer: Tokenizer, text: str, most_tokens: int, subject: str, advice: str = "") -> None:
-    """Refuses a text that surely has more than `most_tokens` tokens."""
-    if len(text) > most_tokens * CHARACTERS_PER_TOKEN:
-        raise too_long(most_tokens, subject, f"{len(text)} characters", advice)
-    if len(as_utf8(text, subject)) <= USUAL_BYTES_PER_TOKEN * most_tokens:
+def check_length(tokenizer: Tokenizer, text: str, max_tokens: int, subject: str, advice: str = "") -> None:
+    """Refuses a text that surely has more than `max_tokens` tokens."""
+    if len(text) > max_tokens * CHARACTERS_PER_TOKEN:
+        raise too_long(max_tokens, subject, f"{len(text)} characters", advice)
+    if len(as_utf8(text, subject)) <= USUAL_BYTES_PER_TOKEN * max_tokens:
         return
-    if len(sufficient_prefix(tokenizer, text, most_tokens)) < len(text):
-        raise too_long(most_tokens, subject, f"more than {most_tokens} tokens", advice)
+    if len(sufficient_prefix(tokenizer, text, max_tokens)) < len(text):
+        raise too_long(max_tokens, subject, f"more than {max_tokens} tokens", advice)
 
 
 def as_utf8(text: str, subject: str) -> bytes:
@@ -80,24 +80,24 @@ def as_utf8(text: str, subject: str) -> bytes:
         raise RequestError(f"The text of {subject} is not valid Unicode, at character {error.start}.") from None
 
 
-def check_message_count(num_messages: int, most_tokens: int) -> None:
+def check_message_count(num_messages: int, max_tokens: int) -> None:
     """A template takes tens of microseconds for each message."""
-    most_messages = max(most_tokens // _TOKENS_PER_MESSAGE, _MESSAGES_ALWAYS_ALLOWED)
-    if num_messages > most_messages:
-        raise too_long(most_tokens, MESSAGES, f"more than {most_messages} turns")
+    max_messages = max(max_tokens // _TOKENS_PER_MESSAGE, _MESSAGES_ALWAYS_ALLOWED)
+    if num_messages > max_messages:
+        raise too_long(max_tokens, MESSAGES, f"more than {max_messages} turns")
 
 
-def chat_text(chat: Any, most_tokens: int) -> str:
+def chat_text(chat: Any, max_tokens: int) -> str:
     """All the strings in `chat`, which may be any JSON, joined. Refuses a chat that is too large to render."""
-    strings = list(_strings_in(chat, most_tokens))
+    strings = list(_strings_in(chat, max_tokens))
     characters = sum(map(len, strings))
-    if characters > most_tokens * CHARACTERS_PER_TOKEN + _SPARE_CHARACTERS:
-        raise too_long(most_tokens, MESSAGES, f"{characters} characters")
+    if characters > max_tokens * CHARACTERS_PER_TOKEN + _SPARE_CHARACTERS:
+        raise too_long(max_tokens, MESSAGES, f"{characters} characters")
     return "".join(strings)
 
 
-def _strings_in(chat: Any, most_tokens: int) -> Iterator[str]:
-    most_values = most_tokens + _SPARE_VALUES
+def _strings_in(chat: Any, max_tokens: int) -> Iterator[str]:
+    max_values = max_tokens + _SPARE_VALUES
     num_values = 0
     pending = [chat]
     while pending:
@@ -106,8 +106,8 @@ def _strings_in(chat: Any, most_tokens: int) -> Iterator[str]:
             yield value
         elif isinstance(value, list | tuple | Mapping):
             num_values += len(value)
-            if num_values > most_values:
-                raise too_long(most_tokens, MESSAGES, f"more than {most_values} JSON values")
+            if num_values > max_values:
+                raise too_long(max_tokens, MESSAGES, f"more than {max_values} JSON values")
             pending.extend(value)
             if isinstance(value, Mapping):
                 pending.extend(value.values())

@@ -14,19 +14,22 @@ _BYTE_LEVEL = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
 
 
 class Tokenizer:
+    """`tokenizer` is the tokenizer of transformers, and `backend` the one of the tokenizers library inside it."""
+
     def __init__(self, folder: Path) -> None:
         self.tokenizer = load_tokenizer(folder)
         self.backend = self.tokenizer.backend_tokenizer
         self.token_text = functools.cache(lambda token: self.decode([token]))
         self.token_bytes = functools.cache(self._token_bytes)
-        self.special_tokens = {t.content for t in self.backend.get_added_tokens_decoder().values() if t.special}
+        added_tokens = self.backend.get_added_tokens_decoder().values()
+        self.special_tokens = {token.content for token in added_tokens if token.special}
         self.chat_template = ChatTemplate(self.tokenizer)
         self.templates = self.chat_template.source
         self.harmony = self.chat_template.harmony
 
-    def encode(self, text: str, most_tokens: int, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, max_tokens: int, add_special_tokens: bool) -> list[int]:
         """The ids of a raw prompt, in which the name of a special token stands for that token."""
-        return encode_within(self.backend, text, most_tokens, PROMPT, add_special_tokens)
+        return encode_within(self.backend, text, max_tokens, PROMPT, add_special_tokens)
 
     def with_special_tokens(self, token_ids: list[int]) -> list[int]:
         """Adds what the tokenizer puts around a raw prompt, such as BOS."""
@@ -39,7 +42,8 @@ class Tokenizer:
 
     def _token_bytes(self, token: int) -> bytes:
         """What the token adds in the middle of a text, which may be a part of a character."""
-        piece, text = self.backend.id_to_token(token) or "", self.token_text(token)
+        piece = self.backend.id_to_token(token) or ""
+        text = self.token_text(token)
         if "\ufffd" not in text or "\ufffd" in piece:
             return self.decode([token, token])[len(text) :].encode()  # Some decoders drop a text's first space.
         if re.fullmatch("<0x..>", piece):

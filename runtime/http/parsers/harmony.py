@@ -49,14 +49,17 @@ def _sees_header(scanner: Scanner) -> Reading[bool]:
 
 
 def _found(pattern: re.Pattern[str], header: str) -> str:
-    return found[1] if (found := pattern.search(header)) else ""
+    found = pattern.search(header)
+    return found[1] if found else ""
 
 
 class _Paragraphs:
     """Joins the bodies that go to one field."""
 
     def __init__(self, emit: Emit) -> None:
-        self._emit, self._written, self._gap = emit, False, ""
+        self._emit = emit
+        self._written = False
+        self._gap = ""
 
     def read(self, scanner: Scanner) -> Reading[str]:
         self._gap = "\n\n" * self._written
@@ -64,4 +67,5 @@ class _Paragraphs:
 
     def _write(self, text: str) -> None:
         self._emit(self._gap + text)
-        self._written, self._gap = True, ""
+        self._written = True
+        self._gap = ""

@@ -14,7 +14,7 @@ import pydantic
 import pytest
 
 from hocket import RequestError, StructuredOutputsParams
-from hocket.runtime.frontend.grammar import trial as grammar_trial
+from hocket.runtime.frontend.grammar import trial
 from hocket.runtime.frontend.grammar.framing import Framing
 from hocket.runtime.frontend.grammar.masks import advance_grammars
 from hocket.runtime.http.bodies import Function
@@ -100,7 +100,7 @@ def test_an_ambiguous_regex_runs_to_its_end_with_the_whole_vocabulary(vocabulary
 
 
 def test_an_answer_whose_masks_exceed_the_limits_goes_on_in_single_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(grammar_trial, "STEP_LEXER_FUEL", 20_000)
+    monkeypatch.setattr(trial, "STEP_LEXER_FUEL", 20_000)
     vocabulary = Vocabulary(tmp_path)
     regex = r"([^\n!]{1,20} ?){1,10}!é"
     grammar = compiled(vocabulary, regex=regex).copy()

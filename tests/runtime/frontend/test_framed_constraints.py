@@ -159,7 +159,7 @@ CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 )
 def test_only_the_template_or_a_continued_answer_opens_the_reasoning(vocabulary, messages, settings, expected):
     prompt = {"messages": messages, "chat_template_kwargs": settings, "framing": Framing(reasoning=Reasoning.OPTIONAL)}
-    chat = vocabulary.text.chat_template.render(messages, settings, most_tokens=1000)
+    chat = vocabulary.text.chat_template.render(messages, settings, max_tokens=1000)
     assert framing_of(vocabulary.text, prompt, chat.guarded).reasoning is expected
 
 

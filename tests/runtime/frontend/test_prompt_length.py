@@ -50,8 +50,8 @@ def counted_text(folder):
 @pytest.fixture
 def generator(tiny):
     text = counted_text(tiny())
-    intake = InputProcessor(open_checkpoint(parse_options(tiny())), text, CONTEXT, CONTEXT)
-    return SimpleNamespace(text=text, accept=lambda prompt: intake.accept(prompt, SamplingParams()))
+    input_processor = InputProcessor(open_checkpoint(parse_options(tiny())), text, CONTEXT, CONTEXT)
+    return SimpleNamespace(text=text, accept=lambda prompt: input_processor.accept(prompt, SamplingParams()))
 
 
 def chat(*messages, **variables):

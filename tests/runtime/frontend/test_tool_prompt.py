@@ -17,7 +17,7 @@ WITHOUT_SYSTEM_ROLE = "{% if messages[0].role == 'system' %}{{ raise_exception('
 
 
 def rendered(text, messages, tools=TOOLS):
-    return text.chat_template.render(messages, {"tools": tools}, most_tokens=1000)
+    return text.chat_template.render(messages, {"tools": tools}, max_tokens=1000)
 
 
 @pytest.mark.parametrize("template", [TURNS, WITHOUT_SYSTEM_ROLE, "{# no tools #}" + TURNS], ids=range(3))
