@@ -48,8 +48,3 @@ def two_shot_all_reduce(partial: Tensor, group: Group, add_and_norm: AddAndNorm)
     publish(partial, buffer, two_shot=True)
     relay(len(partial), buffer)
     return lambda residual, norm, quantized: finish(residual, norm, buffer, True, quantized)
-
-
-REDUCTIONS = {
-    way.__name__: way for way in (all_reduce, overlapped_all_reduce, one_shot_all_reduce, two_shot_all_reduce)
-}

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from hocket.comm.groups import Groups
 from hocket.runtime.errors import EngineError, HocketError
 from hocket.runtime.protocol.worker_messages import ControlCall, ControlReply, Failure
-from hocket.workers.models.decoder import Decoder
-from hocket.workers.models.encoder import Encoder
+from hocket.workers.models.protocol import Model
 
 
 class ControlTarget(NamedTuple):
@@ -20,7 +19,7 @@ class ControlTarget(NamedTuple):
 
     rank: int
     groups: Groups
-    model: Decoder | Encoder
+    model: Model
 
 
 def get_expert_load(target: ControlTarget) -> dict[int, list[int]]:

@@ -1,12 +1,13 @@
 """How each layer holds its keys and values, and which of a request's page tables it finds them through.
 
-A request has a table for each set of layers with one window. The sets are about equally large, so that a page from the
+A request has a page table for each set of layers with one window. The sets are about equally large. So a page from the
 one pool can serve any of them, and a page that falls behind a window can go to a layer without one.
 """
 
 import bisect
 import collections
 import itertools
+import math
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -16,136 +17,161 @@ from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.options import EngineOptions
 
 MOST_TABLES = 8
-_BITS = {"fp8": 8, "int8": 8, "int4": 4}
+_CODE_BITS = {"fp8": 8, "int8": 8, "int4": 4}
+_GROUP_BYTES = 4  # Each group of integer codes has a scale and a zero, both in float16.
 
 
 class CacheFormat(Struct, frozen=True):
-    keys: str = "auto"
+    keys: str = "auto"  # The code of the keys. "auto" is the model's dtype.
     values: str = "auto"
-    group: int = 0  # channels that share a scale and a zero
-    rotated: bool = False
+    group: int = 0  # The channels that share a scale and a zero.
+    rotated: bool = False  # Whether keys are rotated before they are quantized.
 
     @property
     def quantized(self) -> bool:
         return self.keys != "auto" or self.values != "auto"
 
     def head_bytes(self, sizes: tuple[int, int], itemsize: int) -> int:
-        """Of one token's key and value."""
-        sides = list(zip((self.keys, self.values), sizes, strict=True))
-        scales = sum(4 * size // self.group for code, size in sides if code.startswith("int"))
-        return scales + sum(size * _BITS.get(code, 8 * itemsize) // 8 for code, size in sides)
+        """The bytes of one token's key and value in one KV head. `sizes` has the channels of each."""
+        total = 0
+        for code, size in zip((self.keys, self.values), sizes, strict=True):
+            total += size * _CODE_BITS.get(code, 8 * itemsize) // 8
+            if code.startswith("int"):
+                total += _GROUP_BYTES * size // self.group
+        return total
 
 
 class CacheLayout(Struct, frozen=True):
-    formats: dict[int, CacheFormat]  # by layer, for those that have pages
-    tables: dict[int, int]  # likewise
-    windows: tuple[int | None, ...]  # by table, those without one first
+    formats: dict[int, CacheFormat]  # The format of each layer that has pages.
+    tables: dict[int, int]  # The page table of each such layer.
+    windows: tuple[int | None, ...]  # The window of each page table. Tables without a window come first.
     page_size: int
     step_tokens: int
 
     @property
     def rotated(self) -> bool:
-        return any(held.rotated for held in self.formats.values())
+        return any(cache_format.rotated for cache_format in self.formats.values())
 
     def buffers(self, layers: Sequence[int]) -> collections.Counter[CacheFormat]:
-        """How many layers of each format a page has room for, on a rank that runs these."""
-        most = collections.Counter[CacheFormat]()
-        kinds = collections.Counter((self.tables[i], self.formats[i]) for i in layers if i in self.tables)
-        for (_, held), count in kinds.items():
-            most[held] = max(most[held], count)
-        return most
+        """How many layers of each format a page has room for, on a rank that runs these layers."""
+        paged = [layer for layer in layers if layer in self.tables]
+        in_each_table = collections.Counter((self.tables[layer], self.formats[layer]) for layer in paged)
+        buffers = collections.Counter[CacheFormat]()
+        for (_, cache_format), count in in_each_table.items():
+            buffers[cache_format] = max(buffers[cache_format], count)
+        return buffers
 
     def token_bytes(self, layers: Sequence[int], kv_heads: int, sizes: tuple[int, int], itemsize: int) -> int:
-        """For a token that all tables hold."""
-        each = (count * held.head_bytes(sizes, itemsize) for held, count in self.buffers(layers).items())
-        return len(self.windows) * kv_heads * sum(each)
+        """The bytes on one rank of a token that all page tables hold."""
+        buffers = self.buffers(layers).items()
+        head_bytes = sum(count * cache_format.head_bytes(sizes, itemsize) for cache_format, count in buffers)
+        return len(self.windows) * kv_heads * head_bytes
 
     def number_bytes(self, sizes: tuple[int, int], itemsize: int) -> float:
-        return sum(held.head_bytes(sizes, itemsize) for held in self.formats.values()) / sum(sizes) / len(self.formats)
+        """The average size of one cached number, with its share of the scales."""
+        all_layers = sum(cache_format.head_bytes(sizes, itemsize) for cache_format in self.formats.values())
+        return all_layers / sum(sizes) / len(self.formats)
 
     def held_tokens(self, length: float) -> float:
-        """What a request of that length takes of the cache while it decodes."""
-        held = [min(length, window + self.page_size) if window else length for window in self.windows]
-        return sum(held) / len(held)
+        """How many tokens of the cache a request of that length takes while it decodes."""
+        in_each_table = [min(length, window + self.page_size) if window else length for window in self.windows]
+        return sum(in_each_table) / len(in_each_table)
 
     def longest(self, cache_tokens: int, limit: int) -> int:
         """The longest request, up to `limit`, that fits with a step's worth of tokens beyond each window."""
-        size, spans = self.page_size, [window_pages(w, self.step_tokens, self.page_size) for w in self.windows]
+        page_limits = [window_pages(window, self.step_tokens, self.page_size) for window in self.windows]
 
-        def pages(length: int) -> int:
-            return sum(min(-(-length // size), span or length) for span in spans)
+        def pages_needed(length: int) -> int:
+            pages = math.ceil(length / self.page_size)
+            return sum(min(pages, page_limit or pages) for page_limit in page_limits)
 
-        in_whole_pages = bisect.bisect_right(range(1, limit + 1), cache_tokens // size * len(spans), key=pages)
+        pool_pages = cache_tokens // self.page_size * len(self.windows)
+        in_whole_pages = bisect.bisect_right(range(1, limit + 1), pool_pages, key=pages_needed)
         return max(min(limit, cache_tokens), in_whole_pages)
 
 
 def window_pages(window: int | None, step_tokens: int, page_size: int) -> int | None:
-    """The most that a step can touch in one table."""
-    return window and -(-(window - 1 + step_tokens) // page_size) + 1
+    """The most pages that one step can touch in a page table with that window."""
+    if not window:
+        return None
+    return math.ceil((window - 1 + step_tokens) / page_size) + 1
 
 
 def cache_layout(shape: ModelShape, options: EngineOptions) -> CacheLayout:
-    if shape.pooler:
-        return CacheLayout({}, {}, (), options.page_size, options.max_num_batched_tokens)
-    paged, formats = [i for i in range(shape.layers) if i not in shape.recurrent_layers], _formats(shape, options)
-    tables, windows = _tables([shape.windows[i] for i in paged])
-    by_layer = {i: formats[i] for i in paged}, dict(zip(paged, tables, strict=True))
-    return CacheLayout(*by_layer, windows, options.page_size, options.max_num_batched_tokens)
+    formats: dict[int, CacheFormat] = {}
+    tables: dict[int, int] = {}
+    table_windows: tuple[int | None, ...] = ()
+    if not shape.pooler:  # A pooling model reads each text in one step, and caches nothing.
+        layer_windows = {layer: pages.window for layer, pages in shape.paged_layers().items()}
+        formats = _formats(shape, list(layer_windows), options)
+        table_windows = _table_windows(list(layer_windows.values()))
+        tables = _assign_tables(layer_windows, table_windows)
+    return CacheLayout(
+        formats=formats,
+        tables=tables,
+        windows=table_windows,
+        page_size=options.page_size,
+        step_tokens=options.max_num_batched_tokens,
+    )
 
 
 def context_length(shape: ModelShape, options: EngineOptions) -> int:
     """The most tokens of a request, unless the memory turns out to hold fewer."""
-    wanted, layout, tokens = options.max_model_len, cache_layout(shape, options), options.kv_cache_tokens
+    layout = cache_layout(shape, options)
+    wanted = options.max_model_len
     longest = wanted or shape.usual_length
     if shape.pooler:
         if wanted and wanted > layout.step_tokens:
             raise ConfigError("A text is encoded in one step. Raise --max-num-batched-tokens to --max-model-len.")
         return min(longest, layout.step_tokens)
-    if tokens:
-        longest = layout.longest(tokens, longest)
+    if options.kv_cache_tokens:
+        longest = layout.longest(options.kv_cache_tokens, longest)
     if wanted and longest < wanted:
         raise ConfigError(
-            f"A cache of {tokens} tokens is too small for max_model_len. "
+            f"A cache of {options.kv_cache_tokens} tokens is too small for max_model_len. "
             "Raise --kv-cache-tokens, or lower --max-model-len."
         )
     return longest
 
 
-def _formats(shape: ModelShape, options: EngineOptions) -> tuple[CacheFormat, ...]:
-    name = options.kv_cache_dtype
-    keys, values = ("int8", "int4") if name == "k8v4" else (name, name)
-    keys, values = options.key_cache_dtype or keys, options.value_cache_dtype or values
-    size, rotated = shape.cached_sizes[0], options.rotate_keys and keys != "auto" and not shape.latent
-    if shape.latent:  # The second side, which is small and turns, stays as it is.
-        if keys != values or keys == "int4" or (keys != "auto" and size not in (64, 128, 256, 512)):
-            raise ConfigError(
-                "Latent attention caches one vector for keys and values, which may be fp8 or int8 if it has 64, 128, "
-                f"256 or 512 channels. This model's has {size}. Use one of those as --kv-cache-dtype, or drop it."
-            )
-        values = "auto"
-    elif (keys, values) != ("auto", "auto") and shape.head_dim not in (64, 128, 256):
-        raise ConfigError(
-            f"A quantized cache needs heads of 64, 128 or 256 channels, and this model's have {shape.head_dim}. "
-            "Drop --kv-cache-dtype, --key-cache-dtype and --value-cache-dtype."
-        )
-    if outside := [layer for layer in options.eight_bit_layers if not -shape.layers <= layer < shape.layers]:
-        raise ConfigError(f"--kv-cache-8bit-layers names layer {outside[0]}, and the last is {shape.layers - 1}.")
-    group = min(options.kv_cache_group_size, size)
-    usual = CacheFormat(keys, values, group, rotated)
-    finer = CacheFormat(keys.replace("4", "8"), values.replace("4", "8"), group, rotated)
-    sensitive = {layer % shape.layers for layer in options.eight_bit_layers}
-    return tuple(finer if layer in sensitive else usual for layer in range(shape.layers))
+def _formats(shape: ModelShape, layers: list[int], options: EngineOptions) -> dict[int, CacheFormat]:
+    pages = shape.pages
+    keys: str = options.kv_cache_dtype
+    values: str = options.kv_cache_dtype
+    if options.kv_cache_dtype == "k8v4":
+        keys = "int8"
+        values = "int4"
+    keys, values = pages.cache_codes(options.key_cache_dtype or keys, options.value_cache_dtype or values)
+    group = min(options.kv_cache_group_size, pages.cached_sizes[0])
+    rotated = options.rotate_keys and keys != "auto" and pages.supports_key_rotation
+    usual = CacheFormat(keys=keys, values=values, group=group, rotated=rotated)
+    eight_bit = CacheFormat(keys=keys.replace("4", "8"), values=values.replace("4", "8"), group=group, rotated=rotated)
+
+    for layer in options.eight_bit_layers:
+        if not -shape.layers <= layer < shape.layers:
+            raise ConfigError(f"--kv-cache-8bit-layers names layer {layer}, and the last is {shape.layers - 1}.")
+    eight_bit_layers = {layer % shape.layers for layer in options.eight_bit_layers}
+    return {layer: eight_bit if layer in eight_bit_layers else usual for layer in layers}
 
 
-def _tables(windows: Sequence[int | None]) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
-    """Layers of one window take turns among its tables, which spreads each table evenly over a pipeline's stages."""
-    counts = collections.Counter(sorted(windows, key=lambda window: window or 0))
+def _table_windows(layer_windows: Sequence[int | None]) -> tuple[int | None, ...]:
+    """Chooses how many page tables each window gets, and returns the window of each table."""
+    layer_counts = collections.Counter(sorted(layer_windows, key=lambda window: window or 0))
 
-    def cost(size: int) -> tuple[bool, int, int]:
-        tables = sum(-(-count // size) for count in counts.values())
-        return tables > max(MOST_TABLES, len(counts)), tables * size, tables
+    def cost(layers_per_table: int) -> tuple[bool, int, int]:
+        """First keep within the limit on tables, then waste the least room in a page, then have the fewest tables."""
+        tables = sum(math.ceil(count / layers_per_table) for count in layer_counts.values())
+        too_many = tables > max(MOST_TABLES, len(layer_counts))
+        return too_many, tables * layers_per_table, tables
 
-    size = min(range(1, len(windows) + 1), key=cost)
-    kinds = [window for window, count in counts.items() for _ in range(-(-count // size))]
-    turns = {window: itertools.cycle([i for i, kind in enumerate(kinds) if kind == window]) for window in counts}
-    return tuple(next(turns[window]) for window in windows), tuple(kinds)
+    best = min(range(1, len(layer_windows) + 1), key=cost)
+    return tuple(window for window, count in layer_counts.items() for _ in range(math.ceil(count / best)))
+
+
+def _assign_tables(layer_windows: dict[int, int | None], table_windows: Sequence[int | None]) -> dict[int, int]:
+    """Deals the layers of a window out among its tables, which spreads each table evenly over the pipeline stages."""
+    tables_by_window = collections.defaultdict(list)
+    for table, window in enumerate(table_windows):
+        tables_by_window[window].append(table)
+    next_table = {window: itertools.cycle(tables) for window, tables in tables_by_window.items()}
+    return {layer: next(next_table[window]) for layer, window in layer_windows.items()}

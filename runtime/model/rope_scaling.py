@@ -1,4 +1,4 @@
-"""Reads a config's rotary settings, and turns each kind of scaling into a slowdown for every frequency."""
+"""Reads a config's RoPE settings, and turns each kind of scaling into a factor for every frequency."""
 
 import logging
 import math
@@ -7,49 +7,116 @@ from typing import Any
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile, Positive, Size, absent, require
-from hocket.runtime.model.shape import RopeShape
+from hocket.runtime.model.specs.rope import RopeShape
+
+log = logging.getLogger("hocket")
+
+
+def read_rope(
+    config: ConfigFile, head_dim: int, positions: int, default_theta: float, default_rotary_factor: float | None = None
+) -> RopeShape:
+    """Without `default_rotary_factor`, the family rotates all of a head, and a config may not say otherwise."""
+    kind, settings = _settings(config)
+    rotary_factor = settings.get("partial_rotary_factor", Positive, default_rotary_factor or 1)
+    rotary_dim = int(head_dim * rotary_factor)
+    family_allows = default_rotary_factor is not None or rotary_factor == 1
+    if not family_allows or rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise ConfigError(f"partial_rotary_factor {rotary_factor:g} in {config.name} is not supported for this model.")
+    theta = settings.get("rope_theta", Positive, None)
+    if theta is None:
+        log.warning("%s has no rope_theta; using its family's, %g.", config.name, default_theta)
+        theta = default_theta
+    if theta <= 1:
+        raise ConfigError(f"rope_theta in {config.name} must be above 1, not {theta}.")
+    return SCALINGS[kind](settings, theta, rotary_dim, positions)
+
+
+def softmax_gain(config: ConfigFile) -> float:
+    """The factor by which MLA multiplies its scores when the context is scaled."""
+    kind, settings = _settings(config)
+    mscale = 0 if kind == "default" else settings.get("mscale_all_dim", float, 0)
+    if not mscale:
+        return 1.0
+    return _yarn_gain(settings.get("factor", Positive), mscale) ** 2
+
+
+def _settings(config: ConfigFile) -> tuple[str, ConfigFile]:
+    """The kind of scaling, and a config that has all RoPE settings at its top level."""
+    # Newer files nest everything under rope_parameters. A rope_scaling that a user adds by hand takes precedence.
+    parameters = config.get("rope_parameters", dict[str, Any], {})
+    scaling = config.get("rope_scaling", dict[str, Any], {})
+    if any(isinstance(value, dict) for value in (parameters | scaling).values()):
+        raise ConfigError(f"rope_parameters in {config.name} differ by kind of layer, which this family cannot do.")
+    settings = ConfigFile(config.name, config.values | parameters | scaling)
+    # For this one key, transformers prefers the outer value.
+    if trained_length := config.get("original_max_position_embeddings", Size, None):
+        settings.values["original_max_position_embeddings"] = trained_length
+    absent(settings, "llama_4_scaling", "llama_4_scaling_beta")
+    kind = ConfigFile(config.name, scaling or parameters).get("rope_type|type", str, "default")
+    if kind not in SCALINGS:
+        raise ConfigError(f"RoPE scaling {kind!r} in {config.name} is not supported. These are: {', '.join(SCALINGS)}.")
+    return kind, settings
+
+
+def _default(settings: ConfigFile, theta: float, rotary_dim: int, positions: int) -> RopeShape:
+    return RopeShape(theta, frequency_scales=(1.0,) * (rotary_dim // 2))
+
+
+def _linear(settings: ConfigFile, theta: float, rotary_dim: int, positions: int) -> RopeShape:
+    factor = settings.get("factor", Positive)
+    trained_length = settings.get("original_max_position_embeddings", Size, positions)
+    scales = (1 / factor,) * (rotary_dim // 2)
+    return RopeShape(theta, frequency_scales=scales, scaled_context=int(trained_length * factor))
+
+
+def _llama3(settings: ConfigFile, theta: float, rotary_dim: int, positions: int) -> RopeShape:
+    factor = settings.get("factor", Positive)
+    low = settings.get("low_freq_factor", Positive)
+    high = settings.get("high_freq_factor", Positive)
+    trained_length = settings.get("original_max_position_embeddings", Size, positions)
+    scales = []
+    for channel in range(0, rotary_dim, 2):
+        rotations = trained_length * theta ** (-channel / rotary_dim) / math.tau
+        scales.append(_blend(factor, (rotations - low) / max(high - low, 1e-9)))
+    return RopeShape(theta, frequency_scales=tuple(scales))
+
+
+def _yarn(settings: ConfigFile, theta: float, rotary_dim: int, positions: int) -> RopeShape:
+    trained_length = settings.get("original_max_position_embeddings", Size, positions)
+    factor = settings.get("factor", Positive, positions / trained_length)
+    require(settings, extrapolation_factor=1, apply_yarn_scaling=True)
+
+    def pair_with(rotations: float) -> float:
+        """The channel pair that rotates so many times within the trained length."""
+        return rotary_dim / 2 * math.log(trained_length / (rotations * math.tau), theta)
+
+    # Pairs before the ramp keep their frequency, and pairs after it are scaled fully.
+    ramp_start = pair_with(settings.get("beta_fast", Positive, 32))
+    ramp_end = pair_with(settings.get("beta_slow", Positive, 1))
+    if settings.get("truncate", bool, True):
+        ramp_start = math.floor(ramp_start)
+        ramp_end = math.ceil(ramp_end)
+    ramp_start = max(ramp_start, 0)
+    ramp_end = min(ramp_end, rotary_dim - 1)
+    ramp_length = (ramp_end - ramp_start) or 1e-3
+    scales = tuple(_blend(factor, 1 - (pair - ramp_start) / ramp_length) for pair in range(rotary_dim // 2))
+
+    mscale = settings.get("mscale", float, 0)
+    mscale_all_dim = settings.get("mscale_all_dim", float, 0)
+    gain = _yarn_gain(factor, 1)
+    if mscale and mscale_all_dim:
+        gain = _yarn_gain(factor, mscale) / _yarn_gain(factor, mscale_all_dim)
+    gain = settings.get("attention_factor", Positive, gain) * settings.get("attn_factor", Positive, 1)
+    return RopeShape(theta, frequency_scales=scales, gain=gain, scaled_context=int(trained_length * factor))
+
+
+def _yarn_gain(factor: float, mscale: float) -> float:
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
 
 def _blend(factor: float, kept: float) -> float:
-    """From the scaled frequency at `kept` = 0 to the original one at 1."""
+    """A frequency's scale, from `1 / factor` where `kept` is 0 to 1 where it is 1."""
     return 1 / factor + (1 - 1 / factor) * min(1.0, max(0.0, kept))
-
-
-def _default(settings: ConfigFile, theta: float, size: int, positions: int) -> RopeShape:
-    return RopeShape(theta, (1.0,) * (size // 2))
-
-
-def _linear(settings: ConfigFile, theta: float, size: int, positions: int) -> RopeShape:
-    factor = settings.get("factor", Positive)
-    trained = settings.get("original_max_position_embeddings", Size, positions)
-    return RopeShape(theta, (1 / factor,) * (size // 2), max_distance=int(trained * factor))
-
-
-def _llama3(settings: ConfigFile, theta: float, size: int, positions: int) -> RopeShape:
-    factor, low, high = (settings.get(key, Positive) for key in ("factor", "low_freq_factor", "high_freq_factor"))
-    trained = settings.get("original_max_position_embeddings", Size, positions)
-    turns = [trained * theta ** (-i / size) / math.tau for i in range(0, size, 2)]
-    return RopeShape(theta, tuple(_blend(factor, (count - low) / max(high - low, 1e-9)) for count in turns))
-
-
-def _yarn(settings: ConfigFile, theta: float, size: int, positions: int) -> RopeShape:
-    trained = settings.get("original_max_position_embeddings", Size, positions)
-    factor = settings.get("factor", Positive, positions / trained)
-    require(settings, extrapolation_factor=1, apply_yarn_scaling=True)
-
-    def pair_that_turns(times: float) -> float:
-        return size / 2 * math.log(trained / (times * math.tau), theta)
-
-    fast = pair_that_turns(settings.get("beta_fast", Positive, 32))
-    slow = pair_that_turns(settings.get("beta_slow", Positive, 1))
-    if settings.get("truncate", bool, True):
-        fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, size - 1)
-    slowdowns = tuple(_blend(factor, 1 - (i - fast) / (slow - fast or 1e-3)) for i in range(size // 2))
-    above, below = settings.get("mscale", float, 0), settings.get("mscale_all_dim", float, 0)
-    gain = _yarn_gain(factor, above) / _yarn_gain(factor, below) if above and below else _yarn_gain(factor, 1)
-    gain = settings.get("attention_factor", Positive, gain) * settings.get("attn_factor", Positive, 1)
-    return RopeShape(theta, slowdowns, gain, int(trained * factor))
 
 
 SCALINGS: dict[str, Callable[[ConfigFile, float, int, int], RopeShape]] = {
@@ -58,44 +125,3 @@ SCALINGS: dict[str, Callable[[ConfigFile, float, int, int], RopeShape]] = {
     "llama3": _llama3,
     "yarn": _yarn,
 }
-
-
-def _settings(config: ConfigFile) -> tuple[str, ConfigFile]:
-    # Newer files nest everything under rope_parameters; a rope_scaling that a user then adds by hand wins.
-    nested, scaling = (config.get(key, dict[str, Any], {}) for key in ("rope_parameters", "rope_scaling"))
-    if any(isinstance(value, dict) for value in (nested | scaling).values()):
-        raise ConfigError(f"rope_parameters in {config.name} differ by kind of layer, which this family cannot do.")
-    settings = ConfigFile(config.name, config.values | nested | scaling)
-    if trained := config.get("original_max_position_embeddings", Size, None):  # transformers prefers this outer one.
-        settings.values["original_max_position_embeddings"] = trained
-    absent(settings, "llama_4_scaling", "llama_4_scaling_beta")
-    kind = ConfigFile(config.name, scaling or nested).get("rope_type|type", str, "default")
-    if kind not in SCALINGS:
-        raise ConfigError(f"RoPE scaling {kind!r} in {config.name} is not supported. These are: {', '.join(SCALINGS)}.")
-    return kind, settings
-
-
-def _yarn_gain(factor: float, strength: float) -> float:
-    return 1 + 0.1 * strength * math.log(max(factor, 1))
-
-
-def softmax_gain(config: ConfigFile) -> float:
-    """What latent attention multiplies its scores by, in a stretched context."""
-    kind, settings = _settings(config)
-    strength = 0 if kind == "default" else settings.get("mscale_all_dim", float, 0)
-    return _yarn_gain(settings.get("factor", Positive), strength) ** 2 if strength else 1.0
-
-
-def read_rope(
-    config: ConfigFile, head_dim: int, positions: int, usual_theta: float, usual_share: float | None = None
-) -> RopeShape:
-    kind, settings = _settings(config)
-    share = settings.get("partial_rotary_factor", Positive, usual_share or 1)
-    size = int(head_dim * share)
-    if (usual_share is None and share != 1) or size % 2 or not 0 < size <= head_dim:
-        raise ConfigError(f"partial_rotary_factor {share:g} in {config.name} is not supported for this model.")
-    if (theta := settings.get("rope_theta", Positive, None)) is None:
-        logging.getLogger("hocket").warning("%s has no rope_theta; using its family's, %g.", config.name, usual_theta)
-    if theta is not None and theta <= 1:
-        raise ConfigError(f"rope_theta in {config.name} must be above 1, not {theta}.")
-    return SCALINGS[kind](settings, theta or usual_theta, size, positions)

@@ -1,149 +1,181 @@
-"""Which part of each dimension a rank holds. Parts may be uneven, so any number of ranks works."""
+"""Decides which slice of each dimension each rank holds. Slices may be uneven, so any number of ranks works."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.mixers import Mixer, mixer
 from hocket.runtime.model.parallel_layout import ParallelLayout
-from hocket.runtime.model.quantization.layer_schemes import MlpSchemes, model_schemes
+from hocket.runtime.model.quantization.layer_schemes import LayerSchemes, Schemes, model_schemes
 from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.shard import Shard
+from hocket.runtime.model.specs.tensors import Matrix
 
-LEAST_GROUP = 32  # A cut inside a group makes smaller groups that repeat its scale, of at least this many inputs.
-_MLP, _EXPERT, _SHARED = "the MLP", "each expert", "the shared expert"
-
-
-@dataclass(frozen=True)
-class Shard:
-    layers: range
-    heads: range
-    kv_heads: range
-    inner: range
-    vocabulary: range
-    vocabulary_slots: int  # the same on every rank, so that logits gather evenly; the last rank's may end in padding
-    routed: range  # the experts that it sends tokens to: its own, and those of the same part in other lanes
-    experts: range
-    expert_inner: range
-    shared_inner: range
-    key_heads: range  # of a delta net
-    first: bool  # whether it embeds
-    last: bool  # whether it has the head
-
-    def mixer(self, shape: ModelShape, recurrent: bool) -> Mixer:
-        return mixer(shape, recurrent, len(self.heads), len(self.kv_heads), len(self.key_heads))
+# A cut inside a group of quantized weights makes smaller groups that repeat its scale, of at least this many inputs.
+LEAST_GROUP = 32
+_CHANNEL_ALIGNMENT = 64
+_VOCAB_ALIGNMENT = 16
 
 
-def split(total: int, parts: int, unit: int = 1) -> list[range]:
-    """Consecutive ranges of nearly equal length, cut at multiples of `unit` where there are enough of those."""
-    unit = unit if total >= unit * parts else 1
-    each, extra = divmod(total // unit, parts)
-    cuts = [(part * each + min(part, extra)) * unit for part in range(parts)]
-    return [range(start, stop) for start, stop in itertools.pairwise([*cuts, total])]
-
-
-def _split_heads(shape: ModelShape, ranks: int) -> list[tuple[range, range]]:
-    """Whole KV heads with their queries; or, with more ranks than those, a copy of one and some of its queries."""
-    group = shape.heads // shape.kv_heads
-    if ranks <= shape.kv_heads:
-        return [(range(kv.start * group, kv.stop * group), kv) for kv in split(shape.kv_heads, ranks)]
-    return [
-        (range(kv * group + queries.start, kv * group + queries.stop), range(kv, kv + 1))
-        for kv, holders in enumerate(split(ranks, shape.kv_heads))
-        for queries in split(group, len(holders))
-    ]
-
-
-def _split_inner(shape: ModelShape, parts: int, kind: str) -> list[range]:
-    """Whole groups and blocks of scales, where every rank can have some."""
-    total = _inners(shape)[kind]
-    schemes = [scheme for mlp in _mlps(shape, kind) for scheme in mlp if scheme]
-    if not schemes:
-        return split(total, parts, 64)
-    whole = math.lcm(*(size for scheme in schemes if scheme.group for size in (scheme.group, scheme.span)))
-    units = (math.lcm(64, whole), 64, LEAST_GROUP, whole)  # The last serves groups of fewer than 32.
-    return split(total, parts, next((unit for unit in units if total >= unit * parts), 1))
-
-
-def _inners(shape: ModelShape) -> dict[str, int]:
-    experts = shape.experts
-    shared = experts.shared.intermediate_size if experts and experts.shared else 0
-    return {_MLP: shape.intermediate_size, _EXPERT: experts.intermediate_size if experts else 0, _SHARED: shared}
-
-
-def _mlps(shape: ModelShape, kind: str) -> list[MlpSchemes]:
-    layers = model_schemes(shape).layers
-    if kind == _SHARED:
-        return [layer.shared for layer in layers if layer.shared]
-    return [mlp for layer in layers if layer.sparse == (kind == _EXPERT) for mlp, _ in layer.mlps]
-
-
-def _broken_groups(shape: ModelShape, parts: int, by_expert: bool) -> Iterator[str]:
-    """Describes each cut that a quantized matrix's scales cannot follow."""
-    cuts = []
-    for layer in model_schemes(shape).layers:
-        columns = [queries.start * shape.value_size for queries, _ in _split_heads(shape, parts)]
-        if (delta := shape.delta) and layer.recurrent:
-            columns = [heads.start * delta.group * delta.value_size for heads in split(delta.key_heads, parts)]
-        cuts += [("attention", layer.mixer[-1], column) for column in columns]
-    for kind in (_MLP, _SHARED) if by_expert else (_MLP, _SHARED, _EXPERT):
-        inners = _split_inner(shape, parts, kind)
-        cuts += [(kind, mlp.down, cut.start) for mlp in _mlps(shape, kind) for cut in inners]
-    for name, scheme, column in cuts:
-        if scheme and scheme.group and column % scheme.group and column % LEAST_GROUP:
-            yield f"{name} at channel {column}, inside a group of {scheme.group} quantized weights"
-
-
-def _check(shape: ModelShape, parallel: ParallelLayout) -> None:
-    experts, parts = shape.experts, parallel.tp_size
-    if parallel.by_expert and not experts:
-        raise ConfigError("This model has no experts. Drop --enable-expert-parallel.")
-    limits = [
-        (parts, shape.heads, "attention heads", "--tp"),
-        (parts, min(filter(None, _inners(shape).values())), "MLP channels", "--tp"),
-        (parallel.pp_size, shape.layers, "layers", "--pp"),
-    ]
-    if shape.delta:
-        limits.append((parts, shape.delta.key_heads, "key heads of linear attention", "--tp"))
-    if experts and (parallel.by_expert or parallel.dp_size > 1):
-        limits.append((parts * parallel.dp_size, experts.count, "experts", "--tp or --dp"))
-    for ranks, limit, name, flags in limits:
-        if ranks > limit:
-            raise ConfigError(f"{ranks} ranks cannot share the model's {limit} {name}. Lower {flags}.")
-    by_expert = parallel.by_expert or parallel.dp_size > 1
-    if broken := next(_broken_groups(shape, parts, by_expert), None):
-        fewer = next(n for n in range(parts - 1, 0, -1) if not any(_broken_groups(shape, n, by_expert)))
-        raise ConfigError(f"--tp {parts} would cut {broken}. Try --tp {fewer}.")
+class _Heads(NamedTuple):
+    queries: range
+    kv: range
 
 
 def shard_model(shape: ModelShape, parallel: ParallelLayout) -> list[Shard]:
-    """One for each rank."""
-    _check(shape, parallel)
-    count, inner = (shape.experts.count, shape.experts.intermediate_size) if shape.experts else (0, 0)
-    parts, by_expert, words = parallel.tp_size, parallel.by_expert or parallel.dp_size > 1, range(shape.vocab_size)
-    slots = -(-shape.vocab_size // (16 * parts)) * 16 if parts > 1 else shape.vocab_size
-    layers, heads = split(shape.layers, parallel.pp_size), _split_heads(shape, parts)
-    inners, shared_inners = _split_inner(shape, parts, _MLP), _split_inner(shape, parts, _SHARED)
-    key_heads = split(shape.delta.key_heads if shape.delta else 0, parts)
-    routed = split(count, parts) if by_expert else [range(count)] * parts
-    held = [split(len(experts), parallel.dp_size) for experts in routed]
-    expert_inners = [range(inner)] * parts if by_expert else _split_inner(shape, parts, _EXPERT)
-    return [
-        Shard(
-            layers=layers[stage],
-            heads=heads[part][0],
-            kv_heads=heads[part][1],
-            inner=inners[part],
-            vocabulary=words if shape.pooler else words[part * slots : (part + 1) * slots],
-            vocabulary_slots=slots,
-            routed=routed[part],
-            experts=routed[part][held[part][lane].start : held[part][lane].stop],
-            expert_inner=expert_inners[part],
-            shared_inner=shared_inners[part],
-            key_heads=key_heads[part],
-            first=stage == 0,
-            last=stage == parallel.pp_size - 1,
+    """One shard for each rank. Raises if the model cannot be split in this way."""
+    whole_experts = parallel.by_expert or parallel.dp_size > 1
+    _check_rank_counts(shape, parallel, whole_experts)
+    tp_shards = _tp_shards(shape, parallel.tp_size, whole_experts)
+    _check_quantized_cuts(shape, tp_shards, whole_experts)
+    stage_layers = split(shape.layers, parallel.pp_size)
+    shards = []
+    for rank in range(parallel.ranks):
+        coords = parallel.coords(rank)
+        tp_shard = tp_shards[coords.tp_rank]
+        held = split(len(tp_shard.routed), parallel.dp_size)[coords.dp_rank]
+        shard = dataclasses.replace(
+            tp_shard,
+            layers=stage_layers[coords.pp_rank],
+            experts=tp_shard.routed[held.start : held.stop],
+            first=coords.pp_rank == 0,
+            last=coords.pp_rank == parallel.pp_size - 1,
         )
-        for stage, lane, part in map(parallel.coords, range(parallel.ranks))
+        shards.append(shard)
+    return shards
+
+
+def split(total: int, count: int, unit: int = 1) -> list[range]:
+    """`count` consecutive ranges of nearly equal length, cut at multiples of `unit` if there are enough of those."""
+    if total < unit * count:
+        unit = 1
+    units_each, units_left = divmod(total // unit, count)
+    starts = [(i * units_each + min(i, units_left)) * unit for i in range(count)]
+    return [range(start, stop) for start, stop in itertools.pairwise([*starts, total])]
+
+
+def _tp_shards(shape: ModelShape, tp_size: int, whole_experts: bool) -> list[Shard]:
+    """The shard of each tp rank, before layers are split among stages and experts among dp ranks."""
+    whole = shape.whole
+    layers = model_schemes(shape).layers
+    mlp_schemes = [layer.feed_forward for layer in layers if not layer.expert_groups]
+    shared_schemes = [layer.feed_forward for layer in layers if layer.expert_groups]
+    expert_schemes = [group.schemes for layer in layers for group in layer.expert_groups]
+
+    heads = _split_heads(shape, tp_size)
+    key_heads = split(len(whole.key_heads), tp_size)
+    mlp_channels = _split_channels(len(whole.inner), tp_size, mlp_schemes)
+    shared_channels = _split_channels(len(whole.shared_inner), tp_size, shared_schemes)
+    if whole_experts:
+        routed = split(len(whole.experts), tp_size)
+        expert_channels = [whole.expert_inner] * tp_size
+    else:
+        routed = [whole.experts] * tp_size
+        expert_channels = _split_channels(len(whole.expert_inner), tp_size, expert_schemes)
+
+    vocab_rows = shape.vocab_size
+    if tp_size > 1:
+        vocab_rows = math.ceil(shape.vocab_size / (_VOCAB_ALIGNMENT * tp_size)) * _VOCAB_ALIGNMENT
+    vocabularies = [whole.vocabulary[rank * vocab_rows : (rank + 1) * vocab_rows] for rank in range(tp_size)]
+    if shape.pooler:  # Such a model's embedding is small, and every rank holds all of it.
+        vocabularies = [whole.vocabulary] * tp_size
+
+    return [
+        dataclasses.replace(
+            whole,
+            heads=heads[rank].queries,
+            kv_heads=heads[rank].kv,
+            key_heads=key_heads[rank],
+            inner=mlp_channels[rank],
+            vocabulary=vocabularies[rank],
+            vocabulary_slots=vocab_rows,
+            routed=routed[rank],
+            experts=routed[rank],
+            expert_inner=expert_channels[rank],
+            shared_inner=shared_channels[rank],
+        )
+        for rank in range(tp_size)
     ]
+
+
+def _split_heads(shape: ModelShape, tp_size: int) -> list[_Heads]:
+    """Each rank has whole KV heads with all their queries, or a copy of one KV head with some of its queries."""
+    group_size = shape.heads // shape.kv_heads
+    if tp_size <= shape.kv_heads:
+        return [
+            _Heads(queries=range(kv.start * group_size, kv.stop * group_size), kv=kv)
+            for kv in split(shape.kv_heads, tp_size)
+        ]
+    heads = []
+    for kv_head, ranks in enumerate(split(tp_size, shape.kv_heads)):
+        first_query = kv_head * group_size
+        for in_group in split(group_size, len(ranks)):
+            queries = range(first_query + in_group.start, first_query + in_group.stop)
+            heads.append(_Heads(queries=queries, kv=range(kv_head, kv_head + 1)))
+    return heads
+
+
+def _split_channels(channels: int, tp_size: int, mlps: list[Schemes]) -> list[range]:
+    """Splits the intermediate channels of MLPs. Groups and blocks of scales stay whole if every rank can have some."""
+    schemes = [scheme for mlp in mlps for scheme in mlp if scheme]
+    if not schemes:
+        return split(channels, tp_size, _CHANNEL_ALIGNMENT)
+    block = math.lcm(*(size for scheme in schemes if scheme.group for size in (scheme.group, scheme.span)))
+    # The last unit serves groups that are smaller than LEAST_GROUP.
+    units = (math.lcm(_CHANNEL_ALIGNMENT, block), _CHANNEL_ALIGNMENT, LEAST_GROUP, block)
+    unit = next((unit for unit in units if channels >= unit * tp_size), 1)
+    return split(channels, tp_size, unit)
+
+
+def _check_rank_counts(shape: ModelShape, parallel: ParallelLayout, whole_experts: bool) -> None:
+    def check(ranks: int, limit: int, what: str, flags: str) -> None:
+        if ranks > limit:
+            raise ConfigError(f"{ranks} ranks cannot share the model's {limit} {what}. Lower {flags}.")
+
+    whole = shape.whole
+    if parallel.by_expert and not whole.experts:
+        raise ConfigError("This model has no experts. Drop --enable-expert-parallel.")
+    narrowest_mlp = min(len(mlp) for mlp in (whole.inner, whole.expert_inner, whole.shared_inner) if mlp)
+    check(parallel.tp_size, len(whole.heads), "attention heads", "--tp")
+    check(parallel.tp_size, narrowest_mlp, "MLP channels", "--tp")
+    check(parallel.pp_size, len(whole.layers), "layers", "--pp")
+    if whole.key_heads:
+        check(parallel.tp_size, len(whole.key_heads), "key heads of linear attention", "--tp")
+    if whole.experts and whole_experts:
+        check(parallel.ranks_per_stage, len(whole.experts), "experts", "--tp or --dp")
+
+
+def _check_quantized_cuts(shape: ModelShape, tp_shards: list[Shard], whole_experts: bool) -> None:
+    bad_cut = _first_bad_cut(shape, tp_shards) if shape.quantization else None
+    if not bad_cut:
+        return
+    tp_size = len(tp_shards)
+    smaller_sizes = range(tp_size - 1, 0, -1)
+    working = next(size for size in smaller_sizes if not _first_bad_cut(shape, _tp_shards(shape, size, whole_experts)))
+    raise ConfigError(f"--tp {tp_size} would cut {bad_cut}. Try --tp {working}.")
+
+
+def _first_bad_cut(shape: ModelShape, tp_shards: list[Shard]) -> str | None:
+    """Describes a cut through a quantized matrix that its scales cannot follow, if there is one."""
+    for layer in model_schemes(shape).layers:
+        # Every shard has the same blocks, so this goes through one block on all ranks, and then through the next.
+        for block_on_ranks in zip(*(_blocks(layer, shard) for shard in tp_shards), strict=True):
+            for name, matrices, schemes in block_on_ranks:
+                scheme = schemes[-1]
+                column = matrices[-1].columns.start
+                if scheme and scheme.group and column % scheme.group and column % LEAST_GROUP:
+                    return f"{name} at channel {column}, inside a group of {scheme.group} quantized weights"
+    return None
+
+
+def _blocks(layer: LayerSchemes, shard: Shard) -> Iterator[tuple[str, list[Matrix], Schemes]]:
+    """The name, the matrices and the schemes of each block that ends in a row-parallel matrix."""
+    attention, feed_forward = layer.spec.blocks
+    yield "attention", attention.matrices(shard), layer.attention
+    if layer.feed_forward:
+        name = "the shared expert" if layer.expert_groups else "the MLP"
+        yield name, feed_forward.matrices(shard), layer.feed_forward
+    for group in layer.expert_groups:
+        yield "each expert", feed_forward.expert_matrices(shard), group.schemes

@@ -1,4 +1,4 @@
-"""How long a step takes. Computing is fitted to measurements on one GPU; communication has not been measured."""
+"""How long a step takes. Computing is fitted to measurements on one GPU. Communication has not been measured."""
 
 import collections
 import math
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.quantization.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
-from hocket.runtime.model.sharding import Shard
+from hocket.runtime.model.shard import Shard
 from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.planning.memory import ITEMSIZES
 from hocket.runtime.planning.planner import EnginePlan
@@ -15,40 +15,53 @@ from hocket.runtime.planning.work import RankWork, StepLoad, busiest_dp_rank
 
 
 class Achieved(NamedTuple):
-    """Fitted to the H100's results in docs/results, by tests/runtime/planning/test_costs.py."""
+    """What the engine gets out of a GPU. tests/runtime/planning/test_costs.py fits it to the H100's results."""
 
-    bandwidth: float  # This and the next are shares of the GPU's rates.
-    flops: float
-    layer_seconds: float  # whatever the layer's size, in a step of one token
-    batch_layer_seconds: float  # in a longer step, whose kernels fuse less
+    bandwidth: float  # As a fraction of the GPU's.
+    flops: float  # As a fraction of the GPU's.
+    layer_seconds: float  # The fixed cost of a layer in a step of one token.
+    batch_layer_seconds: float  # The same in a longer step, whose kernels fuse less.
 
 
-FITTED = Achieved(0.95, 0.88, 12.4e-6, 22.8e-6)
-ATTENTION_SHARE = 0.68  # of the FLOPs, as `hocket bench kernels` measured it for a long prompt
-# Assumed: the share of a link's rate that a collective gets, and what one costs however short it is.
-LINK_SHARE = 0.8
-PEER_SECONDS, NCCL_SECONDS, NETWORK_SECONDS, HOST_SECONDS = 4e-6, 15e-6, 10e-6, 50e-6
+FITTED = Achieved(bandwidth=0.95, flops=0.88, layer_seconds=12.4e-6, batch_layer_seconds=22.8e-6)
+ATTENTION_EFFICIENCY = 0.68  # The fraction of the GPU's FLOPs that `hocket bench kernels` measured for a long prompt.
+
+# The rest is assumed: the fraction of a link's rate that a collective gets, and the latency of each way to send.
+LINK_EFFICIENCY = 0.8
+PEER_SECONDS = 4e-6
+NCCL_SECONDS = 15e-6
+NETWORK_SECONDS = 10e-6
+HOST_SECONDS = 50e-6
 
 
 class Cluster(NamedTuple):
     gpu: Hardware
     gpus: int = 1
     gpus_per_node: int = 8
-    network_gbps: float = 400  # for each GPU
+    network_gbps: float = 400  # For each GPU.
 
     def together(self, ranks: int) -> int:
-        """The fewest of a group that share a node, when groups of that many ranks fill the nodes in order."""
+        """The fewest ranks of a group that share a node, when groups of that size fill the nodes in order."""
         return ranks if self.gpus <= self.gpus_per_node else math.gcd(ranks, self.gpus_per_node)
 
     def in_one_node(self, ranks: int) -> bool:
         return self.together(ranks) == ranks
 
-    def seconds(self, inside: float, outside: float) -> float:
-        """For one GPU to send those bytes within its node, and then those to others."""
-        return (inside / (self.gpu.link_bandwidth or math.inf) + outside * 8e-9 / self.network_gbps) / LINK_SHARE
+    def seconds(self, inside: float = 0, outside: float = 0) -> float:
+        """The time for one GPU to send `inside` bytes within its node, and then `outside` bytes to other nodes."""
+        link_seconds = inside / (self.gpu.link_bandwidth or math.inf)
+        network_seconds = outside * 8e-9 / self.network_gbps
+        return (link_seconds + network_seconds) / LINK_EFFICIENCY
+
+
+class _Stage(NamedTuple):
+    ranks: list[RankWork]  # One for each different amount of work among its tp ranks.
+    copies: int  # The number of pipeline stages that are like it.
 
 
 class Costs:
+    """The time of one replica's steps."""
+
     def __init__(
         self,
         shape: ModelShape,
@@ -56,93 +69,116 @@ class Costs:
         plan: EnginePlan,
         cluster: Cluster,
         achieved: Achieved = FITTED,
-    ):
-        self._shape, self._parallel, self._plan, self._cluster, self._achieved = (
-            shape,
-            parallel,
-            plan,
-            cluster,
-            achieved,
-        )
-        self._itemsize, self._token_bytes = ITEMSIZES[plan.dtype], shape.hidden_size * ITEMSIZES[plan.dtype]
+    ) -> None:
+        self._shape = shape
+        self._experts = shape.experts
+        self._parallel = parallel
+        self._plan = plan
+        self._cluster = cluster
+        self._achieved = achieved
+        self._itemsize = ITEMSIZES[plan.dtype]
+        self._token_bytes = shape.hidden_size * self._itemsize
         self._cache_itemsize = plan.cache.number_bytes(shape.cached_sizes, self._itemsize)
-        stages = busiest_dp_rank(shape, parallel)  # Ranks and stages that are alike are timed once.
-        ranks = {_kind(shape, shard): shard for stage in stages for shard in stage}
-        counts = collections.Counter(frozenset(_kind(shape, shard) for shard in stage) for stage in stages)
-        works = {
-            k: RankWork(shape, shard, parallel.dp_size, self._itemsize, plan.eight_bit) for k, shard in ranks.items()
-        }
-        self._stages = [([works[k] for k in kinds], n) for kinds, n in counts.items()]
+        self._stages = self._distinct_stages()
 
-    def step_seconds(self, load: StepLoad, turns: int = 1) -> float:
-        """From one step's end to the next's, when `turns` of them follow each other through the stages."""
-        stages = [(max(self._rank_seconds(rank, load) for rank in ranks), count) for ranks, count in self._stages]
-        hop = self.hop_seconds(load.tokens) if self._parallel.pp_size > 1 else 0
-        through = sum(seconds * count for seconds, count in stages) + (self._parallel.pp_size - 1) * hop
-        return max(through / turns, max(stages)[0], hop)
+    def step_seconds(self, load: StepLoad, in_flight: int = 1) -> float:
+        """The time from one step's end to the next's, when `in_flight` steps follow each other through the stages."""
+        stage_seconds = [max(self._rank_seconds(rank, load) for rank in stage.ranks) for stage in self._stages]
+        hops = self._parallel.pp_size - 1
+        hop_seconds = self.hop_seconds(load.tokens) if hops else 0
+        computing = sum(seconds * stage.copies for seconds, stage in zip(stage_seconds, self._stages, strict=True))
+        latency = computing + hops * hop_seconds
+        return max(latency / in_flight, *stage_seconds, hop_seconds)
 
-    def all_reduce_seconds(self, tokens: float, halves: int = 1) -> float:
-        """For each half of a step of that many tokens."""
-        parts, size = self._parallel.tp_size, tokens / halves * self._token_bytes
+    def all_reduce_seconds(self, tokens: float, micro_batches: int = 1) -> float:
+        """The time of one all-reduce, for each micro-batch of a step of that many tokens."""
+        size = tokens / micro_batches * self._token_bytes
         kernel = self._plan.kernel("all_reduce", tokens)
         if kernel == "one_shot_all_reduce":
-            return PEER_SECONDS + self._cluster.seconds((parts - 1) * size, 0)
-        return (2 * PEER_SECONDS if kernel == "two_shot_all_reduce" else NCCL_SECONDS) + 2 * self._gather_seconds(size)
+            return PEER_SECONDS + self._cluster.seconds(inside=(self._parallel.tp_size - 1) * size)
+        latency = 2 * PEER_SECONDS if kernel == "two_shot_all_reduce" else NCCL_SECONDS
+        return latency + 2 * self._all_gather_seconds(size)
 
-    def exchange_seconds(self, tokens: float, halves: int = 1) -> float:
-        """For each half: to the lanes that hold its tokens' experts, and back."""
-        assert self._shape.experts
-        parts, lanes, cluster = self._parallel.tp_size, self._parallel.dp_size, self._cluster
+    def exchange_seconds(self, tokens: float, micro_batches: int = 1) -> float:
+        """The time for each micro-batch to reach the dp ranks that hold its tokens' experts, and to come back."""
+        assert self._experts
+        dp_size = self._parallel.dp_size
+        stage_ranks = self._parallel.ranks_per_stage
         padded = tokens <= self._plan.padded_tokens
-        sent = 1 if padded else 1 - (1 - 1 / (parts * lanes)) ** self._shape.experts.top_k
-        size = sent * tokens / halves * self._token_bytes
-        near = max(1, cluster.together(parts * lanes) // parts)
-        latency = NCCL_SECONDS + NETWORK_SECONDS * (near < lanes)
-        sending = max(cluster.seconds((near - 1) * size, 0), cluster.seconds(0, (lanes - near) * size))
-        return 2 * (latency + sending) + (0 if padded else latency + HOST_SECONDS)  # which waits for the counts
+        fraction_sent = 1 if padded else 1 - (1 - 1 / stage_ranks) ** self._experts.top_k
+        size = fraction_sent * tokens / micro_batches * self._token_bytes
+
+        in_node = max(1, self._cluster.together(stage_ranks) // self._parallel.tp_size)
+        latency = NCCL_SECONDS + NETWORK_SECONDS if in_node < dp_size else NCCL_SECONDS
+        sending = max(
+            self._cluster.seconds(inside=(in_node - 1) * size),
+            self._cluster.seconds(outside=(dp_size - in_node) * size),
+        )
+        waiting_for_counts = 0 if padded else latency + HOST_SECONDS
+        return 2 * (latency + sending) + waiting_for_counts
 
     def hop_seconds(self, tokens: float) -> float:
-        """Each rank sends the whole state to its like in the next stage."""
+        """The time for each rank to send the whole hidden state to its counterpart in the next stage."""
         size = tokens * self._token_bytes
         if self._cluster.in_one_node(self._parallel.ranks):
-            return NCCL_SECONDS + self._cluster.seconds(size, 0)
-        return NCCL_SECONDS + NETWORK_SECONDS + self._cluster.seconds(0, size)
+            return NCCL_SECONDS + self._cluster.seconds(inside=size)
+        return NCCL_SECONDS + NETWORK_SECONDS + self._cluster.seconds(outside=size)
 
-    def _gather_seconds(self, size: float) -> float:
-        """Of equal pieces from all parts. Between nodes, a node's ranks share the sending."""
-        near = self._cluster.together(self._parallel.tp_size)
-        nodes = self._parallel.tp_size // near
-        sending = self._cluster.seconds(size * (1 - 1 / near), size / near * (1 - 1 / nodes))
+    def _distinct_stages(self) -> list[_Stage]:
+        """Ranks and stages with equal work are timed only once."""
+        shards = {}
+        stage_counts = collections.Counter[frozenset[object]]()
+        for stage in busiest_dp_rank(self._shape, self._parallel):
+            stage_shards = {_work_key(self._shape, shard): shard for shard in stage}
+            stage_counts[frozenset(stage_shards)] += 1
+            shards.update(stage_shards)
+        works = {
+            key: RankWork(self._shape, shard, self._parallel.dp_size, self._itemsize, self._plan.eight_bit)
+            for key, shard in shards.items()
+        }
+        return [_Stage(ranks=[works[key] for key in keys], copies=count) for keys, count in stage_counts.items()]
+
+    def _all_gather_seconds(self, size: float) -> float:
+        """The time to gather `size` bytes in equal pieces from all tp ranks. A node's ranks share its network."""
+        in_node = self._cluster.together(self._parallel.tp_size)
+        nodes = self._parallel.tp_size // in_node
+        sending = self._cluster.seconds(inside=size * (1 - 1 / in_node), outside=size / in_node * (1 - 1 / nodes))
         return NETWORK_SECONDS * math.log2(nodes) + sending
 
     def _rank_seconds(self, rank: RankWork, load: StepLoad) -> float:
-        gpu, achieved, plan = self._cluster.gpu, self._achieved, self._plan
+        gpu = self._cluster.gpu
+        achieved = self._achieved
         assert gpu.bandwidth and gpu.flops
-        bandwidth, flops = gpu.bandwidth * achieved.bandwidth, gpu.flops
-        reading = self._itemsize / bandwidth
-        halves = 2 if plan.is_halved(load.tokens) else 1
-        work = rank.step(load._replace(decoding=load.decoding / halves, reading=load.reading / halves))
-        multiplying = halves * max(work.weights / bandwidth, work.products / (flops * achieved.flops))
-        attending = halves * (
-            (work.cache * self._cache_itemsize + work.states) / bandwidth + work.attention / (flops * ATTENTION_SHARE)
+        bandwidth = gpu.bandwidth * achieved.bandwidth
+        micro_batches = 2 if self._plan.is_halved(load.tokens) else 1
+        micro_batch = load._replace(
+            decode_tokens=load.decode_tokens / micro_batches, prefill_tokens=load.prefill_tokens / micro_batches
         )
-        layer = achieved.layer_seconds if load.tokens <= 1 else achieved.batch_layer_seconds
-        rest = rank.activations(load) * reading + halves * rank.layers * layer
+        work = rank.step(micro_batch)
 
-        travel = gather = 0.0
+        gemms = micro_batches * max(work.weight_bytes / bandwidth, work.gemm_flops / (gpu.flops * achieved.flops))
+        cache_seconds = (work.cache_numbers * self._cache_itemsize + work.state_bytes) / bandwidth
+        attention = micro_batches * (cache_seconds + work.attention_flops / (gpu.flops * ATTENTION_EFFICIENCY))
+        layer_seconds = achieved.layer_seconds if load.tokens <= 1 else achieved.batch_layer_seconds
+        activations = rank.activations(load) * (self._itemsize / bandwidth)
+        overhead = activations + micro_batches * rank.layers * layer_seconds
+
+        transfers = 0.0
+        logits_gather = 0.0
         if self._parallel.tp_size > 1:
-            travel += halves * 2 * rank.layers * self.all_reduce_seconds(load.tokens, halves)
-            gather = rank.last * (NCCL_SECONDS + self._gather_seconds(4 * load.decoding * self._shape.vocab_size))
-        if self._parallel.dp_size > 1 and rank.sparse_layers:
-            travel += halves * rank.sparse_layers * self.exchange_seconds(load.tokens, halves)
-        # Attention needs both halves, so of a layer's transfers only about half have a product to hide behind.
-        hidden = min(travel / 2, multiplying) if halves > 1 else 0
-        return multiplying + attending + rest + travel - hidden + gather
+            transfers += micro_batches * 2 * rank.layers * self.all_reduce_seconds(load.tokens, micro_batches)
+            if rank.last:
+                logits_gather = NCCL_SECONDS + self._all_gather_seconds(4 * load.decode_tokens * self._shape.vocab_size)
+        if self._parallel.dp_size > 1 and rank.moe_layers:
+            transfers += micro_batches * rank.moe_layers * self.exchange_seconds(load.tokens, micro_batches)
+        # Attention needs both micro-batches, so only about half of a layer's transfers have a GEMM to hide behind.
+        overlapped = min(transfers / 2, gemms) if micro_batches > 1 else 0
+        return gemms + attention + overhead + transfers - overlapped + logits_gather
 
 
-def _kind(shape: ModelShape, shard: Shard) -> tuple[object, ...]:
-    """Equal for shards with equal work."""
-    mixers = shard.heads, shard.kv_heads, shard.key_heads
-    mlps = shard.inner, shard.experts, shard.expert_inner, shard.shared_inner
-    layers = tuple(len(numbers.intersection(shard.layers)) for numbers in model_schemes(shape).layers.values())
-    return shape.windows[shard.layers.start : shard.layers.stop], layers, shard.last, *map(len, mixers + mlps)
+def _work_key(shape: ModelShape, shard: Shard) -> object:
+    """A value that is equal for shards with equal work."""
+    layer_counts = tuple(len(layers.intersection(shard.layers)) for layers in model_schemes(shape).layers.values())
+    heads = (shard.heads, shard.kv_heads, shard.key_heads)
+    mlps = (shard.inner, shard.experts, shard.expert_inner, shard.shared_inner)
+    return layer_counts, shard.last, *map(len, heads + mlps)

@@ -1,112 +1,133 @@
 """The weights that a rank holds: how many numbers they are, and how many bytes."""
 
+import math
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from hocket.runtime.model.mixers import whole_mixer
-from hocket.runtime.model.quantization.layer_schemes import LayerSchemes, MlpSchemes, model_schemes
+from hocket.runtime.model.quantization.layer_schemes import LayerSchemes, model_schemes
 from hocket.runtime.model.quantization.schemes import Scheme
-from hocket.runtime.model.shape import EncoderShape, ExpertsShape, ModelShape, PoolerShape
-from hocket.runtime.model.sharding import Shard
+from hocket.runtime.model.shape import EncoderShape, ModelShape, PoolerShape
+from hocket.runtime.model.shard import Shard
+from hocket.runtime.model.specs.tensors import Matrix, SmallTensor, norm_gains
 
-Role = Literal["dense", "experts", "embedding", "head", "plain"]  # plain: norms, biases and routers
+Role = Literal["dense", "experts", "embedding", "head", "plain"]  # "plain" is for norms, biases and routers.
+_FLOAT32_BYTES = 4
 
 
 class HeldWeight(NamedTuple):
-    """A rank's slices of one matrix, in all the layers that hold it alike."""
+    """A rank's slice of one matrix, in all the layers or experts that hold it alike."""
 
     role: Role
     scheme: Scheme | None
     outputs: int
     inputs: int
     copies: int = 1
-    itemsize: int | None = None  # unless the model's
+    float32: bool = False
 
     @property
     def numbers(self) -> int:
         return self.copies * self.outputs * self.inputs
 
     def bytes(self, itemsize: int) -> int:
+        """`itemsize` is that of the model's dtype."""
         if self.scheme:
             return round(self.numbers * self.scheme.bits(self.inputs) / 8)
-        return self.numbers * (self.itemsize or itemsize)
-
-
-def _padded(held: HeldWeight, all_inputs: int) -> HeldWeight:
-    """With act-order, a rank's heads have some of every group. Each piece is padded, by half a run on average."""
-    if not (held.scheme and held.scheme.shuffled) or held.inputs == all_inputs:
-        return held
-    groups = -(-all_inputs // held.scheme.group)
-    run = held.scheme.scattered_run(held.inputs, groups)
-    inputs = max(groups * run, held.inputs + groups * run // 2)
-    return held._replace(scheme=replace(held.scheme, group=run), inputs=inputs)
-
-
-def _held_mlp(role: Role, mlp: MlpSchemes, inner: int, hidden: int, copies: int) -> Iterator[HeldWeight]:
-    yield HeldWeight(role, mlp.gate, inner, hidden, copies)
-    yield HeldWeight(role, mlp.up, inner, hidden, copies)
-    yield HeldWeight(role, mlp.down, hidden, inner, copies)
-
-
-def _held_experts(
-    experts: ExpertsShape, layer: LayerSchemes, hidden: int, shard: Shard, layers: int
-) -> Iterator[HeldWeight]:
-    inner = len(shard.expert_inner)
-    yield HeldWeight("plain", None, experts.count, hidden + experts.bias, layers)
-    yield HeldWeight("plain", None, 1, experts.count * experts.sigmoid, layers, 4)
-    yield HeldWeight("experts", None, len(shard.experts), (2 * inner + hidden) * experts.bias, layers)
-    for mlp, numbers in layer.mlps:
-        yield from _held_mlp("experts", mlp, inner, hidden, layers * len(numbers.intersection(shard.experts)))
-    if experts.shared and layer.shared:
-        yield HeldWeight("plain", None, experts.shared.gated, hidden, layers)
-        yield from _held_mlp("dense", layer.shared, len(shard.shared_inner), hidden, layers)
-
-
-def _numbers_of_pooler(shape: ModelShape, pooler: PoolerShape, shard: Shard) -> int:
-    hidden, heads, inner = shape.hidden_size, len(shard.heads) * shape.head_dim, len(shard.inner)
-    layer = hidden * (4 * heads + 2 * inner + 6) + 3 * heads + inner
-    tables = shape.vocab_size + pooler.first_position + shape.max_positions + pooler.token_types + 2
-    head = hidden * (hidden + 2) + 1 if pooler.head else 0
-    return len(shard.layers) * layer + shard.first * tables * hidden + shard.last * head
-
-
-def _held_with_encoder(shape: ModelShape, encoder: EncoderShape, shard: Shard) -> Iterator[HeldWeight]:
-    """Each block has a norm."""
-    attention, mlp = 4 * len(shard.heads) * shape.head_dim + 1, (2 + encoder.gated) * len(shard.inner) + 1
-    encoding, decoding = encoder.layers * (attention + mlp) + 1, len(shard.layers) * (2 * attention + mlp)
-    rows = shard.first * encoding + decoding + shard.last
-    tables = shard.first or shard.last if shape.tied_head else shard.first + shard.last
-    yield HeldWeight("dense", None, rows + tables * shard.vocabulary_slots, shape.hidden_size)
-    yield HeldWeight("plain", None, len(shard.heads), 2 * encoder.max_distance + 1, 1 + shard.first, 4)
+        return self.numbers * (_FLOAT32_BYTES if self.float32 else itemsize)
 
 
 def held_weights(shape: ModelShape, shard: Shard) -> Iterator[HeldWeight]:
     if shape.pooler:
-        return iter([HeldWeight("dense", None, 1, _numbers_of_pooler(shape, shape.pooler, shard))])
-    return _held_with_encoder(shape, shape.encoder, shard) if shape.encoder else _held_decoder(shape, shard)
+        return _pooling_model_weights(shape, shape.pooler, shard)
+    if shape.encoder:
+        return _encoder_decoder_weights(shape, shape.encoder, shard)
+    return _decoder_weights(shape, shard)
 
 
-def _held_decoder(shape: ModelShape, shard: Shard) -> Iterator[HeldWeight]:
-    schemes, hidden = model_schemes(shape), shape.hidden_size
-    experts, norm_size = shape.experts, 4 if shape.norm_offset else None
-    for layer, numbers in schemes.layers.items():
-        if not (layers := len(numbers.intersection(shard.layers))):
-            continue
-        mixer, whole = shard.mixer(shape, layer.recurrent), whole_mixer(shape, layer.recurrent)
-        for scheme, mine, stored in zip(layer.mixer, mixer.matrices, whole.matrices, strict=True):
-            yield _padded(HeldWeight("dense", scheme, mine.outputs, mine.inputs, layers), stored.inputs)
-        yield HeldWeight("plain", None, 1, mixer.small, layers)
-        yield HeldWeight("plain", None, 1, mixer.wide, layers, 4)
-        yield HeldWeight("plain", None, 4 if shape.norms_after else 2, hidden, layers, norm_size)
-        if experts and layer.sparse:
-            yield from _held_experts(experts, layer, hidden, shard, layers)
-        else:
-            yield HeldWeight("plain", None, 1, (2 * len(shard.inner) + hidden) * shape.mlp_bias, layers)
-            yield from _held_mlp("dense", layer.mlps[0][0], len(shard.inner), hidden, layers)
-    if shard.first and not (shard.last and schemes.shared):
-        yield HeldWeight("embedding", schemes.embedding, shard.vocabulary_slots, hidden)
+def _decoder_weights(shape: ModelShape, shard: Shard) -> Iterator[HeldWeight]:
+    schemes = model_schemes(shape)
+    for layer, layer_numbers in schemes.layers.items():
+        if copies := len(layer_numbers.intersection(shard.layers)):
+            yield from _layer_weights(shape, layer, shard, copies)
+    counted_as_head = shard.last and schemes.head_is_embedding
+    if shard.first and not counted_as_head:
+        yield HeldWeight("embedding", schemes.embedding, outputs=shard.vocabulary_slots, inputs=shape.hidden_size)
     if shard.last:
-        yield HeldWeight("plain", None, 1, hidden, itemsize=norm_size)
-        yield HeldWeight("head", schemes.head, shard.vocabulary_slots, hidden)
+        yield _small(shape, norm_gains("model.norm", shape.hidden_size), copies=1)
+        yield HeldWeight("head", schemes.head, outputs=shard.vocabulary_slots, inputs=shape.hidden_size)
+
+
+def _layer_weights(shape: ModelShape, layer: LayerSchemes, shard: Shard, copies: int) -> Iterator[HeldWeight]:
+    attention, feed_forward = layer.spec.blocks
+    for matrix, scheme in zip(attention.matrices(shard), layer.attention, strict=True):
+        for held in _weight_and_bias("dense", matrix, scheme, copies):
+            yield _padded_for_act_order(held, matrix.stored_inputs)
+    for matrix, scheme in zip(feed_forward.matrices(shard), layer.feed_forward, strict=True):
+        yield from _weight_and_bias("dense", matrix, scheme, copies)
+    for group in layer.expert_groups:
+        experts = len(group.experts.intersection(shard.experts))
+        for matrix, scheme in zip(feed_forward.expert_matrices(shard), group.schemes, strict=True):
+            yield from _weight_and_bias("experts", matrix, scheme, copies * experts)
+    norms = [norm_gains(name, shape.hidden_size) for name in shape.layer_norms]
+    for tensor in (*norms, *attention.small_tensors(shard), *feed_forward.small_tensors(shard)):
+        yield _small(shape, tensor, copies)
+
+
+def _weight_and_bias(role: Role, matrix: Matrix, scheme: Scheme | None, copies: int) -> Iterator[HeldWeight]:
+    yield HeldWeight(role, scheme, outputs=matrix.outputs, inputs=matrix.inputs, copies=copies)
+    if matrix.bias:
+        bias_role: Role = "experts" if role == "experts" else "plain"
+        yield HeldWeight(bias_role, None, outputs=matrix.outputs, inputs=1, copies=copies)
+
+
+def _small(shape: ModelShape, tensor: SmallTensor, copies: int) -> HeldWeight:
+    return HeldWeight("plain", None, outputs=1, inputs=tensor.numel, copies=copies, float32=shape.in_float32(tensor))
+
+
+def _padded_for_act_order(held: HeldWeight, stored_inputs: int) -> HeldWeight:
+    """With GPTQ's act-order, a rank's heads have some inputs of every group.
+
+    Each of those pieces is padded to whole runs, which adds half a run on average. An MLP needs no padding, because
+    its channels are dealt to the ranks group by group.
+    """
+    if not (held.scheme and held.scheme.shuffled) or held.inputs == stored_inputs:
+        return held
+    groups = math.ceil(stored_inputs / held.scheme.group)
+    run = held.scheme.scattered_run(held.inputs, groups)
+    padded_inputs = max(groups * run, held.inputs + groups * run // 2)
+    return held._replace(scheme=replace(held.scheme, group=run), inputs=padded_inputs)
+
+
+def _pooling_model_weights(shape: ModelShape, pooler: PoolerShape, shard: Shard) -> Iterator[HeldWeight]:
+    hidden = shape.hidden_size
+    head_channels = len(shard.heads) * shape.head_dim
+    mlp_channels = len(shard.inner)
+    layer_norm = 2 * hidden  # A gain and a bias.
+    matrices = hidden * (4 * head_channels + 2 * mlp_channels)
+    biases = 3 * head_channels + mlp_channels + 2 * hidden
+    numbers = len(shard.layers) * (matrices + biases + 2 * layer_norm)
+    if shard.first:
+        embeddings = shape.vocab_size + pooler.first_position + shape.max_positions + pooler.token_types
+        numbers += embeddings * hidden + layer_norm
+    if shard.last and pooler.head:
+        numbers += (hidden * hidden + hidden) + (hidden + 1)  # Two layers with biases, the second with one output.
+    yield HeldWeight("dense", None, outputs=1, inputs=numbers)
+
+
+def _encoder_decoder_weights(shape: ModelShape, encoder: EncoderShape, shard: Shard) -> Iterator[HeldWeight]:
+    # Everything is counted in rows of `hidden_size` numbers. A norm is one row, and each block has one.
+    attention = 4 * len(shard.heads) * shape.head_dim + 1
+    mlp = (3 if encoder.gated else 2) * len(shard.inner) + 1
+    rows = len(shard.layers) * (2 * attention + mlp)
+    stacks = 1  # The decoder and the encoder each have a table of relative biases.
+    if shard.first:
+        rows += encoder.layers * (attention + mlp) + 1 + shard.vocabulary_slots
+        stacks = 2
+    if shard.last:
+        rows += 1
+        if not (shard.first and shape.tied_head):
+            rows += shard.vocabulary_slots
+    yield HeldWeight("dense", None, outputs=rows, inputs=shape.hidden_size)
+    distances = 2 * encoder.max_distance + 1
+    yield HeldWeight("plain", None, outputs=len(shard.heads), inputs=distances, copies=stacks, float32=True)

@@ -1,137 +1,137 @@
-"""Which kernel runs in each role, for steps of each size, and why."""
+"""Which kernel runs in each role, for steps of each size, and why.
 
-from typing import Literal
-
-from msgspec import Struct
+Each kind of layer names its own kernels in its spec. This file adds those that all layers use. The roles and the
+kernels are listed in workers/kernel_table.py, and a test holds the names here to that table.
+"""
 
 from hocket.runtime.model.quantization.schemes import Scheme
 from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.specs.protocols import KernelChoice, KernelChoices
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes, is_eight_bit
 
-
-class KernelChoice(Struct, frozen=True):
-    kernel: str
-    reason: str
-    most_tokens: int | None = None
-    source: Literal["rule", "measured"] = "rule"
-
-
-# By capability: the most tokens for which the skinny GEMM was faster than cuBLAS, inside a whole step.
+# By compute capability, the most tokens for which our own GEMM was faster than cuBLAS. The first was measured inside
+# whole steps, and the other two on the kernels alone.
 _MEASURED_SKINNY_TOKENS = {90: 64}
-# The same from kernels timed alone: where cuBLAS needs the weights unpacked first, and in 8 bits.
 _MEASURED_PACKED_TOKENS = {90: 512}
 _MEASURED_EIGHT_BIT_TOKENS = {90: 64}
-_ALWAYS = {
-    "embed": ("embed", "reads ids that are already on the device"),
-    "norm": ("rms_norm", "adds the residual in the same pass"),
-    "sample": ("sample", "filters and draws without sorting"),
-}
-_ATTENTION = {
-    "rope": ("rope_and_store", "head norms, rotation and the cache write in one pass"),
-    "decode_attention": ("decode_attention", "splits contexts over the GPU; one KV read for a query group"),
-    "prefill_attention": ("prefill_attention", "tiles of queries, straight over the pages"),
-}
-_LATENT = {"latent_attention": ("latent_attention", "reads each cached vector once for all heads")}
-_DELTA = {"delta_net": ("delta_net", "prompts in chunks on tensor cores; one pass over the state for a token")}
-_ENCODING = {"varlen_attention": ("varlen_attention", "texts lie end to end, without padding")}
-_LAYER_NORM = {"layer_norm": ("layer_norm", "adds the residual in the same pass")}
-_UNGATED = {"activated_linear": ("activated_linear", "has the bias and the activation as its epilogue")}
-_SPANS = {
-    "store": ("store_tokens", "caches keys and values as they are"),
-    "span_attention": ("span_attention", "reads the prompt's places in the pages, or the answer's"),
-}
-_GATED = {"sigmoid_gate": ("sigmoid_gated", "scales a block's results in place")}
-_EXCHANGE = {
-    "dispatch": ("dispatch", "routes, and packs a token once for each lane that has any of its experts"),
-    "routed_experts": ("follow_grouped_routes", "reads each expert once for the tokens of all lanes"),
-    "combine": ("combine", "sums what the lanes return, in a fixed order"),
-}
-_TWINS = {"skinny_gemm": "linear", "cublas_gemm": "linear", "experts_grouped": "experts"}
-_ON_A_CPU = "a CPU runs the torch twins"
-_GEMV = KernelChoice("gemv", "only streams the weights, with the norm and residual fused", 1)
+
+_GEMV = KernelChoice("gemv", "only streams the weights, with the norm and residual fused", most_tokens=1)
+_VARLEN_ATTENTION = KernelChoice("varlen_attention", "texts lie end to end, without padding")
+_ACTIVATED_LINEAR = KernelChoice("activated_linear", "has the bias and the activation as its epilogue")
+
+# The torch reference of a kernel is named `<kernel>_torch`, except for these.
+_REFERENCE_NAMES = {"skinny_gemm": "linear", "cublas_gemm": "linear", "experts_grouped": "experts"}
+_ON_A_CPU = "a CPU runs the torch references"
 
 
 def choose_kernels(
-    shape: ModelShape, hardware: Hardware, dtype: str, exchange: bool, activations: str
-) -> dict[str, list[KernelChoice]]:
-    """For a step, each role runs the first of its choices that admits that many tokens."""
-    shared, local_experts = shape.experts and shape.experts.shared, None if exchange else shape.experts
-    fixed = _ALWAYS | (_LATENT if shape.latent else _ATTENTION) | (_DELTA if shape.delta else {})
-    if shape.encoder:
-        fixed = _ALWAYS | _ENCODING | _SPANS | ({} if shape.encoder.gated else _UNGATED)
-    if shape.pooler:
-        fixed = _ENCODING | _LAYER_NORM | _UNGATED
-    fixed |= (_GATED if shape.gated_attention or (shared and shared.gated) else {}) | (_EXCHANGE if exchange else {})
-    linear = for_dense_weights(hardware.capability, dtype)
-    choices = {role: [KernelChoice(*choice)] for role, choice in fixed.items()}
-    choices |= {"dense": linear} if shape.pooler else {"dense": linear, "head": linear}
-    if local_experts:
-        unshared = min(4, max(1, local_experts.count // (4 * local_experts.top_k)))
-        choices["experts"] = [
-            KernelChoice("experts_gemv", "tokens seldom share an expert, so nothing is sorted", unshared),
-            KernelChoice("experts_grouped", "reads each expert once for all its tokens"),
-        ]
+    shape: ModelShape, hardware: Hardware, dtype: str, all_to_all: bool, activations: str
+) -> KernelChoices:
+    """`all_to_all` is whether tokens travel between dp ranks, and `activations` is --quantize-activations."""
+    choices = _for_layers(shape, all_to_all)
+    choices["dense"] = for_dense_weights(hardware.capability, dtype)
+    if shape.logits:
+        choices["head"] = choices["dense"]
     if shape.quantization:
         choices |= for_packed_weights(hardware, shape.quantization.usual, dtype)
-        schemes = shape.quantization.usual, *(scheme for scheme, _ in shape.quantization.unusual)
         codes = eight_bit_codes(hardware, activations)
-        if any(is_eight_bit(scheme, codes) for scheme in schemes):
-            choices |= for_eight_bits(choices, hardware, activations == "on")
+        if any(is_eight_bit(scheme, codes) for scheme in shape.quantization.schemes):
+            choices |= for_eight_bits(choices, hardware, always=activations == "on")
     if hardware.kind == "cpu":
-        twins = {role: _TWINS.get(each[-1].kernel, each[-1].kernel) for role, each in choices.items()}
-        return {role: [KernelChoice(f"{name}_torch", _ON_A_CPU)] for role, name in twins.items()}
+        return {role: [_torch_reference(role_choices[-1])] for role, role_choices in choices.items()}
     return choices
 
 
 def choose_page_copy(hardware: Hardware) -> KernelChoice:
-    if hardware.kind == "cpu":
-        return KernelChoice("copy_pages_torch", _ON_A_CPU)
-    return KernelChoice("copy_pages", "a few programs read and write pinned memory, beside the step")
+    choice = KernelChoice("copy_pages", "a few programs read and write pinned memory, beside the step")
+    return _torch_reference(choice) if hardware.kind == "cpu" else choice
 
 
 def for_dense_weights(capability: int, dtype: str) -> list[KernelChoice]:
     measured = _MEASURED_SKINNY_TOKENS.get(capability) if dtype != "float32" else None
     return [
         _GEMV,
-        KernelChoice(
-            "skinny_gemm", "still bound by reading weights", measured or 32, "measured" if measured else "rule"
-        ),
+        _skinny_gemm("still bound by reading weights", measured, unmeasured=32),
         KernelChoice("cublas_gemm", "bound by arithmetic"),
     ]
 
 
-def for_packed_weights(hardware: Hardware, usual: Scheme | None, dtype: str) -> dict[str, list[KernelChoice]]:
-    """Weights that stay quantized while activations keep the model's dtype."""
-    measured = _MEASURED_PACKED_TOKENS.get(hardware.capability)
-    tiles = "skinny_gemm", "unpacks in registers, on the way to the tensor cores"
-    more = [
-        KernelChoice(*tiles, measured or 128, "measured" if measured else "rule"),
-        KernelChoice("cublas_gemm", "bound by arithmetic, which repays unpacking each weight first"),
-    ]
-    hopper = hardware.capability == 90 and dtype != "float32"
-    if hopper and usual and usual.code in ("int4", "e2m1") and usual.group % 32 == 0:
-        streamed = "streamed_gemm", "some warps unpack while others have the tensor cores"
-        many = [KernelChoice(*streamed)] if usual.group % 128 == 0 else [KernelChoice(*streamed, 1024), more[-1]]
-        more = [KernelChoice(*tiles, 32, "measured"), *many]
+def for_packed_weights(hardware: Hardware, usual: Scheme | None, dtype: str) -> KernelChoices:
+    """For weights that stay quantized while activations keep the model's dtype. Most of them have `usual`."""
+    unpacks = "unpacks in registers, on the way to the tensor cores"
+    cublas = KernelChoice("cublas_gemm", "bound by arithmetic, which repays unpacking each weight first")
+    is_hopper = hardware.capability == 90 and dtype != "float32"
+    if is_hopper and usual and usual.code in ("int4", "e2m1") and usual.group % 32 == 0:
+        streams = (
+            "some warps unpack while others have the tensor cores; "
+            "a matrix in another format runs skinny_gemm up to 512 tokens, then cublas_gemm"
+        )
+        batched = [KernelChoice("skinny_gemm", unpacks, most_tokens=32, source="measured")]
+        if usual.group % 128 == 0:
+            batched += [KernelChoice("streamed_gemm", streams)]
+        else:
+            batched += [KernelChoice("streamed_gemm", streams, most_tokens=1024), cublas]
+    else:
+        batched = [_skinny_gemm(unpacks, _MEASURED_PACKED_TOKENS.get(hardware.capability), unmeasured=128), cublas]
     return {
-        "packed": [_GEMV, *more],
-        "packed_head": [_GEMV, KernelChoice(*tiles)],
+        "packed": [_GEMV, *batched],
+        "packed_head": [_GEMV, KernelChoice("skinny_gemm", unpacks)],
         "gate": [KernelChoice("gated", "for an MLP whose gate and up are held in different ways")],
     }
 
 
-def for_eight_bits(
-    choices: dict[str, list[KernelChoice]], hardware: Hardware, always: bool
-) -> dict[str, list[KernelChoice]]:
-    """The GEMVs have nothing to gain from 8-bit activations."""
+def for_eight_bits(choices: KernelChoices, hardware: Hardware, always: bool) -> KernelChoices:
+    """The roles that change with 8-bit activations. The GEMVs gain nothing from them, and stay unless `always`."""
     reason = "rounds activations to 8 bits, for twice the rate on tensor cores"
-    dense = [KernelChoice("eight_bit_gemm", reason)]
+    gemms = [KernelChoice("eight_bit_gemm", reason)]
     if measured := _MEASURED_EIGHT_BIT_TOKENS.get(hardware.capability):
-        large = KernelChoice("cublas_eight_bit_gemm", "bound by arithmetic")
-        dense = [KernelChoice("eight_bit_gemm", reason, measured, "measured"), large]
-    eight_bit = {"eight_bit": dense if always else [_GEMV, *dense]}
+        cublas_reason = "bound by arithmetic; int8, and scales that cuBLAS cannot take, still run eight_bit_gemm"
+        gemms = [
+            KernelChoice("eight_bit_gemm", reason, most_tokens=measured, source="measured"),
+            KernelChoice("cublas_eight_bit_gemm", cublas_reason),
+        ]
+    changed = {"eight_bit": gemms if always else [_GEMV, *gemms]}
     if "experts" in choices:
-        eight_bit["experts"] = [*([] if always else choices["experts"][:1]), KernelChoice("eight_bit_experts", reason)]
+        experts_gemv = [] if always else choices["experts"][:1]
+        changed["experts"] = [*experts_gemv, KernelChoice("eight_bit_experts", reason)]
     if "routed_experts" in choices:
-        eight_bit["routed_experts"] = [KernelChoice("eight_bit_routes", reason)]
-    return eight_bit
+        changed["routed_experts"] = [KernelChoice("eight_bit_routes", reason)]
+    return changed
+
+
+def _for_layers(shape: ModelShape, all_to_all: bool) -> KernelChoices:
+    """Everything but the matrix products."""
+    if shape.pooler:
+        return {
+            "varlen_attention": [_VARLEN_ATTENTION],
+            "layer_norm": [KernelChoice("layer_norm", "adds the residual in the same pass")],
+            "activated_linear": [_ACTIVATED_LINEAR],
+        }
+    choices = {
+        "embed": [KernelChoice("embed", "reads ids that are already on the device")],
+        "norm": [KernelChoice("rms_norm", "adds the residual in the same pass")],
+        "sample": [KernelChoice("sample", "filters and samples without sorting")],
+    }
+    if shape.encoder:
+        span_reason = "reads the prompt's keys and values in the pages, or the answer's"
+        choices["varlen_attention"] = [_VARLEN_ATTENTION]
+        choices["store"] = [KernelChoice("store_tokens", "caches keys and values as they are")]
+        choices["span_attention"] = [KernelChoice("span_attention", span_reason)]
+        if not shape.encoder.gated:
+            choices["activated_linear"] = [_ACTIVATED_LINEAR]
+        return choices
+    for layer in shape.distinct_layers:
+        choices |= layer.attention.kernels()
+        choices |= layer.feed_forward.kernels(all_to_all)
+    return choices
+
+
+def _skinny_gemm(reason: str, measured: int | None, unmeasured: int) -> KernelChoice:
+    if measured:
+        return KernelChoice("skinny_gemm", reason, most_tokens=measured, source="measured")
+    return KernelChoice("skinny_gemm", reason, most_tokens=unmeasured)
+
+
+def _torch_reference(choice: KernelChoice) -> KernelChoice:
+    name = _REFERENCE_NAMES.get(choice.kernel, choice.kernel)
+    return KernelChoice(f"{name}_torch", _ON_A_CPU)

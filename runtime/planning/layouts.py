@@ -30,7 +30,7 @@ class Fixed(NamedTuple):
 
     @property
     def smallest(self) -> ParallelLayout:
-        return ParallelLayout(self.parts or 1, self.lanes or 1, self.stages or 1, bool(self.by_expert))
+        return ParallelLayout(self.tp_size or 1, self.dp_size or 1, self.pp_size or 1, bool(self.by_expert))
 
 
 class Candidate(NamedTuple):

@@ -1,63 +1,70 @@
-"""What a rank's memory goes to, from the model's shape alone."""
+"""What a rank's memory goes to, computed from the model's shape alone."""
+
+import math
 
 from msgspec import Struct
 
 from hocket.runtime.model.cache_layout import CacheLayout
-from hocket.runtime.model.mixers import state_bytes
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.quantization.layer_schemes import model_schemes
 from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
-from hocket.runtime.model.sharding import Shard
+from hocket.runtime.model.shard import Shard
 from hocket.runtime.planning.footprint import held_weights
 from hocket.runtime.planning.hardware import is_eight_bit
 
 MIB = 2**20
 ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 GRAPH_TOKENS = 2048  # Longer steps keep a GPU busy for longer than it takes to launch their kernels.
-EXPERT_TOKENS = 8192  # Experts take what arrives from the lanes this many at a time, or a step's worth if that is more.
-SCORED_AT_ONCE = 64  # positions whose logprobs are computed together
-CUDA_BYTES = 700 * MIB  # the context, kernels and cuBLAS
-NCCL_BYTES = 1024 * MIB  # for each kind of parallelism
-GRAPH_BYTES_A_LAYER = 5 * MIB  # for all the executable graphs
+EXPERT_TOKENS = 8192  # Experts take dispatched tokens this many at a time, or a step's worth if that is more.
+SCORED_AT_ONCE = 64  # The logprobs of this many prompt positions are computed together.
+CUDA_BYTES = 700 * MIB  # For the context, the kernels and cuBLAS.
+NCCL_BYTES = 1024 * MIB  # For each kind of parallelism in use.
+GRAPH_BYTES_A_LAYER = 5 * MIB  # For all the executable CUDA graphs together.
+_FRAGMENTATION = 1.1  # Gaps between allocations add about a tenth to the activations.
+_FLOAT32_BYTES = 4
 
 
 class RankMemory(Struct, frozen=True):
-    """In bytes."""
+    """Sizes in bytes. Several of these names are also keys in the output of `hocket plan --json`."""
 
     weights: int
-    rows: int  # each running request's tokens, pages, penalties and state, and the RoPE table
-    activations: int  # of a step that runs outside the graphs
+    rows: int  # Each request slot's tokens, page tables, token counts and recurrent state, and the RoPE tables.
+    activations: int  # The peak of a step that runs outside the CUDA graphs.
     graphs: int
     libraries: int
-    token: int  # in the cache
+    token: int  # One token in the KV cache.
     quantized: bool = False
-    states: int = 0  # the part of `rows` that recurrent layers take, with their snapshots
+    states: int = 0  # How much of `rows` the recurrent layers take, with their snapshots.
 
     @property
     def fixed(self) -> int:
+        """Everything but the KV cache."""
         return self.weights + self.rows + self.activations + self.graphs + self.libraries
 
 
 class EngineSizes(Struct, frozen=True):
-    """The most that a replica's steps hold."""
+    """The upper limits that a rank's buffers are sized for."""
 
-    length: int  # of a request
-    rows: int
+    max_model_len: int
+    slots: int
     step_tokens: int
-    graph_tokens: int  # in a step with prompts that replays from a graph; 0 without graphs
-    peer_tokens: int  # in a step that is summed through the peers' memory
+    graph_tokens: int  # The longest step with prompts that replays from a CUDA graph, or 0 without graphs.
+    peer_tokens: int  # The longest step that is all-reduced through symmetric memory.
     cache: CacheLayout
     snapshots: int = 0
 
 
-def sparse_layers(shape: ModelShape, shard: Shard) -> int:
-    return len(shape.experts.layers.intersection(shard.layers)) if shape.experts else 0
+def moe_layer_count(shape: ModelShape, shard: Shard) -> int:
+    return sum(1 for layer in shard.layers if shape.layer_specs[layer].feed_forward.num_experts)
 
 
 def request_state_bytes(shape: ModelShape, shard: Shard, itemsize: int) -> int:
-    layers = len(shape.recurrent_layers.intersection(shard.layers))
-    return layers * state_bytes(shape.delta, len(shard.key_heads), itemsize) if shape.delta else 0
+    """What one request keeps in all of a rank's recurrent layers."""
+    layer_bytes = 0
+    for tensor in shape.state_tensors(shard):
+        layer_bytes += math.prod(tensor.shape) * (_FLOAT32_BYTES if tensor.float32 else itemsize)
+    return len(shape.recurrent_layers.intersection(shard.layers)) * layer_bytes
 
 
 def weight_count(shape: ModelShape, shard: Shard) -> int:
@@ -65,43 +72,8 @@ def weight_count(shape: ModelShape, shard: Shard) -> int:
 
 
 def weight_bytes(shape: ModelShape, shard: Shard, itemsize: int) -> int:
-    """With scales and zeros. `itemsize` is that of the weights that are not quantized."""
+    """This includes scales and zeros. `itemsize` is that of the weights that are not quantized."""
     return sum(held.bytes(itemsize) for held in held_weights(shape, shard))
-
-
-def _activations(
-    shape: ModelShape, shard: Shard, parallel: ParallelLayout, itemsize: int, tokens: int, rows: int
-) -> int:
-    """The peak of a forward pass or of sampling, and a tenth more for gaps between allocations."""
-    widths = [
-        shard.mixer(shape, each).activations * (1 + (parallel.ranks > parallel.pp_size)) for each in (False, True)
-    ]
-    if sparse_layers(shape, shard) < len(shard.layers):
-        widths.append(3 * len(shard.inner))
-    if shape.experts:
-        routed = shape.experts.top_k * (len(shard.expert_inner) + shape.hidden_size) + 4 * shape.experts.count
-        # At worst every token goes to every lane: sent and received, then computed, joined and returned.
-        exchanged = 4 * parallel.dp_size * (shape.hidden_size + 4 * shape.experts.top_k) if parallel.dp_size > 1 else 0
-        widths.append(
-            routed * min(parallel.dp_size, -(-EXPERT_TOKENS // tokens)) + exchanged + 3 * len(shard.shared_inner)
-        )
-    forward = tokens * (3 * shape.hidden_size + max(widths)) * itemsize
-    logit_copies = 2 if parallel.tp_size == 1 else 3  # with the sampler's scratch, and a gather's
-    return int(1.1 * max(forward, shard.last * logit_copies * rows * shape.logits * 4))
-
-
-def _dequantized(shape: ModelShape, shard: Shard, eight_bit: frozenset[Code]) -> int:
-    """Numbers in the largest fused matrix that a long step unpacks. Experts are multiplied as they are held."""
-    sizes = [0]
-    for layer, numbers in model_schemes(shape).layers.items():
-        *first, last = (matrix.outputs * matrix.inputs for matrix in shard.mixer(shape, layer.recurrent).matrices)
-        fused = [(sum(first), layer.mixer[:-1]), (last, layer.mixer[-1:])]
-        if mlp := layer.shared if layer.sparse else layer.mlps[0][0]:
-            size = shape.hidden_size * len(shard.shared_inner if layer.sparse else shard.inner)
-            fused += [(2 * size, (mlp.gate, mlp.up)), (size, (mlp.down,))]
-        if not numbers.isdisjoint(shard.layers):
-            sizes += [size for size, schemes in fused if any(s and not is_eight_bit(s, eight_bit) for s in schemes)]
-    return max(sizes)
 
 
 def rank_memory(
@@ -113,25 +85,80 @@ def rank_memory(
     gpu: bool,
     eight_bit: frozenset[Code] = frozenset(),
 ) -> RankMemory:
-    itemsize, rows, layers = ITEMSIZES[dtype], sizes.rows, len(shard.layers)
-    state = shape.hidden_size * itemsize  # of one token
-    # A stage keeps what it received, and what it has sent for the steps in flight.
-    relayed = (parallel.pp_size > 1) * (parallel.pp_size + 2) * sizes.step_tokens * state
-    scratch = _dequantized(shape, shard, eight_bit) * itemsize if gpu and shape.quantization else 0
-    pool = _activations(shape, shard, parallel, itemsize, max(sizes.graph_tokens, rows), rows) + scratch
-    groups = (parallel.tp_size > 1) + (parallel.dp_size > 1 and bool(shape.experts)) + (parallel.pp_size > 1)
-    states = (rows + sizes.snapshots) * request_state_bytes(shape, shard, itemsize)
-    angles = 4 * sizes.length * shape.rope.size * (2 if shape.local_rope else 1)
-    cached = sizes.cache.token_bytes(shard.layers, len(shard.kv_heads), shape.cached_sizes, itemsize)
+    itemsize = ITEMSIZES[dtype]
+    hidden_bytes = shape.hidden_size * itemsize  # The hidden state of one token.
+    scratch = 0
+    if gpu and shape.quantization:
+        scratch = _largest_dequantized(shape, shard, eight_bit) * itemsize
+
+    logit_rows = max(sizes.slots, 2 * SCORED_AT_ONCE)
+    activations = scratch + _peak_activations(shape, shard, parallel, itemsize, sizes.step_tokens, logit_rows)
+    if parallel.pp_size > 1:  # A stage keeps what it received, and what it has sent for the steps in flight.
+        activations += (parallel.pp_size + 2) * sizes.step_tokens * hidden_bytes
+
+    graphs = 0
+    if sizes.graph_tokens:
+        longest_graph = max(sizes.graph_tokens, sizes.slots)
+        graph_pool = scratch + _peak_activations(shape, shard, parallel, itemsize, longest_graph, sizes.slots)
+        graphs = graph_pool + GRAPH_BYTES_A_LAYER * len(shard.layers)
+
+    libraries = 0
+    if gpu:
+        symmetric_buffer = 2 * parallel.tp_size * sizes.peer_tokens * hidden_bytes
+        libraries = CUDA_BYTES + NCCL_BYTES * _nccl_groups(shape, parallel) + symmetric_buffer
+
+    sampler_bytes = 8 * shape.logits if shard.last else 0
+    slot_bytes = sampler_bytes + 5 * sizes.max_model_len + hidden_bytes  # A position has an id and a share of a page.
+    rope_tables = _FLOAT32_BYTES * sizes.max_model_len * sum(rope.size for rope in shape.ropes())
+    states = (sizes.slots + sizes.snapshots) * request_state_bytes(shape, shard, itemsize)
+    token_bytes = sizes.cache.token_bytes(shard.layers, len(shard.kv_heads), shape.cached_sizes, itemsize)
     return RankMemory(
         weights=weight_bytes(shape, shard, itemsize),
-        rows=rows * (8 * shape.logits * shard.last + 5 * sizes.length + state) + angles + states,
-        activations=_activations(shape, shard, parallel, itemsize, sizes.step_tokens, max(rows, 2 * SCORED_AT_ONCE))
-        + relayed
-        + scratch,
-        graphs=pool + GRAPH_BYTES_A_LAYER * layers if sizes.graph_tokens else 0,
-        libraries=CUDA_BYTES + NCCL_BYTES * groups + 2 * parallel.tp_size * sizes.peer_tokens * state if gpu else 0,
-        token=max(1, cached),  # A stage may have no layer with pages.
+        rows=sizes.slots * slot_bytes + rope_tables + states,
+        activations=activations,
+        graphs=graphs,
+        libraries=libraries,
+        token=max(1, token_bytes),  # A stage may have no layer with pages, and this is a divisor.
         states=states,
         quantized=shape.quantization is not None,
     )
+
+
+def _nccl_groups(shape: ModelShape, parallel: ParallelLayout) -> int:
+    ep_size = parallel.dp_size if shape.experts else 1
+    return sum(1 for size in (parallel.tp_size, ep_size, parallel.pp_size) if size > 1)
+
+
+def _peak_activations(
+    shape: ModelShape, shard: Shard, parallel: ParallelLayout, itemsize: int, tokens: int, logit_rows: int
+) -> int:
+    """The bytes at the peak of a forward pass or of sampling, whichever is higher."""
+    # With several ranks in a stage, a step may run as two micro-batches, and joining them for attention makes a copy.
+    attention_copies = 2 if parallel.ranks_per_stage > 1 else 1
+    widths = [attention_copies * layer.attention.activation_width(shard) for layer in shape.distinct_layers]
+    feed_forwards = {shape.layer_specs[layer].feed_forward for layer in shard.layers}
+    if shape.experts:
+        feed_forwards.add(shape.experts)
+    expert_copies = min(parallel.dp_size, math.ceil(EXPERT_TOKENS / tokens))
+    widths += [block.activation_width(shard, parallel.dp_size, expert_copies) for block in feed_forwards]
+    forward = tokens * (3 * shape.hidden_size + max(widths)) * itemsize
+
+    sampling = 0
+    if shard.last:
+        logit_copies = 2 if parallel.tp_size == 1 else 3  # The logits, the sampler's scratch, and the gather's input.
+        sampling = logit_copies * logit_rows * shape.logits * _FLOAT32_BYTES
+    return int(_FRAGMENTATION * max(forward, sampling))
+
+
+def _largest_dequantized(shape: ModelShape, shard: Shard, eight_bit: frozenset[Code]) -> int:
+    """The numbers in the largest fused matrix that a long step dequantizes. Experts are multiplied as they are held."""
+    largest = 0
+    for layer, layer_numbers in model_schemes(shape).layers.items():
+        if layer_numbers.isdisjoint(shard.layers):
+            continue
+        for block, schemes in zip(layer.spec.blocks, (layer.attention, layer.feed_forward), strict=True):
+            sizes = [matrix.outputs * matrix.inputs for matrix in block.matrices(shard)]
+            for fused in (slice(None, -1), slice(-1, None)):  # All input projections as one, then the output's.
+                if any(scheme and not is_eight_bit(scheme, eight_bit) for scheme in schemes[fused]):
+                    largest = max(largest, sum(sizes[fused]))
+    return largest

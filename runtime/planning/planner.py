@@ -1,5 +1,9 @@
-"""(model, hardware, options) -> plan. Pure: it needs no GPU and no weights, and the workers run what it says."""
+"""Makes an engine's plan from a model, the hardware and the options.
 
+Planning is pure: it needs no GPU and no weights. The workers then run what the plan says.
+"""
+
+import math
 from collections.abc import Sequence
 
 from msgspec import Struct
@@ -10,30 +14,33 @@ from hocket.runtime.model.cache_layout import CacheLayout, cache_layout, context
 from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
+from hocket.runtime.model.specs.protocols import KernelChoices
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning import traffic
 from hocket.runtime.planning.hardware import GIB, Hardware, eight_bit_codes
-from hocket.runtime.planning.kernel_choice import KernelChoice, choose_kernels, choose_page_copy
+from hocket.runtime.planning.kernel_choice import choose_kernels, choose_page_copy
 from hocket.runtime.planning.memory import GRAPH_TOKENS, EngineSizes, RankMemory, rank_memory
 
 
 class EnginePlan(Struct, frozen=True):
+    """What a replica runs. Counts of requests and of tokens are for each dp rank."""
+
     dtype: str
     max_model_len: int
-    rows: int  # This, and the tokens of a step and of the cache, are for each lane.
+    rows: int  # The number of request slots, which is the most requests that run at once.
     step_tokens: int
     cache_tokens: int
-    graph_tokens: int  # the longest step with prompts that replays from a graph; 0 without graphs
-    peer_tokens: int  # the longest that is summed through the peers' memory
-    padded_tokens: int  # the longest whose exchange between lanes has a fixed size
-    overlap_tokens: int | None  # the shortest that runs as two halves
-    kernels: dict[str, list[KernelChoice]]
-    memory: list[RankMemory]
+    graph_tokens: int  # The longest step with prompts that replays from a CUDA graph, or 0 without graphs.
+    peer_tokens: int  # The longest step that is all-reduced through symmetric memory.
+    padded_tokens: int  # The longest step whose all-to-all has buffers of a fixed size.
+    overlap_tokens: int | None  # The shortest step that runs as two micro-batches.
+    kernels: KernelChoices
+    memory: list[RankMemory]  # One for each rank.
     cache: CacheLayout
-    host_tokens: int  # of evicted prefixes
-    shares_pages: bool  # whether decoding reads a shared page once for all its requests
-    eight_bit: frozenset[Code] = frozenset()  # the codes that W8A8 formats multiply by 8-bit activations
-    snapshots: int = 0  # of recurrent layers' states, from which a cached prefix goes on
+    host_tokens: int  # The tokens of evicted prefixes that host memory holds.
+    shares_pages: bool  # Whether decoding uses cascade attention, which reads a shared page once for all its requests.
+    eight_bit: frozenset[Code] = frozenset()  # The codes that W8A8 formats multiply by 8-bit activations.
+    snapshots: int = 0  # How many saved recurrent states there is room for. A cached prefix resumes from one.
     prefix_caching: bool = True
 
     @property
@@ -45,86 +52,36 @@ class EnginePlan(Struct, frozen=True):
         return self.host_tokens // self.cache.page_size * len(self.cache.windows)
 
     def kernel(self, role: str, tokens: float) -> str:
+        """The name of the kernel that has that role in a step of that many tokens."""
         return next(choice.kernel for choice in self.kernels[role] if tokens <= (choice.most_tokens or tokens))
 
     def is_halved(self, tokens: float) -> bool:
+        """Whether a step of that many tokens runs as two micro-batches."""
         return self.overlap_tokens is not None and tokens >= self.overlap_tokens
-
-
-def choose_dtype(shape: ModelShape, hardware: Hardware, options: EngineOptions) -> str:
-    if options.dtype != "auto":
-        return options.dtype
-    return "float32" if hardware.kind == "cpu" else "float16" if shape.dtype == "float16" else "bfloat16"
 
 
 def make_plan(
     shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions, mapped: bool = True
 ) -> EnginePlan:
-    """`hardware` has an entry for each rank, with that rank's share of the memory. `mapped` is whether the GPUs of
-    each tensor group can map each other's."""
-    rows = min(options.max_num_seqs, options.max_num_batched_tokens)
-    while True:  # Requests' states may take half of what the weights leave.
-        plan, spare = _plan_rows(shape, hardware, options, mapped, rows)
-        crowded = any(rank.states > max(0, left) for rank, left in zip(plan.memory, spare, strict=True))
-        if rows == 1 or not crowded:
+    """`hardware` has an entry for each rank, with that rank's share of the memory.
+
+    `mapped` is whether the GPUs of each tp group can map each other's memory.
+    """
+    _check_devices(hardware)
+    slots = min(options.max_num_seqs, options.max_num_batched_tokens)
+    while True:
+        plan = _plan_with_slots(shape, hardware, options, mapped, slots)
+        if slots == 1 or not _states_crowd_cache(plan, hardware, options):
             return fit_cache(plan, options, plan.cache_tokens)
-        rows = rows * 3 // 4
+        slots = slots * 3 // 4
 
 
-def _plan_rows(
-    shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions, mapped: bool, rows: int
-) -> tuple[EnginePlan, list[int]]:
-    """Also each rank's bytes that are left for the cache."""
-    first = hardware[0]
-    for device in hardware:
-        if device.kind != first.kind:
-            raise ConfigError("Some ranks have a GPU and some have none. Choose with --device.")
-        if device.kind == "cuda" and device.capability < 80:
-            raise ConfigError(f"{device.name} is sm_{device.capability}, and the kernels need sm_80. Try --device cpu.")
-    dtype, length = choose_dtype(shape, first, options), context_length(shape, options)
-    parallel, gpu, exchange = options.parallel, first.kind == "cuda", traffic.exchanges(shape, options)
-    step_tokens = min(options.max_num_batched_tokens, rows * length)
-    graphs = gpu and not options.enforce_eager
-    padded = traffic.padded_tokens(options, rows, graphs) if exchange else step_tokens
-    graph_tokens = min(step_tokens if shape.pooler else GRAPH_TOKENS, padded) if graphs else 0
-    mapped = mapped and gpu and first.link != "PCIe"  # which has no atomics between GPUs
-    cache = cache_layout(shape, options)
-    caching = options.enable_prefix_caching and not shape.has_encoder  # whose states depend on all of the prompt
-    shares = gpu and options.enable_shared_attention and caching and rows > 1
-    shares = shares and None in cache.windows and not shape.latent
-    snapshots = max(4, rows // 4) if shape.delta and options.enable_prefix_caching else 0
-    sizes = EngineSizes(
-        length, rows, step_tokens, graph_tokens, traffic.peer_tokens(shape, options, mapped), cache, snapshots
-    )
-    eight_bit = eight_bit_codes(first, options.quantize_activations)
-    memory = [
-        rank_memory(shape, shard, parallel, dtype, sizes, gpu, eight_bit) for shard in shard_model(shape, parallel)
-    ]
-    spare = []
-    for rank, device in zip(memory, hardware, strict=True):
-        check_weights_fit(rank, device.memory_bytes, device.name, options)
-        left = device.memory_bytes * (options.gpu_memory_utilization if device.kind == "cuda" else 1) - rank.fixed
-        # Where the host lives in the same memory, it keeps half of what the model leaves.
-        spare.append(int(left / (2 if device.shares_host_memory else 1)))
-    room = min(left // rank.token for left, rank in zip(spare, memory, strict=True))
-    kernels = choose_kernels(shape, first, dtype, exchange, options.quantize_activations)
-    if parallel.tp_size > 1:
-        kernels["all_reduce"] = traffic.choose_all_reduce(shape, options, dtype, sizes.peer_tokens)
-    if host_tokens := _host_tokens(options, max(rank.token for rank in memory)):
-        kernels["copy_pages"] = [choose_page_copy(first)]
-    plan = EnginePlan(
-        dtype, length, rows, step_tokens, room, graph_tokens, sizes.peer_tokens, padded,
-        traffic.overlap_tokens(shape, options), kernels, memory, cache, host_tokens, shares, eight_bit, snapshots,
-        caching,
-    )  # fmt: skip
-    return plan, spare
-
-
-def _host_tokens(options: EngineOptions, token_bytes: int) -> int:
-    page_gib = token_bytes * options.page_size / GIB
-    if 0 < options.host_cache_gib < page_gib:
-        raise ConfigError(f"--host-cache-gib is {options.host_cache_gib:g}, and one page takes {page_gib:.3g}.")
-    return int(options.host_cache_gib / page_gib) * options.page_size
+def choose_dtype(shape: ModelShape, hardware: Hardware, options: EngineOptions) -> str:
+    if options.dtype != "auto":
+        return options.dtype
+    if hardware.kind == "cpu":
+        return "float32"
+    return "float16" if shape.dtype == "float16" else "bfloat16"
 
 
 def check_weights_fit(rank: RankMemory, available: int, device: str, options: EngineOptions) -> None:
@@ -137,16 +94,117 @@ def check_weights_fit(rank: RankMemory, available: int, device: str, options: En
 
 
 def fit_cache(plan: EnginePlan, options: EngineOptions, room: int) -> EnginePlan:
-    """The plan with a cache of whole pages and at most `room` tokens, and no request longer than that."""
+    """The plan with a cache of whole pages and at most `room` tokens, and with no request longer than fits in that."""
     if not plan.cache.windows:
         return replace(plan, cache_tokens=0)
-    size, room = options.page_size, max(0, room)
-    tokens = max(0, min(room, plan.cache_tokens)) // size * size
-    if options.kv_cache_tokens and (tokens := -(-options.kv_cache_tokens // size) * size) > room:
-        raise ConfigError(f"--kv-cache-tokens is {options.kv_cache_tokens}, and the free memory holds only {room}.")
-    if (longest := plan.cache.longest(tokens, plan.max_model_len)) < (options.max_model_len or 1):
+    page_size = options.page_size
+    room = max(0, room)
+    if options.kv_cache_tokens:
+        tokens = math.ceil(options.kv_cache_tokens / page_size) * page_size
+        if tokens > room:
+            raise ConfigError(f"--kv-cache-tokens is {options.kv_cache_tokens}, and the free memory holds only {room}.")
+    else:
+        tokens = max(0, min(room, plan.cache_tokens)) // page_size * page_size
+    longest = plan.cache.longest(tokens, plan.max_model_len)
+    if longest < (options.max_model_len or 1):
         raise ConfigError(
             f"Beside the weights there is room for {tokens} tokens of cache, too few for one request. "
             "Raise --gpu-memory-utilization or --tp, or lower --max-model-len or --max-num-batched-tokens."
         )
     return replace(plan, cache_tokens=tokens, max_model_len=longest)
+
+
+def _check_devices(hardware: Sequence[Hardware]) -> None:
+    for device in hardware:
+        if device.kind != hardware[0].kind:
+            raise ConfigError("Some ranks have a GPU and some have none. Choose with --device.")
+        if device.kind == "cuda" and device.capability < 80:
+            raise ConfigError(f"{device.name} is sm_{device.capability}, and the kernels need sm_80. Try --device cpu.")
+
+
+def _plan_with_slots(
+    shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions, mapped: bool, slots: int
+) -> EnginePlan:
+    """A plan whose cache takes all the memory that is left, which may be less than none."""
+    device = hardware[0]
+    gpu = device.kind == "cuda"
+    parallel = options.parallel
+    dtype = choose_dtype(shape, device, options)
+    max_model_len = context_length(shape, options)
+    all_to_all = traffic.exchanges(shape, options)
+
+    step_tokens = min(options.max_num_batched_tokens, slots * max_model_len)
+    graphs = gpu and not options.enforce_eager
+    padded_tokens = traffic.padded_tokens(options, slots, graphs) if all_to_all else step_tokens
+    longest_graph = step_tokens if shape.pooler else GRAPH_TOKENS
+    symmetric_memory = mapped and gpu and device.link != "PCIe"  # PCIe has no atomics between GPUs.
+    # What an encoder makes of a token depends on the whole prompt, so a common prefix saves nothing.
+    prefix_caching = options.enable_prefix_caching and not shape.has_encoder
+    sizes = EngineSizes(
+        max_model_len=max_model_len,
+        slots=slots,
+        step_tokens=step_tokens,
+        graph_tokens=min(longest_graph, padded_tokens) if graphs else 0,
+        peer_tokens=traffic.peer_tokens(shape, options, symmetric_memory),
+        cache=cache_layout(shape, options),
+        snapshots=max(4, slots // 4) if prefix_caching and shape.recurrent_layers else 0,
+    )
+
+    eight_bit = eight_bit_codes(device, options.quantize_activations)
+    shards = shard_model(shape, parallel)
+    memory = [rank_memory(shape, shard, parallel, dtype, sizes, gpu, eight_bit) for shard in shards]
+    tokens_that_fit = []
+    for rank, rank_device in zip(memory, hardware, strict=True):
+        check_weights_fit(rank, rank_device.memory_bytes, rank_device.name, options)
+        tokens_that_fit.append(_cache_bytes(rank, rank_device, options) // rank.token)
+    host_tokens = _host_tokens(options, max(rank.token for rank in memory))
+
+    kernels = choose_kernels(shape, device, dtype, all_to_all, options.quantize_activations)
+    if parallel.tp_size > 1:
+        kernels["all_reduce"] = traffic.choose_all_reduce(shape, options, dtype, sizes.peer_tokens)
+    if host_tokens:
+        kernels["copy_pages"] = [choose_page_copy(device)]
+
+    wants_cascade = gpu and options.enable_shared_attention and prefix_caching and slots > 1
+    has_full_attention = None in sizes.cache.windows
+    return EnginePlan(
+        dtype=dtype,
+        max_model_len=max_model_len,
+        rows=slots,
+        step_tokens=step_tokens,
+        cache_tokens=min(tokens_that_fit),
+        graph_tokens=sizes.graph_tokens,
+        peer_tokens=sizes.peer_tokens,
+        padded_tokens=padded_tokens,
+        overlap_tokens=traffic.overlap_tokens(shape, options),
+        kernels=kernels,
+        memory=memory,
+        cache=sizes.cache,
+        host_tokens=host_tokens,
+        shares_pages=wants_cascade and has_full_attention and shape.pages.supports_cascade,
+        eight_bit=eight_bit,
+        snapshots=sizes.snapshots,
+        prefix_caching=prefix_caching,
+    )
+
+
+def _cache_bytes(rank: RankMemory, device: Hardware, options: EngineOptions) -> int:
+    """The bytes that a rank has left for its KV cache."""
+    utilization = options.gpu_memory_utilization if device.kind == "cuda" else 1
+    left = device.memory_bytes * utilization - rank.fixed
+    if device.shares_host_memory:  # The host keeps half of what the model leaves.
+        left /= 2
+    return int(left)
+
+
+def _states_crowd_cache(plan: EnginePlan, hardware: Sequence[Hardware], options: EngineOptions) -> bool:
+    """Whether the slots' recurrent states take more memory than the KV cache gets, on any rank."""
+    ranks = zip(plan.memory, hardware, strict=True)
+    return any(rank.states > max(0, _cache_bytes(rank, device, options)) for rank, device in ranks)
+
+
+def _host_tokens(options: EngineOptions, token_bytes: int) -> int:
+    page_gib = token_bytes * options.page_size / GIB
+    if 0 < options.host_cache_gib < page_gib:
+        raise ConfigError(f"--host-cache-gib is {options.host_cache_gib:g}, and one page takes {page_gib:.3g}.")
+    return int(options.host_cache_gib / page_gib) * options.page_size

@@ -1,4 +1,4 @@
-"""What a step asks of one rank's memory and arithmetic, with even routing."""
+"""How much one rank must read and compute in a step, assuming that tokens are routed evenly to the experts."""
 
 import collections
 from collections.abc import Sequence
@@ -7,96 +7,138 @@ from typing import NamedTuple
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
-from hocket.runtime.model.sharding import Shard, shard_model
+from hocket.runtime.model.shard import Shard
+from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.planning.footprint import held_weights
 from hocket.runtime.planning.hardware import is_eight_bit
-from hocket.runtime.planning.memory import request_state_bytes, sparse_layers
+from hocket.runtime.planning.memory import moe_layer_count, request_state_bytes
 
 
 class Work(NamedTuple):
-    weights: float  # bytes read
-    products: float  # 16-bit operations on them, of which an 8-bit one is half
-    cache: float  # numbers read by decoding
-    attention: float  # operations of prefill, and of decoding over a latent cache
-    states: float = 0  # bytes read and written by recurrent layers
+    weight_bytes: float
+    gemm_flops: float  # An 8-bit operation counts as half of one.
+    cache_numbers: float = 0  # What decoding reads from the KV cache.
+    attention_flops: float = 0
+    state_bytes: float = 0  # What recurrent layers read and write.
 
 
 class StepLoad(NamedTuple):
-    """A step of the lane with the most tokens. Each figure may be an average."""
+    """A step of the dp rank with the most tokens. Each figure may be an average."""
 
-    decoding: float  # requests that compute one token
-    context: float  # the tokens that each of those sees
-    reading: float = 0  # tokens of prompts
-    position: float = 0  # the tokens that each of those sees
-    fill: float = 1  # the average lane's tokens, as a share of this one's
+    decode_tokens: float
+    decode_context: float  # The tokens that each decoded token attends to.
+    prefill_tokens: float = 0
+    prefill_context: float = 0  # The tokens that each prompt token attends to.
+    fill: float = 1  # The average dp rank's tokens, as a fraction of this one's.
 
     @property
     def tokens(self) -> float:
-        return self.decoding + self.reading
+        return self.decode_tokens + self.prefill_tokens
 
 
 def busiest_dp_rank(shape: ModelShape, parallel: ParallelLayout) -> list[list[Shard]]:
-    """By stage, the shards of the first lane, which holds at least as many experts as any other."""
+    """For each pipeline stage, the shards of dp rank 0, which holds at least as many experts as any other."""
     shards = shard_model(shape, parallel)
-    return [shards[parallel.rank(stage, 0, 0) : parallel.rank(stage, 1, 0)] for stage in range(parallel.pp_size)]
+    return [
+        [shards[parallel.rank(pp_rank, 0, tp_rank)] for tp_rank in range(parallel.tp_size)]
+        for pp_rank in range(parallel.pp_size)
+    ]
 
 
 class RankWork:
-    """`lanes` is how many lanes bring as many tokens as this rank's own."""
+    """The work of one rank, when `busy_dp_ranks` dp ranks each bring as many tokens as its own."""
 
-    def __init__(self, shape: ModelShape, shard: Shard, lanes: int, itemsize: int, eight_bit: frozenset[Code]) -> None:
-        self._shape, self._shard, self._lanes = shape, shard, lanes
-        self._chosen = shape.experts.top_k / shape.experts.count if shape.experts else 1.0
-        size, cost = collections.defaultdict[str, float](float), collections.defaultdict[str, float](float)
+    def __init__(
+        self, shape: ModelShape, shard: Shard, busy_dp_ranks: int, itemsize: int, eight_bit: frozenset[Code]
+    ) -> None:
+        self.layers = len(shard.layers)
+        self.moe_layers = moe_layer_count(shape, shard)
+        self.last = shard.last
+        self._shape = shape
+        self._shard = shard
+        self._busy_dp_ranks = busy_dp_ranks
+        experts = shape.experts
+        self._expert_chance = experts.top_k / experts.count if experts else 1.0  # That a token goes to a given expert.
+
+        sizes = collections.defaultdict[str, float](float)
+        numbers = collections.defaultdict[str, float](float)
         for held in held_weights(shape, shard):
-            size[held.role] += held.bytes(itemsize)
-            cost[held.role] += held.numbers / (2 if is_eight_bit(held.scheme, eight_bit) else 1)
-        self._dense_bytes, self._dense = (each["dense"] + each["plain"] + each["head"] for each in (size, cost))
-        self._expert_bytes, self._experts, self._head = size["experts"], cost["experts"], cost["head"]
-        self._windows = collections.Counter(shape.windows[i] for i in shard.layers if i not in shape.recurrent_layers)
-        self._state_bytes = 2 * request_state_bytes(shape, shard, itemsize)
-        self._cached = len(shard.kv_heads) * sum(shape.cached_sizes)  # This and the next two are for each key.
-        self._attending = 2 * len(shard.heads) * (shape.head_dim + shape.value_size)
-        self._absorbed = 2 * len(shard.heads) * (self._cached + shape.latent.rank) if shape.latent else 0
-        self.layers, self.sparse_layers, self.last = len(shard.layers), sparse_layers(shape, shard), shard.last
+            sizes[held.role] += held.bytes(itemsize)
+            numbers[held.role] += held.numbers / (2 if is_eight_bit(held.scheme, eight_bit) else 1)
+        self._dense_bytes = sizes["dense"] + sizes["plain"] + sizes["head"]
+        self._dense_numbers = numbers["dense"] + numbers["plain"] + numbers["head"]
+        self._expert_bytes = sizes["experts"]
+        self._expert_numbers = numbers["experts"]
+        self._head_numbers = numbers["head"]
+        self._state_bytes = 2 * request_state_bytes(shape, shard, itemsize)  # A state is read, and then written.
+
+        paged_layers = shape.paged_layers(shard.layers).values()
+        self._layers_by_window = collections.Counter(pages.window for pages in paged_layers)
+        pages = shape.pages
+        self._numbers_per_key = len(shard.kv_heads) * sum(pages.cached_sizes)
+        self._prefill_flops_per_key = len(shard.heads) * pages.prefill_flops
+        self._decode_flops_per_key = len(shard.heads) * pages.decode_flops
+        self._attention_channels = (3 * len(shard.heads) + 4 * len(shard.kv_heads)) * pages.head_dim
 
     def decode(self, contexts: Sequence[float], copies: float = 1) -> Work:
-        """One token for each of `contexts`, each `copies` times."""
-        seen = sum(map(self._seen, contexts)) * copies
-        weights, products = self._multiply(len(contexts) * copies)
-        return Work(weights, products, seen * self._cached, 0, len(contexts) * copies * self._state_bytes)
+        """One token for each of these context lengths, each `copies` times."""
+        tokens = len(contexts) * copies
+        keys = sum(map(self._keys_attended, contexts)) * copies
+        return Work(
+            weight_bytes=self._weight_bytes(tokens),
+            gemm_flops=self._gemm_flops(tokens, prefill_tokens=0),
+            cache_numbers=keys * self._numbers_per_key,
+            state_bytes=tokens * self._state_bytes,
+        )
 
     def prefill(self, lengths: Sequence[int], copies: float = 1) -> Work:
-        windows, tokens = self._windows.items(), sum(lengths) * copies
-        pairs = (
-            sum(layers * (n * n - max(0, n - (window or n)) ** 2) for window, layers in windows for n in lengths) / 2
+        """Whole prompts of these lengths, each `copies` times."""
+        tokens = sum(lengths) * copies
+        query_key_pairs = 0.0
+        for window, layers in self._layers_by_window.items():
+            for length in lengths:
+                beyond_window = max(0, length - (window or length))
+                query_key_pairs += layers * (length**2 - beyond_window**2) / 2
+        return Work(
+            weight_bytes=self._weight_bytes(tokens),
+            gemm_flops=self._gemm_flops(tokens, prefill_tokens=tokens),
+            attention_flops=query_key_pairs * copies * self._prefill_flops_per_key,
         )
-        weights, products = self._multiply(tokens)
-        return Work(weights, products - 2 * self._head * tokens, 0, pairs * copies * self._attending)
 
     def step(self, load: StepLoad) -> Work:
-        """All lanes are padded to the widest, and padding goes to no expert."""
-        seen, attended = self._seen(load.context), self._seen(load.position)
-        weights, products = self._multiply(load.tokens, load.fill)
-        cache, states = load.decoding * seen * self._cached, load.decoding * self._state_bytes
-        attention = load.reading * attended * self._attending + load.decoding * seen * self._absorbed
-        return Work(weights, products - 2 * self._head * load.reading, cache, attention, states)
+        """All dp ranks are padded to the longest one's tokens, and padding goes to no expert."""
+        decode_keys = load.decode_tokens * self._keys_attended(load.decode_context)
+        prefill_keys = load.prefill_tokens * self._keys_attended(load.prefill_context)
+        return Work(
+            weight_bytes=self._weight_bytes(load.tokens, load.fill),
+            gemm_flops=self._gemm_flops(load.tokens, load.prefill_tokens, load.fill),
+            cache_numbers=decode_keys * self._numbers_per_key,
+            attention_flops=prefill_keys * self._prefill_flops_per_key + decode_keys * self._decode_flops_per_key,
+            state_bytes=load.decode_tokens * self._state_bytes,
+        )
 
     def activations(self, load: StepLoad) -> float:
-        """Numbers that pass between a step's kernels, each written once and read once."""
-        shape, shard = self._shape, self._shard
-        attention = 4 * shape.hidden_size + (3 * len(shard.heads) + 4 * len(shard.kv_heads)) * shape.head_dim
-        dense_layers = self.layers - self.sparse_layers
-        mlps = 3 * (dense_layers * len(shard.inner) + self.sparse_layers * len(shard.shared_inner))
-        routes = self.sparse_layers * len(shard.experts) * self._chosen * self._lanes * load.fill
-        each = self.layers * attention + mlps + routes * (2 * shape.hidden_size + len(shard.expert_inner))
-        return 2 * (load.tokens * each + self.last * load.decoding * shape.vocab_size)
+        """The numbers that pass between a step's kernels. Each is written once and read once."""
+        shard = self._shard
+        hidden_size = self._shape.hidden_size
+        attention = self.layers * (4 * hidden_size + self._attention_channels)
+        dense_layers = self.layers - self.moe_layers
+        mlps = 3 * (dense_layers * len(shard.inner) + self.moe_layers * len(shard.shared_inner))
+        routes = self.moe_layers * len(shard.experts) * self._expert_chance * self._busy_dp_ranks * load.fill
+        per_token = attention + mlps + routes * (2 * hidden_size + len(shard.expert_inner))
+        logits = load.decode_tokens * self._shape.vocab_size if self.last else 0
+        return 2 * (load.tokens * per_token + logits)
 
-    def _seen(self, context: float) -> float:
+    def _keys_attended(self, context: float) -> float:
         """The keys that one token attends to, in all layers together."""
-        return sum(layers * min(context, window or context) for window, layers in self._windows.items())
+        return sum(layers * min(context, window or context) for window, layers in self._layers_by_window.items())
 
-    def _multiply(self, tokens: float, fill: float = 1) -> tuple[float, float]:
-        read = 1 - (1 - self._chosen) ** (tokens * self._lanes * fill)
-        used = self._dense + self._experts * self._chosen * self._lanes * fill
-        return self._dense_bytes + self._expert_bytes * read, 2 * used * tokens
+    def _weight_bytes(self, tokens: float, fill: float = 1) -> float:
+        """An expert is read if any token goes to it."""
+        experts_read: float = 1 - (1 - self._expert_chance) ** (tokens * self._busy_dp_ranks * fill)
+        return self._dense_bytes + self._expert_bytes * experts_read
+
+    def _gemm_flops(self, tokens: float, prefill_tokens: float, fill: float = 1) -> float:
+        """Those of the tokens that belong to prompts do not pass the head."""
+        per_token = self._dense_numbers + self._expert_numbers * self._expert_chance * self._busy_dp_ranks * fill
+        return 2 * per_token * tokens - 2 * self._head_numbers * prefill_tokens

@@ -10,9 +10,10 @@ import pytest
 from hocket.launch.cli import serve
 from hocket.launch.cli.flags import engine_options
 from hocket.runtime.planning.hardware import PROFILES
+from support.commands import hocket_in_process
 from support.configs import DEEPSEEK_V3, LLAMA_405B, QWEN3_8B, QWEN3_30B, QWEN3_235B
 from support.layouts import slow
-from support.processes import ROOT, hocket
+from support.processes import ROOT
 from support.threads import threaded_llm
 
 
@@ -28,14 +29,16 @@ def model(tmp_path):
 
 
 def planned(model, *flags):
-    done = hocket("plan", model, "--gpu=h100", "--json", *flags)
+    done = hocket_in_process("plan", model, "--gpu=h100", "--json", *flags)
     assert not done.returncode, done.stderr
     return json.loads(done.stdout)
 
 
 @pytest.mark.parametrize("gpu", PROFILES)
 def test_every_profile_gets_a_plan_that_fills_its_share_of_memory(model, gpu):
-    plan = json.loads(hocket("plan", model, "--gpu", gpu, "--gpus", 4, "--enable-expert-parallel", "--json").stdout)
+    plan = json.loads(
+        hocket_in_process("plan", model, "--gpu", gpu, "--gpus", 4, "--enable-expert-parallel", "--json").stdout
+    )
     assert [rank["shard"]["experts"] for rank in plan["ranks"]] == [[0, 32], [32, 64], [64, 96], [96, 128]]
     memory = plan["ranks"][0]["memory_bytes"]
     assert memory["cache"] == plan["cache_tokens"] * 48 * 2 * 128 * 2
@@ -59,7 +62,8 @@ def test_a_quantized_cache_is_described_and_raises_the_limit_of_long_contexts(mo
     slow, fast = (1 / each["decode_limits"][-1]["tokens_per_second"] for each in (plain, plan))
     assert slow - fast == pytest.approx(32768 * (4 * 48 * 512 - token_bytes) / 3.18e12)
     assert (
-        "In 46 of its layers: rotated int4 keys and int4 values" in hocket("plan", model, "--gpu=h100", *flags).stdout
+        "In 46 of its layers: rotated int4 keys and int4 values"
+        in hocket_in_process("plan", model, "--gpu=h100", *flags).stdout
     )
 
 
@@ -79,14 +83,14 @@ def test_the_tables_give_memory_kernels_and_limits_without_loading_torch(model):
 
 
 def test_a_model_that_does_not_fit_gets_one_line(model):
-    done = hocket("plan", model, "--gpu", "rtx4090")
+    done = hocket_in_process("plan", model, "--gpu", "rtx4090")
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and "56.9 GiB" in done.stderr
     assert "--quantization fp8" in done.stderr
 
 
 def test_a_quantized_plan_names_its_format_and_every_kernel(model):
     plan = planned(model, "--quantization=fp8")
-    text = hocket("plan", model, "--gpu=h100", "--quantization=fp8").stdout
+    text = hocket_in_process("plan", model, "--gpu=h100", "--quantization=fp8").stdout
     assert "FP8" in plan["quantization"] and f"Weights: {plan['quantization']}." in text
     assert all(f"\n  {role} " in text for role in plan["kernels"])
     # Of 30.5 billion weights, the 0.64 billion in the two tables and the routers keep two bytes.
@@ -94,7 +98,9 @@ def test_a_quantized_plan_names_its_format_and_every_kernel(model):
 
 
 def test_the_engine_runs_the_plan_that_is_printed(tiny):
-    printed = json.loads(hocket("plan", tiny("mixtral"), "--json", "--device=cpu", "--kv-cache-tokens=250").stdout)
+    printed = json.loads(
+        hocket_in_process("plan", tiny("mixtral"), "--json", "--device=cpu", "--kv-cache-tokens=250").stdout
+    )
     with threaded_llm(tiny("mixtral"), kv_cache_tokens=250, page_size=128) as llm:
         running = msgspec.to_builtins(llm._frontend.ready.plan)
     for key in ("dtype", "max_model_len", "cache_tokens", "kernels"):
@@ -127,13 +133,13 @@ def test_a_given_number_of_replicas_divides_the_gpus(model):
         (each["flags"], 3, pytest.approx(each["tokens_per_second"])) for each in one["layouts"]
     ]
     assert planned(model, "--tp=2", "--replicas=3")["cluster"]["gpus"] == 6
-    assert "is --gpus 6." in hocket("plan", model, "--gpu=l40s", "--gpus=3", "--replicas=3").stderr
+    assert "is --gpus 6." in hocket_in_process("plan", model, "--gpu=l40s", "--gpus=3", "--replicas=3").stderr
 
 
 def test_serve_takes_the_recommended_command_also_for_more_gpus_than_a_server_has_replicas(tmp_path):
     model = saved(tmp_path, QWEN3_8B)
     flags = "--gpu=h100", "--gpus=300", "--pp=1", "--quantization=fp8", "--no-enable-prefix-caching"
-    command = hocket("plan", model, *flags).stdout.split("To serve the first: ")[1].splitlines()[0]
+    command = hocket_in_process("plan", model, *flags).stdout.split("To serve the first: ")[1].splitlines()[0]
     parser = argparse.ArgumentParser()
     serve.add_flags(parser)
     options = engine_options(parser.parse_args(shlex.split(command)[2:]))
@@ -142,23 +148,23 @@ def test_serve_takes_the_recommended_command_also_for_more_gpus_than_a_server_ha
     assert max(layout["replicas"] for layout in planned(model, *flags)["layouts"]) == 256
 
 
-def test_stages_and_lanes_get_their_layers_and_thresholds(model):
+def test_stages_and_dp_ranks_get_their_layers_and_thresholds(model):
     plan = planned(model, "--pp=2", "--dp=8")
     assert [rank["shard"]["layers"] for rank in plan["ranks"]] == [[0, 24]] * 8 + [[24, 48]] * 8
     assert [layout["flags"] for layout in plan["layouts"]] == [["--pp", "2", "--dp", "8"]]
-    text = hocket("plan", model, "--gpu=h100", "--pp=2", "--dp=8").stdout
+    text = hocket_in_process("plan", model, "--gpu=h100", "--pp=2", "--dp=8").stdout
     assert f"From {plan['overlap_tokens']:,} tokens" in text and f"Up to {plan['padded_tokens']:,} tokens" in text
 
 
 def test_256_ranks_fold_into_a_few_rows_and_the_ranking_comes_last(tmp_path):
-    text = hocket("plan", saved(tmp_path, QWEN3_235B), "--gpu=h100", "--tp=8", "--pp=4", "--dp=8").stdout
+    text = hocket_in_process("plan", saved(tmp_path, QWEN3_235B), "--gpu=h100", "--tp=8", "--pp=4", "--dp=8").stdout
     assert text.count("\n") < 70 and "  0-127      24" in text and "128-255      23" in text
     ranking, groups = text.split("\n\n")[-2:]
     assert "modelled" in ranking and "--tp 8 --pp 4 --dp 8" in ranking and "not measured" in groups
 
 
 def test_ranks_share_a_cpus_memory_and_get_no_ranking(tiny):
-    one, six = (json.loads(hocket("plan", tiny("mixtral"), "--json", "--device=cpu", *flags).stdout)
+    one, six = (json.loads(hocket_in_process("plan", tiny("mixtral"), "--json", "--device=cpu", *flags).stdout)
                 for flags in ([], ["--pp=2", "--dp=3"]))  # fmt: skip
     assert one["hardware"]["memory_bytes"] / six["hardware"]["memory_bytes"] > 3
     assert six["layouts"] == [] and "--gpu" in six["no_layouts_reason"]
@@ -189,7 +195,7 @@ def test_a_cache_too_small_for_the_usual_workload_still_gets_its_details(model):
     ],
 )
 def test_bad_input_gets_one_line(model, flags, reason):
-    done = hocket("plan", model, "--gpu=h100", *flags.split())
+    done = hocket_in_process("plan", model, "--gpu=h100", *flags.split())
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and reason in done.stderr
 
 
@@ -197,7 +203,7 @@ def test_bad_input_gets_one_line(model, flags, reason):
 def test_the_manuals_table_is_what_the_command_prints(tmp_path, name, config):
     rows = []
     for gpus in (8, 16, 32, 64, 128, 256):
-        done = hocket("plan", saved(tmp_path, config), "--gpu=h100", f"--gpus={gpus}")
+        done = hocket_in_process("plan", saved(tmp_path, config), "--gpu=h100", f"--gpus={gpus}")
         if done.returncode:
             cells = ["does not fit; the least is " + done.stderr.split()[-1].rstrip("."), "", "", "", ""]
         else:

@@ -26,9 +26,9 @@ from hocket.kernels.cross_entropy import Logits, cross_entropy
 from hocket.kernels.device.precompile import missing_variants
 from hocket.launch.bench.kernels.operators import table
 from hocket.launch.bench.kernels.operators.case import Inputs
-from hocket.runtime.model.checkpoint import quantize_at_load
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.table import read_shape
+from hocket.runtime.model.quantization.at_load import quantize_at_load
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
@@ -92,7 +92,7 @@ def describe(variant):
 
 
 def serve(runner):
-    if runner._model.shape.pooler:  # It pads every step to a size that it has rehearsed.
+    if runner._model.shape.pooler:  # It pads every step to a size that it has warmed up.
         return
     for lengths in ([1], [2, 1], [41], [7] * 16, [300, 17, 5], [7001]) if runner._model.shape.encoder else ():
         runner._encode(list(range(len(lengths))), lengths)

@@ -7,17 +7,18 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from triton import knobs
 
 from hocket import LLM, ConfigError, RequestError, SamplingParams
 from hocket.runtime.planning import planner
 from hocket.runtime.planning.hardware import PROFILES
 from support import encoders
 from support.checkpoints import edited
+from support.commands import hocket_in_process
+from support.compiles import compiling_nothing
 from support.encoders import texts, vectors
+from support.engines import cpu_llm
 from support.layouts import DEVICES, layout, slow
 from support.oracle import generate, random_prompts
-from support.processes import hocket
 from support.threads import threaded_llm
 
 SMALL = dict(dtype="float32", max_num_batched_tokens=160, max_num_seqs=8)
@@ -26,14 +27,13 @@ SMALL = dict(dtype="float32", max_num_batched_tokens=160, max_num_seqs=8)
 @contextlib.contextmanager
 def engine(model, device="cpu", name="tp1", **options):
     """It holds the weights that were planned, and compiles nothing once it has started."""
-    in_threads, compiled = "pp" not in name and (device == "cpu" or name == "tp1"), []
+    on_gpus = threaded_llm if name == "tp1" else LLM
+    start = cpu_llm if device == "cpu" else on_gpus
     options = SMALL | layout(name) | dict(device=device, launcher="local", page_size=16) | options
-    with (threaded_llm if in_threads else LLM)(model, **options) as llm, knobs.runtime.scope():
-        knobs.runtime.jit_cache_hook = lambda **launch: compiled.append(launch["repr"])
+    with start(model, **options) as llm, compiling_nothing(device):
         ready = llm._frontend.ready
         assert [worker.weight_bytes for worker in ready.workers] == [rank.weights for rank in ready.plan.memory]
         yield llm
-    assert not compiled
 
 
 def assert_answers(llm, model, prompts, count, **settings):
@@ -153,6 +153,6 @@ def test_what_is_not_supported_is_refused_by_name(encoder, tmp_path, kind, chang
 
 @pytest.mark.parametrize("kind", ["bert", "flan"])
 def test_a_plan_gives_memory_and_kernels_but_no_speed(encoder, kind):
-    plan = json.loads(hocket("plan", encoder(kind), "--gpu=h100", "--gpus=2", "--json").stdout)
+    plan = json.loads(hocket_in_process("plan", encoder(kind), "--gpu=h100", "--gpus=2", "--json").stdout)
     assert len(plan["ranks"]) == 2 and "varlen_attention" in plan["kernels"] and not plan["decode_limits"]
-    assert "not modelled" in hocket("plan", encoder(kind), "--gpu=h100").stdout
+    assert "not modelled" in hocket_in_process("plan", encoder(kind), "--gpu=h100").stdout

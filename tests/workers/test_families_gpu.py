@@ -1,4 +1,4 @@
-"""Layers of the published shapes on a GPU: the kernels against their twins, through whole engines."""
+"""Layers of the published shapes on a GPU: the kernels against their torch references, through whole engines."""
 
 import gc
 import json
@@ -39,13 +39,13 @@ def fill(self, part, out):
     out.copy_(values.bfloat16())
 
 
-def started(folder, twins, **options):
+def started(folder, references, **options):
     gc.collect()
     torch.cuda.empty_cache()
     choose = planner.choose_kernels
 
     def chosen(shape, hardware, *rest):
-        return choose(shape, replace(hardware, kind="cpu", capability=0) if twins else hardware, *rest)
+        return choose(shape, replace(hardware, kind="cpu", capability=0) if references else hardware, *rest)
 
     sizes = dict(page_size=128, kv_cache_tokens=16384, max_num_seqs=32, max_num_batched_tokens=1024)
     with mock.patch.object(RandomSource, "fill", fill), mock.patch.object(planner, "choose_kernels", chosen):
@@ -54,14 +54,14 @@ def started(folder, twins, **options):
             device="cuda",
             load_format="dummy",
             skip_tokenizer_init=True,
-            enforce_eager=twins,
+            enforce_eager=references,
             **sizes,
             **options,
         )
 
 
 @pytest.mark.parametrize(("name", "rounding"), [*((name, "off") for name in MODELS), ("DEEPSEEK_V3", "on")])
-def test_the_kernels_are_as_near_to_float32_as_their_twins_in_bfloat16(tmp_path, name, rounding):
+def test_the_kernels_are_as_near_to_float32_as_their_references_in_bfloat16(tmp_path, name, rounding):
     """One long prompt in chunks and alone, and then many at once. Medians, as a near tie may change an expert."""
     (tmp_path / "config.json").write_text(json.dumps(configs.two_layers(getattr(configs, name))))
     long, *short = random_prompts(1500, *range(20, 260, 12), vocabulary=4096)
@@ -81,9 +81,9 @@ def test_the_kernels_are_as_near_to_float32_as_their_twins_in_bfloat16(tmp_path,
     ours = torch.tensor(
         [x for r, text in zip(results, texts, strict=True) for x in numbers(r.outputs[0].logprobs, text)]
     )
-    exact, twins = scored(dtype="float32", quantize_activations="off"), scored(quantize_activations=rounding)
+    exact, references = scored(dtype="float32", quantize_activations="off"), scored(quantize_activations=rounding)
     for label, part in ("alone", slice(160)), ("together", slice(160, None)):
-        mine, theirs = ((x - exact)[part].abs().median() for x in (ours, twins))
-        print(f"\n{name}, {label}: median logprob error {mine:.4f} against the twins' {theirs:.4f}")
+        mine, theirs = ((x - exact)[part].abs().median() for x in (ours, references))
+        print(f"\n{name}, {label}: median logprob error {mine:.4f} against the references' {theirs:.4f}")
         assert mine < 1.5 * theirs and exact[part].median() < -1
         assert theirs < (0.1 if rounding == "off" else 0.25)  # FP8 activations keep three bits.

@@ -25,7 +25,7 @@ def test_every_family_matches_with_chunked_prefill_prefix_hits_and_preemption(ti
 @pytest.mark.parametrize("name", ["tp2", "dp2 on"])
 @pytest.mark.parametrize("family", [*BEYOND_PLAIN[:1], *map(slow, BEYOND_PLAIN[1:])])
 def test_so_they_do_on_two_ranks(tiny, family, name):
-    """With several lanes, any experts are spread over them."""
+    """With several dp ranks, any experts are spread over them."""
     with threaded_llm(tiny(family), skip_tokenizer_init=True, **PRESSURE, **layout(name)) as llm:
         assert_matches_under_pressure(llm, tiny(family))
 

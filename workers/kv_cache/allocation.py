@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hocket.kernels.kv_cache.layout import CODES, Cache
 from hocket.runtime.model.cache_layout import CacheFormat, CacheLayout
-from hocket.workers.models.decoder import Decoder
+from hocket.workers.models.protocol import GenerativeModel
 
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 
@@ -42,7 +42,7 @@ def cache_tensors(
     return data + scales
 
 
-def allocate_cache(model: Decoder, layout: CacheLayout, num_pages: int) -> CacheMemory:
+def allocate_cache(model: GenerativeModel, layout: CacheLayout, num_pages: int) -> CacheMemory:
     num_kv_heads = len(model.shard.kv_heads)
     key_size, value_size = model.shape.cached_sizes
     by_format = {}

@@ -20,7 +20,7 @@ from hocket.kernels.kv_cache.rope import Rope, normalized_heads, turned
 from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
 from hocket.workers.layers.parameters import rope_angles
-from hocket.workers.models.decoder import Decoder
+from hocket.workers.models.protocol import GenerativeModel
 
 TOKENS = 256
 # RoPE is averaged over this many positions. Channels that rotate fully within them keep little of their mean.
@@ -38,7 +38,7 @@ def calibration_step(vocab_size: int, plan: EnginePlan) -> StepPlan:
     return StepPlan(slots=[0], starts=[0], counts=[num_tokens], samples=[], new_slots=[prompt])
 
 
-def measuring_rope(model: Decoder, rope_and_store: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def measuring_rope(model: GenerativeModel, rope_and_store: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Wraps the kernel that applies RoPE and writes the cache, so that it first measures the layer's frame."""
     num_positions = min(POSITIONS, model.shape.max_positions)
     # A layer's Rope has only its table of angles, so the means are found by that table's identity.
@@ -56,7 +56,7 @@ def measuring_rope(model: Decoder, rope_and_store: Callable[..., Tensor]) -> Cal
         num_kv_heads = len(mean_key)
         reflection = F.normalize(mean_query.unflatten(0, (num_kv_heads, -1)).mean(1))
         reflection[:, 0] += torch.where(reflection[:, 0] < 0, -1, 1)
-        if model.shape.sinks:
+        if model.shape.pages.has_sinks:
             mean_key.zero_()  # Subtracting a mean shifts a query's scores, and would not shift its attention sink.
         cache.frame.copy_(torch.stack([mean_key, F.normalize(reflection)]))
         return rope_and_store(qkv, rope, cache, tokens)

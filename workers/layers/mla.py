@@ -1,52 +1,50 @@
-"""Attention over one cached vector a token. Every rank makes and caches all of it, and has some of the heads."""
+"""Multi-head latent attention. Every tp rank computes and caches the whole latent, and has some of the heads."""
 
 from torch import Tensor
 
+from hocket.kernels.device.info import DeviceInfo
+from hocket.kernels.gemm.linear import Linear, Stack
 from hocket.kernels.kv_cache.layout import Cache, Tokens
-from hocket.kernels.mla.forward import MLAWeights
+from hocket.kernels.mla.forward import MLAWeights, latent_split_target, latent_tile_sizes
 from hocket.kernels.norm import Norm
-from hocket.runtime.model.shape import ModelShape
-from hocket.runtime.model.sharding import Shard
-from hocket.workers.layers.parameters import column_parallel, load_norm, row_parallel, scaled
-from hocket.workers.layers.residual import Residual
-from hocket.workers.loading.matrices import Matrices
-from hocket.workers.loading.weights import TensorSlice, Weights
+from hocket.runtime.model.shard import Shard
+from hocket.runtime.model.specs.mla import MLASpec
+from hocket.workers.layers.parameters import ParameterLoader
+from hocket.workers.layers.protocols import RopeTables, WorkSizes
+from hocket.workers.layers.residual import NormedState
 from hocket.workers.step import ForwardContext
 
-EPS = 1e-6  # of the inner norms, whatever the config says of the others
+INNER_NORM_EPS = 1e-6  # The config's rms_norm_eps does not apply to the norms inside this block.
 
 
 class MLAAttention:
-    def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, layer: int, angles: Tensor) -> None:
-        assert shape.latent
-        prefix, latent, heads = f"model.layers.{layer}.self_attn.", shape.latent, shard.heads
-        narrow, self.cached = latent.query_rank, sum(shape.cached_sizes)
+    def __init__(self, spec: MLASpec, load: ParameterLoader, shard: Shard, ropes: RopeTables) -> None:
+        *q_projs, kv_a_proj, kv_b_proj, o_proj = spec.matrices(shard)
+        kv_a_norm, *q_a_norm = spec.small_tensors(shard)
+        self.q_kv_proj = load.column_parallel(q_projs[0], kv_a_proj)
+        self.cached_channels = spec.cached_channels
+        self.q_b_proj: Linear | Stack | None = None
+        self.q_a_norm: Norm | None = None
+        if spec.q_lora_rank:
+            self.q_b_proj = load.column_parallel(q_projs[1])
+            self.q_a_norm = load.norm(*q_a_norm, eps=INNER_NORM_EPS)
+        up = load.dequantized(kv_b_proj).reshape(len(shard.heads), spec.expanded_head_dim, spec.kv_lora_rank)
+        self.weights = MLAWeights(
+            norm=load.norm(kv_a_norm, eps=INNER_NORM_EPS),
+            angles=ropes[spec.rope],
+            up=up,
+            value_size=spec.v_head_dim,
+            scale=spec.scale,
+            interleaved=spec.interleaved,
+        )
+        self.out_proj = load.row_parallel(o_proj)
 
-        def norm(name: str, size: int) -> Norm:
-            return load_norm(weights, shape, prefix + name, size=size)._replace(eps=EPS)
+    def __call__(self, hidden: NormedState, step: ForwardContext, cache: Cache, tokens: Tokens) -> Tensor:
+        q, kv = hidden.project(self.q_kv_proj).tensor_split([-self.cached_channels], 1)
+        if self.q_b_proj is not None:
+            q = step.kernels.linear(q.contiguous(), self.q_b_proj, self.q_a_norm)
+        return step.kernels.latent_attention(q, kv, self.weights, cache, tokens, step.work)
 
-        q = prefix + ("q_b_proj" if narrow else "q_proj"), shape.heads * shape.head_dim, scaled(heads, shape.head_dim)
-        kv = prefix + "kv_a_proj_with_mqa", self.cached, range(self.cached)
-        self.first = column_parallel(
-            weights, shape, False, (prefix + "q_a_proj", narrow, range(narrow)) if narrow else q, kv
-        )
-        self.widen = (
-            (column_parallel(weights, shape, False, q, inputs=narrow), norm("q_a_layernorm", narrow))
-            if narrow
-            else None
-        )
-        size, values = shape.head_dim - shape.rope.size + latent.value_size, latent.value_size
-        part = TensorSlice(
-            prefix + "kv_b_proj.weight", (shape.heads * size, latent.rank), (scaled(heads, size), range(latent.rank))
-        )
-        up = Matrices(weights, shape.quantization).plain(part).reshape(len(heads), size, latent.rank)
-        self.latent = MLAWeights(
-            norm("kv_a_layernorm", latent.rank), angles, up, values, shape.attention_scale, latent.interleaved
-        )
-        self.out = row_parallel(weights, shape, False, prefix + "o_proj", shape.heads * values, scaled(heads, values))
-
-    def __call__(self, x: Residual, norm: Norm, step: ForwardContext, cache: Cache, tokens: Tokens) -> Tensor:
-        q, kv = x.project(norm, self.first).tensor_split([-self.cached], 1)
-        if self.widen:
-            q = step.kernels.linear(q.contiguous(), *self.widen)
-        return step.kernels.latent_attention(q, kv, self.latent, cache, tokens, step.work)
+    @staticmethod
+    def work_sizes(spec: MLASpec, shard: Shard, itemsize: int, device: DeviceInfo) -> WorkSizes:
+        return WorkSizes(latent_split_target(len(shard.heads), device), latent_tile_sizes(itemsize))

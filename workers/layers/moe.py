@@ -1,97 +1,115 @@
 """A mixture of experts, and any shared expert beside it."""
 
-import torch
-from msgspec.structs import astuple
+import functools
+from typing import NamedTuple
+
 from torch import Tensor
 
-from hocket.kernels.gemm.linear import Linear
-from hocket.kernels.moe.experts import Experts
-from hocket.kernels.moe.routing import RoutingRule
+from hocket.comm.all_to_all import AllToAll
+from hocket.kernels.gemm.linear import Linear, Stack
+from hocket.kernels.moe.dispatch import unpack
 from hocket.kernels.norm import Norm
-from hocket.runtime.model.shape import ExpertsShape, ModelShape
-from hocket.runtime.model.sharding import Shard
-from hocket.workers.layers.parameters import load_mlp
-from hocket.workers.layers.residual import Residual, SharedExpertWeights
-from hocket.workers.loading.formats.stored import Indices
-from hocket.workers.loading.matrices import Matrices
-from hocket.workers.loading.weights import TensorSlice, Weights
+from hocket.runtime.model.shard import Shard
+from hocket.runtime.model.specs.moe import MoESpec
+from hocket.runtime.planning.memory import EXPERT_TOKENS
+from hocket.workers.kernel_table import Kernels
+from hocket.workers.layers.expert_weights import load_experts
+from hocket.workers.layers.parameters import ParameterLoader
+from hocket.workers.layers.residual import MicroBatch, NormedState, Residual, concatenated
+
+
+class SharedExpert(NamedTuple):
+    """An expert for all tokens, which is split over the tp ranks as any MLP is."""
+
+    gate_up_proj: Linear | Stack
+    down_proj: Linear
+    gate: Linear | None  # The sigmoid of its one output scales the result.
+
+    def intermediate(self, x: Tensor, norm: Norm | None, kernels: Kernels) -> Tensor:
+        """The input of `down_proj`. `norm` is applied to `x` first."""
+        intermediate = kernels.linear(x, self.gate_up_proj, norm)
+        if self.gate is None:
+            return intermediate
+        return kernels.sigmoid_gate(intermediate, kernels.linear(x, self.gate, norm))
+
+
+class _InFlight(NamedTuple):
+    """A micro-batch whose tokens are on their way to their experts."""
+
+    all_to_all: AllToAll
+    shared_result: Tensor | None
 
 
 class MoE:
-    def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, prefix: str) -> None:
-        assert shape.experts
-        self.experts, self.shared = _load_experts(weights, shape, shape.experts, shard, prefix), None
-        if shared := shape.experts.shared:
-            name, hidden = f"{prefix}mlp.{shared.name}", shape.hidden_size
-            gate = TensorSlice(f"{name}_gate.weight", (1, hidden), (range(1), range(hidden)))
-            self.shared = SharedExpertWeights(
-                *load_mlp(weights, shape, shared.intermediate_size, shard.shared_inner, name + "."),
-                Linear(Matrices(weights, shape.quantization).plain(gate)) if shared.gated else None,
-            )
+    def __init__(self, spec: MoESpec, load: ParameterLoader, shard: Shard) -> None:
+        self.hidden_size = spec.hidden_size
+        self.experts = load_experts(spec, load, shard)
+        self.shared: SharedExpert | None = None
+        if spec.shared:
+            gate_up_proj, down_proj = load.gated_mlp(*spec.matrices(shard))
+            gate = spec.shared_gate()
+            self.shared = SharedExpert(gate_up_proj, down_proj, Linear(load.small_matrix(gate)) if gate else None)
 
-    def __call__(self, x: Residual, norm: Norm, after: Norm | None) -> None:
-        assert after is None
-        x.add_experts(norm, self.experts, self.shared)
+    @property
+    def expert_load(self) -> Tensor | None:
+        return self.experts.load
 
+    def __call__(self, hidden: NormedState, output_norm: Norm | None) -> None:
+        assert output_norm is None, "No family has a norm after its experts."
+        residual = hidden.residual
+        if residual.step.groups.ep.size == 1:
+            for batch in residual.micro_batches:
+                self._add_local(batch, hidden.norm)
+            return
+        # Each loop starts the first micro-batch's transfer before it computes for the second.
+        in_flight = [self._dispatch(batch, hidden.norm) for batch in residual.micro_batches]
+        for sent in in_flight:
+            sent.all_to_all.answer(functools.partial(self._run_dispatched, residual))
+        for batch, sent in zip(residual.micro_batches, in_flight, strict=True):
+            self._combine(batch, sent)
 
-def _load_experts(weights: Weights, shape: ModelShape, experts: ExpertsShape, shard: Shard, prefix: str) -> Experts:
-    spellings, hidden, inner, count = experts.spellings, shape.hidden_size, experts.intermediate_size, experts.count
-    names = next((n for n in spellings if weights.source.has_matrix(prefix + n.gate.format(0))), spellings[0])
-    matrices, cut, everything = Matrices(weights, shape.quantization), shard.expert_inner, range(hidden)
+    def _add_local(self, batch: MicroBatch, norm: Norm) -> None:
+        """Runs the experts without an all-to-all. Each tp rank computes a part of every token's result."""
+        kernels = batch.kernels
+        x, prologue = batch.read(norm, self.experts)
+        if self.shared is None:
+            batch.all_reduce(kernels.experts(x, self.experts, batch.slots, prologue, batch.fused_residual))
+            return
+        if isinstance(prologue, Norm) and len(x) > 1 and not kernels.quantizes_input_of(self.experts):
+            x = kernels.norm(x, norm)  # The shared expert and the routed ones then need not each do it.
+            prologue = None
+        # The shared expert reads `x` first, because the routed experts may add their result to it in place.
+        intermediate = self.shared.intermediate(x, prologue if isinstance(prologue, Norm) else None, kernels)
+        routed = kernels.experts(x, self.experts, batch.slots, prologue, batch.fused_residual)
+        batch.all_reduce(kernels.linear(intermediate, self.shared.down_proj, None, routed))
 
-    def part(name: str, expert: int, size: tuple[int, int], *cuts: Indices) -> TensorSlice:
-        if "{}" in name:
-            return TensorSlice(prefix + name.format(expert), size, cuts)
-        return TensorSlice(prefix + name, (count, *size), (range(expert, expert + 1), *cuts))
+    def _dispatch(self, batch: MicroBatch, norm: Norm) -> _InFlight:
+        """Sends tokens to the dp ranks that hold their experts, and runs the shared expert while they travel."""
+        kernels = batch.kernels
+        ep_group = batch.step.groups.ep
+        padded = batch.step.padded
+        x = batch.normalized(norm)
+        all_to_all = AllToAll(kernels.dispatch(x, self.experts, batch.slots, ep_group.size, padded), ep_group, padded)
+        shared_result = None
+        if self.shared:
+            shared_result = kernels.linear(self.shared.intermediate(x, None, kernels), self.shared.down_proj, None)
+        return _InFlight(all_to_all, shared_result)
 
-    def gate_up(expert: int, rows: Indices) -> list[TensorSlice]:
-        if names.up:
-            return [part(name, expert, (inner, hidden), rows, everything) for name in (names.gate, names.up)]
-        ups = range(inner + rows.start, inner + rows.stop) if isinstance(rows, range) else inner + rows
-        return [part(names.gate, expert, (2 * inner, hidden), half, everything) for half in (rows, ups)]
+    def _run_dispatched(self, residual: Residual, dispatched: Tensor) -> Tensor:
+        """Runs this rank's experts in chunks, since the tokens of all dp ranks may come here at once."""
+        if not len(dispatched):
+            return dispatched.new_empty(0, self.hidden_size)
+        results = []
+        for chunk in dispatched.split(max(EXPERT_TOKENS, residual.num_tokens)):
+            x, routes = unpack(chunk, self.hidden_size, self.experts.top_k)
+            results.append(residual.step.kernels.routed_experts(x, self.experts, routes))
+        return concatenated(results)
 
-    def down(expert: int, columns: Indices) -> TensorSlice:
-        return part(names.down, expert, (hidden, inner), everything, columns)
+    def _combine(self, batch: MicroBatch, sent: _InFlight) -> None:
+        def combined() -> Tensor:
+            return batch.kernels.combine(sent.all_to_all.arrived(), sent.all_to_all.places, sent.shared_result)
 
-    channels = {e: matrices.channels(down(e, cut), *gate_up(e, cut)) for e in shard.experts}
-    router = matrices.plain(TensorSlice(prefix + names.router, (count, hidden), (range(count), everything)))
-    module = prefix + names.router.removesuffix(".weight")
-    stored = TensorSlice(f"{module}.e_score_correction_bias", (count,))
-    correction_bias = weights.tensor((count,), stored, float32=True) if experts.sigmoid else None
-    router_bias, gate_up_bias, down_bias = (
-        _load_biases(weights, shape, experts, shard, prefix) if experts.bias else (None, None, None)
-    )
-    first, *ups = matrices.banks([gate_up(*each) for each in channels.items()])
-    return Experts(
-        router=Linear(router, router_bias, float32=True),
-        gate_up=first,
-        up=ups[0] if ups else None,
-        down=matrices.banks([[down(*each)] for each in channels.items()])[0],
-        routed=shard.routed,
-        top_k=experts.top_k,
-        normalize=experts.normalize,
-        gate=shape.gate,
-        scale=shape.residual_scale * experts.scale,
-        load=torch.zeros(count, dtype=torch.int64, device=weights.device),
-        choice=RoutingRule(correction_bias, experts.groups, experts.top_groups),
-        gate_up_bias=gate_up_bias,
-        down_bias=down_bias,
-    )
-
-
-def _load_biases(
-    weights: Weights, shape: ModelShape, experts: ExpertsShape, shard: Shard, prefix: str
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Of stacked experts. The last must count once, so a rank without an expert's first channel holds zeros."""
-    count, held, cut, hidden = experts.count, shard.experts, shard.expert_inner, shape.hidden_size
-    router, gate, up, down = (f"{prefix}{name}".replace(".weight", ".bias") for name in astuple(experts.spellings[0]))
-    halves = (
-        TensorSlice(name, (count, experts.intermediate_size), (range(e, e + 1), cut))
-        for e in held
-        for name in (gate, up)
-    )
-    return (
-        weights.tensor((count,), TensorSlice(router, (count,))),
-        weights.tensor((len(held), 2 * len(cut)), *halves),
-        weights.tensor((len(held), hidden), TensorSlice(down, (count, hidden), (range(0) if cut.start else held,))),
-    )
+        if batch.step.groups.tp.size > 1:
+            batch.all_reduce(combined())
+        else:
+            batch.add_later(combined)

@@ -1,6 +1,6 @@
-"""The pieces that models are made of. Each names the slice of the checkpoint that a rank holds of it."""
+"""Loads a rank's slices of the tensors that a spec describes, into the records that the kernels take."""
 
-import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,78 +8,126 @@ from torch import Tensor
 from hocket.kernels.gemm.linear import Linear, Stack
 from hocket.kernels.norm import Norm
 from hocket.kernels.quant.matrix import Weight
-from hocket.runtime.model.shape import ModelShape, RopeShape
-from hocket.runtime.model.sharding import Shard
+from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.shard import Shard
+from hocket.runtime.model.specs.rope import RopeShape
+from hocket.runtime.model.specs.tensors import Matrix, SmallTensor, norm_gains
 from hocket.workers.loading.formats.stored import Indices
 from hocket.workers.loading.matrices import Matrices
 from hocket.workers.loading.weights import TensorSlice, Weights
 
-Rows = tuple[str, int, Indices]  # a layer's name, its number of outputs, and some of them
+
+class ParameterLoader:
+    """Loads the parameters whose names start with `prefix`, such as those of one layer."""
+
+    def __init__(self, weights: Weights, shape: ModelShape, prefix: str = "") -> None:
+        self.weights = weights
+        self.shape = shape
+        self.prefix = prefix
+        self.matrices = Matrices(weights, shape.quantization)
+
+    def within(self, prefix: str) -> "ParameterLoader":
+        return ParameterLoader(self.weights, self.shape, self.prefix + prefix)
+
+    def column_parallel(self, *matrices: Matrix, gate: str | None = None) -> Linear | Stack:
+        """Fuses matrices that read the same input. It gives a Stack if they are quantized in different ways."""
+        slices = [self._slice(matrix, rows, matrix.columns) for matrix in matrices for rows in matrix.rows]
+        pieces = self.matrices.stack(*slices)
+        biases: Sequence[Tensor | None] = [None] * len(pieces)
+        if matrices[0].bias:
+            bias_slices = [self._bias_slice(matrix, rows) for matrix in matrices for rows in matrix.rows]
+            sizes = [len(piece) for piece in pieces]
+            biases = self.weights.tensor((sum(sizes),), *bias_slices).split(sizes)
+        return _fused(pieces, biases, gate)
+
+    def unquantized(self, *matrices: Matrix, gate: str | None = None) -> Linear:
+        """The same as `column_parallel`, for a model that is never quantized, so that its matrices always fuse."""
+        fused = self.column_parallel(*matrices, gate=gate)
+        assert isinstance(fused, Linear)
+        return fused
+
+    def row_parallel(self, matrix: Matrix, columns: Indices | None = None) -> Linear:
+        """A block's last matrix, whose results the tp ranks sum. `columns` replaces the matrix's own."""
+        (rows,) = matrix.rows
+        (weight,) = self.matrices.stack(self._slice(matrix, rows, matrix.columns if columns is None else columns))
+        bias = None
+        if matrix.bias:
+            # The bias must count once in the sum, so all ranks but the first hold zeros.
+            loaded_rows = rows if matrix.columns.start == 0 else range(0)
+            bias = self.weights.tensor((len(rows),), self._bias_slice(matrix, loaded_rows))
+        return Linear(weight, bias, scale=self.shape.residual_scale)
+
+    def gated_mlp(self, gate: Matrix, up: Matrix, down: Matrix) -> tuple[Linear | Stack, Linear]:
+        """The gate and up projections fused, and the down projection."""
+        if down.bias:
+            return self.column_parallel(gate, up, gate=self.shape.gate), self.row_parallel(down)
+        # With GPTQ's act-order, a rank takes its channels in the order of the down projection's groups.
+        channels = self.matrices.channels(self._only_slice(down), self._only_slice(gate), self._only_slice(up))
+        pieces = self.matrices.stack(self._slice(gate, channels, gate.columns), self._slice(up, channels, up.columns))
+        gate_up = _fused(pieces, [None] * len(pieces), self.shape.gate)
+        return gate_up, self.row_parallel(down, channels)
+
+    def dequantized(self, matrix: Matrix) -> Tensor:
+        return self.matrices.plain(self._only_slice(matrix))
+
+    def small_matrix(self, tensor: SmallTensor) -> Tensor:
+        """A matrix that every rank holds whole in the model's dtype, though a checkpoint may have quantized it."""
+        everything = tuple(range(size) for size in tensor.stored_shape)
+        return self.matrices.plain(TensorSlice(self.prefix + tensor.name, tensor.stored_shape, everything))
+
+    def tensor(self, *tensors: SmallTensor) -> Tensor:
+        """Several tensors of one shape are stacked along a new first dimension."""
+        slices = []
+        for tensor in tensors:
+            name = self.prefix + tensor.name
+            if tensor.rows is None:
+                slices.append(TensorSlice(name, tensor.stored_shape))
+            else:
+                slices += [TensorSlice(name, tensor.stored_shape, (rows,)) for rows in tensor.rows]
+        first = tensors[0]
+        shape = first.shape if len(tensors) == 1 else (len(tensors), *first.shape)
+        return self.weights.tensor(shape, *slices, float32=self.shape.in_float32(first))
+
+    def norm(self, *gains: SmallTensor, eps: float | None = None) -> Norm:
+        return Norm(self.tensor(*gains).add_(self.shape.norm_offset), eps or self.shape.norm_eps)
+
+    def hidden_norm(self, name: str) -> Norm:
+        """The RMSNorm of that name, over the whole hidden state."""
+        return self.norm(norm_gains(name, self.shape.hidden_size))
+
+    def vocab_table(self, shard: Shard, name: str, stored_as: str | None = None) -> Weight:
+        """The embedding or the head. A tied head that is quantized at load is `stored_as` the embedding."""
+        stored_shape = (self.shape.vocab_size, self.shape.hidden_size)
+        own = (shard.vocabulary, range(self.shape.hidden_size))
+        table = TensorSlice(f"{self.prefix}{stored_as or name}.weight", stored_shape, own)
+        return self.matrices.table(table, shard.vocabulary_slots, name)
+
+    def _slice(self, matrix: Matrix, rows: Indices, columns: Indices) -> TensorSlice:
+        stored_shape = (matrix.stored_outputs, matrix.stored_inputs)
+        return TensorSlice(f"{self.prefix}{matrix.name}.weight", stored_shape, (rows, columns))
+
+    def _only_slice(self, matrix: Matrix) -> TensorSlice:
+        (rows,) = matrix.rows
+        return self._slice(matrix, rows, matrix.columns)
+
+    def _bias_slice(self, matrix: Matrix, rows: range) -> TensorSlice:
+        return TensorSlice(f"{self.prefix}{matrix.name}.bias", (matrix.stored_outputs,), (rows,))
 
 
-def load_norm(weights: Weights, shape: ModelShape, *names: str, size: int | None = None) -> Norm:
-    """Several are stacked. Gains with an offset are held in float32, where adding it loses nothing."""
-    size = size or shape.hidden_size
-    parts = (TensorSlice(f"{name}.weight", (size,)) for name in names)
-    gains = weights.tensor((len(names), size), *parts, float32=bool(shape.norm_offset)).squeeze(0)
-    return Norm(gains.add_(shape.norm_offset), shape.norm_eps)
-
-
-def load_norms(weights: Weights, shape: ModelShape, prefix: str) -> list[tuple[Norm, Norm | None]]:
-    """For each of a layer's two blocks: the one before it, and any after it."""
-    load = functools.partial(load_norm, weights, shape)
-    first, second = load(prefix + "input_layernorm"), load(prefix + "post_attention_layernorm")
-    if not shape.norms_after:
-        return [(first, None), (second, None)]
-    return [(first, second), (load(prefix + "pre_feedforward_layernorm"), load(prefix + "post_feedforward_layernorm"))]
-
-
-def scaled(heads: range, size: int, first: int = 0) -> range:
-    """Their channels."""
-    return range(first + heads.start * size, first + heads.stop * size)
-
-
-def load_table(weights: Weights, shape: ModelShape, shard: Shard, name: str, stored: str) -> Weight:
-    """The embedding or the head. A tied head that is quantized at load is made from the stored embedding."""
-    part = TensorSlice(
-        f"{stored}.weight", (shape.vocab_size, shape.hidden_size), (shard.vocabulary, range(shape.hidden_size))
-    )
-    return Matrices(weights, shape.quantization).table(part, shard.vocabulary_slots, name)
-
-
-def column_parallel(
-    weights: Weights, shape: ModelShape, bias: bool, *stacked: Rows, gate: str | None = None, inputs: int | None = None
-) -> Linear | Stack:
-    """The rows that this rank holds of several layers, as one."""
-    inputs = inputs or shape.hidden_size
-    parts = (TensorSlice(f"{name}.weight", (n, inputs), (cut, range(inputs))) for name, n, cut in stacked)
-    pieces = Matrices(weights, shape.quantization).stack(*parts)
-    sizes, stored = list(map(len, pieces)), (TensorSlice(f"{name}.bias", (n,), (cut,)) for name, n, cut in stacked)
-    biases = weights.tensor((sum(sizes),), *stored).split(sizes) if bias else [None] * len(pieces)
-    return Linear(pieces[0], biases[0], gate) if len(pieces) == 1 else Stack(list(map(Linear, pieces, biases)), gate)
-
-
-def row_parallel(weights: Weights, shape: ModelShape, bias: bool, name: str, inputs: int, cut: Indices) -> Linear:
-    """A layer whose results the ranks sum. The bias must count once, so all ranks but the first hold zeros."""
-    hidden, matrices = shape.hidden_size, Matrices(weights, shape.quantization)
-    (weight,) = matrices.stack(TensorSlice(f"{name}.weight", (hidden, inputs), (range(hidden), cut)))
-    biases = TensorSlice(f"{name}.bias", (hidden,), (range(0 if cut[0] else hidden),))
-    return Linear(weight, weights.tensor((hidden,), biases) if bias else None, scale=shape.residual_scale)
-
-
-def load_mlp(weights: Weights, shape: ModelShape, inner: int, cut: range, prefix: str) -> tuple[Linear | Stack, Linear]:
-    hidden, bias = range(shape.hidden_size), shape.mlp_bias
-    gate, up, down = (f"{prefix}{name}_proj" for name in ("gate", "up", "down"))
-    sources = (TensorSlice(f"{name}.weight", (inner, shape.hidden_size), (cut, hidden)) for name in (gate, up))
-    last = TensorSlice(f"{down}.weight", (shape.hidden_size, inner), (hidden, cut))
-    channels = cut if bias else Matrices(weights, shape.quantization).channels(last, *sources)
-    gate_up = column_parallel(weights, shape, bias, (gate, inner, channels), (up, inner, channels), gate=shape.gate)
-    return gate_up, row_parallel(weights, shape, bias, down, inner, channels)
+def _fused(pieces: list[Weight], biases: Sequence[Tensor | None], gate: str | None) -> Linear | Stack:
+    if len(pieces) == 1:
+        return Linear(pieces[0], biases[0], gate=gate)
+    return Stack([Linear(weight, bias) for weight, bias in zip(pieces, biases, strict=True)], gate)
 
 
 def rope_angles(rope: RopeShape, positions: int, device: torch.device) -> Tensor:
-    """In float32, rounding included, because that is what the models were trained with."""
+    """[positions, rope.size]: the cosines, then the sines.
+
+    They are computed in float32, with its rounding, because that is what the models were trained with.
+    """
+    if device.type == "meta":  # Arithmetic on meta tensors imports torch's compiler, which adds seconds to a start.
+        return torch.empty(positions, rope.size, dtype=torch.float32, device=device)
     exponents = torch.arange(0, rope.size, 2, dtype=torch.float32) / rope.size
-    frequencies = (1 / rope.theta**exponents * torch.tensor(rope.slowdowns)).to(device)
+    frequencies = (1 / rope.theta**exponents * torch.tensor(rope.frequency_scales)).to(device)
     angles = torch.arange(positions, dtype=torch.float32, device=device)[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], -1) * rope.gain

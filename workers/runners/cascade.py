@@ -9,7 +9,7 @@ from hocket.kernels.attention.work import Ints, share_target, tile_sizes
 from hocket.kernels.device.info import device_info
 from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.protocol.worker_messages import StepPlan
-from hocket.workers.models.decoder import Decoder
+from hocket.workers.models.protocol import GenerativeModel
 
 
 class CascadePlanner:
@@ -44,7 +44,7 @@ class CascadePlanner:
         return self._groups
 
 
-def cascade_planner_for(model: Decoder, plan: EnginePlan) -> CascadePlanner:
+def cascade_planner_for(model: GenerativeModel, plan: EnginePlan) -> CascadePlanner:
     head_dim = model.shape.head_dim
     itemsize = model.dtype.itemsize
     num_kv_heads = len(model.shard.kv_heads)

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from hocket.comm.groups import Groups
-from hocket.kernels.attention.work import AttentionWork, split_target, tile_sizes
+from hocket.kernels.attention.work import AttentionWork
 from hocket.kernels.device.info import device_info
 from hocket.kernels.gemm.linear import STREAMED_SIZES
 from hocket.kernels.kv_cache.layout import Tokens
-from hocket.kernels.mla.forward import latent_split_target, latent_tile_sizes
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.memory import SCORED_AT_ONCE
 from hocket.runtime.planning.planner import EnginePlan
@@ -27,7 +26,8 @@ from hocket.workers.kv_cache.allocation import allocate_cache
 from hocket.workers.kv_cache.calibration import calibration_step, measuring_rope
 from hocket.workers.kv_cache.host import HostCache
 from hocket.workers.kv_cache.recurrent_states import States
-from hocket.workers.models.decoder import Decoder
+from hocket.workers.layers.table import attention_work_sizes
+from hocket.workers.models.protocol import GenerativeModel
 from hocket.workers.runners.batch import Batcher, BatchLayout
 from hocket.workers.runners.cascade import cascade_planner_for
 from hocket.workers.runners.graphs import Graphs
@@ -47,7 +47,7 @@ class DecoderRunner:
 
     def __init__(
         self,
-        model: Decoder,
+        model: GenerativeModel,
         plan: EnginePlan,
         options: EngineOptions,
         groups: Groups,
@@ -69,17 +69,13 @@ class DecoderRunner:
             num_tables=len(plan.cache.windows),
         )
         shape = model.shape
-        target = split_target(len(self._shard.kv_heads), device_info(self._device))
-        tile = tile_sizes(shape.head_dim, model.dtype.itemsize)
-        if shape.latent:
-            target = latent_split_target(len(self._shard.heads), device_info(self._device))
-            tile = latent_tile_sizes(model.dtype.itemsize)
-        self.tile_tokens = tile[0]
+        work_sizes = attention_work_sizes(shape, self._shard, model.dtype.itemsize, device_info(self._device))
+        self.tile_tokens = work_sizes.tile_sizes[0]
         self._batcher = Batcher(
             num_slots=plan.rows,
             step_tokens=plan.step_tokens,
-            split_target=target,
-            tile_sizes=tile,
+            split_target=work_sizes.split_target,
+            tile_sizes=work_sizes.tile_sizes,
             device=self._device,
             graph_tokens=plan.graph_tokens,
             cascade=cascade_planner_for(model, plan) if plan.shares_pages else None,

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-from msgspec.structs import replace
 
 from hocket.comm.all_reduce import all_reduce, one_shot_all_reduce, two_shot_all_reduce
 from hocket.comm.checks import Check, WrongResult
@@ -197,7 +196,7 @@ class Cases:
     def _steps(self, kind: str, parallel: ParallelLayout, groups: Groups) -> Iterator[Timing]:
         """Times whole steps of the engine's own runner, in which each dp rank prefills one prompt."""
         max_tokens = self._tokens[-1]
-        shape = self._shape if parallel.dp_size > 1 else replace(self._shape, experts=None)
+        shape = self._shape if parallel.dp_size > 1 else self._shape.without_experts()
         weights = Weights(RandomSource(), self._device, self._dtype)
         model = Decoder(weights, shape, shard_model(shape, parallel)[self._group.rank], max_tokens)
         num_pages = math.ceil(max_tokens / self._worker.deployment.options.page_size)

@@ -1,20 +1,32 @@
-"""Granite-MoE, which scales what passes between its parts."""
+"""Granite-MoE, which scales its embeddings, its scores, each block's result and its logits."""
 
 from msgspec.structs import replace
 
 from hocket.runtime.model.config_file import ConfigFile, Positive
-from hocket.runtime.model.families.reading import decoder, stacked, switched, with_attention_bias, with_experts
-from hocket.runtime.model.shape import ExpertNames, ModelShape
+from hocket.runtime.model.families.expert_names import mlx, stacked
+from hocket.runtime.model.families.reading import plain_decoder, with_attention_bias, with_experts, with_gqa_settings
+from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.specs.moe import ExpertNames
+
+_SPELLINGS = (
+    ExpertNames(
+        router="block_sparse_moe.router.layer.weight",
+        gate="block_sparse_moe.input_linear.weight",
+        up=None,
+        down="block_sparse_moe.output_linear.weight",
+    ),
+    stacked("block_sparse_moe", router="router"),
+    mlx("block_sparse_moe", router="router.layer"),
+)
 
 
 def granite_moe(config: ConfigFile) -> ModelShape:
-    shape = replace(
-        with_attention_bias(decoder(config), config),
-        attention_scale=config.get("attention_multiplier", Positive, 1.0),
+    shape = with_attention_bias(plain_decoder(config), config)
+    shape = with_gqa_settings(shape, scale=config.get("attention_multiplier", Positive, 1.0))
+    shape = with_experts(shape, config, *_SPELLINGS)
+    return replace(
+        shape,
         embedding_scale=config.get("embedding_multiplier", Positive, 1.0),
         residual_scale=config.get("residual_multiplier", Positive, 1.0),
         logit_scale=1 / config.get("logits_scaling", Positive, 1.0),
     )
-    router, gate_up, down = (f"block_sparse_moe.{n}.weight" for n in ("router.layer", "input_linear", "output_linear"))
-    others = stacked("block_sparse_moe", "router"), switched("block_sparse_moe", "router.layer")
-    return with_experts(shape, config, ExpertNames(router, gate_up, None, down), *others)

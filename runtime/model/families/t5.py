@@ -1,50 +1,58 @@
-"""T5, and its version 1.1 and Flan-T5, which have gates and a head of their own."""
+"""T5, and also T5 1.1 and Flan-T5, which have gated MLPs and a head of their own."""
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile, Count, Positive, Size, require
 from hocket.runtime.model.families.reading import activation_of
-from hocket.runtime.model.shape import NO_ROPE, EncoderShape, ModelShape
+from hocket.runtime.model.shape import EncoderShape, ModelShape
+from hocket.runtime.model.specs.gqa import GQASpec
+from hocket.runtime.model.specs.mlp import MLPSpec
+from hocket.runtime.model.specs.rope import NO_ROPE
+from hocket.runtime.model.specs.table import LayerSpec
 
-POSITIONS = 16384  # It knows only distances, so it has no limit of its own.
+POSITIONS = 16384  # T5 knows only the distances between tokens, so it has no limit of its own.
 
 
 def t5(config: ConfigFile) -> ModelShape:
     require(config, is_encoder_decoder=True)
-    hidden, heads, size = config.get("d_model", Size), config.get("num_heads", Count), config.get("d_kv", Size, 64)
-    kind = config.get("feed_forward_proj", str, "relu")
-    activation = config.get("dense_act_fn", str, "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
-    tied = config.get("scale_decoder_outputs|tie_word_embeddings", bool, True)
+    hidden_size = config.get("d_model", Size)
+    heads = config.get("num_heads", Count)
+    head_dim = config.get("d_kv", Size, 64)
+    vocab_size = config.get("vocab_size", Size)
+    mlp_kind = config.get("feed_forward_proj", str, "relu")
+    default_activation = "gelu_new" if mlp_kind == "gated-gelu" else mlp_kind.removeprefix("gated-")
+    activation = config.get("dense_act_fn", str, default_activation)
+    tied_head = config.get("scale_decoder_outputs|tie_word_embeddings", bool, True)
     encoder = EncoderShape(
         layers=config.get("num_layers", Count),
         buckets=config.get("relative_attention_num_buckets", Count, 32),
         max_distance=config.get("relative_attention_max_distance", Count, 128),
         start_token=config.get("decoder_start_token_id|pad_token_id", int, 0),
-        gated=config.get("is_gated_act", bool, kind.startswith("gated-")),
+        gated=config.get("is_gated_act", bool, mlp_kind.startswith("gated-")),
     )
-    vocabulary = config.get("vocab_size", Size)
-    for wrong, problem in (
-        (size > 256, f"the head size must be at most 256, not {size}"),
-        (encoder.gated and activation == "relu", "gated-relu is not supported"),
-        (not 4 <= encoder.buckets < 2 * encoder.max_distance, "the relative_attention settings do not fit each other"),
-        (not 0 <= encoder.start_token < vocabulary, "decoder_start_token_id is outside the vocabulary"),
-    ):
-        if wrong:
-            raise ConfigError(f"{config.name}: {problem}.")
+    if head_dim > 256:
+        raise ConfigError(f"{config.name}: the head size must be at most 256, not {head_dim}.")
+    if encoder.gated and activation == "relu":
+        raise ConfigError(f"{config.name}: gated-relu is not supported.")
+    if not 4 <= encoder.buckets < 2 * encoder.max_distance:
+        raise ConfigError(f"{config.name}: the relative_attention settings do not fit each other.")
+    if not 0 <= encoder.start_token < vocab_size:
+        raise ConfigError(f"{config.name}: decoder_start_token_id is outside the vocabulary.")
+
+    intermediate_size = config.get("d_ff", Size)
+    layer = LayerSpec(
+        attention=GQASpec(hidden_size, heads=heads, kv_heads=heads, head_dim=head_dim, scale=1.0, rope=NO_ROPE),
+        feed_forward=MLPSpec(hidden_size, intermediate_size),
+    )
     return ModelShape(
-        vocab_size=vocabulary,
-        hidden_size=hidden,
-        intermediate_size=config.get("d_ff", Size),
-        heads=heads,
-        kv_heads=heads,
-        head_dim=size,
-        windows=(None,) * config.get("num_decoder_layers|num_layers", Count),
+        layer_specs=(layer,) * config.get("num_decoder_layers|num_layers", Count),
+        vocab_size=vocab_size,
+        hidden_size=hidden_size,
+        intermediate_size=intermediate_size,
         max_positions=POSITIONS,
-        rope=NO_ROPE,
         norm_eps=config.get("layer_norm_epsilon", Positive, 1e-6),
         gate=activation_of(config, activation),
-        tied_head=tied,
-        dtype=None,  # Its states outgrow float16.
-        attention_scale=1.0,
-        logit_scale=hidden**-0.5 if tied else 1.0,
+        tied_head=tied_head,
+        dtype=None,  # Its hidden states outgrow float16, so it runs in bfloat16.
+        logit_scale=hidden_size**-0.5 if tied_head else 1.0,
         encoder=encoder,
     )

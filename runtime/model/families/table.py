@@ -44,19 +44,42 @@ FAMILIES: dict[str, Callable[[ConfigFile], ModelShape]] = {
     "Qwen3_5MoeForCausalLM": qwen_next.qwen3_5_moe,
     "Qwen3_5MoeForConditionalGeneration": qwen_next.qwen3_5_moe,
     "T5ForConditionalGeneration": t5.t5,
-    **{
-        name + task: family
-        for name, family in (("Bert", bert.bert), ("Roberta", bert.roberta), ("XLMRoberta", bert.roberta))
-        for task in ("Model", "ForMaskedLM", "ForSequenceClassification")
-    },
+    "BertModel": bert.bert,
+    "BertForMaskedLM": bert.bert,
+    "BertForSequenceClassification": bert.bert,
+    "RobertaModel": bert.roberta,
+    "RobertaForMaskedLM": bert.roberta,
+    "RobertaForSequenceClassification": bert.roberta,
+    "XLMRobertaModel": bert.roberta,
+    "XLMRobertaForMaskedLM": bert.roberta,
+    "XLMRobertaForSequenceClassification": bert.roberta,
 }
+# In a model with a vision tower, the outer config has the last word on these keys.
+_OUTER_KEYS = ("architectures", "tie_word_embeddings", "quantization_config")
+
+
+def read_shape(config: ConfigFile) -> ModelShape:
+    config = text_config(config)
+    architectures = config.get("architectures", list[str])
+    if not architectures or architectures[0] not in FAMILIES:
+        raise ConfigError(f"The architecture {architectures} is not supported. These are: {', '.join(FAMILIES)}.")
+    absent(config, "per_layer_config")
+    read_family = FAMILIES[architectures[0]]
+    shape = replace(read_family(config), nested="text_config" in config.values)
+    _check_masks(config, shape)
+    rules = read_rules(config)
+    if not rules:
+        return shape
+    if shape.has_encoder:
+        raise ConfigError(f"{config.name} describes a quantized model with an encoder, which is not supported.")
+    return replace(shape, quantization=resolve(rules, shape))
 
 
 def text_config(config: ConfigFile) -> ConfigFile:
-    """A model with a vision tower nests the settings of its text model. Its head and its quantization are its own."""
+    """The settings of the text model, which a model with a vision tower nests under `text_config`."""
     nested = config.get("text_config", dict[str, Any], {})
-    own = ("architectures", "tie_word_embeddings", "quantization_config")
-    return ConfigFile(config.name, config.values | nested | {k: config.values[k] for k in own if k in config.values})
+    outer = {key: config.values[key] for key in _OUTER_KEYS if key in config.values}
+    return ConfigFile(config.name, config.values | nested | outer)
 
 
 def _check_masks(config: ConfigFile, shape: ModelShape) -> None:
@@ -64,22 +87,8 @@ def _check_masks(config: ConfigFile, shape: ModelShape) -> None:
     if shape.encoder and config.values.get("is_causal") is not None:
         raise ConfigError(f"is_causal in {config.name} is not supported for a model with an encoder and a decoder.")
     require(config, is_causal=not shape.pooler)
-    sliding = "sliding_attention" in config.get("layer_types", list[str], [])
+    lists_sliding = "sliding_attention" in config.get("layer_types", list[str], [])
     switched_on = config.values.get("sliding_window") and config.get("use_sliding_window", bool, True)
-    if sliding and switched_on and not any(shape.windows):
+    has_windows = any(pages.window for pages in shape.paged_layers().values())
+    if lists_sliding and switched_on and not has_windows:
         raise ConfigError(f"layer_types in {config.name} holds 'sliding_attention', which this model does not have.")
-
-
-def read_shape(config: ConfigFile) -> ModelShape:
-    config = text_config(config)
-    names = config.get("architectures", list[str])
-    if not names or names[0] not in FAMILIES:
-        raise ConfigError(f"The architecture {names} is not supported. These are: {', '.join(FAMILIES)}.")
-    absent(config, "per_layer_config")
-    shape = FAMILIES[names[0]](config)
-    _check_masks(config, shape)
-    rules = read_rules(config)
-    if rules and shape.has_encoder:
-        raise ConfigError(f"{config.name} describes a quantized model with an encoder, which is not supported.")
-    shape = replace(shape, nested="text_config" in config.values)
-    return replace(shape, quantization=resolve(rules, shape)) if rules else shape

@@ -1,68 +1,79 @@
-"""The scheme of each of a model's matrices, asked for once and grouped by layers that are alike."""
+"""The scheme of each of a model's matrices. It is looked up once, and layers that are alike are grouped."""
 
 import collections
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from hocket.runtime.model.mixers import whole_mixer
 from hocket.runtime.model.quantization.schemes import Scheme
 from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.shard import Shard
+from hocket.runtime.model.specs.table import LayerSpec
+from hocket.runtime.model.specs.tensors import Matrix
+
+# A scheme for each matrix that a spec lists, in the same order. A matrix without one is held in the model's dtype.
+Schemes = tuple[Scheme | None, ...]
 
 
-class MlpSchemes(NamedTuple):
-    gate: Scheme | None
-    up: Scheme | None
-    down: Scheme | None
+class ExpertGroup(NamedTuple):
+    """The experts of a layer that are quantized alike."""
+
+    schemes: Schemes
+    experts: frozenset[int]
 
 
 class LayerSchemes(NamedTuple):
-    """A matrix without a scheme is held in the model's dtype."""
-
-    sparse: bool  # whether its MLPs are experts
-    recurrent: bool
-    mixer: tuple[Scheme | None, ...]  # in the order of its matrices
-    mlps: tuple[tuple[MlpSchemes, frozenset[int]], ...]  # each with the experts that are held so
-    shared: MlpSchemes | None = None
+    spec: LayerSpec
+    attention: Schemes
+    feed_forward: Schemes  # For an MoE layer, these are the shared expert's.
+    expert_groups: tuple[ExpertGroup, ...]
 
 
 class ModelSchemes(NamedTuple):
-    layers: dict[LayerSchemes, frozenset[int]]
+    layers: dict[LayerSchemes, frozenset[int]]  # The numbers of the layers that are held in each way.
     embedding: Scheme | None
     head: Scheme | None
-    shared: bool  # whether those two are one tensor
+    head_is_embedding: bool  # Whether the two are one tensor in memory.
 
 
 @functools.lru_cache(maxsize=8)
 def model_schemes(shape: ModelShape) -> ModelSchemes:
+    whole = shape.whole
     alike = collections.defaultdict(list)
     for layer in range(shape.layers):
-        alike[_layer_schemes(shape, layer)].append(layer)
-    embedding, head = _scheme(shape, "model.embed_tokens"), _scheme(shape, "lm_head")
-    # A tied head has no tensor in the checkpoint, but one that is quantized at load is a copy.
-    shared = shape.tied_head and not (head and not head.reader)
-    layers = {schemes: frozenset(numbers) for schemes, numbers in alike.items()}
-    return ModelSchemes(layers, embedding, embedding if shared else head, shared)
-
-
-def _layer_schemes(shape: ModelShape, layer: int) -> LayerSchemes:
-    prefix = f"model.layers.{layer}."
-    recurrent = layer in shape.recurrent_layers
-    mixing = tuple(
-        None if m.unpacked else _scheme(shape, prefix + m.name) for m in whole_mixer(shape, recurrent).matrices
+        alike[_layer_schemes(shape, whole, layer)].append(layer)
+    embedding = _scheme(shape, "model.embed_tokens")
+    head = _scheme(shape, "lm_head")
+    # A tied head has no tensor in the checkpoint. If it is quantized at load, it is a copy of the embedding.
+    head_quantized_at_load = head is not None and not head.reader
+    head_is_embedding = shape.tied_head and not head_quantized_at_load
+    return ModelSchemes(
+        layers={schemes: frozenset(layers) for schemes, layers in alike.items()},
+        embedding=embedding,
+        head=embedding if head_is_embedding else head,
+        head_is_embedding=head_is_embedding,
     )
-    if not (shape.experts and layer in shape.experts.layers):
-        return LayerSchemes(False, recurrent, mixing, ((_mlp_schemes(shape, prefix + "mlp"), frozenset({0})),))
-    names, alike = shape.experts.spellings[0], collections.defaultdict(list)
-    modules = [prefix + name.removesuffix(".weight") for name in (names.gate, names.up or names.gate, names.down)]
-    for expert in range(shape.experts.count):
-        gate, up, down = (_scheme(shape, module.format(expert)) for module in modules)
-        alike[MlpSchemes(gate, up, down)].append(expert)
-    shared = _mlp_schemes(shape, f"{prefix}mlp.{shape.experts.shared.name}") if shape.experts.shared else None
-    return LayerSchemes(True, recurrent, mixing, tuple((mlp, frozenset(each)) for mlp, each in alike.items()), shared)
 
 
-def _mlp_schemes(shape: ModelShape, module: str) -> MlpSchemes:
-    return MlpSchemes(*(_scheme(shape, f"{module}.{name}_proj") for name in ("gate", "up", "down")))
+def _layer_schemes(shape: ModelShape, whole: Shard, layer: int) -> LayerSchemes:
+    spec = shape.layer_specs[layer]
+
+    def schemes_of(matrices: Iterable[Matrix], expert: int = 0) -> Schemes:
+        return tuple(
+            None if matrix.dequantized else _scheme(shape, f"model.layers.{layer}.{matrix.name.format(expert)}")
+            for matrix in matrices
+        )
+
+    expert_matrices = spec.feed_forward.expert_matrices(whole)
+    alike = collections.defaultdict(list)
+    for expert in range(spec.feed_forward.num_experts):
+        alike[schemes_of(expert_matrices, expert)].append(expert)
+    return LayerSchemes(
+        spec=spec,
+        attention=schemes_of(spec.attention.matrices(whole)),
+        feed_forward=schemes_of(spec.feed_forward.matrices(whole)),
+        expert_groups=tuple(ExpertGroup(schemes, frozenset(experts)) for schemes, experts in alike.items()),
+    )
 
 
 def _scheme(shape: ModelShape, module: str) -> Scheme | None:

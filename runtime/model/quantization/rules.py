@@ -11,20 +11,29 @@ from typing import NamedTuple
 import regex
 
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.model.mixers import whole_mixer
 from hocket.runtime.model.quantization.resolved import Quantization
 from hocket.runtime.model.quantization.schemes import Scheme
 from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.specs.tensors import ModuleKind
 from hocket.runtime.model.tensor_names import nested_names
 
-HEAD, EMBEDDING = "lm_head", "model.embed_tokens"
-PROJECTIONS, ROUTERS = "<projections>", "<routers>"  # patterns for kinds of module, whatever a family calls them
-DELICATE = "<delicate>"  # projections that only a checkpoint's own tool quantizes
+HEAD = "lm_head"
+EMBEDDING = "model.embed_tokens"
+# These three patterns match a kind of module, whatever a family calls it.
+PROJECTIONS = "<projections>"
+ROUTERS = "<routers>"
+DELICATE = "<delicate>"  # Projections that only a checkpoint's own tool quantizes.
 EVERYTHING = (PROJECTIONS, DELICATE, ROUTERS, HEAD, EMBEDDING)
-SECONDS = 10.0  # of processor time, for all patterns on all modules
-_LONGEST_GLOB, _MOST_STATES, _MOST_MODULES = 512, 300_000, 500_000
+_KIND_PATTERNS: dict[ModuleKind, str] = {"projection": PROJECTIONS, "router": ROUTERS, "delicate": DELICATE}
+
+# A config comes from a stranger, so the work that its patterns can cause is bounded.
+SECONDS = 10.0  # Processor time for matching all patterns against all modules.
+_LONGEST_GLOB = 512
+_MOST_STATES = 300_000
+_MOST_MODULES = 500_000
+
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-_KINDS = {
+_CODE_NAMES = {
     "int4": "4 bits",
     "int8": "8 bits",
     "fp8": "FP8",
@@ -33,11 +42,11 @@ _KINDS = {
     "fp4": "FP4",
 }
 
-Rule = tuple[str, Scheme | None]
+Rule = tuple[str, Scheme | None]  # A pattern, and the scheme of the modules that it matches.
 
 
 class Rules(NamedTuple):
-    """What a config says. The first rule whose pattern matches a module gives its scheme."""
+    """What a quantization config says. The first rule whose pattern matches a module gives its scheme."""
 
     tool: str
     rules: Sequence[Rule]
@@ -49,15 +58,20 @@ def everywhere(scheme: Scheme | None) -> list[Rule]:
 
 
 class Patterns:
-    """Each is a regex after `re:`, a glob, or whole words of a path: a short name, a layer, or all of it."""
+    """A set of patterns for the names of modules.
+
+    A pattern is a regex, a glob, or a run of whole words of the dotted name, such as "q_proj" or "layers.3".
+    """
 
     def __init__(self, patterns: Iterable[str]) -> None:
         self._names: set[str] = set()
         expressions = []
-        for pattern in _unfused(patterns):
-            if pattern.startswith(("re:", ".*")) or any(mark in pattern for mark in "\\^$(|"):
+        for pattern in _with_unfused(patterns):
+            is_regex = pattern.startswith(("re:", ".*")) or any(mark in pattern for mark in "\\^$(|")
+            is_glob = any(mark in pattern for mark in "*?[")
+            if is_regex:
                 expressions.append(pattern.removeprefix("re:"))
-            elif any(mark in pattern for mark in "*?["):
+            elif is_glob:
                 if len(pattern) > _LONGEST_GLOB:
                     raise ConfigError(f"The quantization config's patterns are too large, from {pattern[:80]!r} on.")
                 expressions.append(fnmatch.translate(pattern))
@@ -67,92 +81,108 @@ class Patterns:
         self._expression = _compile(expressions) if expressions else None
 
     def match(self, module: str, kind: str, deadline: float) -> bool:
+        """`kind` is the pattern for the module's kind. Raises TimeoutError when `time.thread_time()` is `deadline`."""
         if kind in self._names:
             return True
         words = module.split(".")
         for end, word in enumerate(words, 1):
             if word in self._last_words and any(".".join(words[start:end]) in self._names for start in range(end)):
                 return True
-        return bool(self._expression and self._expression.match(module, timeout=_left(deadline)))
+        if not self._expression:
+            return False
+        return bool(self._expression.match(module, timeout=_seconds_left(deadline)))
 
 
-def _unfused(patterns: Iterable[str]) -> Iterator[str]:
-    """Lists made for vLLM name its fused layers."""
+def resolve(config: Rules, shape: ModelShape) -> Quantization:
+    try:
+        modules_by_scheme, skipped = _match_modules(config, shape)
+    except TimeoutError:
+        raise ConfigError(f"The quantization config's patterns take over {SECONDS:g} seconds to match.") from None
+    commonest_first = sorted(modules_by_scheme, key=lambda scheme: -len(modules_by_scheme[scheme]))
+    in_use = [scheme for scheme in commonest_first if scheme and modules_by_scheme[scheme] - skipped]
+    description = " and ".join(dict.fromkeys(map(_describe, in_use))) or "no layer"
+    return Quantization(
+        name=f"{config.tool}, {description}",
+        usual=commonest_first[0],
+        unusual=tuple((scheme, frozenset(modules_by_scheme[scheme])) for scheme in commonest_first[1:]),
+        skipped=frozenset(skipped),
+    )
+
+
+def _match_modules(config: Rules, shape: ModelShape) -> tuple[dict[Scheme | None, set[str]], set[str]]:
+    """Returns the modules of each scheme, and the modules that the skip list names."""
+    deadline = time.thread_time() + SECONDS
+    skip_list = Patterns(config.skipped)
+    rules = []
+    for scheme, same_scheme in groupby(config.rules, key=lambda rule: rule[1]):
+        rules.append((Patterns(pattern for pattern, _ in same_scheme), scheme))
+        _seconds_left(deadline)
+
+    modules_by_scheme: dict[Scheme | None, set[str]] = defaultdict(set)
+    skipped = set()
+    for module, kind in _modules(shape):
+        _seconds_left(deadline)
+        names = [module, *nested_names(module)] if shape.nested else [module]
+        matches = (scheme for patterns, scheme in rules for name in names if patterns.match(name, kind, deadline))
+        modules_by_scheme[next(matches, None)].add(module)
+        if any(skip_list.match(name, kind, deadline) for name in names):
+            skipped.add(module)
+    return modules_by_scheme, skipped
+
+
+def _modules(shape: ModelShape) -> Iterator[tuple[str, str]]:
+    """The name of each matrix, in every spelling that the family has, with the pattern for its kind."""
+    yield EMBEDDING, EMBEDDING
+    yield HEAD, HEAD
+    if 3 * sum(spec.feed_forward.num_experts for spec in shape.layer_specs) > _MOST_MODULES:
+        raise ConfigError(f"A quantized model may have at most {_MOST_MODULES} matrices.")
+    whole = shape.whole
+    modules = {}
+    for spec in shape.distinct_layers:
+        attention = [(matrix.name, matrix.kind) for matrix in spec.attention.matrices(whole)]
+        modules[spec] = [*attention, *spec.feed_forward.modules(whole)]
+    for layer, spec in enumerate(shape.layer_specs):
+        for name, kind in modules[spec]:
+            yield f"model.layers.{layer}.{name}", _KIND_PATTERNS[kind]
+
+
+def _with_unfused(patterns: Iterable[str]) -> Iterator[str]:
+    """Lists that are made for vLLM name its fused layers. This adds a pattern for each layer that is fused in one."""
     for pattern in patterns:
         yield pattern
-        for fused, parts in _FUSED.items():
+        for fused, projections in _FUSED.items():
             if fused in pattern:
-                yield from (pattern.replace(fused, part) for part in parts)
+                yield from (pattern.replace(fused, projection) for projection in projections)
 
 
-def _left(deadline: float) -> float:
-    if (left := deadline - time.thread_time()) <= 0:
+def _seconds_left(deadline: float) -> float:
+    seconds = deadline - time.thread_time()
+    if seconds <= 0:
         raise TimeoutError
-    return left
+    return seconds
 
 
 def _compile(expressions: list[str]) -> "regex.Pattern[str]":
-    """Counted repeats are unrolled as they compile, where no timeout applies."""
+    # Counted repeats are unrolled during compilation, where no timeout applies. So their size is estimated first.
     states = 0
     for text in expressions:
         counts = regex.findall(r"\{\s*(\d{1,9})", text)[:64]
         states += len(text) * math.prod(max(int(count), 1) for count in counts)
         if states > _MOST_STATES:
             raise ConfigError(f"The quantization config's patterns are too large, from {text[:80]!r} on.")
-    try:  # After "(?|", each counts its own groups.
-        return regex.compile("(?|" + "|".join(f"(?:{text})" for text in expressions) + ")")
+    alternatives = "|".join(f"(?:{text})" for text in expressions)
+    try:
+        return regex.compile(f"(?|{alternatives})")  # After "(?|", each alternative numbers its own groups.
     except (regex.error, RecursionError, OverflowError, ValueError) as error:
         raise ConfigError(f"The quantization config holds an invalid regular expression: {error}.") from None
-
-
-def _modules(shape: ModelShape) -> Iterator[tuple[str, str]]:
-    """Each matrix and its kind, in every spelling that the family has."""
-    yield from ((EMBEDDING, EMBEDDING), (HEAD, HEAD))
-    dense, sparse = {f"mlp.{name}_proj": PROJECTIONS for name in ("gate", "up", "down")}, {}
-    if experts := shape.experts:
-        if len(experts.layers) * experts.count * 3 > _MOST_MODULES:
-            raise ConfigError(f"A quantized model may have at most {_MOST_MODULES} matrices.")
-        for names in experts.spellings:
-            sparse[names.router] = ROUTERS
-            for name in filter(None, (names.gate, names.up, names.down)):
-                sparse.update({name.format(expert): PROJECTIONS for expert in range(experts.count)})
-        if shared := experts.shared:
-            sparse |= {name.replace("mlp", f"mlp.{shared.name}"): PROJECTIONS for name in dense}
-            sparse |= {f"mlp.{shared.name}_gate": ROUTERS} if shared.gated else {}
-    for layer in range(shape.layers):
-        matrices = whole_mixer(shape, layer in shape.recurrent_layers).matrices
-        mixing = ((matrix.name, DELICATE if matrix.delicate else PROJECTIONS) for matrix in matrices)
-        for name, kind in (*mixing, *(sparse if experts and layer in experts.layers else dense).items()):
-            yield f"model.layers.{layer}.{name.removesuffix('.weight')}", kind
-
-
-def resolve(said: Rules, shape: ModelShape) -> Quantization:
-    deadline = time.thread_time() + SECONDS
-    holders: dict[Scheme | None, set[str]] = defaultdict(set)
-    skips, skipped = Patterns(said.skipped), set()
-    try:
-        rules = []
-        for scheme, run in groupby(said.rules, lambda rule: rule[1]):
-            rules.append((Patterns(pattern for pattern, _ in run), scheme))
-            _left(deadline)
-        for module, kind in _modules(shape):
-            _left(deadline)
-            names = [module, *nested_names(module)] if shape.nested else [module]
-            found = (scheme for rule, scheme in rules for name in names if rule.match(name, kind, deadline))
-            holders[next(found, None)].add(module)
-            if any(skips.match(name, kind, deadline) for name in names):
-                skipped.add(module)
-    except TimeoutError:
-        raise ConfigError(f"The quantization config's patterns take over {SECONDS:g} seconds to match.") from None
-    ranked = sorted(holders, key=lambda scheme: -len(holders[scheme]))
-    kinds = dict.fromkeys(_describe(scheme) for scheme in ranked if scheme and holders[scheme] - skipped)
-    unusual = tuple((scheme, frozenset(holders[scheme])) for scheme in ranked[1:])
-    return Quantization(f"{said.tool}, {' and '.join(kinds) or 'no layer'}", ranked[0], unusual, frozenset(skipped))
 
 
 def _describe(scheme: Scheme) -> str:
     if scheme.code == "e2m1":
         return "NVFP4" if scheme.scale == "e4m3" else "MXFP4"
+    name = _CODE_NAMES[scheme.code]
     if scheme.span > 1:
-        return f"{_KINDS[scheme.code]} in blocks of {scheme.span}x{scheme.group}"
-    return _KINDS[scheme.code] + (f" in groups of {scheme.group}" if scheme.group else "")
+        return f"{name} in blocks of {scheme.span}x{scheme.group}"
+    if scheme.group:
+        return f"{name} in groups of {scheme.group}"
+    return name

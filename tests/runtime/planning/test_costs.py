@@ -66,7 +66,7 @@ def scheduled(plan, requests):
     while step := scheduler.schedule():
         loads.append(load_of(step))
         scheduler.retire(StepResult([0] * len(step.samples)))
-    runs = [list(run) for _, run in itertools.groupby(loads, lambda load: (load.decoding, load.reading))]
+    runs = [list(run) for _, run in itertools.groupby(loads, lambda load: (load.decode_tokens, load.prefill_tokens))]
     return [(StepLoad(*np.mean(run, 0).tolist()), len(run)) for run in runs]
 
 
@@ -152,7 +152,7 @@ def test_a_sum_costs_a_latency_and_its_bytes_on_each_link(name, tokens, microsec
 @pytest.mark.parametrize(
     ("name", "tokens", "microseconds"),
     [
-        ("dp8", 100, 2 * (15 + 7 * 100 * 4096 / NVLINK)),  # padded, so every token goes to every lane
+        ("dp8", 100, 2 * (15 + 7 * 100 * 4096 / NVLINK)),  # padded, so every token goes to every dp rank
         ("dp16", 100, 2 * (25 + 8 * 100 * 4096 / NETWORK)),
         ("dp3 pp3", 100, 2 * (25 + 2 * 100 * 4096 / NETWORK)),  # The ninth rank is alone on its node.
         ("dp8", 4000, 15 + 50 + 2 * (15 + 7 * (1 - (7 / 8) ** 8) * 4000 * 4096 / NVLINK)),
@@ -162,21 +162,21 @@ def test_an_exchange_costs_its_parcels_on_the_slowest_link(name, tokens, microse
     assert Costs(*planned(QWEN3_30B, name)).exchange_seconds(tokens) == pytest.approx(microseconds / 1e6)
 
 
-def step_seconds(config, name, load, turns=1, cluster=None):
-    return Costs(*planned(config, name, cluster)).step_seconds(load, turns)
+def step_seconds(config, name, load, in_flight=1, cluster=None):
+    return Costs(*planned(config, name, cluster)).step_seconds(load, in_flight)
 
 
 def test_stages_speed_nothing_up_until_requests_take_turns():
     alone, load = step_seconds(LLAMA_405B, "tp8 pp2", StepLoad(8, 1000)), StepLoad(8, 1000)
     assert alone == pytest.approx(811.7e9 / 8 / (0.95 * 3.18e12) + 126 * (23e-6 + 2 * 9e-6), rel=0.03)
-    assert step_seconds(LLAMA_405B, "tp8 pp2", load, turns=2) == pytest.approx(alone / 2, rel=0.01)
+    assert step_seconds(LLAMA_405B, "tp8 pp2", load, in_flight=2) == pytest.approx(alone / 2, rel=0.01)
 
 
-def test_lanes_of_a_dense_model_exchange_nothing():
+def test_dp_ranks_of_a_dense_model_exchange_nothing():
     assert step_seconds(QWEN3_8B, "dp16", StepLoad(64, 1000)) == step_seconds(QWEN3_8B, "", StepLoad(64, 1000))
 
 
-def test_halves_win_on_long_steps_and_lose_on_short_ones():
+def test_micro_batches_win_on_long_steps_and_lose_on_short_ones():
     long, short = StepLoad(0, 0, 8192, 4096), StepLoad(16, 1000)
     assert step_seconds(QWEN3_8B, "tp8 on", long) < 0.9 * step_seconds(QWEN3_8B, "tp8 off", long)
     assert step_seconds(QWEN3_8B, "tp8 on", short) > 1.5 * step_seconds(QWEN3_8B, "tp8 off", short)
@@ -186,7 +186,7 @@ def test_halves_win_on_long_steps_and_lose_on_short_ones():
     ("config", "name"),
     [(QWEN3_8B, "tp8"), (QWEN3_30B, "tp2"), (QWEN3_30B, "dp2"), (QWEN3_30B, "dp8"), (QWEN3_235B, "dp16")],
 )
-def test_the_planner_halves_no_step_that_is_modelled_to_lose_by_it(config, name):
+def test_the_planner_splits_no_step_that_is_modelled_to_lose_by_it(config, name):
     load = StepLoad(0, 0, planned(config, name)[2].overlap_tokens, 512)
     assert step_seconds(config, name, load) < step_seconds(config, f"{name} off", load)
 
@@ -195,10 +195,10 @@ def simulate(setting, workload, requests, steps=2000):
     """Tokens a second from the real schedulers, with each step taking its modelled time in each stage."""
     (_, parallel, plan, _), costs, rng, ids = setting, Costs(*setting), random.Random(0), itertools.count()
     schedulers = [scheduler_for(plan, prefix_caching=False) for _ in range(parallel.dp_size)]
-    lanes, answer = ReplicaScheduler(schedulers, parallel.pp_size, parallel.pp_size + 1), workload.answer_tokens
+    replica, answer = ReplicaScheduler(schedulers, parallel.pp_size, parallel.pp_size + 1), workload.answer_tokens
 
     def add(least, most):
-        lanes.add(
+        replica.add(
             NewRequest(next(ids), Inputs([0] * workload.prompt_tokens), Generate(rng.randint(least, most), Sampling()))
         )
 
@@ -206,7 +206,7 @@ def simulate(setting, workload, requests, steps=2000):
         add(1, answer)
     free, ends, drawn, in_flight = [0.0] * parallel.pp_size, [0.0], [0], collections.deque()
     while len(drawn) <= steps:
-        while plans := lanes.schedule():
+        while plans := replica.schedule():
             loads = [load_of(step) for step in plans]
             widest = max(loads, key=lambda load: load.tokens)
             fill = np.mean([load.tokens for load in loads]) / widest.tokens
@@ -216,8 +216,8 @@ def simulate(setting, workload, requests, steps=2000):
             ends.append(now)
             in_flight.append(plans)
         drawn.append(sum(len(step.samples) for step in in_flight[0]))
-        for lane, step in enumerate(in_flight.popleft()):
-            for _ in lanes.retire(lane, StepResult([0] * len(step.samples))).finished:
+        for dp_rank, step in enumerate(in_flight.popleft()):
+            for _ in replica.retire(dp_rank, StepResult([0] * len(step.samples))).finished:
                 add(answer // 2, answer * 3 // 2)
     warm = steps // 4
     return sum(drawn[warm + 1 :]) / (ends[steps] - ends[warm])

@@ -1,5 +1,7 @@
 import itertools
+import typing
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,13 +12,16 @@ from hocket.launch.bench.engine.offline import WORKLOADS
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.model.parallel_layout import ParallelLayout
+from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
+from hocket.runtime.model.specs.table import AttentionKind, FeedForwardKind
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import GIB, PROFILES, Hardware
 from hocket.runtime.planning.limits import Limits
 from hocket.runtime.planning.memory import weight_count
 from hocket.runtime.planning.planner import fit_cache, make_plan
-from hocket.workers.step import OPERATIONS
+from hocket.workers.kernel_table import KERNELS
+from hocket.workers.layers.table import ATTENTION_CLASSES, FEED_FORWARD_CLASSES
 from support import configs
 from support.configs import QWEN3_30B
 
@@ -32,7 +37,7 @@ def shape(**changes):
     return shape_of(QWEN3_30B | changes)
 
 
-def test_plans_name_every_kernel_and_a_gpus_names_no_twin():
+def test_plans_name_every_kernel_and_only_a_cpus_names_torch_references():
     awq = dict(quant_method="awq", bits=4, group_size=128)
 
     def named(device):
@@ -44,10 +49,26 @@ def test_plans_name_every_kernel_and_a_gpus_names_no_twin():
         families = configs.DEEPSEEK_V2_LITE, configs.QWEN35_4B, configs.BERT_BASE, configs.T5_BASE
         others = (shape_of(each) for each in families)
         plans += [make_plan(model, [device], EngineOptions("m")) for model in others]
-        return {choice.kernel for plan in plans for choices in plan.kernels.values() for choice in choices}
+        roles = [(role, choice.kernel) for plan in plans for role in plan.kernels for choice in plan.kernels[role]]
+        assert [(role, kernel) for role, kernel in roles if kernel not in KERNELS[role]] == []
+        assert {role for role, _ in roles} == set(KERNELS)
+        return {kernel for _, kernel in roles}
 
-    twins = {name for name in OPERATIONS if name.endswith("_torch")}
-    assert named(CPU) == twins | {"all_reduce", "overlapped_all_reduce"} and named(H100) == set(OPERATIONS) - twins
+    every_kernel = {name for kernels in KERNELS.values() for name in kernels}
+    references = {name for name in every_kernel if name.endswith("_torch")}
+    assert named(CPU) == references | {"all_reduce", "overlapped_all_reduce"}
+    assert named(H100) == every_kernel - references
+
+
+@pytest.mark.parametrize("name", ["QWEN3_30B", "DEEPSEEK_V2_LITE", "QWEN35_4B"])
+def test_every_kind_of_layer_reaches_a_worker_as_it_was_sent(name):
+    sent = shape_of(getattr(configs, name))
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=ModelShape) == sent
+
+
+def test_every_kind_of_layer_has_a_class_that_runs_it():
+    assert set(ATTENTION_CLASSES) == set(typing.get_args(AttentionKind))
+    assert set(FEED_FORWARD_CLASSES) == set(typing.get_args(FeedForwardKind))
 
 
 @pytest.mark.parametrize(("gpu", "mapped"), [("h100", False), ("l40s", True)])
@@ -129,8 +150,8 @@ def test_shards_cover_everything_once_and_queries_stay_with_their_keys(kv_heads,
 
 
 @given(st.integers(1, 7), st.integers(2, 7), st.integers(1, 7))
-def test_each_expert_of_each_layer_has_one_holder_where_its_tokens_are_sent(parts, lanes, stages):
-    parallel = ParallelLayout(parts, lanes, stages)
+def test_each_expert_of_each_layer_has_one_holder_where_its_tokens_are_sent(tp_size, dp_size, pp_size):
+    parallel = ParallelLayout(tp_size, dp_size, pp_size)
     shards = shard_model(shape(), parallel)
     held = sorted((layer, expert) for shard in shards for layer in shard.layers for expert in shard.experts)
     assert held == list(itertools.product(range(48), range(128)))
@@ -153,8 +174,18 @@ def test_limits_on_the_30b_are_those_worked_out_by_hand(workload, by_hand):
     prompts, answers = zip(*requests, strict=True)
     seconds = limits.prefill_seconds(prompts) + limits.answer_seconds(requests)
     assert sum(answers) / seconds == pytest.approx(by_hand, rel=0.03)
-    assert 8192 / limits.prefill_seconds([8192]) == pytest.approx(91900, rel=0.01)
-    assert 511 / limits.answer_seconds(WORKLOADS["long"]) == pytest.approx(340, rel=0.01)
+
+
+def test_limits_on_long_prompts_follow_from_the_30bs_sizes_and_the_h100s_rates():
+    limits = Limits(shape(), ParallelLayout(), H100, "bfloat16")
+    attention, router, expert, head = 2048 * (2 * 4096 + 2 * 512), 2048 * 128, 3 * 2048 * 768, 151936 * 2048
+    active = 48 * (attention + router + 8 * expert)
+    scores = 48 * 32 * 4 * 128 * 8192 / 2  # The FLOPs of attention for an average token of the prompt.
+    assert 8192 / limits.prefill_seconds([8192]) == pytest.approx(798e12 / (2 * active + scores), rel=0.01)
+    ((prompt, answer),) = WORKLOADS["long"]
+    cached = 48 * 2 * 512 * (prompt + answer / 2)
+    speed = (answer - 1) / limits.answer_seconds(WORKLOADS["long"])
+    assert speed == pytest.approx(3.18e12 / (2 * (active + head + cached)), rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ import pytest
 
 from hocket import ConfigError
 from hocket.launch.bench.engine.offline import WORKLOADS
-from hocket.runtime.model.checkpoint import quantize_at_load
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.model.parallel_layout import ParallelLayout
+from hocket.runtime.model.quantization.at_load import quantize_at_load
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.costs import Cluster, Costs
