@@ -1,4 +1,4 @@
-"""What a kernel may assume about the GPU, and the two halves of a dependent launch."""
+"""What a kernel may assume about the GPU, and both sides of a programmatic dependent launch (PDL)."""
 
 import contextlib
 import contextvars
@@ -13,9 +13,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 class DeviceInfo(NamedTuple):
-    capability: int  # 90 for sm_90
+    capability: int  # 90 for sm_90, and 0 in Triton's interpreter
     multiprocessors: int
-    shared_bytes: int  # the most that one program may use
+    shared_bytes: int  # the most shared memory that one program may use
 
     @property
     def roomy(self) -> bool:
@@ -25,10 +25,14 @@ class DeviceInfo(NamedTuple):
 
 @functools.cache
 def device_info(device: torch.device) -> DeviceInfo:
-    if device.type == "cpu":  # Triton's interpreter
-        return DeviceInfo(0, 4, 0)
+    if device.type == "cpu":  # Kernels run in Triton's interpreter.
+        return DeviceInfo(capability=0, multiprocessors=4, shared_bytes=0)
     gpu: Any = torch.cuda.get_device_properties(device)
-    return DeviceInfo(gpu.major * 10 + gpu.minor, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    return DeviceInfo(
+        capability=gpu.major * 10 + gpu.minor,
+        multiprocessors=gpu.multi_processor_count,
+        shared_bytes=gpu.shared_memory_per_block_optin,
+    )
 
 
 def enter_device(device: torch.device) -> None:
@@ -42,7 +46,7 @@ _DEPENDENT = contextvars.ContextVar("dependent", default=True)
 
 @contextlib.contextmanager
 def independent_launches() -> Iterator[None]:
-    """For callers other than the engine, whose weights and tables the kernel just before may have written."""
+    """Turns PDL off. Outside the engine, the previous kernel may have written a kernel's weights or tables."""
     token = _DEPENDENT.set(False)
     try:
         yield
