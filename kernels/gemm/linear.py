@@ -1,6 +1,9 @@
-"""Dense layers: `add_to + scale * gate(norm(x) @ weight.T + bias)`, each part optional, in three regimes.
+"""Dense layers: `add_to + scale * gate(norm(x) @ weight.T + bias)`, where every term but the product is optional.
 
-A weight may be quantized. The kernels then take its scales and layout too, and run another inner loop.
+The number of tokens decides the kernel: `gemv` for one, `skinny_gemm` for a few, and cuBLAS or `streamed_gemm` for
+many. A weight may be quantized. The kernels then also take its scales and layout, and run another inner loop.
+
+In the kernels, M counts tokens, N outputs and K inputs (the depth). BM, BN and BK are a tile's sizes along them.
 """
 
 import functools
@@ -19,8 +22,8 @@ from hocket.kernels.activation import gated, gated_torch
 from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import prefetch
 from hocket.kernels.gemm.inner_loops import store_product, tile_product, vector_product, weight_rows
-from hocket.kernels.gemm.quantized_loops import packed_tile_product, packed_vector_product
-from hocket.kernels.gemm.quantized_tiles import eight_bit_tile, packed_gemv_tile, packed_tile, streamed_teams
+from hocket.kernels.gemm.quantized_loops import quantized_tile_product, quantized_vector_product
+from hocket.kernels.gemm.quantized_tiles import eight_bit_tile, quantized_gemv_tile, quantized_tile, streamed_teams
 from hocket.kernels.gemm.streamed import streamed_product
 from hocket.kernels.gemm.tiles import Tile, measured_tile
 from hocket.kernels.norm import Norm, rms_norm, rms_norm_torch
@@ -29,15 +32,18 @@ from hocket.kernels.quant.codes import row_words
 from hocket.kernels.quant.matrix import QuantizedMatrix, Weight, dense_weight, depth_of, is_ordered, weight_arguments
 from hocket.kernels.quant.prologue import Prologue, dequantize, quantize, quantize_torch, reorder
 
-_CUDA = tuple(map(int, (torch.version.cuda or "0").split(".")))
+_CUDA_VERSION = tuple(map(int, (torch.version.cuda or "0").split(".")))
+
+
+BAND_TOKENS = 1024  # This many tokens stay in L2 while all the weights pass.
 
 
 class Linear(NamedTuple):
-    weight: Weight  # [outputs, inputs]; gated: [2 * outputs, inputs], gates first
+    weight: Weight  # [outputs, inputs], or with a gate [2 * outputs, inputs], gate rows first
     bias: Tensor | None = None
-    gate: str | None = None
+    gate: str | None = None  # the activation of a gated layer, such as "silu"
     scale: float = 1.0
-    float32: bool = False  # keep the result unrounded, as logits need
+    float32: bool = False  # whether the result stays unrounded, as logits need
     concurrent: bool = False  # whether other streams may multiply at the same time
 
     @property
@@ -45,36 +51,80 @@ class Linear(NamedTuple):
         return len(self.weight) // (2 if self.gate else 1)
 
     def new_output(self, x: Tensor) -> Tensor:
-        return x.new_empty(len(x), self.outputs, dtype=torch.float32 if self.float32 else x.dtype)
+        dtype = torch.float32 if self.float32 else x.dtype
+        return x.new_empty(len(x), self.outputs, dtype=dtype)
 
 
 class Stack(NamedTuple):
-    """Layers that would be one, if their weights were held alike."""
+    """Layers whose outputs are concatenated. They cannot be fused, because their weights differ in format."""
 
     pieces: list[Linear]
     gate: str | None
 
 
+def _prepare_input(x: Tensor, weight: Weight, norm: Norm | None) -> Tensor:
+    """Normalizes `x`, and puts its columns in the weight's order."""
+    if norm:
+        x = rms_norm(x, norm)
+    return reorder(x, weight)
+
+
 @triton.jit
 def _gemv(
-    x: tensor, bias: tensor, norm: tensor, out: tensor, eps: tensor, scale: tensor,
-    N: constexpr, K: constexpr, BN: constexpr, BK: constexpr, GATE: constexpr, ADD: constexpr,
-    weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
-    CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
+    x: tensor,  # [tokens, K]
+    out: tensor,  # [tokens, N]
+    # The RMSNorm before the product, if any.
+    norm_weight: tensor,
+    eps: tensor,
+    # The weight, from `weight_arguments`.
+    weight: tensor,
+    scales: tensor,
+    zeros: tensor,
+    gains: tensor,
+    CODE: constexpr,
+    GROUP: constexpr,
+    SPAN: constexpr,
+    SM: constexpr,
+    # The epilogue.
+    bias: tensor,
+    scale: tensor,
+    GATE: constexpr,
+    ADD: constexpr,
+    # Sizes.
+    N: constexpr,
+    K: constexpr,
+    BN: constexpr,
+    BK: constexpr,
+    PDL: constexpr,
+) -> None:
     """One program: one token times BN weight rows, in registers."""
-    block, token = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    block = tl.program_id(0)
+    token = tl.program_id(1).to(tl.int64)
     rows = weight_rows(block, N, BN, GATE)
+    x_row = x + token * K
     if CODE is None:
-        product = vector_product(x + token * K, weight + rows * K, norm, eps, K, BK, PDL)
+        product = vector_product(x_row, weight + rows * K, norm_weight, eps, K, BK, PDL)
     else:
-        product = packed_vector_product(
-            x + token * K + tl.arange(0, 1), weight, scales, zeros, gains, rows[None, :], norm, eps,
-            K, BK, CODE, GROUP, SPAN, SM, PDL,
-        )  # fmt: skip
+        product = quantized_vector_product(
+            x_rows=x_row + tl.arange(0, 1),
+            rows=rows[None, :],
+            norm_weight=norm_weight,
+            eps=eps,
+            weight=weight,
+            scales=scales,
+            zeros=zeros,
+            gains=gains,
+            CODE=CODE,
+            GROUP=GROUP,
+            SPAN=SPAN,
+            SM=SM,
+            K=K,
+            BK=BK,
+            PDL=PDL,
+        )
     if bias is not None:
         product += tl.load(bias + rows).to(tl.float32)[None, :]
-    store_product(product, out + token * N, True, block, scale, N, GATE, ADD)
+    store_product(product, out + token * N, live=True, block=block, scale=scale, N=N, GATE=GATE, ADD=ADD)
 
 
 def gemv_tile(rows: int, depth: int, itemsize: int, gpu_info: DeviceInfo) -> Tile:
@@ -85,208 +135,363 @@ def gemv_tile(rows: int, depth: int, itemsize: int, gpu_info: DeviceInfo) -> Til
 
 
 def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-    """For one token: a single kernel that streams the weights."""
-    out, weight, gpu_info = layer.new_output(x) if add_to is None else add_to, layer.weight, device_info(x.device)
-    rows, depth = len(weight), depth_of(weight)
+    """Multiplies one token in a single kernel, which streams the weights and applies the norm on the way."""
+    weight = layer.weight
+    num_rows = len(weight)
+    depth = depth_of(weight)
+    out = layer.new_output(x) if add_to is None else add_to
     if is_ordered(weight):
-        x, norm = reorder(rms_norm(x, norm) if norm else x, weight), None
-    tile = (
-        packed_gemv_tile(weight, gpu_info)
-        if isinstance(weight, QuantizedMatrix)
-        else gemv_tile(rows, depth, x.itemsize, gpu_info)
+        x = _prepare_input(x, weight, norm)
+        norm = None
+    gpu_info = device_info(x.device)
+    if isinstance(weight, QuantizedMatrix):
+        tile = quantized_gemv_tile(weight, gpu_info)
+    else:
+        tile = gemv_tile(num_rows, depth, x.itemsize, gpu_info)
+    norm_weight, eps = norm or (None, 0.0)
+    _gemv[tile.blocks(num_rows), len(x)](
+        x=x,
+        out=out,
+        norm_weight=norm_weight,
+        eps=eps,
+        **weight_arguments(weight),
+        bias=layer.bias,
+        scale=layer.scale,
+        GATE=layer.gate,
+        ADD=add_to is not None,
+        N=layer.outputs,
+        K=depth,
+        BN=tile.n,
+        BK=tile.k,
+        num_warps=tile.warps,
+        maxnreg=tile.registers,
+        **dependent_launch(x.device),
     )
-    gain, eps = norm or (None, 0.0)
-    _gemv[tile.blocks(rows), len(x)](
-        x, layer.bias, gain, out, eps, layer.scale,
-        layer.outputs, depth, tile.n, tile.k, layer.gate, add_to is not None,
-        num_warps=tile.warps, maxnreg=tile.registers, **weight_arguments(weight), **dependent_launch(x.device),
-    )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _skinny_gemm(
-    x: tensor, x_scales: tensor, bias: tensor, out: tensor, partial: tensor, arrivals: tensor,
-    count: tensor, scale: tensor, N: constexpr, K: constexpr, STRIDE: constexpr,
-    BM: constexpr, BN: constexpr, BK: constexpr,
-    STAGES: constexpr, AHEAD: constexpr, SPLITS: constexpr, GATE: constexpr, ADD: constexpr,
-    weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
-    CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
+    x: tensor,  # [tokens, K], with rows X_STRIDE apart
+    x_scales: tensor,  # only for 8-bit activations
+    out: tensor,  # [tokens, N]
+    num_tokens: tensor,
+    # The weight, from `weight_arguments`.
+    weight: tensor,
+    scales: tensor,
+    zeros: tensor,
+    gains: tensor,
+    CODE: constexpr,
+    GROUP: constexpr,
+    SPAN: constexpr,
+    SM: constexpr,
+    # The epilogue.
+    bias: tensor,
+    scale: tensor,
+    GATE: constexpr,
+    ADD: constexpr,
+    # Split-K.
+    partials: tensor,  # [tiles, blocks, SPLITS, BM, BN] float32
+    arrivals: tensor,  # [tiles, blocks] int32
+    SPLITS: constexpr,
+    # Sizes.
+    N: constexpr,
+    K: constexpr,
+    X_STRIDE: constexpr,
+    BM: constexpr,
+    BN: constexpr,
+    BK: constexpr,
+    STAGES: constexpr,
+    PREFETCH: constexpr,  # how many columns of the weight to fetch while the previous kernel still runs
+    PDL: constexpr,
+) -> None:
     """One program: BM tokens times BN weight rows on tensor cores, over one split of the depth.
 
     The last of a tile's programs to finish sums the splits, always in the same order.
     """
-    DEPTH: constexpr = K // SPLITS
-    split, block = tl.program_id(0) % SPLITS, tl.program_id(1)
+    SPLIT_DEPTH: constexpr = K // SPLITS
+    split = tl.program_id(0) % SPLITS
+    block = tl.program_id(1)
     tile = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) // SPLITS
-    tokens, rows = (tile * BM + tl.arange(0, BM)).to(tl.int64), weight_rows(block, N, BN, GATE)
-    weights = weight + rows * row_words(K, CODE) + split * row_words(DEPTH, CODE)
-    if PDL and AHEAD > 0:
-        prefetch(weights, row_words(min(AHEAD, DEPTH), CODE))
+    tokens = (tile * BM + tl.arange(0, BM)).to(tl.int64)
+    rows = weight_rows(block, N, BN, GATE)
+    w_rows = weight + rows * row_words(K, CODE) + split * row_words(SPLIT_DEPTH, CODE)
+    if PDL and PREFETCH > 0:
+        prefetch(w_rows, row_words(min(PREFETCH, SPLIT_DEPTH), CODE))
     await_inputs(PDL)
-    live = (tokens.to(tl.int32) % count).to(tl.int64)  # Were spare rows all to read one token, they would queue for it.
+
+    # Rows past the last token wrap around. If they all read the same token, they would queue for it.
+    read_tokens = (tokens.to(tl.int32) % num_tokens).to(tl.int64)
     if CODE is None:
-        product = tile_product(x + live * STRIDE + split * DEPTH, weights, DEPTH, BK)
+        x_rows = x + read_tokens * X_STRIDE + split * SPLIT_DEPTH
+        product = tile_product(x_rows, w_rows, SPLIT_DEPTH, BK)
     else:
-        product = packed_tile_product(
-            x, x_scales, count + (-count & 3), live, weight, scales, zeros, gains, rows,
-            split * DEPTH, K, DEPTH, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
-        )  # fmt: skip
-    last = True
+        padded_tokens = num_tokens + (-num_tokens & 3)  # 8-bit activations have a multiple of four rows.
+        product = quantized_tile_product(
+            x=x,
+            x_scales=x_scales,
+            x_scale_stride=padded_tokens,
+            tokens=read_tokens,
+            rows=rows,
+            k_start=split * SPLIT_DEPTH,
+            weight=weight,
+            scales=scales,
+            zeros=zeros,
+            gains=gains,
+            CODE=CODE,
+            GROUP=GROUP,
+            SPAN=SPAN,
+            SM=SM,
+            K=K,
+            DEPTH=SPLIT_DEPTH,
+            X_STRIDE=X_STRIDE,
+            BK=BK,
+            STAGES=STAGES,
+        )
+
+    is_last = True
     if SPLITS > 1:
-        place = tile * tl.num_programs(1) + block
-        mine = partial + (place * SPLITS * BM + tl.arange(0, BM)[:, None]) * BN + tl.arange(0, BN)[None, :]
-        tl.store(mine + split * BM * BN, product)
+        tile_index = tile * tl.num_programs(1) + block
+        partial_rows = tile_index * SPLITS * BM + tl.arange(0, BM)[:, None]
+        first_partial = partials + partial_rows * BN + tl.arange(0, BN)[None, :]
+        tl.store(first_partial + split * BM * BN, product)
         tl.debug_barrier()
-        last = tl.atomic_add(arrivals + place, 1) == SPLITS - 1
-    if last:
+        is_last = tl.atomic_add(arrivals + tile_index, 1) == SPLITS - 1
+    if is_last:
         if SPLITS > 1:
-            tl.store(arrivals + place, 0)
-            total = tl.load(mine, cache_modifier=".cg")
+            tl.store(arrivals + tile_index, 0)
+            acc = tl.load(first_partial, cache_modifier=".cg")
             for other in tl.static_range(1, SPLITS):
-                total += tl.load(mine + other * BM * BN, cache_modifier=".cg")
+                acc += tl.load(first_partial + other * BM * BN, cache_modifier=".cg")
         else:
-            total = product
+            acc = product
         if bias is not None:
-            total += tl.load(bias + rows).to(tl.float32)[None, :]
-        store_product(total, out + tokens[:, None] * N, tokens[:, None] < count, block, scale, N, GATE, ADD)
+            acc += tl.load(bias + rows).to(tl.float32)[None, :]
+        out_rows = out + tokens[:, None] * N
+        live = tokens[:, None] < num_tokens
+        store_product(acc, out_rows, live=live, block=block, scale=scale, N=N, GATE=GATE, ADD=ADD)
 
 
 def skinny_tile(tokens: int, rows: int, depth: int, itemsize: int, gpu_info: DeviceInfo) -> Tile:
     m = min(64, max(16, triton.next_power_of_2(tokens)))
-    if tokens <= m and (tile := measured_tile(m, rows, depth, itemsize, gpu_info)):
-        return tile
-    k, splits = max(16, min(256 // itemsize, triton.next_power_of_2(depth))), 1
-    # Split the depth while half of the multiprocessors would be idle.
-    while (
-        tokens <= m and 2 * triton.cdiv(rows, 64) * splits <= gpu_info.multiprocessors and depth % (4 * splits * k) == 0
-    ):
-        splits *= 2
-    return Tile(m, 64, k, 4, 4 if gpu_info.roomy else 3, splits=min(splits, 8))
+    k = max(16, min(256 // itemsize, triton.next_power_of_2(depth)))
+    splits = 1
+    if tokens <= m:
+        measured = measured_tile(m, rows, depth, itemsize, gpu_info)
+        if measured:
+            return measured
+        # Split the depth while half of the multiprocessors would be idle.
+        num_blocks = triton.cdiv(rows, 64)
+        while 2 * num_blocks * splits <= gpu_info.multiprocessors and depth % (4 * splits * k) == 0:
+            splits *= 2
+    return Tile(m=m, n=64, k=k, warps=4, stages=4 if gpu_info.roomy else 3, splits=min(splits, 8))
+
+
+def _new_arrivals(device: torch.device) -> Tensor:
+    return torch.zeros(4096, dtype=torch.int32, device=device)
 
 
 @functools.cache
 def _shared_arrivals(device: torch.device) -> Tensor:
-    return torch.zeros(4096, dtype=torch.int32, device=device)
+    return _new_arrivals(device)
 
 
 def _arrivals(layer: Linear, splits: int, device: torch.device) -> Tensor | None:
     """A counter for each tile of a split product, zero between launches. Only launches on one stream can share them."""
-    if layer.concurrent:
-        return _shared_arrivals.__wrapped__(device) if splits > 1 else None
-    return _shared_arrivals(device)
+    if not layer.concurrent:
+        return _shared_arrivals(device)
+    return _new_arrivals(device) if splits > 1 else None
 
 
 def skinny_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-    """For a few tokens, where reading the weights still takes longer than multiplying them."""
-    weight, gpu_info = layer.weight, device_info(x.device)
-    x = reorder(rms_norm(x, norm) if norm else x, weight)
+    """Multiplies a few tokens, where reading the weights still takes longer than the arithmetic."""
+    weight = layer.weight
+    gpu_info = device_info(x.device)
+    x = _prepare_input(x, weight, norm)
     if isinstance(weight, QuantizedMatrix):
-        tile = packed_tile(len(x), weight, gpu_info)
+        tile = quantized_tile(len(x), weight, gpu_info)
     else:
         tile = skinny_tile(len(x), len(weight), x.shape[1], x.itemsize, gpu_info)
-    return _multiply_tiles(x, None, layer, tile, layer.new_output(x) if add_to is None else add_to, add_to is not None)
+    out = layer.new_output(x) if add_to is None else add_to
+    return _launch_skinny_gemm(x, None, layer, tile, out, add=add_to is not None)
 
 
 def eight_bit_gemm(x: Tensor, layer: Linear, before: Prologue = None, add_to: Tensor | None = None) -> Tensor:
-    """Rounds the activations to 8 bits in the pass that normalizes or gates them."""
+    """Multiplies in 8 bits. The activations are quantized in the pass that normalizes or gates them."""
     assert isinstance(layer.weight, QuantizedMatrix)
     if layer.gate:
-        return gated(eight_bit_gemm(x, layer._replace(gate=None), before), layer.gate)
+        gate_up = eight_bit_gemm(x, layer._replace(gate=None), before)
+        return gated(gate_up, layer.gate)
     tile = eight_bit_tile(len(x), layer.weight, device_info(x.device))
     out = layer.new_output(x) if add_to is None else add_to
-    return _multiply_tiles(x, quantize(x, layer.weight, before), layer, tile, out, add_to is not None)
+    quantized = quantize(x, layer.weight, before)
+    return _launch_skinny_gemm(x, quantized, layer, tile, out, add=add_to is not None)
 
 
-def _multiply_tiles(
-    x: Tensor, rounded: QuantizedActivations | None, layer: Linear, tile: Tile, out: Tensor, add: bool
+def _launch_skinny_gemm(
+    x: Tensor, quantized: QuantizedActivations | None, layer: Linear, tile: Tile, out: Tensor, add: bool
 ) -> Tensor:
-    """Tokens go in bands that stay in L2 while all the weights pass."""
-    tiles, blocks, bands = triton.cdiv(len(x), tile.m), tile.blocks(len(layer.weight)), triton.cdiv(len(x), 1024)
-    partial = x.new_empty(tiles, blocks, tile.splits, tile.m, tile.n, dtype=torch.float32) if tile.splits > 1 else None
-    inputs, x_scales = rounded[:2] if rounded else (x, None)
-    _skinny_gemm[triton.cdiv(tiles, bands) * tile.splits, blocks, bands](
-        inputs, x_scales, layer.bias, out, partial, _arrivals(layer, tile.splits, x.device), len(x), layer.scale,
-        layer.outputs, depth_of(layer.weight), inputs.shape[1], tile.m, tile.n, tile.k, tile.stages, tile.ahead,
-        tile.splits, layer.gate, add, num_warps=tile.warps, num_stages=tile.stages,
-        **weight_arguments(layer.weight), **dependent_launch(x.device),
-    )  # fmt: skip
+    """The kernel reads `quantized` in place of `x`, if it is given."""
+    num_tokens = len(x)
+    num_tiles = triton.cdiv(num_tokens, tile.m)
+    num_blocks = tile.blocks(len(layer.weight))
+    num_bands = triton.cdiv(num_tokens, BAND_TOKENS)
+    partials = None
+    if tile.splits > 1:
+        partials = x.new_empty(num_tiles, num_blocks, tile.splits, tile.m, tile.n, dtype=torch.float32)
+    inputs = quantized.codes if quantized else x
+    tiles_per_band = triton.cdiv(num_tiles, num_bands)
+    _skinny_gemm[tiles_per_band * tile.splits, num_blocks, num_bands](
+        x=inputs,
+        x_scales=quantized.scales if quantized else None,
+        out=out,
+        num_tokens=num_tokens,
+        **weight_arguments(layer.weight),
+        bias=layer.bias,
+        scale=layer.scale,
+        GATE=layer.gate,
+        ADD=add,
+        partials=partials,
+        arrivals=_arrivals(layer, tile.splits, x.device),
+        SPLITS=tile.splits,
+        N=layer.outputs,
+        K=depth_of(layer.weight),
+        X_STRIDE=inputs.shape[1],
+        BM=tile.m,
+        BN=tile.n,
+        BK=tile.k,
+        STAGES=tile.stages,
+        PREFETCH=tile.ahead,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **dependent_launch(x.device),
+    )
     return out
 
 
-STREAMED_SIZES = 64, 128, 192, 256, 384, 512, 1024  # each has its own jobs, and all beyond share theirs
+# The streamed kernel is specialized for each of these numbers of tokens, and once more for all that are larger.
+STREAMED_SIZES = 64, 128, 192, 256, 384, 512, 1024
+
+
+def _can_stream(layer: Linear, weight: QuantizedMatrix) -> bool:
+    if weight.code not in ("int4", "e2m1") or layer.float32:
+        return False
+    return weight.group % 32 == 0 and weight.span <= 1 and depth_of(weight) % 8 == 0
 
 
 def streamed_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-    """For many tokens on Hopper. Other layers than it takes, which a checkpoint may mix in, go the usual ways."""
-    weight, gpu_info, depth = layer.weight, device_info(x.device), depth_of(layer.weight)
+    """Multiplies many tokens by 4-bit weights on Hopper. Other formats, which a checkpoint may mix in, fall back."""
+    weight = layer.weight
     assert isinstance(weight, QuantizedMatrix)
-    if weight.code not in ("int4", "e2m1") or weight.group % 32 or weight.span > 1 or depth % 8 or layer.float32:
-        return (skinny_gemm if len(x) <= 512 else cublas_gemm)(x, layer, norm, add_to)
-    x, out = reorder(rms_norm(x, norm) if norm else x, weight), layer.new_output(x) if add_to is None else add_to
-    job = streamed_teams(next((n for n in STREAMED_SIZES if n >= len(x)), 16384), len(weight), depth, gpu_info)
-    jobs = job.jobs(len(x), len(weight))
-    partial = x.new_empty(jobs, job.teams * 64, job.pieces * job.m, dtype=torch.float32) if job.splits > 1 else None
-    streamed_product[(min(jobs, gpu_info.multiprocessors),)](
-        hopper.TensorDescriptor.from_tensor(x, [job.m, 128], NVMMASharedLayout(128, 16)),
-        hopper.TensorDescriptor.from_tensor(weight.data, [32 if layer.gate else 64, 32], NVMMASharedLayout(64, 16)),
-        out, partial, _arrivals(layer, job.splits, x.device), len(x), layer.scale,
-        weight.gains, layer.bias, weight.scales, weight.zeros,
-        layer.outputs, depth, layer.gate, add_to is not None, weight.code, weight.group,
-        job.pieces, job.teams, job.splits, job.stages(gpu_info), maxnreg=512 // (job.teams + 1) // 8 * 8,
+    num_tokens = len(x)
+    if not _can_stream(layer, weight):
+        fallback = skinny_gemm if num_tokens <= 512 else cublas_gemm
+        return fallback(x, layer, norm, add_to)
+
+    gpu_info = device_info(x.device)
+    depth = depth_of(weight)
+    x = _prepare_input(x, weight, norm)
+    out = layer.new_output(x) if add_to is None else add_to
+    size = next((size for size in STREAMED_SIZES if size >= num_tokens), 16384)
+    job = streamed_teams(size, len(weight), depth, gpu_info)
+    num_jobs = job.jobs(num_tokens, len(weight))
+    partials = None
+    if job.splits > 1:
+        partials = x.new_empty(num_jobs, job.teams * 64, job.pieces * job.m, dtype=torch.float32)
+    rows_per_load = 32 if layer.gate else 64  # A gated layer loads its gate rows and its up rows separately.
+    streamed_product[(min(num_jobs, gpu_info.multiprocessors),)](
+        x=hopper.TensorDescriptor.from_tensor(x, [job.m, 128], NVMMASharedLayout(128, 16)),
+        words=hopper.TensorDescriptor.from_tensor(weight.data, [rows_per_load, 32], NVMMASharedLayout(64, 16)),
+        out=out,
+        partials=partials,
+        arrivals=_arrivals(layer, job.splits, x.device),
+        num_tokens=num_tokens,
+        scale=layer.scale,
+        gains=weight.gains,
+        bias=layer.bias,
+        scales=weight.scales,
+        zeros=weight.zeros,
+        N=layer.outputs,
+        K=depth,
+        GATE=layer.gate,
+        ADD=add_to is not None,
+        CODE=weight.code,
+        GROUP=weight.group,
+        PIECES=job.pieces,
+        TEAMS=job.teams,
+        SPLITS=job.splits,
+        STAGES=job.stages(gpu_info),
+        maxnreg=512 // (job.teams + 1) // 8 * 8,
         **dependent_launch(x.device),
-    )  # fmt: skip
+    )
     return out
 
 
 def cublas_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-    """For many tokens: cuBLAS multiplies, between our norm and our gate. A quantized weight is unpacked for it."""
-    x = reorder(rms_norm(x, norm) if norm else x, layer.weight)
+    """Multiplies many tokens with cuBLAS, between our norm and our gate. A quantized weight is dequantized first."""
+    x = _prepare_input(x, layer.weight, norm)
     weight = dequantize(layer.weight) if isinstance(layer.weight, QuantizedMatrix) else layer.weight
     if add_to is not None and layer.bias is None and not layer.gate:
         return add_to.addmm_(x, weight.T, alpha=layer.scale)
     if layer.float32 and x.dtype != torch.float32:
         out = torch.mm(x, weight.T, out_dtype=torch.float32)
-        out = out if layer.bias is None else out.add_(layer.bias)
+        if layer.bias is not None:
+            out.add_(layer.bias)
     else:
         out = F.linear(x, weight, layer.bias)
-    return _scale_and_add(gated(out, layer.gate) if layer.gate else out, layer.scale, add_to)
+    if layer.gate:
+        out = gated(out, layer.gate)
+    return _scale_and_add(out, layer.scale, add_to)
 
 
 def cublas_eight_bit_gemm(x: Tensor, layer: Linear, before: Prologue = None, add_to: Tensor | None = None) -> Tensor:
-    """For many tokens: cuBLAS multiplies FP8. Integers, and scales that it cannot take, stay with our own kernel."""
+    """Multiplies many tokens in FP8 with cuBLAS. Integers, and scales that it cannot take, go to our own kernel."""
     weight = layer.weight
     assert isinstance(weight, QuantizedMatrix)
-    if (weight_scales := _scales_for_cublas(weight)) is None:
+    weight_scales = _scales_for_cublas(weight)
+    if weight_scales is None:
         return eight_bit_gemm(x, layer, before, add_to)
-    codes, scales, *_ = quantize(x, weight, before)
-    operands = codes.view(torch.float8_e4m3fn), weight.data.view(torch.float8_e4m3fn).T
-    out = torch._scaled_mm(*operands, scales, weight_scales, out_dtype=x.dtype)[: len(x)]
-    out = out if layer.bias is None else out.add_(layer.bias)
-    return _scale_and_add(gated(out, layer.gate) if layer.gate else out, layer.scale, add_to)
+    quantized = quantize(x, weight, before)
+    x_fp8 = quantized.codes.view(torch.float8_e4m3fn)
+    weight_fp8 = weight.data.view(torch.float8_e4m3fn)
+    padded_out = torch._scaled_mm(x_fp8, weight_fp8.T, quantized.scales, weight_scales, out_dtype=x.dtype)
+    out = padded_out[: len(x)]
+    if layer.bias is not None:
+        out.add_(layer.bias)
+    if layer.gate:
+        out = gated(out, layer.gate)
+    return _scale_and_add(out, layer.scale, add_to)
 
 
 def _scales_for_cublas(weight: QuantizedMatrix) -> Tensor | None:
-    """One for each row, or since CUDA 12.9 one for each block of 128 x 128."""
+    """cuBLAS takes a scale for each row, or since CUDA 12.9 one for each block of 128 x 128."""
     if weight.code != "fp8" or weight.dtype == torch.float32 or len(weight) % 16:
         return None
     if weight.scales is None:
         return None if weight.gains is None else weight.gains[None]
-    blocks = weight.group == weight.span == 128 and len(weight) % 128 == 0 and weight.inputs % 512 == 0
-    return weight.scales.T if blocks and _CUDA >= (12, 9) and weight.gains is None else None
+    has_block_scales = weight.group == weight.span == 128 and weight.gains is None
+    is_aligned = len(weight) % 128 == 0 and weight.inputs % 512 == 0
+    if has_block_scales and is_aligned and _CUDA_VERSION >= (12, 9):
+        return weight.scales.T
+    return None
 
 
 def linear_torch(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-    out = F.linear(rms_norm_torch(x, norm) if norm else x, dense_weight(layer.weight, x.dtype), layer.bias)
-    out = gated_torch(out, layer.gate) if layer.gate else out
-    return _scale_and_add(out.float() if layer.float32 else out, layer.scale, add_to)
+    if norm:
+        x = rms_norm_torch(x, norm)
+    out = F.linear(x, dense_weight(layer.weight, x.dtype), layer.bias)
+    if layer.gate:
+        out = gated_torch(out, layer.gate)
+    if layer.float32:
+        out = out.float()
+    return _scale_and_add(out, layer.scale, add_to)
 
 
 def eight_bit_gemm_torch(x: Tensor, layer: Linear, before: Prologue = None, add_to: Tensor | None = None) -> Tensor:
     assert isinstance(layer.weight, QuantizedMatrix)
-    values = rounded_values(quantize_torch(x, layer.weight, before), len(x), layer.weight.inputs)
-    return linear_torch(values.to(x.dtype), layer, None, add_to)
+    quantized = quantize_torch(x, layer.weight, before)
+    values = rounded_values(quantized, len(x), layer.weight.inputs)
+    return linear_torch(values.to(x.dtype), layer, add_to=add_to)
 
 
 def _scale_and_add(out: Tensor, scale: float, add_to: Tensor | None) -> Tensor:

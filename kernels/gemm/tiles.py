@@ -10,18 +10,19 @@ from hocket.kernels.device.info import DeviceInfo
 
 
 class Tile(NamedTuple):
-    """What one program multiplies at a time: m tokens by n weight rows, k deep."""
+    """What one program multiplies at a time: m tokens by n weight rows, k columns deep."""
 
     m: int
     n: int
     k: int
     warps: int
     stages: int = 1
-    ahead: int = 0  # how much of each weight row to fetch into L2 while the kernel before still runs
-    splits: int = 1  # programs that share the depth
+    ahead: int = 0  # how many columns of each weight row to fetch into L2 while the previous kernel still runs
+    splits: int = 1  # how many programs share the depth (split-K)
     registers: int | None = None  # a cap for each thread, so that one more program fits on a multiprocessor
 
     def blocks(self, weight_rows: int) -> int:
+        """The number of tiles that cover that many weight rows."""
         return -(-weight_rows // self.n)
 
 
@@ -62,4 +63,6 @@ MEASURED: dict[int, dict[tuple[int, int, int], Tile]] = {
 
 
 def measured_tile(tokens: int, rows: int, depth: int, itemsize: int, gpu_info: DeviceInfo) -> Tile | None:
-    return MEASURED.get(gpu_info.capability, {}).get((tokens, rows, depth)) if itemsize == 2 else None
+    if itemsize != 2:
+        return None
+    return MEASURED.get(gpu_info.capability, {}).get((tokens, rows, depth))

@@ -1,8 +1,9 @@
-"""Packs tokens for the lanes that hold their experts, and sums what comes back.
+"""Expert parallelism: packs tokens for the ranks that hold their experts, and sums what comes back.
 
-A token goes once to each lane that has any of its experts, as a parcel: its hidden state, those experts and their
-weights. That lane returns one weighted sum. So no lane gets more parcels from another than that one has tokens, and
-buffers of that size never drop any. The lanes hold consecutive runs of the routed experts, the longer runs first.
+A token goes once to each rank that has any of its experts, as a "parcel": one row with its hidden state, those experts
+and their routing weights. That rank returns one weighted sum. So no rank gets more parcels from another than that one
+has tokens, and buffers of that size never drop any. The ranks hold consecutive runs of the routed experts, the longer
+runs first.
 """
 
 from typing import NamedTuple
@@ -21,133 +22,245 @@ from hocket.kernels.norm import row_launch
 
 
 class DispatchBuffer(NamedTuple):
-    """Padded, each lane's parcels start at a multiple of the tokens, and blank ones follow. Otherwise they adjoin."""
+    """The tokens to send, sorted by destination.
 
-    parcels: Tensor  # [lanes * tokens, width]
-    counts: Tensor  # [lanes] int32
-    places: Tensor  # [tokens, lanes] int32: the token's parcel for that lane, or -1
+    When padded, each rank's parcels start at a multiple of the number of tokens, and blank ones fill the gaps.
+    Otherwise they follow each other directly.
+    """
 
-
-def _new_dispatch_buffer(x: Tensor, top_k: int, lanes: int) -> DispatchBuffer:
-    width = sum(-(-size // 16) * 16 for size in (x.shape[1], 2 * top_k * 4 // x.itemsize))
-    places = x.new_empty(len(x), lanes, dtype=torch.int32)
-    return DispatchBuffer(x.new_empty(lanes * len(x), width), places.new_empty(lanes), places)
+    parcels: Tensor  # [ep_size * tokens, width]
+    counts: Tensor  # [ep_size] int32: how many parcels each rank gets
+    places: Tensor  # [tokens, ep_size] int32: the row of the token's parcel for that rank, or -1
 
 
-def unpack(parcels: Tensor, hidden: int, top_k: int) -> tuple[Tensor, Routes]:
-    """Views of the hidden states and of their routes."""
-    words = parcels[:, -(-hidden // 16) * 16 :].view(torch.int32)
-    return parcels[:, :hidden], Routes(words[:, :top_k], words[:, top_k : 2 * top_k].view(torch.float32))
+def _aligned(size: int) -> int:
+    """Both sections of a parcel, the hidden state and the routes, take a multiple of 16 elements."""
+    return -(-size // 16) * 16
+
+
+def _new_dispatch_buffer(x: Tensor, top_k: int, ep_size: int) -> DispatchBuffer:
+    num_tokens, hidden_size = x.shape
+    route_bytes = 2 * top_k * 4  # an int32 expert and a float32 weight for each route
+    width = _aligned(hidden_size) + _aligned(route_bytes // x.itemsize)
+    places = x.new_empty(num_tokens, ep_size, dtype=torch.int32)
+    return DispatchBuffer(
+        parcels=x.new_empty(ep_size * num_tokens, width), counts=places.new_empty(ep_size), places=places
+    )
+
+
+def unpack(parcels: Tensor, hidden_size: int, top_k: int) -> tuple[Tensor, Routes]:
+    """Returns views of the parcels' hidden states and of their routes."""
+    words = parcels[:, _aligned(hidden_size) :].view(torch.int32)
+    routes = Routes(experts=words[:, :top_k], weights=words[:, top_k : 2 * top_k].view(torch.float32))
+    return parcels[:, :hidden_size], routes
 
 
 @triton.jit
-def _within_lane(experts: tensor, lane: tensor, E: constexpr, LANES: constexpr) -> tensor:
-    """Counts experts from the lane's first; -1 for those of others."""
-    local = experts - (lane * (E // LANES) + tl.minimum(lane, E % LANES))
-    return tl.where((experts >= 0) & (local >= 0) & (local < E // LANES + (lane < E % LANES).to(tl.int32)), local, -1)
+def _local_experts(experts: tensor, ep_rank: tensor, E: constexpr, EP_SIZE: constexpr) -> tensor:
+    """Renumbers experts from the first one that `ep_rank` holds. Those of other ranks become -1."""
+    first_expert = ep_rank * (E // EP_SIZE) + tl.minimum(ep_rank, E % EP_SIZE)
+    local = experts - first_expert
+    not_below = (experts >= 0) & (local >= 0)
+    num_local = E // EP_SIZE + (ep_rank < E % EP_SIZE).to(tl.int32)
+    return tl.where(not_below & (local < num_local), local, -1)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _queue(
-    experts: tensor, turns: tensor, counts: tensor, tokens: tensor,
-    E: constexpr, LANES: constexpr, TOP_K: constexpr, BT: constexpr, BLOCK: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
-    """One program: numbers the tokens that go to one lane."""
-    lane, slots = tl.program_id(0), tl.arange(0, BT)[None, :]
+    experts: tensor,  # [tokens, TOP_K]
+    positions: tensor,  # result [tokens, EP_SIZE]: the token's position among those for a rank, or -1
+    counts: tensor,  # result [EP_SIZE]
+    num_tokens: tensor,
+    E: constexpr,
+    EP_SIZE: constexpr,
+    TOP_K: constexpr,
+    BLOCK_TOP_K: constexpr,
+    BLOCK: constexpr,
+    PDL: constexpr,
+) -> None:
+    """One program: numbers the tokens that go to one rank."""
+    ep_rank = tl.program_id(0)
+    choices = tl.arange(0, BLOCK_TOP_K)[None, :]
     await_inputs(PDL)
     count = 0
-    for start in range(0, tokens, BLOCK):
-        token = start + tl.arange(0, BLOCK)
-        chosen = tl.load(experts + token[:, None] * TOP_K + slots, (token[:, None] < tokens) & (slots < TOP_K), -1)
-        goes = (tl.max(_within_lane(chosen, lane, E, LANES), 1) >= 0).to(tl.int32)
-        tl.store(turns + token * LANES + lane, tl.where(goes != 0, count + tl.cumsum(goes) - 1, -1), token < tokens)
-        count += tl.sum(goes)
-    tl.store(counts + lane, count)
+    for start in range(0, num_tokens, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)
+        pointers = experts + tokens[:, None] * TOP_K + choices
+        chosen = tl.load(pointers, (tokens[:, None] < num_tokens) & (choices < TOP_K), -1)
+        local = _local_experts(chosen, ep_rank, E, EP_SIZE)
+        is_sent = (tl.max(local, 1) >= 0).to(tl.int32)
+        destination = positions + tokens * EP_SIZE + ep_rank
+        position = tl.where(is_sent != 0, count + tl.cumsum(is_sent) - 1, -1)
+        tl.store(destination, position, tokens < num_tokens)
+        count += tl.sum(is_sent)
+    tl.store(counts + ep_rank, count)
 
 
-@triton.jit(do_not_specialize=["room"])
+@triton.jit(do_not_specialize=["capacity"])
 def _permute(
-    x: tensor, experts: tensor, shares: tensor, turns: tensor, counts: tensor, places: tensor, out: tensor,
-    out_experts: tensor, out_shares: tensor, room: tensor, N: constexpr, WIDTH: constexpr, WORDS: constexpr,
-    E: constexpr, LANES: constexpr, TOP_K: constexpr, BL: constexpr, BT: constexpr, BLOCK: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
-    """One program: one token's parcel for one lane. With `room` for each lane, it also blanks one unused parcel."""
-    token, lane = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    n, slots, lanes = tl.arange(0, BLOCK), tl.arange(0, BT), tl.arange(0, BL)
+    # The tokens and their routes.
+    x: tensor,
+    experts: tensor,
+    weights: tensor,
+    # The results of `_queue`.
+    positions: tensor,
+    counts: tensor,
+    # The dispatch buffer.
+    places: tensor,
+    out_states: tensor,
+    out_experts: tensor,
+    out_weights: tensor,
+    capacity: tensor,  # the rows for each rank when padded, and otherwise 0
+    # Sizes.
+    N: constexpr,
+    STATE_STRIDE: constexpr,
+    ROUTE_STRIDE: constexpr,
+    E: constexpr,
+    EP_SIZE: constexpr,
+    TOP_K: constexpr,
+    BLOCK_RANKS: constexpr,
+    BLOCK_TOP_K: constexpr,
+    BLOCK: constexpr,
+    PDL: constexpr,
+) -> None:
+    """One program: one token's parcel for one rank. In a padded buffer, it also blanks one unused parcel."""
+    token = tl.program_id(0).to(tl.int64)
+    ep_rank = tl.program_id(1)
+    columns = tl.arange(0, BLOCK)
+    choices = tl.arange(0, BLOCK_TOP_K)
+    ranks = tl.arange(0, BLOCK_RANKS)
     await_inputs(PDL)
-    first = tl.where(room > 0, lane * room, tl.sum(tl.load(counts + lanes, lanes < lane, 0))).to(tl.int64)
-    if (room > 0) & (token >= tl.load(counts + lane)):
-        tl.store(out_experts + (first + token) * WORDS + slots, -1, slots < TOP_K)
-    turn = tl.load(turns + token * LANES + lane)
-    tl.store(places + token * LANES + lane, tl.where(turn >= 0, first + turn, -1))
-    if turn >= 0:
-        pairs, at = token * TOP_K + slots, (first + turn) * WORDS + slots
-        tl.store(out + (first + turn) * WIDTH + n, tl.load(x + token * N + n, n < N), n < N)
-        chosen = tl.load(experts + pairs, slots < TOP_K, -1)
-        tl.store(out_experts + at, _within_lane(chosen, lane, E, LANES), slots < TOP_K)
-        tl.store(out_shares + at, tl.load(shares + pairs, slots < TOP_K), slots < TOP_K)
+    is_padded = capacity > 0
+    padded_start = ep_rank * capacity
+    compact_start = tl.sum(tl.load(counts + ranks, ranks < ep_rank, 0))
+    first_row = tl.where(is_padded, padded_start, compact_start).to(tl.int64)
+    if is_padded & (token >= tl.load(counts + ep_rank)):
+        tl.store(out_experts + (first_row + token) * ROUTE_STRIDE + choices, -1, choices < TOP_K)
+    position = tl.load(positions + token * EP_SIZE + ep_rank)
+    tl.store(places + token * EP_SIZE + ep_rank, tl.where(position >= 0, first_row + position, -1))
+    if position >= 0:
+        pairs = token * TOP_K + choices
+        row = first_row + position
+        route_offsets = row * ROUTE_STRIDE + choices
+        state_pointers = out_states + row * STATE_STRIDE + columns
+        state = tl.load(x + token * N + columns, columns < N)
+        tl.store(state_pointers, state, columns < N)
+        chosen = tl.load(experts + pairs, choices < TOP_K, -1)
+        tl.store(out_experts + route_offsets, _local_experts(chosen, ep_rank, E, EP_SIZE), choices < TOP_K)
+        tl.store(out_weights + route_offsets, tl.load(weights + pairs, choices < TOP_K), choices < TOP_K)
 
 
-def dispatch(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: bool) -> DispatchBuffer:
-    """Routes normalized tokens, and packs them."""
-    routes, (tokens, hidden) = layer.routes(skinny_gemm(x, layer.router), rows), x.shape
-    dispatched = _new_dispatch_buffer(x, layer.top_k, lanes)
-    turns, (states, out) = torch.empty_like(dispatched.places), unpack(dispatched.parcels, hidden, layer.top_k)
-    shapes = dict(E=len(layer.routed), LANES=lanes, TOP_K=layer.top_k, BT=triton.next_power_of_2(layer.top_k))
-    _queue[(lanes,)](
-        routes.experts, turns, dispatched.counts, tokens, BLOCK=256, **shapes, **dependent_launch(x.device)
+def dispatch(x: Tensor, layer: Experts, slots: Tensor, ep_size: int, padded: bool) -> DispatchBuffer:
+    """Routes tokens that are already normalized, and packs them for the ranks that hold their experts."""
+    num_tokens, hidden_size = x.shape
+    routes = layer.routes(skinny_gemm(x, layer.router), slots)
+    buffer = _new_dispatch_buffer(x, layer.top_k, ep_size)
+    out_states, out_routes = unpack(buffer.parcels, hidden_size, layer.top_k)
+    positions = torch.empty_like(buffer.places)
+    sizes = dict(
+        E=len(layer.routed), EP_SIZE=ep_size, TOP_K=layer.top_k, BLOCK_TOP_K=triton.next_power_of_2(layer.top_k)
     )
-    _permute[tokens, lanes](
-        x, *routes, turns, dispatched.counts, dispatched.places, states, *out, tokens if padded else 0,
-        hidden, states.stride(0), out.experts.stride(0), BL=triton.next_power_of_2(lanes),
-        **shapes, **row_launch(hidden, x.device),
-    )  # fmt: skip
-    return dispatched
+    _queue[(ep_size,)](
+        experts=routes.experts,
+        positions=positions,
+        counts=buffer.counts,
+        num_tokens=num_tokens,
+        BLOCK=256,
+        **sizes,
+        **dependent_launch(x.device),
+    )
+    _permute[num_tokens, ep_size](
+        x=x,
+        experts=routes.experts,
+        weights=routes.weights,
+        positions=positions,
+        counts=buffer.counts,
+        places=buffer.places,
+        out_states=out_states,
+        out_experts=out_routes.experts,
+        out_weights=out_routes.weights,
+        capacity=num_tokens if padded else 0,
+        N=hidden_size,
+        STATE_STRIDE=out_states.stride(0),
+        ROUTE_STRIDE=out_routes.experts.stride(0),
+        BLOCK_RANKS=triton.next_power_of_2(ep_size),
+        **sizes,
+        **row_launch(hidden_size, x.device),
+    )
+    return buffer
 
 
-def dispatch_torch(x: Tensor, layer: Experts, rows: Tensor, lanes: int, padded: bool) -> DispatchBuffer:
-    routes = layer.routes(linear_torch(x, layer.router), rows, route_torch)
-    dispatched = _new_dispatch_buffer(x, layer.top_k, lanes)
-    (states, out), first = unpack(dispatched.parcels, x.shape[1], layer.top_k), 0
-    out.experts.fill_(-1)
-    dispatched.places.fill_(-1)
-    for lane, held in enumerate(torch.arange(len(layer.routed), device=x.device).tensor_split(lanes)):
-        there = torch.isin(routes.experts, held)
-        going = there.any(1).nonzero()[:, 0]
-        at = first + torch.arange(len(going), device=x.device)
-        states[at], out.weights[at] = x[going], routes.weights[going]
-        out.experts[at] = torch.where(there, routes.experts - int(held[0]), -1)[going]
-        dispatched.places[going, lane], dispatched.counts[lane] = at.int(), len(going)
-        first += len(x) if padded else len(going)
-    return dispatched
+def dispatch_torch(x: Tensor, layer: Experts, slots: Tensor, ep_size: int, padded: bool) -> DispatchBuffer:
+    routes = layer.routes(linear_torch(x, layer.router), slots, route_torch)
+    buffer = _new_dispatch_buffer(x, layer.top_k, ep_size)
+    out_states, out_routes = unpack(buffer.parcels, x.shape[1], layer.top_k)
+    out_routes.experts.fill_(-1)
+    buffer.places.fill_(-1)
+    all_experts = torch.arange(len(layer.routed), device=x.device)
+    first_row = 0
+    for ep_rank, rank_experts in enumerate(all_experts.tensor_split(ep_size)):
+        is_on_rank = torch.isin(routes.experts, rank_experts)
+        local_experts = torch.where(is_on_rank, routes.experts - int(rank_experts[0]), -1)
+        sent = is_on_rank.any(1).nonzero()[:, 0]
+        rows = first_row + torch.arange(len(sent), device=x.device)
+        out_states[rows] = x[sent]
+        out_routes.weights[rows] = routes.weights[sent]
+        out_routes.experts[rows] = local_experts[sent]
+        buffer.places[sent, ep_rank] = rows.int()
+        buffer.counts[ep_rank] = len(sent)
+        first_row += len(x) if padded else len(sent)
+    return buffer
 
 
 @triton.jit
 def _sum_returns(
-    returned: tensor, places: tensor, own: tensor, out: tensor,
-    N: constexpr, LANES: constexpr, BN: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
-    """One program: BN channels of one token, summed over the lanes that it went to."""
-    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BN + tl.arange(0, BN)
+    returned: tensor,  # [parcels, N]
+    places: tensor,  # [tokens, EP_SIZE]
+    own: tensor,  # [tokens, N] or None
+    out: tensor,  # [tokens, N]
+    N: constexpr,
+    EP_SIZE: constexpr,
+    BN: constexpr,
+    PDL: constexpr,
+) -> None:
+    """One program: BN channels of one token, summed over the ranks that it went to."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BN + tl.arange(0, BN)
     await_inputs(PDL)
-    total = tl.zeros((BN,), tl.float32) if own is None else tl.load(own + token * N + n, n < N, 0).to(tl.float32)
-    for lane in tl.range(LANES, loop_unroll_factor=min(LANES, 8)):
-        place = tl.load(places + token * LANES + lane).to(tl.int64)
-        total += tl.load(returned + place * N + n, (place >= 0) & (n < N), 0).to(tl.float32)
-    tl.store(out + token * N + n, total, n < N)
+    if own is None:
+        acc = tl.zeros((BN,), tl.float32)
+    else:
+        acc = tl.load(own + token * N + columns, columns < N, 0).to(tl.float32)
+    for ep_rank in tl.range(EP_SIZE, loop_unroll_factor=min(EP_SIZE, 8)):
+        row = tl.load(places + token * EP_SIZE + ep_rank).to(tl.int64)
+        acc += tl.load(returned + row * N + columns, (row >= 0) & (columns < N), 0).to(tl.float32)
+    tl.store(out + token * N + columns, acc, columns < N)
 
 
 def combine(returned: Tensor, places: Tensor, own: Tensor | None = None) -> Tensor:
-    """`returned` has a row for each parcel, already weighted by the lane that computed it. `own` is added."""
-    (tokens, lanes), hidden, block = places.shape, returned.shape[1], 1024
-    out = returned.new_empty(tokens, hidden)
-    _sum_returns[tokens, triton.cdiv(hidden, block)](
-        returned, places, own, out, hidden, lanes, block, **dependent_launch(out.device)
+    """Sums each token's results, and adds `own`. `returned` has a row for each parcel, which is already weighted."""
+    num_tokens, ep_size = places.shape
+    hidden_size = returned.shape[1]
+    block = 1024
+    out = returned.new_empty(num_tokens, hidden_size)
+    _sum_returns[num_tokens, triton.cdiv(hidden_size, block)](
+        returned=returned,
+        places=places,
+        own=own,
+        out=out,
+        N=hidden_size,
+        EP_SIZE=ep_size,
+        BN=block,
+        **dependent_launch(out.device),
     )
     return out
 
 
 def combine_torch(returned: Tensor, places: Tensor, own: Tensor | None = None) -> Tensor:
+    was_sent = places >= 0
+    tokens = was_sent.nonzero()[:, 0]
     total = returned.new_zeros(len(places), returned.shape[1], dtype=torch.float32)
-    total.index_add_(0, (places >= 0).nonzero()[:, 0], returned[places[places >= 0]].float())
-    return (total if own is None else total + own).to(returned.dtype)
+    total.index_add_(0, tokens, returned[places[was_sent]].float())
+    if own is not None:
+        total = total + own
+    return total.to(returned.dtype)

@@ -1,4 +1,7 @@
-"""Experts for many tokens, on tensor cores: two grouped products and a weighted sum."""
+"""Experts for many tokens, on tensor cores: two grouped products and a weighted sum.
+
+A pair is one token's route to one expert, numbered `token * top_k + choice`.
+"""
 
 import functools
 
@@ -13,8 +16,8 @@ from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launc
 from hocket.kernels.device.loads import prefetch
 from hocket.kernels.gemm.inner_loops import store_product, tile_product, weight_rows
 from hocket.kernels.gemm.linear import Linear, skinny_gemm
-from hocket.kernels.gemm.quantized_loops import packed_tile_product
-from hocket.kernels.gemm.quantized_tiles import packed_grouped_tile
+from hocket.kernels.gemm.quantized_loops import quantized_tile_product
+from hocket.kernels.gemm.quantized_tiles import quantized_grouped_tile
 from hocket.kernels.gemm.tiles import Tile
 from hocket.kernels.moe.experts import Bank, Experts
 from hocket.kernels.moe.routing import Groups, Routes, group, pairs_of
@@ -24,178 +27,354 @@ from hocket.kernels.quant.codes import row_words
 from hocket.kernels.quant.matrix import QuantizedMatrix, depth_of, weight_arguments
 from hocket.kernels.quant.prologue import quantize, reorder
 
+MAX_UNGROUPED_TOKENS = 16  # This many tokens fit the smallest tile, so they need not be grouped by expert first.
 
-@triton.jit(do_not_specialize=["tokens", "room"], do_not_specialize_on_alignment=["pairs", "counts", "bias"])
+
+@triton.jit(
+    do_not_specialize=["num_tokens", "x_scale_stride"], do_not_specialize_on_alignment=["pairs", "counts", "bias"]
+)
 def _grouped_gemm(
-    x: tensor, x_scales: tensor, room: tensor, pairs: tensor, counts: tensor, bias: tensor, out: tensor, tokens: tensor,
-    N: constexpr, K: constexpr, E: constexpr, PAIRS_PER_INPUT: constexpr, STRIDE: constexpr,
-    TOP_K: constexpr, BT: constexpr, ROUTE_STRIDE: constexpr,
-    BE: constexpr, BM: constexpr, BN: constexpr, BK: constexpr, STAGES: constexpr, GATE: constexpr,
-    AHEAD: constexpr, WAVE: constexpr,
-    weight: tensor, scales: tensor, zeros: tensor, gains: tensor,
-    CODE: constexpr, GROUP: constexpr, SPAN: constexpr, SM: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
-    """One program: BM of one expert's pairs times BN of its rows. It finds its expert from the counts.
+    x: tensor,  # [tokens or pairs, K], with rows X_STRIDE apart
+    x_scales: tensor,  # only for 8-bit activations
+    x_scale_stride: tensor,
+    out: tensor,  # [pairs, N]
+    # The routes.
+    pairs: tensor,
+    counts: tensor,
+    num_tokens: tensor,
+    TOP_K: constexpr,
+    BLOCK_TOP_K: constexpr,
+    ROUTE_STRIDE: constexpr,
+    PAIRS_PER_INPUT: constexpr,  # TOP_K where `x` has a row for each token, and 1 where it has one for each pair
+    # The experts' weights, from `weight_arguments`.
+    weight: tensor,
+    scales: tensor,
+    zeros: tensor,
+    gains: tensor,
+    CODE: constexpr,
+    GROUP: constexpr,
+    SPAN: constexpr,
+    SM: constexpr,
+    # The epilogue.
+    bias: tensor,
+    GATE: constexpr,
+    # Sizes.
+    N: constexpr,
+    K: constexpr,
+    E: constexpr,
+    X_STRIDE: constexpr,
+    BLOCK_E: constexpr,
+    BM: constexpr,
+    BN: constexpr,
+    BK: constexpr,
+    STAGES: constexpr,
+    PREFETCH: constexpr,  # how many columns of the weight to fetch while the previous kernel still runs
+    FIRST_WAVE: constexpr,  # how many programs do so
+    PDL: constexpr,
+) -> None:
+    """One program: BM of one expert's pairs times BN of its rows.
 
-    Without counts, all tokens fit one tile. `pairs` then holds their routes, and each expert has its own programs.
-    Without pairs, the rows of `x` and `out` are sorted by expert.
+    The routes come in one of three forms:
+    - `pairs` and `counts` are a `Groups`, and a program finds its expert from the counts.
+    - Without `counts`, all tokens fit one tile. `pairs` is then `Routes.experts`, and each expert has its own programs.
+    - Without `pairs`, the rows of `x` and `out` are sorted by expert.
     """
-    ROWS: constexpr = N if GATE is None else 2 * N
-    BLOCKS: constexpr = (ROWS + BN - 1) // BN
-    tile, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    e, m = tl.arange(0, BE), tl.arange(0, BM)
-    if PDL and counts is None and AHEAD > 0:  # noqa: SIM102
-        if tl.program_id(0) < WAVE:
-            # A layer's first product guesses. Its second reads the routes early: if too early, it only guesses too.
-            wanted = True
+    EXPERT_ROWS: constexpr = N if GATE is None else 2 * N
+    BLOCKS: constexpr = (EXPERT_ROWS + BN - 1) // BN
+    tile = tl.program_id(0) // BLOCKS
+    block = tl.program_id(0) % BLOCKS
+    ids = tl.arange(0, BLOCK_E)
+    m = tl.arange(0, BM)
+    if PDL and counts is None and PREFETCH > 0:  # noqa: SIM102
+        if tl.program_id(0) < FIRST_WAVE:
+            # A layer's first product guesses that every expert is used. Its second reads the routes before the wait.
+            # If they are not written yet, that is only a wrong guess.
+            is_wanted = True
             if PAIRS_PER_INPUT == 1:
-                wanted = tl.max(pairs_of(tile, pairs, m[:, None], tokens, TOP_K, ROUTE_STRIDE, BT)) >= 0
-            if wanted:
-                ahead = tile.to(tl.int64) * ROWS + weight_rows(block, N, BN, GATE)
-                prefetch(weight + ahead * row_words(K, CODE), row_words(min(AHEAD, K), CODE))
+                early_pairs = pairs_of(tile, pairs, m[:, None], num_tokens, TOP_K, ROUTE_STRIDE, BLOCK_TOP_K)
+                is_wanted = tl.max(early_pairs) >= 0
+            if is_wanted:
+                early_rows = tile.to(tl.int64) * EXPERT_ROWS + weight_rows(block, N, BN, GATE)
+                prefetch(weight + early_rows * row_words(K, CODE), row_words(min(PREFETCH, K), CODE))
     await_inputs(PDL)
+
+    # Find this tile's expert.
     if counts is None:
-        expert, routed = tile, pairs_of(tile, pairs, m[:, None], tokens, TOP_K, ROUTE_STRIDE, BT)
+        expert = tile
+        token_pairs = pairs_of(expert, pairs, m[:, None], num_tokens, TOP_K, ROUTE_STRIDE, BLOCK_TOP_K)
+        has_work = tl.max(token_pairs) >= 0
     else:
-        tiles = tl.cdiv(tl.load(counts + e, e < E, 0), BM)
-        before = tl.cumsum(tiles) <= tile
-        expert = tl.sum(before.to(tl.int32))
-    if tl.max(routed) >= 0 if counts is None else expert < E:  # Spare rows read many tokens, lest they queue for one.
+        expert_tiles = tl.cdiv(tl.load(counts + ids, ids < E, 0), BM)
+        is_earlier = tl.cumsum(expert_tiles) <= tile
+        expert = tl.sum(is_earlier.to(tl.int32))
+        has_work = expert < E
+
+    if has_work:
+        # Find its pairs. Spare rows wrap around, because they would queue if they all read the same token.
         if counts is None:
-            live, pair = routed >= 0, tl.where(routed >= 0, routed, m % tokens * TOP_K).to(tl.int64)
+            live = token_pairs >= 0
+            pair = tl.where(live, token_pairs, m % num_tokens * TOP_K).to(tl.int64)
         else:
-            m += (tile - tl.sum(tl.where(before, tiles, 0))) * BM
+            earlier_tiles = tl.sum(tl.where(is_earlier, expert_tiles, 0))
+            m += (tile - earlier_tiles) * BM
             count = tl.load(counts + expert)
             if pairs is None:
-                pair = tl.sum(tl.load(counts + e, e < expert, 0)).to(tl.int64) + m % count
-                live, pair = (m < count) & (pair < tokens), tl.minimum(tl.maximum(pair, 0), tokens - 1)
+                first_pair = tl.sum(tl.load(counts + ids, ids < expert, 0)).to(tl.int64)
+                pair = first_pair + m % count
+                live = (m < count) & (pair < num_tokens)
+                pair = tl.minimum(tl.maximum(pair, 0), num_tokens - 1)
             else:
-                live, pair = m < count, tl.load(pairs + expert * tokens + m % count).to(tl.int64)
-        inputs, rows = pair // PAIRS_PER_INPUT, expert.to(tl.int64) * ROWS + weight_rows(block, N, BN, GATE)
+                live = m < count
+                pair = tl.load(pairs + expert * num_tokens + m % count).to(tl.int64)
+
+        inputs = pair // PAIRS_PER_INPUT
+        rows = expert.to(tl.int64) * EXPERT_ROWS + weight_rows(block, N, BN, GATE)
         if CODE is None:
-            product = tile_product(x + inputs * STRIDE, weight + rows * K, K, BK)
+            product = tile_product(x + inputs * X_STRIDE, weight + rows * K, K, BK)
         else:
-            product = packed_tile_product(
-                x, x_scales, room, inputs, weight, scales, zeros, gains, rows, 0,
-                K, K, STRIDE, BK, STAGES, CODE, GROUP, SPAN, SM,
-            )  # fmt: skip
+            product = quantized_tile_product(
+                x=x,
+                x_scales=x_scales,
+                x_scale_stride=x_scale_stride,
+                tokens=inputs,
+                rows=rows,
+                k_start=0,
+                weight=weight,
+                scales=scales,
+                zeros=zeros,
+                gains=gains,
+                CODE=CODE,
+                GROUP=GROUP,
+                SPAN=SPAN,
+                SM=SM,
+                K=K,
+                DEPTH=K,
+                X_STRIDE=X_STRIDE,
+                BK=BK,
+                STAGES=STAGES,
+            )
         if bias is not None:
             product += tl.load(bias + rows).to(tl.float32)[None, :]
-        store_product(product, out + pair[:, None] * N, live[:, None], block, 1.0, N, GATE, False)
+        out_rows = out + pair[:, None] * N
+        store_product(product, out_rows, live=live[:, None], block=block, scale=1.0, N=N, GATE=GATE, ADD=False)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _combine(
-    x: tensor, experts: tensor, shares: tensor, out: tensor, scale: tensor, rows: tensor,
-    N: constexpr, TOP_K: constexpr, STRIDE: constexpr, BN: constexpr, ADD: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
+    x: tensor,  # [pairs, N]
+    experts: tensor,  # [tokens, TOP_K], with rows ROUTE_STRIDE apart
+    route_weights: tensor,  # laid out as `experts`
+    out: tensor,  # [tokens, N]
+    scale: tensor,
+    num_rows: tensor,
+    N: constexpr,
+    TOP_K: constexpr,
+    ROUTE_STRIDE: constexpr,
+    BN: constexpr,
+    ADD: constexpr,
+    PDL: constexpr,
+) -> None:
     """One program: BN outputs of one token, as the weighted sum of its pairs.
 
-    With a number of `rows`, those of `x` are in any order, and `experts` names each pair's.
+    With `num_rows`, `x` has that many rows in any order, and `experts` instead holds each pair's row.
     """
-    token, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    n = block * BN + tl.arange(0, BN)[None, :]
+    token = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1)
+    columns = block * BN + tl.arange(0, BN)[None, :]
     await_inputs(PDL)
-    total = tl.zeros((1, BN), tl.float32)
-    for slot in tl.static_range(TOP_K):
-        pair, at = token * TOP_K + slot, token * STRIDE + slot
-        if rows is None:
-            here = tl.load(experts + at) >= 0
+    acc = tl.zeros((1, BN), tl.float32)
+    for choice in tl.static_range(TOP_K):
+        row = token * TOP_K + choice
+        route = token * ROUTE_STRIDE + choice
+        if num_rows is None:
+            is_local = tl.load(experts + route) >= 0
         else:
-            pair = tl.load(experts + at).to(tl.int64)
-            here = (pair >= 0) & (pair < rows)
-        total += tl.load(x + pair * N + n, here & (n < N), 0).to(tl.float32) * tl.load(shares + at, here, 0)
-    store_product(total, out + token * N, True, block, scale, N, None, ADD)
+            row = tl.load(experts + route).to(tl.int64)
+            is_local = (row >= 0) & (row < num_rows)
+        value = tl.load(x + row * N + columns, is_local & (columns < N), 0).to(tl.float32)
+        acc += value * tl.load(route_weights + route, is_local, 0)
+    store_product(acc, out + token * N, live=True, block=block, scale=scale, N=N, GATE=None, ADD=ADD)
 
 
 def sum_pairs(
-    x: Tensor, routes: Routes, scale: float = 1.0, add_to: Tensor | None = None, rows: int | None = None
+    x: Tensor, routes: Routes, scale: float = 1.0, add_to: Tensor | None = None, num_rows: int | None = None
 ) -> Tensor:
-    (tokens, top_k), hidden, block = routes.experts.shape, x.shape[1], 1024
-    out = x.new_empty(tokens, hidden) if add_to is None else add_to
-    _combine[tokens, triton.cdiv(hidden, block)](
-        x, *routes, out, scale, rows, hidden, top_k, routes.experts.stride(0), block, add_to is not None,
+    """Returns each token's weighted sum of its pairs' rows of `x`. `_combine` explains `num_rows`."""
+    num_tokens, top_k = routes.experts.shape
+    hidden_size = x.shape[1]
+    block = 1024
+    out = x.new_empty(num_tokens, hidden_size) if add_to is None else add_to
+    _combine[num_tokens, triton.cdiv(hidden_size, block)](
+        x=x,
+        experts=routes.experts,
+        route_weights=routes.weights,
+        out=out,
+        scale=scale,
+        num_rows=num_rows,
+        N=hidden_size,
+        TOP_K=top_k,
+        ROUTE_STRIDE=routes.experts.stride(0),
+        BN=block,
+        ADD=add_to is not None,
         **dependent_launch(x.device),
-    )  # fmt: skip
+    )
     return out
 
 
-def grouped_tile(load: float, gated: bool, itemsize: int, gpu_info: DeviceInfo) -> Tile:
-    """`load` is the mean number of tokens that an expert gets."""
+def grouped_tile(tokens_per_expert: float, gated: bool, itemsize: int, gpu_info: DeviceInfo) -> Tile:
     if itemsize == 4 or not gpu_info.roomy:
-        return Tile(16 if load <= 16 else 64, 64, 128 // itemsize, 4, 3)
-    if load <= 8:
-        return Tile(16, 64, 128, 4, 4) if gated else Tile(16, 128, 128, 8, 3)
-    if load <= 16:
-        return Tile(32, 64, 128, 4, 3)
-    return Tile(64, 128, 64, 4, 4) if load <= 32 else Tile(128, 256, 64, 8, 4)
+        return Tile(m=16 if tokens_per_expert <= 16 else 64, n=64, k=128 // itemsize, warps=4, stages=3)
+    if tokens_per_expert <= 8 and gated:
+        return Tile(m=16, n=64, k=128, warps=4, stages=4)
+    if tokens_per_expert <= 8:
+        return Tile(m=16, n=128, k=128, warps=8, stages=3)
+    if tokens_per_expert <= 16:
+        return Tile(m=32, n=64, k=128, warps=4, stages=3)
+    if tokens_per_expert <= 32:
+        return Tile(m=64, n=128, k=64, warps=4, stages=4)
+    return Tile(m=128, n=256, k=64, warps=8, stages=4)
 
 
 def multiply_groups(
-    x: Tensor, layer: Linear, out: Tensor, load: float, experts: Tensor | None, pairs: Tensor | None,
-    counts: Tensor | None, rounded: QuantizedActivations | None = None,
-) -> None:  # fmt: skip
-    """`layer` is one run of a bank. Without `experts`, each row of `x` is a pair."""
-    weight, gpu_info = layer.weight, device_info(x.device)
-    tokens, top_k, stride = (len(x), 1, 1) if experts is None else (*experts.shape, experts.stride(0))
-    if isinstance(weight, QuantizedMatrix):
-        tile = packed_grouped_tile(load, weight, rounded is not None, gpu_info)
+    x: Tensor,
+    layer: Linear,
+    out: Tensor,
+    tokens_per_expert: float,
+    experts: Tensor | None,
+    pairs: Tensor | None,
+    counts: Tensor | None,
+    quantized: QuantizedActivations | None = None,
+) -> None:
+    """Multiplies each pair's input by its expert's weight. `layer` is one run of a bank.
+
+    Without `experts`, each row of `x` is a pair. `_grouped_gemm` explains `pairs` and `counts`.
+    """
+    weight = layer.weight
+    num_experts = len(weight)
+    num_pairs = len(out)
+    gpu_info = device_info(x.device)
+    if experts is None:
+        num_tokens = len(x)
+        top_k = 1
+        route_stride = 1
     else:
-        tile = grouped_tile(load, layer.gate is not None, x.itemsize, gpu_info)
-    (read, scales), held = rounded[:2] if rounded else (x, None), len(weight)
-    most_tiles = held if counts is None else min(len(out), len(out) // tile.m + held)
-    _grouped_gemm[(most_tiles * tile.blocks(weight.shape[1]),)](
-        read, scales, len(read), pairs, counts, layer.bias, out, tokens, out.shape[1], depth_of(weight), held,
-        len(out) // len(x), read.stride(0), top_k, triton.next_power_of_2(top_k), stride,
-        triton.next_power_of_2(held), tile.m, tile.n, tile.k, tile.stages, layer.gate,
-        tile.ahead, 3 * gpu_info.multiprocessors,
-        num_warps=tile.warps, num_stages=tile.stages, **weight_arguments(weight), **dependent_launch(x.device),
-    )  # fmt: skip
+        num_tokens, top_k = experts.shape
+        route_stride = experts.stride(0)
+    if isinstance(weight, QuantizedMatrix):
+        tile = quantized_grouped_tile(tokens_per_expert, weight, quantized is not None, gpu_info)
+    else:
+        tile = grouped_tile(tokens_per_expert, layer.gate is not None, x.itemsize, gpu_info)
+    inputs = quantized.codes if quantized else x
+    # Only the device knows the counts, so the grid allows for one partly filled tile for each expert.
+    max_tiles = num_experts if counts is None else min(num_pairs, num_pairs // tile.m + num_experts)
+    _grouped_gemm[(max_tiles * tile.blocks(weight.shape[1]),)](
+        x=inputs,
+        x_scales=quantized.scales if quantized else None,
+        x_scale_stride=len(inputs),
+        out=out,
+        pairs=pairs,
+        counts=counts,
+        num_tokens=num_tokens,
+        TOP_K=top_k,
+        BLOCK_TOP_K=triton.next_power_of_2(top_k),
+        ROUTE_STRIDE=route_stride,
+        PAIRS_PER_INPUT=num_pairs // len(x),
+        **weight_arguments(weight),
+        bias=layer.bias,
+        GATE=layer.gate,
+        N=out.shape[1],
+        K=depth_of(weight),
+        E=num_experts,
+        X_STRIDE=inputs.stride(0),
+        BLOCK_E=triton.next_power_of_2(num_experts),
+        BM=tile.m,
+        BN=tile.n,
+        BK=tile.k,
+        STAGES=tile.stages,
+        PREFETCH=tile.ahead,
+        FIRST_WAVE=3 * gpu_info.multiprocessors,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **dependent_launch(x.device),
+    )
 
 
 def _multiply_bank(
-    x: Tensor, bank: Bank, bias: Tensor | None, layer: Experts, routes: Routes, groups: Groups | None,
-    gate: str | None, rounded: QuantizedActivations | None = None,
-) -> Tensor:  # fmt: skip
-    pairs, rows, first = routes.experts.numel(), bank[0].shape[1], 0
-    load, out = pairs / layer.router.outputs, x.new_empty(pairs, rows // 2 if gate else rows)
+    x: Tensor,
+    bank: Bank,
+    bias: Tensor | None,
+    layer: Experts,
+    routes: Routes,
+    groups: Groups | None,
+    gate: str | None,
+    quantized: QuantizedActivations | None = None,
+) -> Tensor:
+    """Returns a row for each pair, from one grouped product for each run of the bank."""
+    num_pairs = routes.experts.numel()
+    expert_rows = bank[0].shape[1]
+    tokens_per_expert = num_pairs / layer.router.outputs
+    out = x.new_empty(num_pairs, expert_rows // 2 if gate else expert_rows)
+    first_expert = 0
     for weight in bank:
-        inputs = reorder(x, weight, routes.experts, first)
-        lists, counts = (part[first:] if first else part for part in groups) if groups else (routes.experts, None)
-        run = Linear(weight, None if bias is None else bias[first:], gate)
-        multiply_groups(inputs, run, out, load, routes.experts, lists, counts, rounded)
-        first += len(weight)
+        inputs = reorder(x, weight, routes.experts, first_expert)
+        pairs = routes.experts
+        counts = None
+        if groups:
+            pairs = groups.pairs[first_expert:] if first_expert else groups.pairs
+            counts = groups.counts[first_expert:] if first_expert else groups.counts
+        run = Linear(weight, bias=None if bias is None else bias[first_expert:], gate=gate)
+        multiply_groups(inputs, run, out, tokens_per_expert, routes.experts, pairs, counts, quantized)
+        first_expert += len(weight)
     return out
 
 
 def experts_grouped(
-    x: Tensor, layer: Experts, rows: Tensor, before: Norm | QuantizedActivations | None = None, add_to: Tensor | None = None,
+    x: Tensor,
+    layer: Experts,
+    slots: Tensor,
+    before: Norm | QuantizedActivations | None = None,
+    add_to: Tensor | None = None,
     eight_bits: bool = False,
-) -> Tensor:  # fmt: skip
-    """Groups the tokens by expert, so that an expert's weights are read once for all of them."""
+) -> Tensor:
+    """Runs the layer with the tokens grouped by expert, so that an expert's weights are read once for all of them."""
     if isinstance(before, Norm):
-        rounded = room_to_round(len(x), weight) if eight_bits and (weight := layer.eight_bit_weight) else None
-        x, before = rms_norm(x, before, None, rounded), rounded
-    routes = layer.routes(skinny_gemm(x, layer.router), rows)
-    return follow_grouped_routes(x, layer, routes, add_to, eight_bits, before)
+        weight = layer.eight_bit_weight if eight_bits else None
+        quantized = room_to_round(len(x), weight) if weight else None
+        x = rms_norm(x, before, rounded=quantized)
+    else:
+        quantized = before
+    routes = layer.routes(skinny_gemm(x, layer.router), slots)
+    return follow_grouped_routes(x, layer, routes, add_to, eight_bits, quantized)
 
 
 def follow_grouped_routes(
-    x: Tensor, layer: Experts, routes: Routes, add_to: Tensor | None = None, eight_bits: bool = False,
+    x: Tensor,
+    layer: Experts,
+    routes: Routes,
+    add_to: Tensor | None = None,
+    eight_bits: bool = False,
     rounded: QuantizedActivations | None = None,
-) -> Tensor:  # fmt: skip
-    groups = None if len(x) <= 16 and layer.uniform else group(routes.experts, layer.held)
+) -> Tensor:
+    """Runs the experts on tokens that are already routed. `rounded` is `x` in 8 bits, if the caller has that."""
+    groups = None
+    if len(x) > MAX_UNGROUPED_TOKENS or not layer.uniform:
+        groups = group(routes.experts, layer.held)
     multiply = functools.partial(_multiply_bank, layer=layer, routes=routes, groups=groups)
-    if eight_bits and (weight := layer.eight_bit_weight):  # The gate runs in the pass that rounds its result.
-        middle = multiply(x, layer.gate_up, layer.gate_up_bias, gate=None, rounded=quantize(x, weight, rounded))
+
+    eight_bit_weight = layer.eight_bit_weight if eight_bits else None
+    if eight_bit_weight:
+        quantized = quantize(x, eight_bit_weight, rounded)
+        gate_up = multiply(x, layer.gate_up, layer.gate_up_bias, gate=None, quantized=quantized)
         (down,) = layer.down
         assert isinstance(down, QuantizedMatrix)
-        results = multiply(middle, layer.down, layer.down_bias, gate=None, rounded=quantize(middle, down, layer.gate))
+        quantized = quantize(gate_up, down, layer.gate)  # The gate runs in the pass that quantizes its result.
+        results = multiply(gate_up, layer.down, layer.down_bias, gate=None, quantized=quantized)
     else:
         if layer.up:
-            halves = [multiply(x, bank, None, gate=None) for bank in (layer.gate_up, layer.up)]
-            middle = gated(torch.cat(halves, 1), layer.gate)
+            gates = multiply(x, layer.gate_up, None, gate=None)
+            ups = multiply(x, layer.up, None, gate=None)
+            intermediate = gated(torch.cat([gates, ups], 1), layer.gate)
         else:
-            middle = multiply(x, layer.gate_up, layer.gate_up_bias, gate=layer.gate)
-        results = multiply(middle, layer.down, layer.down_bias, gate=None)
+            intermediate = multiply(x, layer.gate_up, layer.gate_up_bias, gate=layer.gate)
+        results = multiply(intermediate, layer.down, layer.down_bias, gate=None)
     return sum_pairs(results, routes, layer.scale, add_to)

@@ -1,4 +1,7 @@
-"""Which experts each token goes to, and which tokens each expert gets."""
+"""Which experts each token goes to, and which tokens each expert gets.
+
+A pair is one token's route to one expert, numbered `token * top_k + choice`.
+"""
 
 from typing import NamedTuple
 
@@ -12,166 +15,282 @@ from hocket.kernels.device.info import await_inputs, dependent_launch
 
 
 class Routes(NamedTuple):
-    """Both may be views with the same gap between tokens."""
+    """Each token's experts and their weights. Both may be views, with the same stride between tokens."""
 
     experts: Tensor  # [tokens, top_k] int32, counted from this rank's first; -1 for another rank's, and for padding
     weights: Tensor  # [tokens, top_k] float32
 
 
 class Groups(NamedTuple):
-    """A pair is one token's route to one expert, numbered `token * top_k + slot`."""
+    """The pairs, grouped by expert."""
 
-    pairs: Tensor  # [experts, tokens] int32; each expert's pairs in order, then anything
+    pairs: Tensor  # [experts, tokens] int32: each expert's pairs in order, and then undefined values
     counts: Tensor  # [experts] int32
 
 
 class RoutingRule(NamedTuple):
-    """How experts are scored, where not by a softmax over all."""
+    """How experts are scored. The defaults are a softmax over all of them."""
 
-    bias: Tensor | None = None  # [experts] float32. With it scores are sigmoids, and it counts only for the choice.
+    # [experts] float32. With this correction bias the scores are sigmoids. It affects the choice, but not the weights.
+    bias: Tensor | None = None
     groups: int = 1
-    top_groups: int = 1  # A group counts as its best score, or with a bias as its two best.
+    # Experts are chosen from only this many groups. A group scores as its best expert, or with a bias as its two best.
+    top_groups: int = 1
 
 
 PLAIN = RoutingRule()
 
 
 @triton.jit
-def _in_top_groups(scores: tensor, TOP_GROUPS: constexpr, TWO: constexpr) -> tensor:
-    """A group is a row. Those of the others become minus infinity."""
-    merit, where = tl.max(scores, 1, return_indices=True)
-    if TWO:
-        merit += tl.max(tl.where(tl.arange(0, scores.shape[1])[None, :] == where[:, None], float("-inf"), scores), 1)
-    g = tl.arange(0, scores.shape[0])
-    ahead = (merit[None, :] > merit[:, None]) | ((merit[None, :] == merit[:, None]) & (g[None, :] < g[:, None]))
-    return tl.where(tl.sum(ahead.to(tl.int32), 1)[:, None] < TOP_GROUPS, scores, float("-inf"))
+def _in_top_groups(scores: tensor, TOP_GROUPS: constexpr, SUM_BEST_TWO: constexpr) -> tensor:
+    """Sets `scores` [groups, experts in a group] to minus infinity outside the best TOP_GROUPS groups."""
+    group_score, best = tl.max(scores, 1, return_indices=True)
+    if SUM_BEST_TWO:
+        is_best = tl.arange(0, scores.shape[1])[None, :] == best[:, None]
+        group_score += tl.max(tl.where(is_best, float("-inf"), scores), 1)
+    # Entry [i, j] says whether group j ranks before group i.
+    index = tl.arange(0, scores.shape[0])
+    is_higher = group_score[None, :] > group_score[:, None]
+    wins_tie = (group_score[None, :] == group_score[:, None]) & (index[None, :] < index[:, None])
+    rank = tl.sum((is_higher | wins_tie).to(tl.int32), 1)
+    return tl.where(rank[:, None] < TOP_GROUPS, scores, float("-inf"))
+
+
+@triton.jit
+def _flip_negatives(bits: tensor) -> tensor:
+    """Maps the bits of a float32 to an int32 that sorts in the same order, and back."""
+    return tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
 @triton.jit
 def _route(
-    logits: tensor, rows: tensor, experts: tensor, weights: tensor, load: tensor,
-    bias: tensor, GROUPS: constexpr, TOP_GROUPS: constexpr, FIRST: constexpr, HELD: constexpr,
-    E: constexpr, TOP_K: constexpr, NORMALIZE: constexpr, BG: constexpr, BE: constexpr, BT: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
+    logits: tensor,  # [tokens, E]
+    slots: tensor,  # [tokens] or None
+    # The results.
+    experts: tensor,
+    weights: tensor,
+    load: tensor,
+    # The routing rule.
+    bias: tensor,
+    GROUPS: constexpr,
+    TOP_GROUPS: constexpr,
+    TOP_K: constexpr,
+    NORMALIZE: constexpr,
+    # The experts that tokens may be sent to.
+    FIRST_EXPERT: constexpr,
+    NUM_ROUTED: constexpr,
+    # Sizes.
+    E: constexpr,
+    BLOCK_GROUPS: constexpr,
+    BLOCK_MEMBERS: constexpr,
+    BLOCK_TOP_K: constexpr,
+    PDL: constexpr,
+) -> None:
     """One program: scores and top-k for one token. Of equal scores the first wins."""
-    token, slots = tl.program_id(0), tl.arange(0, BT)
-    g, within = tl.arange(0, BG)[:, None], tl.arange(0, BE)[None, :]
-    e, real = g * (E // GROUPS) + within, (g < GROUPS) & (within < E // GROUPS)
-    live = (token if rows is None else tl.load(rows + token)) >= 0
+    token = tl.program_id(0)
+    choices = tl.arange(0, BLOCK_TOP_K)
+    groups = tl.arange(0, BLOCK_GROUPS)[:, None]
+    members = tl.arange(0, BLOCK_MEMBERS)[None, :]
+    ids = groups * (E // GROUPS) + members
+    exists = (groups < GROUPS) & (members < E // GROUPS)
+    is_real_token = (token if slots is None else tl.load(slots + token)) >= 0
     if bias is not None:
-        correction_bias = tl.load(bias + e, real, float("-inf"))
+        correction_bias = tl.load(bias + ids, exists, float("-inf"))
     await_inputs(PDL)
-    every = tl.load(logits + token * E + e, real, float("-inf")).to(tl.float32)
-    scores = every if bias is None else tl.sigmoid(every) + correction_bias
+
+    token_logits = tl.load(logits + token * E + ids, exists, float("-inf")).to(tl.float32)
+    scores = token_logits if bias is None else tl.sigmoid(token_logits) + correction_bias
     if TOP_GROUPS < GROUPS:
-        scores = _in_top_groups(scores, TOP_GROUPS, bias is not None)
-    # The score, as an integer of the same order, above its expert: one maximum then finds both.
-    bits = scores.to(tl.int32, bitcast=True)
-    keys = tl.where(real, (tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits).to(tl.int64) << 32) | (E - 1 - e), -(2**63))
-    best = tl.zeros((BT,), tl.int64)
-    for slot in tl.static_range(TOP_K):
+        scores = _in_top_groups(scores, TOP_GROUPS, SUM_BEST_TWO=bias is not None)
+
+    # A key has the score in its high half and the expert in its low half, so that one maximum finds both.
+    sortable = _flip_negatives(scores.to(tl.int32, bitcast=True))
+    keys = (sortable.to(tl.int64) << 32) | (E - 1 - ids)
+    keys = tl.where(exists, keys, -(2**63))
+    top_keys = tl.zeros((BLOCK_TOP_K,), tl.int64)
+    for choice in tl.static_range(TOP_K):
         key = tl.max(keys)
-        best = tl.where(slots == slot, key, best)
+        top_keys = tl.where(choices == choice, key, top_keys)
         keys = tl.where(keys == key, -(2**63), keys)
-    chosen = E - 1 - best.to(tl.int32)
+    chosen = E - 1 - top_keys.to(tl.int32)
+
     if bias is None:
-        high, top = (best >> 32).to(tl.int32), tl.max(every)
-        shares = tl.exp(tl.where(high < 0, high ^ 0x7FFFFFFF, high).to(tl.float32, bitcast=True) - top)
-        whole = tl.sum(tl.exp(every - top))
+        top_sortable = (top_keys >> 32).to(tl.int32)
+        row_max = tl.max(token_logits)
+        top_logits = _flip_negatives(top_sortable).to(tl.float32, bitcast=True)
+        top_weights = tl.exp(top_logits - row_max)
+        row_sum = tl.sum(tl.exp(token_logits - row_max))
     else:
-        shares, whole = tl.sigmoid(tl.load(logits + token * E + chosen).to(tl.float32)), 1.0
-    shares = tl.where(slots < TOP_K, shares, 0)
-    shares /= tl.sum(shares) + 1e-20 if NORMALIZE else whole
-    local = chosen - FIRST
-    tl.store(experts + token * TOP_K + slots, tl.where(live & (local >= 0) & (local < HELD), local, -1), slots < TOP_K)
-    tl.store(weights + token * TOP_K + slots, shares, slots < TOP_K)
+        top_weights = tl.sigmoid(tl.load(logits + token * E + chosen).to(tl.float32))
+        row_sum = 1.0
+    top_weights = tl.where(choices < TOP_K, top_weights, 0)
+    if NORMALIZE:
+        top_weights /= tl.sum(top_weights) + 1e-20
+    else:
+        top_weights /= row_sum
+
+    local = chosen - FIRST_EXPERT
+    expert_pointers = experts + token * TOP_K + choices
+    is_routed = is_real_token & (local >= 0) & (local < NUM_ROUTED)
+    tl.store(expert_pointers, tl.where(is_routed, local, -1), choices < TOP_K)
+    tl.store(weights + token * TOP_K + choices, top_weights, choices < TOP_K)
     if load is not None:
-        tl.atomic_add(load + chosen, 1, live & (slots < TOP_K), sem="relaxed")
+        tl.atomic_add(load + chosen, 1, is_real_token & (choices < TOP_K), sem="relaxed")
 
 
 def route(
-    logits: Tensor, rows: Tensor | None, top_k: int, normalize: bool, held: range, load: Tensor | None = None,
+    logits: Tensor,
+    slots: Tensor | None,
+    top_k: int,
+    normalize: bool,
+    routed: range,
+    load: Tensor | None = None,
     choice: RoutingRule = PLAIN,
-) -> Routes:  # fmt: skip
-    """`rows` is negative for padding tokens, which then cost no expert a read. `load` counts each expert's tokens."""
-    tokens, experts = logits.shape
-    routes = Routes(*(logits.new_empty(tokens, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32)))
-    blocks = map(triton.next_power_of_2, (choice.groups, experts // choice.groups, top_k))
-    _route[(tokens,)](
-        logits, rows, *routes, load, *choice, held.start, len(held), experts, top_k, normalize, *blocks,
-        num_warps=1, **dependent_launch(logits.device),
-    )  # fmt: skip
+) -> Routes:
+    """Chooses each token's experts, and drops those outside `routed`.
+
+    `slots` is negative for padding tokens, which go to no expert. Each expert's number of tokens is added to `load`.
+    """
+    num_tokens, num_experts = logits.shape
+    routes = Routes(
+        experts=logits.new_empty(num_tokens, top_k, dtype=torch.int32),
+        weights=logits.new_empty(num_tokens, top_k, dtype=torch.float32),
+    )
+    _route[(num_tokens,)](
+        logits=logits,
+        slots=slots,
+        experts=routes.experts,
+        weights=routes.weights,
+        load=load,
+        bias=choice.bias,
+        GROUPS=choice.groups,
+        TOP_GROUPS=choice.top_groups,
+        TOP_K=top_k,
+        NORMALIZE=normalize,
+        FIRST_EXPERT=routed.start,
+        NUM_ROUTED=len(routed),
+        E=num_experts,
+        BLOCK_GROUPS=triton.next_power_of_2(choice.groups),
+        BLOCK_MEMBERS=triton.next_power_of_2(num_experts // choice.groups),
+        BLOCK_TOP_K=triton.next_power_of_2(top_k),
+        num_warps=1,
+        **dependent_launch(logits.device),
+    )
     return routes
 
 
 def route_torch(
-    logits: Tensor, rows: Tensor | None, top_k: int, normalize: bool, held: range, load: Tensor | None = None,
+    logits: Tensor,
+    slots: Tensor | None,
+    top_k: int,
+    normalize: bool,
+    routed: range,
+    load: Tensor | None = None,
     choice: RoutingRule = PLAIN,
-) -> Routes:  # fmt: skip
-    logits, rows = logits.float(), logits.new_zeros(len(logits)) if rows is None else rows
-    shares = logits.softmax(-1) if choice.bias is None else logits.sigmoid()
-    scores = (logits if choice.bias is None else shares + choice.bias).unflatten(1, (choice.groups, -1))
+) -> Routes:
+    logits = logits.float()
+    if slots is None:
+        slots = logits.new_zeros(len(logits))
+    is_real_token = slots >= 0
+    if choice.bias is None:
+        all_weights = logits.softmax(-1)
+        scores = logits
+    else:
+        all_weights = logits.sigmoid()
+        scores = all_weights + choice.bias
+
+    scores = scores.unflatten(1, (choice.groups, -1))
     if choice.top_groups < choice.groups:
-        merit = scores.topk(1 if choice.bias is None else 2).values.sum(2)
-        places = merit.argsort(descending=True, stable=True).argsort()
-        scores = scores.masked_fill(places[:, :, None] >= choice.top_groups, -torch.inf)
+        group_scores = scores.topk(1 if choice.bias is None else 2).values.sum(2)
+        group_ranks = group_scores.argsort(descending=True, stable=True).argsort()
+        scores = scores.masked_fill(group_ranks[:, :, None] >= choice.top_groups, -torch.inf)
     experts = scores.flatten(1).argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-    weights = shares.gather(-1, experts)
+
+    weights = all_weights.gather(-1, experts)
+    if normalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     if load is not None:
-        load += experts[rows >= 0].flatten().bincount(minlength=len(load))
-    here = (experts >= held.start) & (experts < held.stop) & (rows[:, None] >= 0)
-    return Routes(
-        torch.where(here, experts - held.start, -1).int(),
-        weights / (weights.sum(-1, keepdim=True) + 1e-20) if normalize else weights,
-    )
+        load += experts[is_real_token].flatten().bincount(minlength=len(load))
+    is_routed = (experts >= routed.start) & (experts < routed.stop) & is_real_token[:, None]
+    return Routes(experts=torch.where(is_routed, experts - routed.start, -1).int(), weights=weights)
 
 
 @triton.jit
 def pairs_of(
-    expert: tensor, experts: tensor, token: tensor, tokens: tensor, TOP_K: constexpr, STRIDE: constexpr, BT: constexpr
+    expert: tensor,
+    experts: tensor,
+    tokens: tensor,
+    num_tokens: tensor,
+    TOP_K: constexpr,
+    ROUTE_STRIDE: constexpr,
+    BLOCK_TOP_K: constexpr,
 ) -> tensor:
-    """For each of a column of tokens, its pair with that expert, or -1."""
-    slots = tl.arange(0, BT)[None, :]
-    chosen = tl.load(experts + token * STRIDE + slots, (token < tokens) & (slots < TOP_K), -1, cache_modifier=".cg")
-    return tl.max(tl.where(chosen == expert, token * TOP_K + slots, -1), 1)
+    """Returns, for each of `tokens` [M, 1], its pair with `expert`, or -1 if it did not choose that one."""
+    choices = tl.arange(0, BLOCK_TOP_K)[None, :]
+    pointers = experts + tokens * ROUTE_STRIDE + choices
+    chosen = tl.load(pointers, (tokens < num_tokens) & (choices < TOP_K), -1, cache_modifier=".cg")
+    return tl.max(tl.where(chosen == expert, tokens * TOP_K + choices, -1), 1)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["num_tokens"])
 def _group(
-    experts: tensor, pairs: tensor, counts: tensor, tokens: tensor,
-    TOP_K: constexpr, STRIDE: constexpr, BT: constexpr, BLOCK: constexpr, INVERSE: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
+    experts: tensor,  # [tokens, TOP_K], with rows ROUTE_STRIDE apart
+    pairs: tensor,  # result [experts, tokens], or with INVERSE [tokens, TOP_K]
+    counts: tensor,  # result [experts]
+    num_tokens: tensor,
+    TOP_K: constexpr,
+    ROUTE_STRIDE: constexpr,
+    BLOCK_TOP_K: constexpr,
+    BLOCK: constexpr,
+    INVERSE: constexpr,
+    PDL: constexpr,
+) -> None:
     """One program: lists one expert's pairs. Scanning needs no atomics, so the order is the same on every run."""
     expert = tl.program_id(0)
     await_inputs(PDL)
     count = 0
-    for start in range(0, tokens, BLOCK):
-        mine = pairs_of(expert, experts, start + tl.arange(0, BLOCK)[:, None], tokens, TOP_K, STRIDE, BT)
-        found = (mine >= 0).to(tl.int32)
+    for start in range(0, num_tokens, BLOCK):
+        tokens = start + tl.arange(0, BLOCK)[:, None]
+        pair = pairs_of(expert, experts, tokens, num_tokens, TOP_K, ROUTE_STRIDE, BLOCK_TOP_K)
+        is_routed = pair >= 0
+        found = is_routed.to(tl.int32)
         if INVERSE:
-            tl.store(pairs + mine, count + tl.cumsum(found) - 1, mine >= 0)
+            tl.store(pairs + pair, count + tl.cumsum(found) - 1, is_routed)
         else:
-            tl.store(pairs + expert * tokens + count + tl.cumsum(found) - 1, mine, mine >= 0)
+            tl.store(pairs + expert * num_tokens + count + tl.cumsum(found) - 1, pair, is_routed)
         count += tl.sum(found)
     tl.store(counts + expert, count)
 
 
-def group(experts: Tensor, held: int, inverse: bool = False) -> Groups:
-    """The `inverse` has, in place of the lists, each pair's place in its list or -1."""
-    tokens, top_k = experts.shape
-    pairs = experts.new_full((tokens, top_k), -1) if inverse else experts.new_empty(held, tokens)
-    groups = Groups(pairs, experts.new_empty(held))
-    block, warps = (128, 4) if tokens <= 256 else (1024, 8)
-    _group[(held,)](
-        experts, *groups, tokens, top_k, experts.stride(0), triton.next_power_of_2(top_k), block, inverse,
-        num_warps=warps, **dependent_launch(experts.device),
-    )  # fmt: skip
-    return groups
+def group(experts: Tensor, num_experts: int, inverse: bool = False) -> Groups:
+    """Lists each expert's pairs. With `inverse`, `pairs` instead has each pair's position in its list, or -1."""
+    num_tokens, top_k = experts.shape
+    if inverse:
+        pairs = experts.new_full((num_tokens, top_k), -1)
+    else:
+        pairs = experts.new_empty(num_experts, num_tokens)
+    counts = experts.new_empty(num_experts)
+    is_small = num_tokens <= 256
+    _group[(num_experts,)](
+        experts=experts,
+        pairs=pairs,
+        counts=counts,
+        num_tokens=num_tokens,
+        TOP_K=top_k,
+        ROUTE_STRIDE=experts.stride(0),
+        BLOCK_TOP_K=triton.next_power_of_2(top_k),
+        BLOCK=128 if is_small else 1024,
+        INVERSE=inverse,
+        num_warps=4 if is_small else 8,
+        **dependent_launch(experts.device),
+    )
+    return Groups(pairs=pairs, counts=counts)
 
 
-def group_torch(experts: Tensor, held: int) -> Groups:
-    groups = Groups(experts.new_empty(held, len(experts)), experts.new_empty(held))
-    for expert in range(held):
+def group_torch(experts: Tensor, num_experts: int) -> Groups:
+    groups = Groups(pairs=experts.new_empty(num_experts, len(experts)), counts=experts.new_empty(num_experts))
+    for expert in range(num_experts):
         pairs = (experts.flatten() == expert).nonzero()[:, 0]
-        groups.pairs[expert, : len(pairs)], groups.counts[expert] = pairs, len(pairs)
+        groups.pairs[expert, : len(pairs)] = pairs
+        groups.counts[expert] = len(pairs)
     return groups
