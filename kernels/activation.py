@@ -1,4 +1,4 @@
-"""Activations: plain, between a bias and a residual, or gated, where a row holds all gates and then all ups."""
+"""Activations: plain ones, between a bias and a residual, and gated ones, whose rows hold gates and then ups."""
 
 import math
 from collections.abc import Callable
@@ -21,25 +21,32 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
 }
-_TORCH_GATES = ACTIVATIONS | {"clamped": lambda x: x.clamp(max=7) * torch.sigmoid(1.702 * x.clamp(max=7))}
+
+
+def _clamped_swish(gates: Tensor) -> Tensor:
+    gates = gates.clamp(max=7)
+    return gates * torch.sigmoid(1.702 * gates)
 
 
 @triton.jit
 def _gelu(x: tensor) -> tensor:
-    """Within 1e-6, in a third of erf's instructions. The polynomial is fitted to log2 of the normal tail."""
+    """GELU within 1e-6, in a third of erf's instructions. The polynomial is fitted to log2 of the normal tail."""
     size = tl.abs(x)
-    power = ((2.97952542e-5 * size - 7.22799473e-4) * size + 7.86705344e-3) * size - 0.052993871
-    power = ((power * size - 0.459127853) * size - 1.15108546) * size - 1.00000229
-    return tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL) - tl.where(size < 6, size * tl.exp2(power), 0.0)
+    log2_tail = ((2.97952542e-5 * size - 7.22799473e-4) * size + 7.86705344e-3) * size - 0.052993871
+    log2_tail = ((log2_tail * size - 0.459127853) * size - 1.15108546) * size - 1.00000229
+    relu = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    return relu - tl.where(size < 6, size * tl.exp2(log2_tail), 0.0)
 
 
 @triton.jit
 def apply_gate(gate: tensor, up: tensor, GATE: constexpr) -> tensor:
     if GATE == "silu":
-        root = tl.rsqrt(1 + tl.exp2(gate * -LOG2_E))  # in a third of `tl.sigmoid`'s instructions
+        # The square of this root is the sigmoid, in a third of `tl.sigmoid`'s instructions.
+        root = tl.rsqrt(1 + tl.exp2(gate * -LOG2_E))
         gate *= root * root
     elif GATE == "clamped":
-        gate, up = tl.minimum(gate, 7.0), tl.clamp(up, -7.0, 7.0) + 1
+        gate = tl.minimum(gate, 7.0)
+        up = tl.clamp(up, -7.0, 7.0) + 1
         gate *= tl.sigmoid(1.702 * gate)
     elif GATE == "gelu":
         gate = _gelu(gate)
@@ -51,12 +58,13 @@ def apply_gate(gate: tensor, up: tensor, GATE: constexpr) -> tensor:
 
 @triton.jit
 def activate(x: tensor, ACTIVATION: constexpr) -> tensor:
-    """On float32. None changes nothing."""
+    """Applies an activation to float32 values. None changes nothing."""
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "sigmoid":
         x = tl.sigmoid(x)
-    elif ACTIVATION == "tanh":  # Near zero the difference would lose its digits.
+    elif ACTIVATION == "tanh":
+        # Near zero, `2 * sigmoid - 1` would lose its digits, so a Taylor series takes over.
         series = x * (1 + x * x * (x * x * (2 / 15) - 1 / 3))
         x = tl.where(tl.abs(x) < 0.125, series, 2 * tl.sigmoid(2 * x) - 1)
     elif ACTIVATION is not None:
@@ -68,33 +76,51 @@ def activate_torch(x: Tensor, activation: str | None) -> Tensor:
     return ACTIVATIONS[activation](x) if activation else x
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _activated(
-    x: tensor, bias: tensor, residual: tensor, out: tensor, count: tensor,
-    N: constexpr, BLOCK: constexpr, ACTIVATION: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
-    """One program: BLOCK numbers of `count` rows, which may span several."""
-    first, lanes = tl.program_id(0).to(tl.int64) * BLOCK, tl.arange(0, BLOCK)
-    at = first + lanes
-    live = at < count.to(tl.int64) * N
+    x: tensor,  # [num_rows, N]
+    bias: tensor,  # [N] or None
+    residual: tensor,  # [num_rows, N] or None
+    out: tensor,
+    num_rows: tensor,
+    N: constexpr,
+    BLOCK: constexpr,
+    ACTIVATION: constexpr,
+    PDL: constexpr,
+) -> None:
+    """One program: BLOCK consecutive numbers, which may span several rows."""
+    start = tl.program_id(0).to(tl.int64) * BLOCK
+    in_block = tl.arange(0, BLOCK)
+    offsets = start + in_block
+    live = offsets < num_rows.to(tl.int64) * N
     await_inputs(PDL)
-    value = tl.load(x + at, live, 0).to(tl.float32)
+    value = tl.load(x + offsets, live, 0).to(tl.float32)
     if bias is not None:
-        column = tl.multiple_of((first % N).to(tl.int32), min(N & -N, BLOCK))
-        value += tl.load(bias + (column + lanes) % N).to(tl.float32)
+        # `N & -N` is the largest power of two that divides N.
+        first_column = tl.multiple_of((start % N).to(tl.int32), min(N & -N, BLOCK))
+        value += tl.load(bias + (first_column + in_block) % N).to(tl.float32)
     value = activate(value, ACTIVATION)
     if residual is not None:
-        value += tl.load(residual + at, live, 0).to(tl.float32)
-    tl.store(out + at, value, live)
+        value += tl.load(residual + offsets, live, 0).to(tl.float32)
+    tl.store(out + offsets, value, live)
 
 
 def activated(x: Tensor, activation: str | None, bias: Tensor | None = None, residual: Tensor | None = None) -> Tensor:
-    """`activation(x + bias) + residual`."""
-    out, block = torch.empty_like(x), 2048
+    """Returns `activation(x + bias) + residual`."""
+    out = torch.empty_like(x)
+    block = 2048
     # Without a bias, the width matters only for how wide an access may be.
     width = math.gcd(x.shape[1], 16) if bias is None else x.shape[1]
     _activated[(triton.cdiv(x.numel(), block),)](
-        x, bias, residual, out, x.numel() // width, width, block, activation, **dependent_launch(x.device)
+        x=x,
+        bias=bias,
+        residual=residual,
+        out=out,
+        num_rows=x.numel() // width,
+        N=width,
+        BLOCK=block,
+        ACTIVATION=activation,
+        **dependent_launch(x.device),
     )
     return out
 
@@ -102,49 +128,78 @@ def activated(x: Tensor, activation: str | None, bias: Tensor | None = None, res
 def activated_torch(
     x: Tensor, activation: str | None, bias: Tensor | None = None, residual: Tensor | None = None
 ) -> Tensor:
-    value = activate_torch(x.float() + (0 if bias is None else bias), activation)
-    return (value if residual is None else value + residual).to(x.dtype)
+    value = x.float() + (0 if bias is None else bias)
+    value = activate_torch(value, activation)
+    if residual is not None:
+        value = value + residual
+    return value.to(x.dtype)
 
 
 @triton.jit
 def _gated(x: tensor, out: tensor, N: constexpr, BLOCK: constexpr, GATE: constexpr, PDL: constexpr) -> None:
     """One program: BLOCK outputs of one token."""
     token = tl.program_id(0).to(tl.int64)
-    n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PDL)
-    gate = tl.load(x + token * 2 * N + n, n < N, 0).to(tl.float32)
-    up = tl.load(x + token * 2 * N + N + n, n < N, 0).to(tl.float32)
-    tl.store(out + token * N + n, apply_gate(gate, up, GATE), n < N)
+    x_row = x + token * 2 * N
+    gate = tl.load(x_row + columns, columns < N, 0).to(tl.float32)
+    up = tl.load(x_row + N + columns, columns < N, 0).to(tl.float32)
+    tl.store(out + token * N + columns, apply_gate(gate, up, GATE), columns < N)
 
 
 def gated(x: Tensor, gate: str) -> Tensor:
-    tokens, width, block = len(x), x.shape[1] // 2, 1024
-    out = x.new_empty(tokens, width)
-    _gated[tokens, triton.cdiv(width, block)](x, out, width, block, gate, **dependent_launch(x.device))
+    """Returns `gate(gates) * ups`, where each row of `x` holds all gates and then all ups."""
+    num_tokens = len(x)
+    width = x.shape[1] // 2
+    block = 1024
+    out = x.new_empty(num_tokens, width)
+    grid = (num_tokens, triton.cdiv(width, block))
+    _gated[grid](x, out, N=width, BLOCK=block, GATE=gate, **dependent_launch(x.device))
     return out
 
 
 def gated_torch(x: Tensor, gate: str) -> Tensor:
     gates, ups = torch.chunk(x.float(), 2, dim=-1)
-    return (_TORCH_GATES[gate](gates) * (ups.clamp(-7, 7) + 1 if gate == "clamped" else ups)).to(x.dtype)
+    if gate == "clamped":
+        out = _clamped_swish(gates) * (ups.clamp(-7, 7) + 1)
+    else:
+        out = ACTIVATIONS[gate](gates) * ups
+    return out.to(x.dtype)
 
 
 @triton.jit
 def _sigmoid_gated(
-    x: tensor, gates: tensor, N: constexpr, STRIDE: constexpr, STEP: constexpr, BLOCK: constexpr, PDL: constexpr
+    x: tensor,
+    gates: tensor,
+    N: constexpr,
+    TOKEN_STRIDE: constexpr,
+    CHANNEL_STRIDE: constexpr,
+    BLOCK: constexpr,
+    PDL: constexpr,
 ) -> None:
-    """One program: BLOCK channels of one token."""
-    token, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    """One program: BLOCK channels of one token. The strides are those of `gates`."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PDL)
-    share = tl.sigmoid(tl.load(gates + token * STRIDE + n * STEP, n < N, 0).to(tl.float32))
-    tl.store(x + token * N + n, tl.load(x + token * N + n, n < N, 0).to(tl.float32) * share, n < N)
+    gate = tl.load(gates + token * TOKEN_STRIDE + columns * CHANNEL_STRIDE, columns < N, 0).to(tl.float32)
+    factor = tl.sigmoid(gate)
+    pointers = x + token * N + columns
+    value = tl.load(pointers, columns < N, 0).to(tl.float32)
+    tl.store(pointers, value * factor, columns < N)
 
 
 def sigmoid_gated(x: Tensor, gates: Tensor) -> Tensor:
-    """In place. A token has a gate for each channel, or one for all."""
-    (tokens, width), block = x.shape, 1024
-    _sigmoid_gated[tokens, triton.cdiv(width, block)](
-        x, gates, width, gates.stride(0), int(gates.shape[1] > 1), block, **dependent_launch(x.device)
+    """Multiplies `x` in place by the sigmoid of `gates`. A token has a gate for each channel, or one for all."""
+    num_tokens, width = x.shape
+    block = 1024
+    _sigmoid_gated[num_tokens, triton.cdiv(width, block)](
+        x=x,
+        gates=gates,
+        N=width,
+        TOKEN_STRIDE=gates.stride(0),
+        CHANNEL_STRIDE=1 if gates.shape[1] > 1 else 0,
+        BLOCK=block,
+        **dependent_launch(x.device),
     )
     return x
 

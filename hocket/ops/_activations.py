@@ -42,14 +42,23 @@ def _gate(x: Tensor, gate: str) -> Tensor:
     return _gated(as_rows(x), gate).view(*x.shape[:-1], x.shape[-1] // 2)
 
 
-@operator(lambda x, _: x.new_empty(x.shape[0], x.shape[1] // 2))
+def _new_gated(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape[0], x.shape[1] // 2)
+
+
+@operator(_new_gated)
 def _gated(x: Tensor, gate: str) -> Tensor:
-    return choose(x, gated, gated_torch)(x, gate) if x.numel() else x.new_empty(len(x), x.shape[1] // 2)
+    if not x.numel():
+        return _new_gated(x)
+    kernel = choose(x, gated, gated_torch)
+    return kernel(x, gate)
 
 
 @operator(lambda x, *_: x.new_empty(x.shape))
 def _activated(x: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None) -> Tensor:
     if not x.numel():
         return x.new_empty(x.shape)
-    run = choose(x, activated, activated_torch)
-    return run(as_rows(x), activation, bias, None if residual is None else as_rows(residual)).view(x.shape)
+    if residual is not None:
+        residual = as_rows(residual)
+    kernel = choose(x, activated, activated_torch)
+    return kernel(as_rows(x), activation, bias, residual).view(x.shape)

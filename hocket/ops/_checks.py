@@ -9,6 +9,12 @@ FLOATS = torch.float32, torch.bfloat16, torch.float16
 INDICES = torch.int32, torch.int64
 
 
+def _has_shape(x: Tensor, shape: Sequence[int | str]) -> bool:
+    if x.ndim != len(shape):
+        return False
+    return all(isinstance(wanted, str) or wanted == size for wanted, size in zip(shape, x.shape, strict=True))
+
+
 def check(
     name: str,
     x: Tensor | None,
@@ -19,25 +25,27 @@ def check(
     dense: int = 0,
     optional: bool = False,
 ) -> None:
-    """A string in `shape` names a size that may be any. `x` must be on the device of `beside`, and its last `dense`
-    dimensions must be contiguous."""
+    """Raises TypeError or ValueError unless the argument `name` is a suitable tensor.
+
+    A string in `shape` stands for any size. `x` must be on the same device as `beside`, and its last `dense`
+    dimensions must be contiguous. An `optional` argument may be None.
+    """
     if x is None and optional:
         return
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(x).__name__}.")
     if x.dtype not in dtypes:
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, not {x.dtype}.")
-    if shape is not None and (
-        x.ndim != len(shape) or any(not isinstance(n, str) and n != m for n, m in zip(shape, x.shape, strict=True))
-    ):
+    if shape is not None and not _has_shape(x, shape):
         raise ValueError(f"{name} must be [{', '.join(map(str, shape))}], not {list(x.shape)}.")
     if beside is not None and x.device != beside.device:
         raise ValueError(f"{name} must be on {beside.device}, not on {x.device}.")
-    step = 1
-    for axis in range(x.ndim - 1, max(0, x.ndim - dense) - 1, -1):
-        if x.shape[axis] > 1 and x.stride(axis) != step and x.numel():
-            raise ValueError(f"{name} must have stride {step} in dimension {axis}, not {x.stride(axis)}.")
-        step *= x.shape[axis]
+    first_dense_axis = max(0, x.ndim - dense)
+    stride = 1
+    for axis in range(x.ndim - 1, first_dense_axis - 1, -1):
+        if x.shape[axis] > 1 and x.stride(axis) != stride and x.numel():
+            raise ValueError(f"{name} must have stride {stride} in dimension {axis}, not {x.stride(axis)}.")
+        stride *= x.shape[axis]
 
 
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:

@@ -9,10 +9,17 @@ from hocket.kernels.gemm.linear import Linear
 from hocket.kernels.moe.experts import Experts, follow_grouped_routes_torch
 from hocket.kernels.moe.grouped_gemm import follow_grouped_routes
 from hocket.kernels.moe.routing import Routes, RoutingRule, route, route_torch
-from hocket.kernels.standalone import permute as permuting
+from hocket.kernels.standalone.permute import (
+    permute,
+    permute_torch,
+    sorted_gemm,
+    sorted_gemm_torch,
+    unpermute,
+    unpermute_torch,
+)
 from hocket.ops._checks import INDICES, check, check_choice
 from hocket.ops._operator import choose, operator
-from hocket.ops._weights import Flat, QuantizedWeight, flatten
+from hocket.ops._weights import FlatWeight, QuantizedWeight, flatten
 
 _GATES = "silu", "gelu", "gelu_tanh"
 
@@ -27,17 +34,21 @@ def moe_route(
     groups: int = 1,
     top_groups: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's weights and experts, best first. `bias` is added to sigmoids for the choice alone."""
+    """Returns each token's weights and experts, best first. `bias` is added to the sigmoids only to choose experts."""
     check("logits", logits, ("tokens", "experts"))
-    count = logits.shape[1]
+    num_experts = logits.shape[1]
     check_choice("scoring", scoring, ("softmax", "sigmoid") if bias is None else ("sigmoid",))
-    check("bias", bias, (count,), [torch.float32], beside=logits, dense=1, optional=True)
-    if not 1 <= top_groups <= groups or count % groups or (groups > 1 and count < 2 * groups):
-        raise ValueError(f"groups must split {count} experts evenly, in twos or more, and top_groups be some of them.")
-    if not 1 <= top_k <= count // groups * top_groups:
-        raise ValueError(f"top_k must be from 1 to {count // groups * top_groups}, not {top_k}.")
-    if scoring == "sigmoid" and bias is None:
-        bias = logits.new_zeros(count, dtype=torch.float32)
+    check("bias", bias, (num_experts,), [torch.float32], beside=logits, dense=1, optional=True)
+    groups_too_small = groups > 1 and num_experts < 2 * groups
+    if not 1 <= top_groups <= groups or num_experts % groups or groups_too_small:
+        raise ValueError(
+            f"groups must split {num_experts} experts evenly, in twos or more, and top_groups be some of them."
+        )
+    num_candidates = num_experts // groups * top_groups
+    if not 1 <= top_k <= num_candidates:
+        raise ValueError(f"top_k must be from 1 to {num_candidates}, not {top_k}.")
+    if scoring == "sigmoid" and bias is None:  # The kernel scores with sigmoids whenever it has a bias.
+        bias = logits.new_zeros(num_experts, dtype=torch.float32)
     return _moe_route(logits, top_k, normalize, bias, groups, top_groups)
 
 
@@ -52,13 +63,23 @@ def _moe_route(
 ) -> tuple[Tensor, Tensor]:
     if not len(logits):
         return _new_routes(logits, top_k)
-    held, choice = range(logits.shape[1]), RoutingRule(bias, groups, top_groups)
-    routes = choose(logits, route, route_torch)(logits.contiguous(), None, top_k, normalize, held, None, choice)
+    kernel = choose(logits, route, route_torch)
+    routes = kernel(
+        logits.contiguous(),
+        slots=None,
+        top_k=top_k,
+        normalize=normalize,
+        routed=range(logits.shape[1]),
+        choice=RoutingRule(bias=bias, groups=groups, top_groups=top_groups),
+    )
     return routes.weights, routes.experts
 
 
 def moe_permute(x: Tensor, experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A copy of each token for each of its experts, sorted by expert; how many each has; and where each copy is."""
+    """Copies each token once for each of its experts.
+
+    Returns the copies sorted by expert, how many each expert has, and the row of each copy.
+    """
     check("x", x, ("tokens", "hidden"))
     check("experts", experts, (x.shape[0], "top_k"), INDICES, beside=x)
     if num_experts < 1:
@@ -66,23 +87,28 @@ def moe_permute(x: Tensor, experts: Tensor, num_experts: int) -> tuple[Tensor, T
     return _moe_permute(x, experts, num_experts)
 
 
-def _new_permuted(x: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    counts, places = x.new_zeros(count, dtype=torch.int32), x.new_empty(experts.shape, dtype=torch.int32)
-    return x.new_empty(experts.numel(), x.shape[1]), counts, places
+def _new_permuted(x: Tensor, experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    rows = x.new_empty(experts.numel(), x.shape[1])
+    counts = x.new_zeros(num_experts, dtype=torch.int32)
+    places = x.new_empty(experts.shape, dtype=torch.int32)
+    return rows, counts, places
 
 
 @operator(_new_permuted)
-def _moe_permute(x: Tensor, experts: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+def _moe_permute(x: Tensor, experts: Tensor, num_experts: int) -> tuple[Tensor, Tensor, Tensor]:
     if not experts.numel():
-        return _new_permuted(x, experts, count)
-    return choose(x, permuting.permute, permuting.permute_torch)(x.contiguous(), experts.int().contiguous(), count)
+        return _new_permuted(x, experts, num_experts)
+    kernel = choose(x, permute, permute_torch)
+    return kernel(x.contiguous(), experts.int().contiguous(), num_experts)
 
 
 def grouped_gemm(
     x: Tensor, weight: Tensor | QuantizedWeight, counts: Tensor, bias: Tensor | None = None, *, gate: str | None = None
 ) -> Tensor:
-    """A linear layer for each expert, on its own run of `counts[expert]` rows. With a gate, a weight's rows are all
-    gates and then all ups, and the result is `gate(gates) * ups`."""
+    """Applies each expert's linear layer to its own run of `counts[expert]` rows.
+
+    With a gate, a weight's rows are all gates and then all ups, and the result is `gate(gates) * ups`.
+    """
     check("x", x, ("rows", "inputs"))
     check("counts", counts, ("experts",), INDICES, beside=x)
     flat = flatten("weight", weight, (counts.shape[0], "outputs", x.shape[1]), x)
@@ -101,15 +127,21 @@ def _new_rows(x: Tensor, counts: Tensor, bias: Tensor | None, gate: str | None, 
 
 @operator(_new_rows)
 def _grouped_gemm(
-    x: Tensor, counts: Tensor, bias: Tensor | None, gate: str | None,
-    data: Tensor, others: list[Tensor | None], code: str, sizes: list[int],
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    counts: Tensor,
+    bias: Tensor | None,
+    gate: str | None,
+    # The fields of a `FlatWeight`.
+    data: Tensor,
+    others: list[Tensor | None],
+    code: str,
+    sizes: list[int],
+) -> Tensor:
     if not len(x):
         return _new_rows(x, counts, bias, gate, data)
-    bank = Linear(Flat(data, others, code, sizes).weight(x.dtype), bias, gate)
-    return choose(x, permuting.sorted_gemm, permuting.sorted_gemm_torch)(
-        x.contiguous(), bank, counts.int().contiguous()
-    )
+    weight = FlatWeight(data, others, code, sizes).weight(x.dtype)
+    kernel = choose(x, sorted_gemm, sorted_gemm_torch)
+    return kernel(x.contiguous(), Linear(weight, bias, gate=gate), counts.int().contiguous())
 
 
 def moe_combine(x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
@@ -124,7 +156,7 @@ def moe_combine(x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
 def _moe_combine(x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     if not (x.numel() and places.numel()):
         return x.new_zeros(len(places), x.shape[1])
-    kernel = choose(x, permuting.unpermute, permuting.unpermute_torch)
+    kernel = choose(x, unpermute, unpermute_torch)
     return kernel(x.contiguous(), places.contiguous(), weights.contiguous())
 
 
@@ -137,28 +169,48 @@ def fused_moe(
     *,
     gate: str = "silu",
 ) -> Tensor:
-    """All that follows `moe_route`, without storing the copies of the tokens."""
+    """Runs all the steps that follow `moe_route`, without storing the copies of the tokens."""
     check("x", x, ("tokens", "hidden"))
     check("experts", experts, (x.shape[0], "top_k"), INDICES, beside=x)
     check("weights", weights, experts.shape, beside=x)
-    second = flatten("down", down, ("experts", x.shape[1], "inner"), x)
-    first = flatten("gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]), x)
+    flat_down = flatten("down", down, ("experts", x.shape[1], "inner"), x)
+    flat_gate_up = flatten("gate_up", gate_up, (down.shape[0], 2 * down.shape[2], x.shape[1]), x)
     check_choice("gate", gate, _GATES)
     if 0 in down.shape:
         raise ValueError(f"down must not be empty. It is {list(down.shape)}.")
-    return _fused_moe(x, weights, experts, gate, *first, *second)
+    return _fused_moe(x, weights, experts, gate, *flat_gate_up, *flat_down)
 
 
 @operator(lambda x, *_: x.new_empty(x.shape))
 def _fused_moe(
-    x: Tensor, weights: Tensor, experts: Tensor, gate: str,
-    up_data: Tensor, up_others: list[Tensor | None], up_code: str, up_sizes: list[int],
-    data: Tensor, others: list[Tensor | None], code: str, sizes: list[int],
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weights: Tensor,
+    experts: Tensor,
+    gate: str,
+    # The fields of the gate-up `FlatWeight`.
+    up_data: Tensor,
+    up_others: list[Tensor | None],
+    up_code: str,
+    up_sizes: list[int],
+    # The fields of the down `FlatWeight`.
+    down_data: Tensor,
+    down_others: list[Tensor | None],
+    down_code: str,
+    down_sizes: list[int],
+) -> Tensor:
     if not experts.numel():
         return x.new_zeros(x.shape)
-    gate_up = Flat(up_data, up_others, up_code, up_sizes).weight(x.dtype)
-    down, router = Flat(data, others, code, sizes).weight(x.dtype), Linear(data)  # Only the router's size is read.
-    layer = Experts(router, [gate_up], [down], range(len(down)), experts.shape[1], False, gate)
-    routes = Routes(experts.int().contiguous(), weights.contiguous())
-    return choose(x, follow_grouped_routes, follow_grouped_routes_torch)(x.contiguous(), layer, routes)
+    gate_up = FlatWeight(up_data, up_others, up_code, up_sizes).weight(x.dtype)
+    down = FlatWeight(down_data, down_others, down_code, down_sizes).weight(x.dtype)
+    layer = Experts(
+        router=Linear(down_data),  # The tokens are already routed, so only its number of outputs is read.
+        gate_up=[gate_up],
+        down=[down],
+        routed=range(len(down)),
+        top_k=experts.shape[1],
+        normalize=False,
+        gate=gate,
+    )
+    routes = Routes(experts=experts.int().contiguous(), weights=weights.contiguous())
+    kernel = choose(x, follow_grouped_routes, follow_grouped_routes_torch)
+    return kernel(x.contiguous(), layer, routes)

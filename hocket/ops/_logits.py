@@ -1,4 +1,4 @@
-"""What becomes of logits: probabilities, losses and tokens. The vocabulary is the last dimension."""
+"""Operators on logits: probabilities, losses and sampling. The vocabulary is the last dimension."""
 
 import math
 
@@ -7,25 +7,27 @@ from torch import Tensor
 
 from hocket.kernels import sampling
 from hocket.kernels.cross_entropy import head_losses, head_losses_torch
-from hocket.kernels.standalone import softmax as rows
+from hocket.kernels.standalone import softmax as softmax_kernels
 from hocket.ops._checks import FLOATS, INDICES, check, check_choice
 from hocket.ops._operator import choose, operator
 from hocket.ops._rows import as_rows, check_rows
 
-_MOST_DRAWS = 65535  # in one launch, as they are its grid's second axis
+_MAX_ROWS_PER_LAUNCH = 65535  # The rows are the second axis of the sampler's grid, which CUDA limits to this.
 
 
 def softmax(x: Tensor, *, log: bool = False) -> Tensor:
-    """Over the last dimension."""
+    """Returns the softmax over the last dimension, or with `log` its logarithm."""
     check_rows("x", x, spaced=True)
     return _softmax(as_rows(x), log).view(x.shape)
 
 
 def cross_entropy(logits: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean") -> Tensor:
-    """In float32. A target that is neither ignored nor in the vocabulary has a loss of NaN."""
+    """Returns the loss in float32. A target that is neither ignored nor in the vocabulary has a loss of NaN."""
     check_rows("logits", logits, spaced=True)
-    _check_losses("logits", logits, logits.shape[-1], target, reduction)
-    return _reduced(_losses(as_rows(logits), target), target, logits.shape[-1], ignore_index, reduction)
+    vocab_size = logits.shape[-1]
+    _check_losses("logits", logits, vocab_size, target, reduction)
+    losses = _losses(as_rows(logits), target)
+    return _reduce_losses(losses, target, vocab_size, ignore_index, reduction)
 
 
 def linear_cross_entropy(
@@ -35,14 +37,20 @@ def linear_cross_entropy(
     check_rows("x", x)
     check("weight", weight, ["vocabulary", x.shape[-1]], [x.dtype], beside=x, dense=2)
     _check_losses("weight", x, weight.numel(), target, reduction)
-    return _reduced(_head_losses(as_rows(x), weight, target), target, weight.shape[0], ignore_index, reduction)
+    losses = _head_losses(as_rows(x), weight, target)
+    return _reduce_losses(losses, target, weight.shape[0], ignore_index, reduction)
 
 
 def sample(
-    logits: Tensor, seeds: Tensor, *, temperature: float | Tensor = 1.0,
-    top_k: int | Tensor = 0, top_p: float | Tensor = 1.0, min_p: float | Tensor = 0.0,
-) -> Tensor:  # fmt: skip
-    """An int64 token for each row, which depends only on that row's logits, seed and settings.
+    logits: Tensor,
+    seeds: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+) -> Tensor:
+    """Samples an int64 token for each row, which depends only on that row's logits, seed and settings.
 
     Each setting is a number, or a tensor with one for each row. A temperature of 0 is greedy. Min-p filters first,
     then top-k, then top-p.
@@ -52,21 +60,23 @@ def sample(
         raise ValueError("logits must have a vocabulary.")
     check("seeds", seeds, logits.shape[:-1], [torch.int64], beside=logits)
     settings = [
-        _setting("temperature", temperature, math.inf, seeds),
-        _setting("top_p", top_p, 1, seeds),
-        _setting("min_p", min_p, 1, seeds),
-        _setting("top_k", top_k, math.inf, seeds),
+        _per_row("temperature", temperature, seeds, maximum=math.inf),
+        _per_row("top_p", top_p, seeds, maximum=1),
+        _per_row("min_p", min_p, seeds, maximum=1),
+        _per_row("top_k", top_k, seeds, maximum=math.inf),
     ]
     return _sample(as_rows(logits), seeds.flatten(), *settings).view(seeds.shape)
 
 
-def _setting(name: str, value: float | Tensor, most: float, seeds: Tensor) -> Tensor:
+def _per_row(name: str, value: float | Tensor, seeds: Tensor, maximum: float) -> Tensor:
+    """Checks a sampling setting, and returns it as a vector with one entry for each seed."""
+    is_integer = name == "top_k"
     if isinstance(value, Tensor):
-        check(name, value, seeds.shape, INDICES if name == "top_k" else FLOATS, beside=seeds)
+        check(name, value, seeds.shape, INDICES if is_integer else FLOATS, beside=seeds)
         return value.flatten()
-    if not 0 <= value <= most:
-        raise ValueError(f"{name} must be from 0 to {most}, not {value}.")
-    return seeds.new_full([seeds.numel()], value, dtype=torch.int64 if name == "top_k" else torch.float32)
+    if not 0 <= value <= maximum:
+        raise ValueError(f"{name} must be from 0 to {maximum}, not {value}.")
+    return seeds.new_full([seeds.numel()], value, dtype=torch.int64 if is_integer else torch.float32)
 
 
 def _check_losses(name: str, x: Tensor, size: int, target: Tensor, reduction: str) -> None:
@@ -76,10 +86,15 @@ def _check_losses(name: str, x: Tensor, size: int, target: Tensor, reduction: st
     check_choice("reduction", reduction, ("mean", "sum", "none"))
 
 
-def _reduced(losses: Tensor, target: Tensor, vocabulary: int, ignore_index: int, reduction: str) -> Tensor:
-    counted = target != ignore_index
-    losses = losses.view(target.shape).where((target >= 0) & (target < vocabulary), torch.nan).where(counted, 0)
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.sum() / counted.sum()
+def _reduce_losses(losses: Tensor, target: Tensor, vocab_size: int, ignore_index: int, reduction: str) -> Tensor:
+    is_counted = target != ignore_index
+    is_in_vocabulary = (target >= 0) & (target < vocab_size)
+    losses = losses.view(target.shape).where(is_in_vocabulary, torch.nan).where(is_counted, 0)
+    if reduction == "none":
+        return losses
+    if reduction == "sum":
+        return losses.sum()
+    return losses.sum() / is_counted.sum()
 
 
 def _empty_losses(x: Tensor, *_: Tensor) -> Tensor:
@@ -88,29 +103,35 @@ def _empty_losses(x: Tensor, *_: Tensor) -> Tensor:
 
 @operator(lambda x, _: x.new_empty(x.shape))
 def _softmax(x: Tensor, log: bool) -> Tensor:
-    return choose(x, rows.softmax, rows.softmax_torch)(x, log) if x.numel() else x.new_empty(x.shape)
+    if not x.numel():
+        return x.new_empty(x.shape)
+    kernel = choose(x, softmax_kernels.softmax, softmax_kernels.softmax_torch)
+    return kernel(x, log)
 
 
 @operator(_empty_losses)
 def _losses(logits: Tensor, target: Tensor) -> Tensor:
-    run = choose(logits, rows.losses, rows.losses_torch)
-    return run(logits, target.flatten().contiguous()) if len(logits) else _empty_losses(logits)
+    if not len(logits):
+        return _empty_losses(logits)
+    kernel = choose(logits, softmax_kernels.losses, softmax_kernels.losses_torch)
+    return kernel(logits, target.flatten().contiguous())
 
 
 @operator(_empty_losses)
 def _head_losses(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    run = choose(x, head_losses, head_losses_torch)
-    return run(x, weight, target.flatten().contiguous()) if len(x) else _empty_losses(x)
+    if not len(x):
+        return _empty_losses(x)
+    kernel = choose(x, head_losses, head_losses_torch)
+    return kernel(x, weight, target.flatten().contiguous())
 
 
 @operator(lambda _, seeds, *settings: seeds.new_empty(seeds.shape))
 def _sample(logits: Tensor, seeds: Tensor, temperature: Tensor, top_p: Tensor, min_p: Tensor, top_k: Tensor) -> Tensor:
     out = seeds.new_empty(seeds.shape)
     state = sampling.plain_rows(logits.shape[1], seeds, temperature, top_k, top_p, min_p)
-    for start in range(0, len(out), _MOST_DRAWS):
-        end = min(start + _MOST_DRAWS, len(out))
-        numbers = torch.arange(start, end, dtype=torch.int32, device=out.device)
-        choose(logits, sampling.sample, sampling.sample_torch)(
-            logits[start:end], state, numbers, torch.full_like(numbers, -1), out[start:end]
-        )
+    kernel = choose(logits, sampling.sample, sampling.sample_torch)
+    for start in range(0, len(out), _MAX_ROWS_PER_LAUNCH):
+        end = min(start + _MAX_ROWS_PER_LAUNCH, len(out))
+        slots = torch.arange(start, end, dtype=torch.int32, device=out.device)
+        kernel(logits[start:end], state, slots, torch.full_like(slots, -1), out[start:end])
     return out

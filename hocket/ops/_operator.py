@@ -18,37 +18,49 @@ def runs_triton(x: Tensor) -> bool:
     return x.is_cuda
 
 
-def choose(x: Tensor, kernel: F, twin: F) -> F:
-    return kernel if runs_triton(x) else twin
+def choose(x: Tensor, kernel: F, torch_reference: F) -> F:
+    """Returns the Triton kernel for a tensor on a GPU, and otherwise its torch reference."""
+    return kernel if runs_triton(x) else torch_reference
+
+
+def _gpu_index(arguments: Sequence[object]) -> int:
+    """Returns the device of the first tensor that is on a GPU, or -1, which leaves the current device as it is."""
+    for argument in arguments:
+        if isinstance(argument, Tensor) and argument.is_cuda:
+            return argument.device.index
+    return -1
+
+
+def _needs_grad(arguments: Sequence[object]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
 
 
 def operator(
     results: Callable[..., Any], writes: Sequence[str] = (), refuses_backward: bool = True
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """`results` takes the same arguments, and makes empty tensors like those that are returned. `writes` names the
-    arguments that change.
+    """A decorator that registers a function as the custom operator `hocket::<name>`. Pass its tensors by position.
 
-    Only torch's tracers and autograd, which refuses a backward pass, go through its dispatcher, as that takes longer
-    than a launch.
+    `results` takes the same arguments, and makes empty tensors like those that the function returns. `writes` names
+    the arguments that it changes.
+
+    torch's dispatcher takes longer than a launch. So a call goes through it only when it is traced, or when autograd
+    must see it in order to refuse a backward pass.
     """
 
     def define(run: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(run)
         def launch(*arguments: Any, **options: Any) -> Any:
-            gpu = next((x.device.index for x in arguments if isinstance(x, Tensor) and x.is_cuda), -1)
-            with independent_launches(), torch.cuda.device(gpu):
+            with independent_launches(), torch.cuda.device(_gpu_index(arguments)):
                 return run(*arguments, **options)
 
-        traced = torch.library.custom_op(f"hocket::{run.__name__.lstrip('_')}", launch, mutates_args=writes)
-        traced.register_fake(results)
+        name = run.__name__.lstrip("_")
+        custom_op = torch.library.custom_op(f"hocket::{name}", launch, mutates_args=writes)
+        custom_op.register_fake(results)
 
         def call(*arguments: P.args, **options: P.kwargs) -> R:
-            seen = torch.compiler.is_compiling() or (
-                refuses_backward
-                and torch.is_grad_enabled()
-                and any(isinstance(x, Tensor) and x.requires_grad for x in arguments)
-            )
-            result: R = (traced if seen else launch)(*arguments, **options)
+            needs_dispatcher = torch.compiler.is_compiling() or (refuses_backward and _needs_grad(arguments))
+            function = custom_op if needs_dispatcher else launch
+            result: R = function(*arguments, **options)
             return result
 
         return call

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hocket.kernels.activation import ACTIVATIONS
 from hocket.kernels.device.info import device_info
-from hocket.kernels.gemm import linear as layers
-from hocket.kernels.gemm import matmul as products
+from hocket.kernels.gemm import linear as linear_kernels
+from hocket.kernels.gemm import matmul as matmul_kernels
 from hocket.kernels.standalone.convolution import convolve, convolve_torch, convolved_shape
 from hocket.ops._checks import check, check_choice
 from hocket.ops._operator import choose, operator
@@ -27,10 +27,12 @@ def linear(
 ) -> Tensor:
     """`activation(x @ weight.T + bias)`."""
     check("weight", weight, ("outputs", "inputs"))
+    outputs, inputs = weight.shape
     check("x", x, dtypes=[weight.dtype], beside=weight)
-    check("x", x, (*x.shape[:-1], weight.shape[1]))
-    _check_epilogue(bias, weight, weight.shape[0], activation, backend)
-    return _linear(as_rows(x), weight, bias, activation, backend).view(*x.shape[:-1], weight.shape[0])
+    check("x", x, (*x.shape[:-1], inputs))
+    _check_epilogue(bias, weight, outputs, activation, backend)
+    out = _linear(as_rows(x), weight, bias, activation, backend)
+    return out.view(*x.shape[:-1], outputs)
 
 
 def gemv(weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -50,21 +52,25 @@ def _check_epilogue(bias: Tensor | None, weight: Tensor, outputs: int, activatio
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, backend: str) -> Tensor:
     if not (len(x) and len(weight)):
         return x.new_empty(len(x), len(weight))
-    return choose(x, _planned_linear, _linear_torch)(x, weight, bias, activation, backend)
+    kernel = choose(x, _planned_linear, _linear_torch)
+    return kernel(x, weight, bias, activation, backend)
 
 
 def _planned_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, backend: str) -> Tensor:
-    _, skinny, _ = for_dense_weights(device_info(x.device).capability, str(x.dtype).removeprefix("torch."))
-    if len(x) <= (skinny.most_tokens or 0) and weight.is_contiguous() and weight.numel() and not activation:
-        kernel = layers.gemv if len(x) == 1 else layers.skinny_gemm
-        return kernel(x.contiguous(), layers.Linear(weight, bias, concurrent=True))
+    """Uses the engine's kernels for as many tokens as the engine would."""
+    dtype_name = str(x.dtype).removeprefix("torch.")
+    _, skinny, _ = for_dense_weights(device_info(x.device).capability, dtype_name)
+    has_few_tokens = len(x) <= (skinny.most_tokens or 0)
+    if has_few_tokens and weight.is_contiguous() and weight.numel() and not activation:
+        kernel = linear_kernels.gemv if len(x) == 1 else linear_kernels.skinny_gemm
+        return kernel(x.contiguous(), linear_kernels.Linear(weight, bias, concurrent=True))
     if backend == "auto" and not activation:
         return F.linear(x, weight, bias)
-    return products.activated_linear(x, weight, bias, activation)
+    return matmul_kernels.activated_linear(x, weight, bias, activation)
 
 
 def _linear_torch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, _: str) -> Tensor:
-    return products.activated_linear_torch(x, weight, bias, activation)
+    return matmul_kernels.activated_linear_torch(x, weight, bias, activation)
 
 
 def matmul(
@@ -90,15 +96,19 @@ def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _multiply(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, backend: str) -> Tensor:
+    """Checks the shapes, and brings both sides to three dimensions."""
     check("a", a, (*a.shape[:-2], "rows", "depth"), [a.dtype])
     check("b", b, (*b.shape[:-2], a.shape[-1], "columns"), [b.dtype])
     _check_epilogue(bias, b, b.shape[-1], activation, backend)
     if b.ndim == 2:
-        return _matmul(as_rows(a)[None], b[None], bias, activation, backend).view(*a.shape[:-1], b.shape[1])
-    if any(n != m and n != 1 and m != 1 for n, m in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)):
-        raise ValueError(f"a is {list(a.shape)} and b is {list(b.shape)}, whose batches do not broadcast.")
+        out = _matmul(as_rows(a)[None], b[None], bias, activation, backend)
+        return out.view(*a.shape[:-1], b.shape[1])
+    for a_size, b_size in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False):
+        if a_size != b_size and a_size != 1 and b_size != 1:
+            raise ValueError(f"a is {list(a.shape)} and b is {list(b.shape)}, whose batches do not broadcast.")
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
+    a = a.expand(*batch, -1, -1).reshape(math.prod(batch), *a.shape[-2:])
+    b = b.expand(*batch, -1, -1).reshape(math.prod(batch), *b.shape[-2:])
     return _matmul(a, b, bias, activation, backend).view(*batch, a.shape[1], b.shape[2])
 
 
@@ -111,7 +121,8 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, activation: str | None, b
     if 0 in (*a.shape[:2], b.shape[2]):
         return _new_product(a, b)
     if backend == "triton" or activation:
-        return choose(a, products.matmul, products.matmul_torch)(a, b, bias, activation)
+        kernel = choose(a, matmul_kernels.matmul, matmul_kernels.matmul_torch)
+        return kernel(a, b, bias, activation)
     if len(a) == 1:
         return F.linear(a[0], b[0].T, bias)[None]
     return torch.bmm(a, b) if bias is None else torch.baddbmm(bias, a, b)
@@ -128,7 +139,7 @@ def conv2d(
     *,
     backend: Backend = "auto",
 ) -> Tensor:
-    """As torch's. The result has its channels last in memory if `x` or `weight` has."""
+    """Works as torch's `conv2d`. The result is channels-last if `x` or `weight` is."""
     check("weight", weight, ("outputs", "inputs / groups", "height", "width"))
     check("x", x, dtypes=[weight.dtype], beside=weight)
     if x.ndim == 3:
@@ -137,28 +148,42 @@ def conv2d(
         raise ValueError(f"weight is {list(weight.shape)}, whose filters do not form {groups} equal groups.")
     check("x", x, ("batch", weight.shape[1] * groups, "height", "width"))
     _check_epilogue(bias, weight, weight.shape[0], None, backend)
-    strides, dilations = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
-    if isinstance(padding, str):
-        check_choice("padding", padding, ("valid", "same") if strides == [1, 1] else ("valid",))
-        both = [dilations[i] * (weight.shape[2 + i] - 1) if padding == "same" else 0 for i in range(2)]
-        paddings = [n // 2 for n in both] + [n - n // 2 for n in both]
-    else:
-        paddings = _pair("padding", padding, 0) * 2
+    strides = _pair("stride", stride, minimum=1)
+    dilations = _pair("dilation", dilation, minimum=1)
+    paddings = _paddings(padding, weight, strides, dilations)
     if any(size < 1 for size in convolved_shape(x, weight, strides, paddings, dilations)[2:]):
         raise ValueError(f"x is {list(x.shape)}, which even with its padding is smaller than a filter.")
     return _conv2d(x, weight, bias, strides, paddings, dilations, groups, backend)
 
 
-def _pair(name: str, value: int | Sequence[int], least: int) -> list[int]:
+def _paddings(
+    padding: int | Sequence[int] | str, weight: Tensor, strides: list[int], dilations: list[int]
+) -> list[int]:
+    """Returns the padding at the top, left, bottom and right."""
+    if not isinstance(padding, str):
+        return _pair("padding", padding, minimum=0) * 2
+    check_choice("padding", padding, ("valid", "same") if strides == [1, 1] else ("valid",))
+    if padding == "valid":
+        return [0, 0, 0, 0]
+    vertical = dilations[0] * (weight.shape[2] - 1)
+    horizontal = dilations[1] * (weight.shape[3] - 1)
+    top = vertical // 2
+    left = horizontal // 2
+    return [top, left, vertical - top, horizontal - left]
+
+
+def _pair(name: str, value: int | Sequence[int], minimum: int) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value]
-    if len(values) not in (1, 2) or not all(isinstance(n, int) and n >= least for n in values):
-        raise ValueError(f"{name} must be one or two integers of at least {least}, not {value!r}.")
+    if len(values) not in (1, 2) or not all(isinstance(n, int) and n >= minimum for n in values):
+        raise ValueError(f"{name} must be one or two integers of at least {minimum}, not {value!r}.")
     return [values[0], values[-1]]
 
 
 def _layout(*tensors: Tensor) -> torch.memory_format:
-    last = any(x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous() for x in tensors)
-    return torch.channels_last if last else torch.contiguous_format
+    for x in tensors:
+        if x.is_contiguous(memory_format=torch.channels_last) and not x.is_contiguous():
+            return torch.channels_last
+    return torch.contiguous_format
 
 
 def _new_image(
@@ -170,10 +195,17 @@ def _new_image(
 
 @operator(_new_image)
 def _conv2d(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], dilation: list[int],
-    groups: int, backend: str,
-) -> Tensor:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    groups: int,
+    backend: str,
+) -> Tensor:
     if not len(x):
         return _new_image(x, weight, bias, stride, padding, dilation)
     kernel = choose(x, convolve, convolve_torch) if backend == "triton" else convolve_torch
-    return kernel(x, weight, bias, stride, padding, dilation, groups).contiguous(memory_format=_layout(x, weight))
+    out = kernel(x, weight, bias, stride, padding, dilation, groups)
+    return out.contiguous(memory_format=_layout(x, weight))

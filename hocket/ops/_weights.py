@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from hocket.kernels.quant.matrix import TENSORS, QuantizedMatrix, Weight
+from hocket.kernels.quant.matrix import QuantizedMatrix, Weight
 from hocket.ops._checks import FLOATS, check, check_choice
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile
@@ -31,7 +31,7 @@ _SCHEMES = AT_LOAD | {
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class QuantizedWeight:
-    """[outputs, inputs], or a stack of them, in the layout that the kernels read."""
+    """A matrix of [outputs, inputs], or a stack of them, in the layout that the kernels read."""
 
     _packed: QuantizedMatrix
 
@@ -44,9 +44,13 @@ class QuantizedWeight:
         if weight.ndim == 3:
             return cls.stack([cls.from_dense(each, scheme, group_size=group_size) for each in weight])
         check_choice("scheme", scheme, list(_SCHEMES))
-        check_choice("group_size", group_size, (None, *(32, 64, 128, 256) * (scheme in ("int4", "int8", "nf4", "fp4"))))
-        chosen = replace(_SCHEMES[scheme], group=group_size or _SCHEMES[scheme].group)
-        return cls(_pack(quantize(weight.detach(), chosen, weight.dtype), weight.shape, weight.device, weight.dtype))
+        group_sizes = (32, 64, 128, 256) if scheme in ("int4", "int8", "nf4", "fp4") else ()
+        check_choice("group_size", group_size, (None, *group_sizes))
+        chosen = _SCHEMES[scheme]
+        if group_size:
+            chosen = replace(chosen, group=group_size)
+        stored = quantize(weight.detach(), chosen, weight.dtype)
+        return cls(_pack(stored, weight.shape, weight.device, weight.dtype))
 
     @classmethod
     def from_checkpoint(
@@ -59,18 +63,17 @@ class QuantizedWeight:
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str = "cpu",
     ) -> Self:
-        """The layer `name`, of that many outputs and inputs. `config` is what config.json holds."""
+        """Reads the layer `name`, whose `shape` is (outputs, inputs). `config` is the content of config.json."""
         check_choice("dtype", dtype, FLOATS)
-        said, kind = read_rules(ConfigFile("config", dict(config))), name if name in (HEAD, EMBEDDING) else PROJECTIONS
-        rules, deadline = said.rules if said else (), time.thread_time() + SECONDS
-        scheme = next((scheme for pattern, scheme in rules if Patterns([pattern]).match(name, kind, deadline)), None)
-        if not (stored := scheme and read(_Layer(tensors, name, *shape), scheme)):
+        scheme = _scheme_of_layer(name, config)
+        stored = read(_Layer(tensors, name, *shape), scheme) if scheme else None
+        if not stored:
             raise ConfigError(f"{name} is not quantized.")
         return cls(_pack(stored, shape, torch.device(device), dtype))
 
     @classmethod
     def stack(cls, weights: Sequence["QuantizedWeight"]) -> Self:
-        """One for each expert."""
+        """Stacks the weights of a layer's experts."""
         pieces = [weight._packed for weight in weights]
         kinds = {repr((layout_of(each._packed), each.shape, each.dtype, each.device)) for each in weights}
         if len(kinds) != 1 or len(pieces[0].shape) != 2:
@@ -83,7 +86,7 @@ class QuantizedWeight:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the activations."""
+        """The dtype of the activations that this weight multiplies."""
         return self._packed.dtype
 
     @property
@@ -102,17 +105,30 @@ class QuantizedWeight:
         return f"QuantizedWeight({list(self.shape)} in {self._packed.code}, for {self.dtype} on {self.device})"
 
 
+def _scheme_of_layer(name: str, config: Mapping[str, Any]) -> Scheme | None:
+    """Returns the scheme of the first rule in `config` that matches the layer."""
+    quantization = read_rules(ConfigFile("config", dict(config)))
+    if not quantization:
+        return None
+    kind = name if name in (HEAD, EMBEDDING) else PROJECTIONS
+    deadline = time.thread_time() + SECONDS  # The patterns come from the checkpoint, and may be slow to match.
+    for pattern, scheme in quantization.rules:
+        if Patterns([pattern]).match(name, kind, deadline):
+            return scheme
+    return None
+
+
 def _pack(stored: Stored, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> QuantizedMatrix:
     """The caller decides about 8-bit activations, so they are open to every weight whose layout allows them."""
     scheme = stored.scheme
-    able = scheme.code == "fp8" or (scheme.code == "int8" and not scheme.group)
-    stored = stored._replace(scheme=replace(scheme, activations=able))
+    allows_eight_bits = scheme.code == "fp8" or (scheme.code == "int8" and not scheme.group)
+    stored = stored._replace(scheme=replace(scheme, activations=allows_eight_bits))
     return pack(stored, range(shape[0]), range(shape[1]), device, dtype)
 
 
 @dataclasses.dataclass
 class _Layer:
-    """A `Module`, for the readers of formats."""
+    """One layer of a mapping of tensors, with the interface that the readers of checkpoint formats expect."""
 
     tensors: Mapping[str, Tensor]
     name: str
@@ -127,38 +143,57 @@ class _Layer:
         if name not in self.tensors:
             raise ConfigError(f"tensors lacks {name}, which the config calls for.")
         x = self.tensors[name]
-        check(name, x, shapes[0] if shapes and x.shape not in shapes else None, dtypes)
+        is_allowed = not shapes or x.shape in shapes
+        check(name, x, None if is_allowed else shapes[0], dtypes)
         return x.detach().cpu().contiguous()
 
     def skip(self, *suffixes: str) -> None:
         pass
 
 
-class Flat(NamedTuple):
-    """A weight in the types that torch can trace. One that is not quantized has only its data."""
+class FlatWeight(NamedTuple):
+    """A weight as arguments of the types that a custom operator can take. A dense one has only its data."""
 
     data: Tensor
-    others: list[Tensor | None]
-    code: str
-    sizes: list[int]
+    others: list[Tensor | None]  # scales, zeros, gains and order
+    code: str  # empty for a dense weight
+    sizes: list[int]  # inputs, group, span and activations
 
     def weight(self, dtype: torch.dtype) -> Weight:
         if not self.code:
             return self.data
-        (inputs, group, span, activations), (scales, zeros, gains, order) = self.sizes, self.others
+        scales, zeros, gains, order = self.others
+        inputs, group, span, activations = self.sizes
         return QuantizedMatrix(
-            self.code, inputs, dtype, self.data, scales, zeros, gains, order, group, span, bool(activations)
+            code=self.code,
+            inputs=inputs,
+            dtype=dtype,
+            data=self.data,
+            scales=scales,
+            zeros=zeros,
+            gains=gains,
+            order=order,
+            group=group,
+            span=span,
+            activations=bool(activations),
         )
 
 
-def flatten(name: str, weight: Tensor | QuantizedWeight, shape: Sequence[int | str], x: Tensor | None = None) -> Flat:
-    """Checks its shape too, and that it suits `x`."""
+def flatten(
+    name: str, weight: Tensor | QuantizedWeight, shape: Sequence[int | str], x: Tensor | None = None
+) -> FlatWeight:
+    """Checks that the argument `name` has that shape, and the dtype and device of `x`, and flattens it."""
+    dtypes = FLOATS if x is None else [x.dtype]
     if not isinstance(weight, QuantizedWeight):
-        check(name, weight, shape, FLOATS if x is None else [x.dtype], beside=x, dense=len(shape))
-        return Flat(weight, [], "", [])
-    packed = weight._packed
-    outline = torch.empty((), dtype=packed.dtype, device="meta").expand(packed.shape)
-    check(name, outline, shape, FLOATS if x is None else [x.dtype])
-    check(name, packed.data, None, [packed.data.dtype], beside=x)
-    sizes = [packed.inputs, packed.group, packed.span, int(packed.activations)]
-    return Flat(packed.data, [getattr(packed, other) for other in TENSORS[1:]], packed.code, sizes)
+        check(name, weight, shape, dtypes, beside=x, dense=len(shape))
+        return FlatWeight(data=weight, others=[], code="", sizes=[])
+    matrix = weight._packed
+    as_if_dense = torch.empty((), dtype=matrix.dtype, device="meta").expand(matrix.shape)
+    check(name, as_if_dense, shape, dtypes)
+    check(name, matrix.data, None, [matrix.data.dtype], beside=x)
+    return FlatWeight(
+        data=matrix.data,
+        others=[matrix.scales, matrix.zeros, matrix.gains, matrix.order],
+        code=matrix.code,
+        sizes=[matrix.inputs, matrix.group, matrix.span, int(matrix.activations)],
+    )
