@@ -10,7 +10,7 @@ from support.tensors import DEVICE, assert_close, every_dtype, exact, ints, on_g
 
 
 def make(tokens, count, routed, top_k, hidden, inner, dtype):
-    """Scores are sums of a few bits, so they are exact and the kernel's routes must be the twin's."""
+    """Scores are sums of a few bits, so they are exact and the kernel's routes must be the reference's."""
     router = Linear(randn(count, hidden, dtype=dtype).sign() / 16, float32=True)
     gate_up = randn(len(routed), 2 * inner, hidden, dtype=dtype, scale=hidden**-0.5)
     down = randn(len(routed), hidden, inner, dtype=dtype, scale=inner**-0.5)
@@ -23,23 +23,23 @@ def make(tokens, count, routed, top_k, hidden, inner, dtype):
 @every_dtype
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize(
-    ("tokens", "count", "routed", "top_k", "lanes", "hidden"),
+    ("tokens", "count", "routed", "top_k", "ep_size", "hidden"),
     [(1, 6, range(6), 3, 2, 40), (9, 11, range(4, 11), 3, 3, 72), on_gpu(700, 128, range(128), 8, 5, 2048)],
 )
-def test_parcels_match_the_twin_and_come_back_as_the_whole_layers_result(
-    tokens, count, routed, top_k, lanes, hidden, padded, dtype
+def test_parcels_match_the_reference_and_come_back_as_the_whole_layers_result(
+    tokens, count, routed, top_k, ep_size, hidden, padded, dtype
 ):
     x, layer, rows = make(tokens, count, routed, top_k, hidden, 20 if hidden < 100 else 768, dtype)
-    twin_layer = layer._replace(load=torch.zeros_like(layer.load))
-    got, expected = dispatch(x, layer, rows, lanes, padded), dispatch_torch(x, twin_layer, rows, lanes, padded)
+    reference_layer = layer._replace(load=torch.zeros_like(layer.load))
+    got, expected = dispatch(x, layer, rows, ep_size, padded), dispatch_torch(x, reference_layer, rows, ep_size, padded)
     assert torch.equal(got.counts, expected.counts) and torch.equal(got.places, expected.places)
-    assert torch.equal(layer.load, twin_layer.load) and layer.load.sum() == top_k * (rows >= 0).sum()
+    assert torch.equal(layer.load, reference_layer.load) and layer.load.sum() == top_k * (rows >= 0).sum()
     sent = slice(None if padded else int(got.counts.sum()))
     assert torch.equal(*(unpack(packed.parcels[sent], hidden, top_k)[1].experts for packed in (got, expected)))
 
     returned = []
     for parcels, held in zip(
-        got.parcels[sent].split(tokens if padded else got.counts.tolist()), split(len(routed), lanes), strict=True
+        got.parcels[sent].split(tokens if padded else got.counts.tolist()), split(len(routed), ep_size), strict=True
     ):
         cut = slice(held.start, held.stop)
         there = layer._replace(gate_up=[layer.gate_up[0][cut]], down=[layer.down[0][cut]])
@@ -50,7 +50,7 @@ def test_parcels_match_the_twin_and_come_back_as_the_whole_layers_result(
     assert_close(combine(returned, got.places), experts_torch(exact(x), exact(layer), rows), dtype)
 
 
-def test_all_tokens_for_one_lane_arrive_in_order_and_the_others_get_none():
+def test_all_tokens_for_one_rank_arrive_in_order_and_the_others_get_none():
     x, layer, rows = make(260, 2, range(2), 1, 16, 16, torch.float32)
     x[:, 0], x[:, 1], layer.router.weight[1, 0], layer.router.weight[:, 1] = 1, rows, 50, 0
     packed = dispatch(x, layer, rows, 2, padded=False)

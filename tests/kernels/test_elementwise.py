@@ -13,7 +13,7 @@ from support.tensors import assert_close, every_dtype, exact, ints, randn
 
 @every_dtype
 @pytest.mark.parametrize("gate", ["silu", "gelu", "gelu_tanh"])
-def test_gates_match_their_twin(gate, dtype):
+def test_gates_match_their_reference(gate, dtype):
     x = randn(3, 2 * 1100, dtype=dtype, scale=3)
     assert_close(gated(x, gate), gated_torch(exact(x), gate), dtype)
 
@@ -21,15 +21,15 @@ def test_gates_match_their_twin(gate, dtype):
 @every_dtype
 @pytest.mark.parametrize("width", [72, 4096])
 @pytest.mark.parametrize("residual", [False, True])
-def test_norm_matches_its_twin_and_torch(width, residual, dtype):
+def test_norm_matches_its_reference_and_torch(width, residual, dtype):
     x, norm = randn(3, width, dtype=dtype), Norm(randn(width, dtype=dtype), 0.1)
     add = randn(3, width, dtype=dtype) if residual else None
-    total, twins = exact(x) + (add if residual else 0), exact(x)
-    expected = rms_norm_torch(twins, exact(norm), exact(add))
+    total, reference = exact(x) + (add if residual else 0), exact(x)
+    expected = rms_norm_torch(reference, exact(norm), exact(add))
     assert_close(expected, F.rms_norm(total, [width], exact(norm.weight), 0.1), torch.float32)
     assert_close(rms_norm(x, norm, add), expected, dtype)
     assert_close(x, total, dtype)
-    assert_close(twins, total, torch.float32)
+    assert_close(reference, total, torch.float32)
 
 
 @every_dtype

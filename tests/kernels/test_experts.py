@@ -12,7 +12,7 @@ from support.tensors import DEVICE, assert_close, every_dtype, exact, ints, on_g
 
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize(("experts", "top_k", "held"), [(128, 8, range(128)), (6, 3, range(2, 5)), (3, 3, range(3))])
-def test_routes_match_the_twin_with_ties_and_padding(experts, top_k, held, normalize):
+def test_routes_match_the_reference_with_ties_and_padding(experts, top_k, held, normalize):
     logits, rows = randn(5, experts, dtype=torch.float32), ints([0, 3, -1, 1, 2])
     logits[1], logits[3] = 0.5, -logits[3].abs()
     got, expected = (kernel(logits, rows, top_k, normalize, held) for kernel in (route, route_torch))
@@ -22,7 +22,7 @@ def test_routes_match_the_twin_with_ties_and_padding(experts, top_k, held, norma
 
 @pytest.mark.parametrize("sigmoid", [False, True])
 @pytest.mark.parametrize(("experts", "groups", "top_groups"), [(256, 8, 4), (15, 3, 2), (160, 1, 1)])
-def test_routes_by_group_match_the_twin(experts, groups, top_groups, sigmoid):
+def test_routes_by_group_match_the_reference(experts, groups, top_groups, sigmoid):
     logits, bias = randn(6, experts, dtype=torch.float32), randn(experts, dtype=torch.float32) - 2
     logits[1], choice = 0.5, RoutingRule(bias if sigmoid else None, groups, top_groups)
     got, expected = (
@@ -39,7 +39,7 @@ def test_nan_logits_still_route_to_distinct_experts_that_exist():
 
 
 @pytest.mark.parametrize("tokens", [1, 200, 1500])
-def test_groups_match_the_twin(tokens):
+def test_groups_match_the_reference(tokens):
     experts = (torch.rand(tokens, 6, device=DEVICE).argsort()[:, :3] - 1).int()
     got, expected = group(experts, 6), group_torch(experts, 6)
     assert torch.equal(got.counts, expected.counts)
@@ -57,7 +57,7 @@ def check(kernel, tokens, count, held, top_k, hidden, inner, dtype, fused, biase
         layer = layer._replace(gate="clamped", gate_up_bias=biases[0], down_bias=biases[1])
     rows = ints(range(tokens))
     rows[1:2] = -1
-    # Signs normalize to themselves, so no rounding can send a token to another expert than the twin's.
+    # Signs normalize to themselves, so no rounding can send a token to another expert than the reference's.
     arguments = (
         randn(tokens, hidden, dtype=dtype).sign() * 2,
         layer,
@@ -76,13 +76,13 @@ def check(kernel, tokens, count, held, top_k, hidden, inner, dtype, fused, biase
 @every_dtype
 @pytest.mark.parametrize("held", [range(6), range(1, 4)], ids=["whole", "sharded"])
 @pytest.mark.parametrize(("kernel", "tokens"), [(experts_gemv, 3), (experts_grouped, 5), (experts_grouped, 140)])
-def test_ragged_shapes_match_the_twin(kernel, tokens, held, dtype):
+def test_ragged_shapes_match_the_reference(kernel, tokens, held, dtype):
     check(kernel, tokens, 6, held, 3, 40, 20, dtype, fused=len(held) == 6)
 
 
 @every_dtype
 @pytest.mark.parametrize(("kernel", "tokens"), [(experts_gemv, 3), (experts_grouped, 20)])
-def test_biases_and_the_clamped_gate_match_the_twin(kernel, tokens, dtype):
+def test_biases_and_the_clamped_gate_match_the_reference(kernel, tokens, dtype):
     check(kernel, tokens, 6, range(1, 4), 3, 40, 20, dtype, fused=False, biased=True)
 
 
@@ -90,5 +90,5 @@ def test_biases_and_the_clamped_gate_match_the_twin(kernel, tokens, dtype):
     ("kernel", "tokens"),
     [on_gpu(experts_gemv, 1), *(on_gpu(experts_grouped, tokens) for tokens in (16, 256, 900, 8192))],
 )
-def test_real_shapes_match_the_twin(kernel, tokens):
+def test_real_shapes_match_the_reference(kernel, tokens):
     check(kernel, tokens, 128, range(128), 8, 2048, 768, torch.bfloat16, fused=True)

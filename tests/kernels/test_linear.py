@@ -43,7 +43,7 @@ def check(kernel, tokens, outputs, inputs, dtype, norm=False, bias=False, add=Fa
         (cublas_gemm, 5, 27, 64),
     ],
 )
-def test_every_fusion_matches_the_twin_on_ragged_shapes(kernel, tokens, outputs, inputs, fusion, dtype):
+def test_every_fusion_matches_the_reference_on_ragged_shapes(kernel, tokens, outputs, inputs, fusion, dtype):
     check(kernel, tokens, outputs, inputs, dtype, **FUSIONS[fusion])
 
 
@@ -52,6 +52,6 @@ def test_every_fusion_matches_the_twin_on_ragged_shapes(kernel, tokens, outputs,
     ("fusion", "outputs", "inputs"),
     [("qkv", 6144, 4096), ("gate-up", 12288, 4096), ("down", 4096, 12288), ("head", 2**19 + 16, 4096)],
 )
-def test_real_shapes_match_the_twin_past_two_billion_weights(kernel, tokens, fusion, outputs, inputs):
+def test_real_shapes_match_the_reference_past_two_billion_weights(kernel, tokens, fusion, outputs, inputs):
     check(kernel, tokens, outputs, inputs, torch.bfloat16, **FUSIONS[fusion])
     torch.cuda.empty_cache()

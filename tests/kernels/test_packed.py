@@ -57,20 +57,20 @@ def check(kernel, name, tokens, outputs, inputs, dtype, gated):
     ("kernel", "tokens", "outputs", "inputs", "gated"),
     [(gemv, 1, 21, 1100, True), (skinny_gemm, 3, 140, 200, False), (cublas_gemm, 5, 11, 600, True)],
 )
-def test_weight_only_kernels_match_the_twin_on_ragged_shapes(kernel, name, tokens, outputs, inputs, gated, dtype):
+def test_weight_only_kernels_match_the_reference_on_ragged_shapes(kernel, name, tokens, outputs, inputs, gated, dtype):
     check(kernel, name, tokens, outputs, inputs, dtype, gated)
 
 
 @pytest.mark.parametrize("name", ["int4", "fp8-blocks", "fp8-residual"])
 @pytest.mark.parametrize(("kernel", "tokens", "inputs"), [(gemv, 1, 8320), (skinny_gemm, 3, 1024)])
-def test_a_depth_that_is_looped_over_or_split_matches_the_twin(kernel, name, tokens, inputs):
+def test_a_depth_that_is_looped_over_or_split_matches_the_reference(kernel, name, tokens, inputs):
     check(kernel, name, tokens, 20, inputs, HALF, gated=False)
 
 
 @every_dtype
 @pytest.mark.parametrize("name", EIGHT_BITS)
 @pytest.mark.parametrize(("tokens", "outputs", "inputs", "gated"), [(3, 70, 200, True), (5, 128, 1024, False)])
-def test_eight_bit_activations_match_the_twin(name, tokens, outputs, inputs, gated, dtype):
+def test_eight_bit_activations_match_the_reference(name, tokens, outputs, inputs, gated, dtype):
     check(eight_bit_gemm, name, tokens, outputs, inputs, dtype, gated)
 
 
@@ -90,7 +90,7 @@ def test_cublas_takes_the_fp8_weights_that_it_can(name, outputs, inputs, gated, 
 
 @pytest.mark.parametrize("name", SCHEMES)
 @pytest.mark.parametrize(("tokens", "inputs"), [on_gpu(50, 1000), on_gpu(150, 2048)])
-def test_tiles_of_many_tokens_match_the_twin(name, tokens, inputs):
+def test_tiles_of_many_tokens_match_the_reference(name, tokens, inputs):
     check(skinny_gemm, name, tokens, 1000, inputs, HALF, gated=tokens < 64)
 
 
@@ -100,14 +100,14 @@ hopper = pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9,
 @hopper
 @pytest.mark.parametrize("name", SCHEMES)
 @pytest.mark.parametrize(("dtype", "gated"), [on_gpu(torch.bfloat16, True), on_gpu(torch.float16, False)])
-def test_the_streamed_kernel_matches_the_twin_on_ragged_shapes(name, dtype, gated):
+def test_the_streamed_kernel_matches_the_reference_on_ragged_shapes(name, dtype, gated):
     check(streamed_gemm, name, 150 if gated else 1300, 1003, 1000, dtype, gated)
 
 
 @hopper
 @pytest.mark.parametrize(("m", "pieces"), [on_gpu(64, 1), on_gpu(128, 1), on_gpu(64, 3)])
 @pytest.mark.parametrize(("teams", "splits"), [(2, 1), (3, 1), (2, 4), (3, 2)])
-def test_each_kind_of_streamed_job_matches_the_twin_and_repeats_its_bits(m, pieces, teams, splits):
+def test_each_kind_of_streamed_job_matches_the_reference_and_repeats_its_bits(m, pieces, teams, splits):
     with mock.patch("hocket.kernels.gemm.linear.streamed_teams", return_value=Teams(m, pieces, teams, splits)):
         check(streamed_gemm, "int4", 1700, 1003, 2048, HALF, gated=teams == 3)
         layer, x = Linear(random_packed("int4", 4096, 2048, HALF)), randn(200, 2048, dtype=HALF)
@@ -134,7 +134,7 @@ def test_integers_are_summed_exactly_past_the_range_of_a_floats_mantissa():
 
 
 @pytest.mark.parametrize("name", ["affine-4", "affine-8", "nvfp4"])
-def test_a_packed_embedding_matches_the_twin(name):
+def test_a_packed_embedding_matches_the_reference(name):
     weight, ids = random_packed(name, 9, 200, HALF), ints([[3, 4, 12, 13, 7]])
     arguments = ids, Tokens(ints([0, 0, 0, 0, -1]), ints(range(5)), None), weight, 4, 0.5
     expected = embed_torch(*arguments)
@@ -159,7 +159,7 @@ def check_experts(kernel, names, tokens, top_k, hidden, inner, eight_bits=False,
     x, options = randn(tokens, hidden, dtype=HALF), dict(eight_bits=True) if eight_bits else {}
     expected = follow_grouped_routes_torch(exact(x), exact(layer), routes, **options)
     got = kernel(x, layer, routes, **options)
-    if eight_bits:  # Two roundings in a row: the kernel is much nearer to its twin than either is to 16 bits.
+    if eight_bits:  # Two roundings in a row: the kernel is much nearer to its reference than either is to 16 bits.
         unrounded = follow_grouped_routes_torch(exact(x), exact(layer), routes)
         assert (got - expected).norm() < 0.7 * (unrounded - expected).norm() < 0.1 * expected.norm()
     else:
@@ -170,21 +170,21 @@ def check_experts(kernel, names, tokens, top_k, hidden, inner, eight_bits=False,
 @pytest.mark.parametrize(
     ("kernel", "tokens"), [(follow_each_route, 1), (follow_grouped_routes, 5), (follow_grouped_routes, 17)]
 )
-def test_quantized_experts_match_the_twin(kernel, name, tokens):
+def test_quantized_experts_match_the_reference(kernel, name, tokens):
     check_experts(kernel, [(name, 3)], tokens, 3, 136, 40)
 
 
 @pytest.mark.parametrize("name", EIGHT_BITS)
 @pytest.mark.parametrize("tokens", [5, 17])
-def test_experts_with_eight_bit_activations_match_the_twin(name, tokens):
+def test_experts_with_eight_bit_activations_match_the_reference(name, tokens):
     check_experts(follow_grouped_routes, [(name, 3)], tokens, 3, 256, 128, eight_bits=True)
 
 
-def test_a_bank_of_mixed_formats_matches_the_twin():
+def test_a_bank_of_mixed_formats_matches_the_reference():
     check_experts(follow_each_route, [("fp8", 1), (None, 2), ("act-order", 2)], 4, 3, 136, 40)
 
 
-def test_gates_and_ups_that_are_held_differently_match_the_twin():
+def test_gates_and_ups_that_are_held_differently_match_the_reference():
     check_experts(follow_each_route, [("act-order", 3)], 2, 3, 136, 40, ups=[("fp8", 1), ("act-order", 2)])
 
 
@@ -202,13 +202,13 @@ def test_a_narrow_share_of_act_order_is_padded_to_runs_of_16(kernel, tokens):
 @pytest.mark.parametrize("name", ["w4a16", "int4", "nvfp4", "nf4", "fp8", "fp8-blocks", "int8", "fp8-residual"])
 @pytest.mark.parametrize(("outputs", "inputs", "gated"), [(12288, 4096, True), (4096, 12288, False)])
 @pytest.mark.parametrize("tokens", [on_gpu(1), on_gpu(16), on_gpu(200), on_gpu(2100)])
-def test_real_shapes_match_the_twin(name, tokens, outputs, inputs, gated):
+def test_real_shapes_match_the_reference(name, tokens, outputs, inputs, gated):
     few, many = (eight_bit_gemm, cublas_eight_bit_gemm) if name in EIGHT_BITS else (skinny_gemm, cublas_gemm)
     check(gemv if tokens == 1 else few if tokens <= 256 else many, name, tokens, outputs, inputs, HALF, gated)
 
 
 @pytest.mark.parametrize("name", ["w4a16", "fp8-blocks"])
 @pytest.mark.parametrize("tokens", [on_gpu(1), on_gpu(16), on_gpu(256), on_gpu(500), on_gpu(4096)])
-def test_real_experts_match_the_twin(name, tokens):
+def test_real_experts_match_the_reference(name, tokens):
     kernel = follow_each_route if tokens == 1 else follow_grouped_routes
     check_experts(kernel, [(name, 126)], tokens, 8, 2048, 768, eight_bits=name in EIGHT_BITS and tokens > 1)

@@ -95,8 +95,8 @@ def test_draws_follow_the_distribution_of_transformers_filters(settings, warpers
     for warper in warpers:
         scores = warper(None, scores)
     expected, seeds = scores.softmax(-1)[0] * count, torch.arange(count, device=DEVICE)
-    drawn = ops.sample(logits.to(DEVICE).expand(count, 16), seeds, temperature=0.8, **settings)
-    assert ((drawn.cpu().bincount(minlength=16) - expected).abs() <= 4.5 * expected.sqrt()).all()
+    sampled = ops.sample(logits.to(DEVICE).expand(count, 16), seeds, temperature=0.8, **settings)
+    assert ((sampled.cpu().bincount(minlength=16) - expected).abs() <= 4.5 * expected.sqrt()).all()
 
 
 @every_dtype
@@ -109,8 +109,8 @@ def test_each_row_draws_by_its_own_settings_and_seed(dtype):
         top_p=[[1, 1, 1e-3], [1, 1, 1]], min_p=[[0.0, 0, 0], [1, 0, 0]],
     )  # fmt: skip
     settings = {name: torch.tensor(each, device=DEVICE) for name, each in settings.items()}
-    got, twins = (each.flatten().tolist() for each in both_ways(ops.sample, logits, seeds, **settings))
-    assert got == twins and got[:4] == [9] * 4 and got[5] in (9, 20)
+    got, reference = (each.flatten().tolist() for each in both_ways(ops.sample, logits, seeds, **settings))
+    assert got == reference and got[:4] == [9] * 4 and got[5] in (9, 20)
     with triton_kernels():
         assert ops.sample(logits[1, 1], seeds[1, 1], temperature=50) == got[4]
         assert ops.sample(logits[:0], seeds[:0]).shape == (0, 3)
@@ -123,9 +123,9 @@ def test_both_halves_of_a_seed_count():
 
 def test_they_work_compiled():
     def head(x, target):
-        drawn = ops.sample(x, target, temperature=x[..., 0].abs(), top_k=3)
+        sampled = ops.sample(x, target, temperature=x[..., 0].abs(), top_k=3)
         fused = ops.linear_cross_entropy(x, x.flatten(0, 1), target, reduction="none")
-        return ops.softmax(x[:, -1], log=True), ops.cross_entropy(x, target), fused, drawn
+        return ops.softmax(x[:, -1], log=True), ops.cross_entropy(x, target), fused, sampled
 
     assert_compiles(head, randn(2, 8, 16, dtype=torch.float32), torch.randint(16, (2, 8), device=DEVICE))
 
