@@ -146,8 +146,8 @@ def test_arrivals_are_poisson_and_the_same_however_many_generators_share_them():
 def test_generators_share_every_request_and_exactly_the_concurrency(count, generators, concurrency):
     shares = deal(range(count), generators, None, concurrency, 0)
     assert sorted(request for share in shares for _, request in share.requests) == list(range(count))
-    assert sum(min(share.room, len(share.requests)) for share in shares) == min(count, concurrency or count)
-    assert all(share.room for share in shares if share.requests)
+    assert sum(min(share.concurrency, len(share.requests)) for share in shares) == min(count, concurrency or count)
+    assert all(share.concurrency for share in shares if share.requests)
 
 
 def test_loads_have_the_same_lengths_and_only_a_seed_repeats_tokens():

@@ -13,11 +13,11 @@ def test_a_node_holds_as_many_ranks_as_its_scarcest_resource_allows():
 
 
 @pytest.mark.parametrize(
-    ("rooms", "ranks", "parts", "sizes"),
+    ("capacities", "ranks", "tp_size", "sizes"),
     [([8, 8], 16, 8, [8, 8]), ([8, 8], 12, 3, [3] * 4), ([8, 8], 15, 5, [5, 5, *[1] * 5]), ([8, 8], 16, 16, [1] * 16)],
 )
-def test_every_tensor_group_that_fits_on_a_node_is_one_bundle(rooms, ranks, parts, sizes):
-    assert bundle_sizes(rooms, ranks, parts) == sizes
+def test_every_tensor_group_that_fits_on_a_node_is_one_bundle(capacities, ranks, tp_size, sizes):
+    assert bundle_sizes(capacities, ranks, tp_size) == sizes
 
 
 def test_neighbouring_ranks_share_a_node_however_ray_spread_the_bundles():

@@ -11,12 +11,12 @@ from hocket.kernels.device.precompile import compile_variants, missing_variants
 from hocket.kernels.gemm.linear import Linear, cublas_eight_bit_gemm, eight_bit_gemm, gemv, skinny_gemm
 from hocket.kernels.norm import Norm
 from hocket.kernels.quant.matrix import Weight, takes_eight_bits
-from hocket.kernels.registry import KERNELS
 from hocket.launch.bench.kernels.graph_timing import DEVICE, random_tensor, seconds_of
 from hocket.launch.bench.report.report import Figure
 from hocket.runtime.model.quantization.schemes import AT_LOAD, Scheme
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
 from hocket.runtime.planning.kernel_choice import for_packed_weights
+from hocket.workers.kernel_table import KERNELS
 from hocket.workers.loading.packing import pack
 from hocket.workers.loading.quantizers import quantize
 
@@ -82,7 +82,7 @@ def measure_formats(hardware: Hardware) -> Iterator[Figure]:
         gpu_has_w8a8 = bool(scheme and scheme.code in eight_bit_codes(hardware, "auto"))
         is_w8a8 = takes_eight_bits(gate_ups[0]) and gpu_has_w8a8
         kernel_for_long_steps = for_packed_weights(hardware, scheme, "bfloat16")["packed"][-1].kernel
-        prefill_kernel = cublas_eight_bit_gemm if is_w8a8 else KERNELS[kernel_for_long_steps]
+        prefill_kernel = cublas_eight_bit_gemm if is_w8a8 else KERNELS["packed"][kernel_for_long_steps]
         make_workloads = functools.partial(_workloads, gate_ups, downs, is_w8a8, prefill_kernel if is_prefill else None)
 
         variants = [variant for run in make_workloads().values() for variant in missing_variants(run)]

@@ -23,7 +23,7 @@ class Share(NamedTuple):
     """One generator's share of a load."""
 
     requests: list[tuple[float | None, Request]]  # Each has its time, or None to be sent when another has ended.
-    room: int  # The generator's limit on requests in flight.
+    concurrency: int  # The generator's limit on requests in flight.
 
 
 def deal(
@@ -35,7 +35,9 @@ def deal(
     """
     num_slots = concurrency or len(requests)
     # Slots go to the generators in turn, and requests go to the slots in turn.
-    shares = [Share(requests=[], room=len(range(index, num_slots, num_generators))) for index in range(num_generators)]
+    shares = [
+        Share(requests=[], concurrency=len(range(index, num_slots, num_generators))) for index in range(num_generators)
+    ]
     is_closed_loop = bool(concurrency) and not rate
     rng = random.Random(seed)
     due = 0.0
@@ -76,7 +78,7 @@ class Generator:
 
     async def run(self) -> tuple[list[Outcome], float]:
         """Sends the share. Returns the outcomes, and the mean seconds by which this process was late for a timer."""
-        free_slots = asyncio.Semaphore(self._share.room)
+        free_slots = asyncio.Semaphore(self._share.concurrency)
         outcomes = []
         lags = [0.0]
         start = time.perf_counter()
