@@ -1,4 +1,4 @@
-"""What comes before attention: rotary positions, and the write into a paged cache."""
+"""What comes before attention: RoPE, and the write into a paged cache."""
 
 from torch import Tensor
 
@@ -9,31 +9,36 @@ from hocket.ops._operator import choose, operator
 
 
 def apply_rope(q: Tensor, k: Tensor | None, cos_sin: Tensor, positions: Tensor, *, interleaved: bool = False) -> None:
-    """Turns `q` and `k`, each [tokens, heads, size], in place. `cos_sin` is [positions, n]: cosines, then sines.
+    """Applies RoPE in place to `q` and `k`, each [tokens, heads, head_dim].
 
-    Of a head's first n channels, i turns with i + n / 2, or if they are `interleaved`, 2i with 2i + 1.
+    `cos_sin` is [positions, n]: cosines, then sines. Among a head's first n channels, i pairs with i + n / 2, or, if
+    they are `interleaved`, 2i pairs with 2i + 1.
     """
     check("q", q, ("tokens", "heads", "size"), dense=1)
     check("k", k, (len(q), "kv heads", q.shape[2]), [q.dtype], beside=q, dense=1, optional=True)
     check("cos_sin", cos_sin, ("positions", "n"), beside=q, dense=2)
     check("positions", positions, (len(q),), INDICES, beside=q, dense=1)
-    if cos_sin.shape[1] % 2 or not 0 < cos_sin.shape[1] <= q.shape[2]:
-        raise ValueError(f"cos_sin must have an even width from 2 to {q.shape[2]}, not {cos_sin.shape[1]}.")
+    head_dim = q.shape[2]
+    rotary_dim = cos_sin.shape[1]
+    if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
+        raise ValueError(f"cos_sin must have an even width from 2 to {head_dim}, not {rotary_dim}.")
     _apply_rope(q, k, cos_sin, positions, interleaved)
 
 
 def write_cache(k: Tensor, v: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor) -> None:
-    """Puts each token of `k` and `v`, [tokens, kv heads, size], at its slot: `page * page size + place`. A slot
-    outside the cache, such as -1, is skipped. The caches are as `paged_attention` takes them."""
+    """Writes each token of `k` and `v`, [tokens, kv heads, head_dim], at its slot: `page * page size + offset`.
+
+    A slot outside the cache, such as -1, is skipped. The caches are as `paged_attention` takes them.
+    """
     check("k", k, ("tokens", "kv heads", "size"), dense=1)
     check("v", v, (*k.shape[:2], "value size"), [k.dtype], beside=k, dense=1)
-    keys, values = cache_views(key_cache, value_cache, k, k.shape[1], v.shape[2])
+    keys, values = cache_views(key_cache, value_cache, k, kv_heads=k.shape[1], value_dim=v.shape[2])
     check("slots", slots, (len(k),), INDICES, beside=k, dense=1)
     _write_cache(k, v, keys, values, slots)
 
 
 def write_latent_cache(latent: Tensor, rope: Tensor, latent_cache: Tensor, rope_cache: Tensor, slots: Tensor) -> None:
-    """The same for `latent` and `rope`, each [tokens, size], and caches of [pages, page size, size]."""
+    """This is `write_cache` for MLA. The inputs are [tokens, channels], the caches [pages, page size, channels]."""
     check("latent", latent, ("tokens", "rank"), dense=1)
     check("rope", rope, (len(latent), "rope size"), [latent.dtype], beside=latent, dense=1)
     check_latent_caches(latent_cache, rope_cache, latent, rope)
@@ -42,19 +47,22 @@ def write_latent_cache(latent: Tensor, rope: Tensor, latent_cache: Tensor, rope_
 
 
 def cache_views(
-    keys: Tensor, values: Tensor, x: Tensor, kv_heads: int | str = "kv heads", value_size: int | str = "value size"
+    keys: Tensor, values: Tensor, x: Tensor, kv_heads: int | str = "kv heads", value_dim: int | str = "value size"
 ) -> tuple[Tensor, Tensor]:
     """Checks the caches against the queries or keys `x`, and returns them as the kernels see them."""
+    head_dim = x.shape[2]
     check("key_cache", keys, None, [x.dtype], beside=x, dense=1)
     if keys.ndim != 5:
-        check("key_cache", keys, ("pages", "page size", kv_heads, x.shape[2]))
-        check("value_cache", values, (*keys.shape[:3], value_size), [x.dtype], beside=x, dense=1)
+        check("key_cache", keys, ("pages", "page size", kv_heads, head_dim))
+        check("value_cache", values, (*keys.shape[:3], value_dim), [x.dtype], beside=x, dense=1)
         return keys, values
-    pages, heads, runs, page_size, run = keys.shape
+
+    # In this layout, a key's channels lie in runs, and a value's tokens lie side by side.
+    num_pages, num_heads, num_runs, page_size, run = keys.shape
     check("key_cache", keys, ("pages", kv_heads, "size / x", "page size", "x"), dense=3)
-    if runs * run != x.shape[2]:
-        raise ValueError(f"key_cache must hold heads of size {x.shape[2]}, not {runs} * {run}.")
-    check("value_cache", values, (pages, heads, value_size, page_size), [x.dtype], beside=x, dense=2)
+    if num_runs * run != head_dim:
+        raise ValueError(f"key_cache must hold heads of size {head_dim}, not {num_runs} * {run}.")
+    check("value_cache", values, (num_pages, num_heads, value_dim, page_size), [x.dtype], beside=x, dense=2)
     return keys.permute(0, 3, 1, 2, 4), values.permute(0, 3, 1, 2)[..., None]
 
 

@@ -44,7 +44,7 @@ def in_turn(boxes, parts, residuals, norm, two_shot):
 
 @every_dtype
 @pytest.mark.parametrize(("ranks", "most", "hidden"), [(2, 5, 72), (3, 5, 64), on_gpu(8, 256, 4096)])
-def test_rounds_of_any_size_and_kind_match_the_twin_with_the_same_bits_on_every_rank(ranks, most, hidden, dtype):
+def test_rounds_of_any_size_and_kind_match_the_reference_with_the_same_bits_on_every_rank(ranks, most, hidden, dtype):
     boxes, norm = mailboxes(ranks, most, hidden, dtype), Norm(randn(hidden, dtype=dtype), 1e-5)
     for tokens, two_shot in [(most, False), (1, True), (most, True), (2, False), (3, False), (most, True)]:
         parts, x = [randn(tokens, hidden, dtype=dtype) for _ in boxes], randn(tokens, hidden, dtype=dtype)

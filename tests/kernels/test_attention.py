@@ -24,7 +24,7 @@ from support.tensors import assert_close, every_dtype, exact, on_gpu, randn
     ],
     ids=["split", "decodes", "mixed", "wide"],
 )
-def test_attention_matches_the_twin_among_nan(requests, heads, kv_heads, size, page, window, dtype):
+def test_attention_matches_the_reference_among_nan(requests, heads, kv_heads, size, page, window, dtype):
     check(requests, heads, kv_heads, size, page, window, dtype)
 
 
@@ -34,7 +34,7 @@ def test_a_sink_counts_once_however_a_context_is_split(window, codes, dtype):
     check([(200, 1), (0, 1), (20, 5)], 3, 1, 64, 32, window, dtype, sinks=True, codes=codes, target=4)
 
 
-def test_a_context_of_many_splits_among_several_others_matches_the_twin():
+def test_a_context_of_many_splits_among_several_others_matches_the_reference():
     check([(1500, 1)] + 5 * [(130, 1)], 2, 1, 16, 128, None, torch.float32, target=40)
 
 
@@ -50,13 +50,13 @@ def test_a_context_of_many_splits_among_several_others_matches_the_twin():
     ],
     ids=["long", "ragged", "prompts", "many", "mixed"],
 )
-def test_real_shapes_match_the_twin(requests, kv_heads):
+def test_real_shapes_match_the_reference(requests, kv_heads):
     check(requests, 32, kv_heads, 128, 128, None, torch.bfloat16)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("codes", ["auto auto", "int4 int4"])
-def test_heads_of_256_match_the_twin_in_long_steps_and_over_shared_pages(codes):
+def test_heads_of_256_match_the_reference_in_long_steps_and_over_shared_pages(codes):
     check([(9000, 1), (3, 1), (0, 3000), (5001, 777)], 16, 4, 256, 128, None, torch.bfloat16, codes=codes)
     work = check([(2100, 1)] * 40, 16, 4, 256, 128, None, torch.bfloat16, codes=codes, shared=[(slice(0, 40), 16)])
     assert len(work.shares)
@@ -73,14 +73,14 @@ def test_pages_past_two_billion_numbers_are_read():
     ("heads", "kv_heads", "size", "turning", "norm"),
     [(9, 3, 24, 24, False), (32, 4, 128, 128, True), (3, 1, 256, 64, True)],
 )
-def test_rope_and_the_cache_write_match_the_twin(heads, kv_heads, size, turning, norm, dtype):
+def test_rope_and_the_cache_write_match_the_reference(heads, kv_heads, size, turning, norm, dtype):
     cache, tokens, _ = scene([(14, 4), (31, 1)], kv_heads, size, 16, dtype)
     qkv, live = randn(len(tokens.slots), (heads + 2 * kv_heads + 1) * size, dtype=dtype)[:, :-size], tokens.slots >= 0
     rope = Rope(randn(40, turning, dtype=torch.float32), Norm(randn(2, size, dtype=dtype), 0.1) if norm else None)
-    twins = exact(cache)
-    expected = rope_and_store_torch(exact(qkv), exact(rope), twins, tokens)
+    reference = exact(cache)
+    expected = rope_and_store_torch(exact(qkv), exact(rope), reference, tokens)
     assert_close(rope_and_store(qkv, rope, cache, tokens)[live], expected[live], dtype)
-    for got, wanted in zip(cache[:2], twins[:2], strict=True):
+    for got, wanted in zip(cache[:2], reference[:2], strict=True):
         assert torch.equal(got.isnan(), wanted.isnan())
         assert_close(got.nan_to_num().flatten(0, 2), wanted.nan_to_num().flatten(0, 2), dtype)
 

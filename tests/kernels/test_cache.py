@@ -27,7 +27,7 @@ every_format = pytest.mark.parametrize(
 
 
 @every_format
-def test_the_twins_read_back_what_the_format_describes(codes, size, group):
+def test_the_references_read_back_what_the_format_describes(codes, size, group):
     """On the same numbers everywhere: one draw in a hundred has a tie that moves a whole group by its zero."""
     x, places = (3 * torch.randn(16, 2, size) + 1).to(DEVICE), torch.arange(16, device=DEVICE)
     cache = poisoned_cache(2, 2, 16, size, torch.float32, codes, group)
@@ -48,7 +48,7 @@ def test_the_rotation_is_householders_and_then_hadamards(size):
 
 
 def written(codes, size, group, dtype, rope, qkv, rotated=True):
-    """By the kernel and by the twin: the queries, and the cache."""
+    """By the kernel and by the reference: the queries, and the cache."""
     rotated = rotated and not codes.startswith("auto")
     frame = F.normalize(randn(2, 3, size, dtype=torch.float32), dim=2) if rotated else None
     _, tokens, _ = scene([(14, 4), (31, 1), (0, 7)], 3, size, 16, dtype)
@@ -60,7 +60,7 @@ def written(codes, size, group, dtype, rope, qkv, rotated=True):
 
 @every_dtype
 @every_format
-def test_the_kernel_and_the_twin_store_the_same_bytes(codes, size, group, dtype):
+def test_the_kernel_and_the_reference_store_the_same_bytes(codes, size, group, dtype):
     """The heads include empty, constant, tiny and huge ones."""
     turns = randn(40, size // 2, dtype=torch.float32)
     qkv = randn(16, 24, size, dtype=torch.float32)
@@ -88,13 +88,13 @@ def test_behind_a_norm_only_a_near_tie_rounds_differently(dtype):
 
 @every_dtype
 @every_format
-def test_attention_matches_the_twin_among_nan(codes, size, group, dtype):
+def test_attention_matches_the_reference_among_nan(codes, size, group, dtype):
     check([(150, 1), (0, 1), (45, 20)], 3, 1, size, 32, None, dtype, codes=codes, group=group)
 
 
 @every_dtype
 @pytest.mark.parametrize("page", [slow(16), 128])
-def test_a_window_matches_the_twin(page, dtype):
+def test_a_window_matches_the_reference(page, dtype):
     check([(300, 1), (5, 1), (100, 2)], 9, 1, 64, page, 70, dtype, codes="int4 int4")
 
 
@@ -108,7 +108,7 @@ def test_a_window_matches_the_twin(page, dtype):
     ],
     ids=["long", "many", "mixed"],
 )
-def test_real_shapes_match_the_twin(requests, codes):
+def test_real_shapes_match_the_reference(requests, codes):
     check(requests, 32, 8, 128, 128, None, torch.bfloat16, codes=codes)
 
 

@@ -35,10 +35,10 @@ def test_a_copy_is_torchs_and_touches_nothing_else(data, shape, to, at, moved):
     (*out, out_size), (*source, source_size) = data.draw(layouts(shape)), data.draw(layouts(shape, True))
     shifts = [data.draw(st.sampled_from([-32, -3, 0, 16, 21])) if moved else 0 for _ in "ab"]
     memory, got = numbers(source_size, at, at.is_signed and to != torch.uint8), numbers(out_size, to)
-    expected, twin = got.clone(), got.clone()
+    expected, reference = got.clone(), got.clone()
     wanted = memory.as_strided(shape, source[0], source[1] + shifts[1])
     expected.as_strided(shape, out[0], out[1] + shifts[0]).copy_(wanted)
-    for run, into in (copying.copy, got), (copying.copy_torch, twin):
+    for run, into in (copying.copy, got), (copying.copy_torch, reference):
         run(into.as_strided(shape, *out), memory.as_strided(shape, *source), *(map(ints, shifts) if moved else ()))
         assert torch.equal(into, expected)
 

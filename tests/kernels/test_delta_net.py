@@ -37,16 +37,16 @@ def scene(requests, sizes, dtype, width=4):
 
 def check(requests, layer, state, x, tile=32, at_least=0.0):
     (tokens, work), rows = step(requests, tile), [row for row, _, _ in requests]
-    padded, twins = torch.cat([x, x.new_full((len(tokens.slots) - len(x), x.shape[1]), torch.nan)]), exact(state)
-    expected = delta_net_torch(exact(padded), exact(layer), twins, tokens, work)[: len(x)]
+    padded, reference = torch.cat([x, x.new_full((len(tokens.slots) - len(x), x.shape[1]), torch.nan)]), exact(state)
+    expected = delta_net_torch(exact(padded), exact(layer), reference, tokens, work)[: len(x)]
     got = delta_net(padded, layer, state, tokens, work)[: len(x)]
     if x.itemsize == 2 and state.memory.shape[1] < 32:
         # Now and then a head's result nearly cancels, and its norm magnifies the rounding. Few heads do not hide that.
         assert_close(got[None], expected[None], x.dtype, 8 * torch.finfo(x.dtype).eps)
     else:
         assert_close(got, expected, x.dtype, at_least)
-    assert_close(state.memory[rows].flatten(0, 1), twins.memory[rows].flatten(0, 1), x.dtype, at_least)
-    assert torch.equal(state.recent[rows].float(), twins.recent[rows])
+    assert_close(state.memory[rows].flatten(0, 1), reference.memory[rows].flatten(0, 1), x.dtype, at_least)
+    assert torch.equal(state.recent[rows].float(), reference.recent[rows])
     others = sorted(set(range(len(state.memory))) - set(rows))
     assert all(part[others].isnan().all() for part in state)
 
@@ -71,7 +71,7 @@ LONG = [(9, 0, 3000), *MIXED, (10, 77, 1025), *((11 + n, n * 50, 1 + n % 3 * n) 
         on_gpu(MIXED, (1, 3, 128, 128), 32),
     ],
 )
-def test_kernels_equal_the_twin_and_leave_other_slots_alone(requests, sizes, tile, dtype):
+def test_kernels_equal_the_reference_and_leave_other_slots_alone(requests, sizes, tile, dtype):
     check(requests, *scene(requests, sizes, dtype), tile)
 
 
@@ -104,16 +104,16 @@ def test_chunks_stay_accurate(hardship, sizes, dtype):
 
 @pytest.mark.parametrize("counts", [[150], [1, 1, 2, 70, 1, 75], [2, 64, 84]], ids=str)
 @torch.no_grad()
-def test_the_twin_equals_transformers_however_a_prompt_is_cut(counts):
+def test_the_reference_equals_transformers_however_a_prompt_is_cut(counts):
     sizes = dict(num_key_heads=2, num_value_heads=6, key_head_dim=24, value_head_dim=20)
     config = Qwen3_5TextConfig(hidden_size=32, **{f"linear_{name}": size for name, size in sizes.items()})
     oracle, hidden = Qwen3_5GatedDeltaNet(config, 0), torch.randn(150, 32)
     oracle.A_log.uniform_(-5, 1), oracle.dt_bias.normal_(), oracle.norm.weight.normal_()
     x = torch.cat([getattr(oracle, f"in_proj_{name}")(hidden) for name in ("qkv", "z", "b", "a")], 1).to(DEVICE)
     weights = oracle.conv1d.weight[:, 0], torch.stack([oracle.A_log, oracle.dt_bias]), oracle.norm.weight
-    conv_kernel_size, rates, gain = (weight.to(DEVICE) for weight in weights)
-    layer = GatedDeltaWeights(conv_kernel_size, rates, Norm(gain, config.rms_norm_eps))
-    state = State(x.new_full((2, 3, len(conv_kernel_size)), torch.nan), x.new_full((2, 6, 24, 20), torch.nan))
+    conv_weight, rates, gain = (weight.to(DEVICE) for weight in weights)
+    layer = GatedDeltaWeights(conv_weight, rates, Norm(gain, config.rms_norm_eps))
+    state = State(x.new_full((2, 3, len(conv_weight)), torch.nan), x.new_full((2, 6, 24, 20), torch.nan))
     got = [
         delta_net_torch(x[start:end], layer, state, *step([(1, start, end - start)]))[: end - start]
         for start, end in itertools.pairwise([0, *itertools.accumulate(counts)])

@@ -67,13 +67,13 @@ def check(requests, heads, sizes, page, dtype, code="auto", group=None, interlea
     )
     both[~live] = torch.nan
     q, kv = both.split([heads * (nope + rope), rank + rope], 1)
-    twins = Cache(*(x if x is None else x.clone() for x in cache))
-    expected = latent_attention_torch(exact(q), exact(kv), exact(layer), twins, tokens, work)
+    reference = Cache(*(x if x is None else x.clone() for x in cache))
+    expected = latent_attention_torch(exact(q), exact(kv), exact(layer), reference, tokens, work)
     got = latent_attention(q, kv, layer, cache, tokens, work)
     # On a GPU the norm's last bit differs, and now and then a code with it.
     slack = 2e-2 if cache.quantized and DEVICE.type == "cuda" else 0
     assert_close(got[live], expected[live], dtype, slack)
-    for stored, wanted in zip(contents(cache), contents(twins), strict=True):
+    for stored, wanted in zip(contents(cache), contents(reference), strict=True):
         assert torch.equal(stored.isnan(), wanted.isnan())
         assert_close(stored.nan_to_num(), wanted.nan_to_num(), dtype, slack)
 
@@ -90,17 +90,17 @@ def check(requests, heads, sizes, page, dtype, code="auto", group=None, interlea
     ],
     ids=["split", "decodes", "mixed", "prompt", "many-heads"],
 )
-def test_latent_attention_matches_the_twin_among_nan(requests, heads, page, interleaved, dtype):
+def test_latent_attention_matches_the_reference_among_nan(requests, heads, page, interleaved, dtype):
     check(requests, heads, TINY, page, dtype, interleaved=interleaved)
 
 
-def test_a_context_of_many_splits_among_many_others_matches_the_twin():
+def test_a_context_of_many_splits_among_many_others_matches_the_reference():
     check([(640, 1)] + 17 * [(3, 1)], 1, TINY, 128, torch.float32, target=40)
 
 
 @every_dtype
 @pytest.mark.parametrize(("rank", "code", "group"), [(256, "fp8", None), (256, "int8", 32), (64, "int8", 64)])
-def test_eight_bit_latents_match_the_twin(rank, code, group, dtype):
+def test_eight_bit_latents_match_the_reference(rank, code, group, dtype):
     check([(70, 1), (21, 11)], 2, (rank, 24, 8, 20), 16, dtype, code, group)
 
 
@@ -119,13 +119,13 @@ def test_eight_bit_latents_match_the_twin(rank, code, group, dtype):
         on_gpu(MIXED, 4, 128, torch.float32, "auto", None),
     ],
 )
-def test_published_shapes_match_the_twin(requests, heads, page, dtype, code, group):
+def test_published_shapes_match_the_reference(requests, heads, page, dtype, code, group):
     check(requests, heads, PUBLISHED, page, dtype, code, group)
 
 
 @pytest.mark.parametrize("interleaved", [True, False])
 @torch.no_grad()
-def test_the_twin_matches_transformers_through_two_chunks_and_a_decode(interleaved):
+def test_the_reference_matches_transformers_through_two_chunks_and_a_decode(interleaved):
     (rank, nope, rope, value), heads, length = TINY, 3, 100
     config = DeepseekV3Config(
         hidden_size=48, num_attention_heads=heads, num_key_value_heads=heads, q_lora_rank=None, kv_lora_rank=rank,

@@ -38,14 +38,14 @@ def draw(kernel, logits, settings, history=(1, 2, 2, 3), masks=()):
 
 
 @pytest.mark.parametrize(("vocabulary", "repeats"), [(61, 2), (2500, 1), on_gpu(151936, 20)])
-def test_every_setting_draws_the_twins_tokens(vocabulary, repeats):
+def test_every_setting_samples_the_references_tokens(vocabulary, repeats):
     settings = SETTINGS * repeats
     logits = randn(len(settings) + 1, vocabulary + 5, dtype=torch.float32, scale=2)[:, :vocabulary]
     logits[:, 1:4] += 8
     before = logits.clone()
-    (got, marks), (expected, twins_marks) = (draw(kernel, logits, settings) for kernel in (sample, sample_torch))
+    (got, marks), (expected, expected_marks) = (draw(kernel, logits, settings) for kernel in (sample, sample_torch))
     assert got.tolist() == expected.tolist()
-    assert torch.equal(marks, twins_marks) and torch.equal(logits, before)
+    assert torch.equal(marks, expected_marks) and torch.equal(logits, before)
 
 
 @pytest.mark.parametrize("kernel", [sample, sample_torch])

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hocket.kernels.attention import cascade as shared_pages
+from hocket.kernels.attention import cascade
 from hocket.kernels.attention.cascade import CascadeFinder
 from support.attention import check
 from support.layouts import slow
@@ -17,9 +17,9 @@ NESTED = [(slice(0, 9), 2), (slice(2, 7), 5), (slice(10, 13), 4)]
 
 @every_dtype
 @pytest.mark.parametrize(("codes", "window"), [("auto auto", None), slow("auto auto", 50), slow("int4 int4", None)])
-def test_nested_prefixes_match_the_twin_beside_a_prompt(codes, window, dtype, monkeypatch):
-    monkeypatch.setattr(shared_pages, "LAUNCH_COST", 0)
-    monkeypatch.setattr(shared_pages, "PREFIX_COST", 0)
+def test_nested_prefixes_match_the_reference_beside_a_prompt(codes, window, dtype, monkeypatch):
+    monkeypatch.setattr(cascade, "LAUNCH_COST", 0)
+    monkeypatch.setattr(cascade, "PREFIX_COST", 0)
     requests = [(80 + i, 1) for i in range(14)] + [(3, 9)]
     requests[4] = (40, 1)  # It is still within a page that others share.
     work = check(requests, 5, 1, 64, 16, window, dtype, shared=NESTED, codes=codes, target=5)
@@ -29,7 +29,7 @@ def test_nested_prefixes_match_the_twin_beside_a_prompt(codes, window, dtype, mo
 @pytest.mark.parametrize(
     ("codes", "size", "count"), [on_gpu("auto auto", 128, 64), on_gpu("int4 int4", 128, 64), on_gpu("fp8 fp8", 256, 9)]
 )
-def test_a_long_prefix_matches_the_twin(codes, size, count):
+def test_a_long_prefix_matches_the_reference(codes, size, count):
     requests = [(8192 + 3 * i, 1) for i in range(count)]
     work = check(requests, 32, 8, size, 128, None, torch.bfloat16, shared=[(slice(0, count), 64)], codes=codes)
     assert (work.splits[:count, 5] == 8192).all()
