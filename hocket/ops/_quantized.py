@@ -17,8 +17,9 @@ from hocket.ops._products import BACKENDS, Backend
 from hocket.ops._rows import as_rows
 from hocket.ops._weights import FlatWeight, QuantizedWeight, flatten
 from hocket.runtime.model.quantization.schemes import Scheme
+from hocket.runtime.model.specs.protocols import KernelChoice
 from hocket.runtime.planning.hardware import Hardware
-from hocket.runtime.planning.kernel_choice import KernelChoice, for_eight_bits, for_packed_weights
+from hocket.runtime.planning.kernel_choice import for_eight_bits, for_packed_weights
 
 
 def quantized_linear(
