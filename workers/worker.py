@@ -29,6 +29,7 @@ from hocket.workers.control import ControlTarget, run_control_call
 from hocket.workers.device import free_bytes
 from hocket.workers.kv_cache.host import check_host_cache_fits
 from hocket.workers.loading.weights import SafetensorsSource, Weights, open_source
+from hocket.workers.models.protocol import Model
 from hocket.workers.runners.results import PendingResult
 from hocket.workers.runners.runner import Runner
 from hocket.workers.runners.table import AnyModel, model_class_for, runner_for
@@ -95,7 +96,7 @@ def _check_peers(worker: WorkerContext) -> None:
         raise EngineError(f"Rank {worker.rank} waited over {seconds:g} s for another: a rank is stuck.")
 
 
-def _start(worker: WorkerContext, inbox: _Inbox) -> tuple[AnyModel, Runner]:
+def _start(worker: WorkerContext, inbox: _Inbox) -> tuple[Model, Runner]:
     """Answers the controller's LoadWeights and Allocate."""
     options = worker.deployment.options
     load_weights: LoadWeights = worker.channel.receive()

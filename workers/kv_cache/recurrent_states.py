@@ -1,4 +1,4 @@
-"""The recurrent layers' memory: a slot for each row, and then one for each snapshot."""
+"""The recurrent layers' memory. It has a slot for each running request, and then one for each snapshot."""
 
 import torch
 
@@ -7,16 +7,18 @@ from hocket.workers.models.protocol import GenerativeModel
 
 
 class States:
-    def __init__(self, model: GenerativeModel, slots: int) -> None:
-        self.layers: dict[int, State] = {}
-        self.tensors: list[torch.Tensor] = []  # each [layers, slots, ...]
+    def __init__(self, model: GenerativeModel, num_slots: int) -> None:
         layers = sorted(model.shape.recurrent_layers.intersection(model.shard.layers))
+        self.tensors: list[torch.Tensor] = []  # One [layers, slots, ...] for each field of State.
         for state in model.shape.state_tensors(model.shard):
             dtype = torch.float32 if state.float32 else model.dtype
-            self.tensors.append(torch.empty(len(layers), slots, *state.shape, dtype=dtype, device=model.device))
-        self.layers = {layer: State(*(x[i] for x in self.tensors)) for i, layer in enumerate(layers)}
+            self.tensors.append(torch.empty(len(layers), num_slots, *state.shape, dtype=dtype, device=model.device))
+        self.layers: dict[int, State] = {}
+        for index, layer in enumerate(layers):
+            self.layers[layer] = State(*(tensor[index] for tensor in self.tensors))
 
     def copy(self, pairs: list[tuple[int, int]]) -> None:
-        for to, source in pairs:
-            for x in self.tensors:
-                x[:, to].copy_(x[:, source])
+        """Copies the state of all layers, for each pair of a target slot and a source slot."""
+        for target, source in pairs:
+            for tensor in self.tensors:
+                tensor[:, target].copy_(tensor[:, source])

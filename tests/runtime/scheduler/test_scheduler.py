@@ -40,40 +40,40 @@ class PaperWorker:
         self.pages |= {page: dict(self.host[slot]) for page, slot in copies.loads}
         self.loaded += len(copies.loads)
 
-    def run(self, plan):
-        self.last_sampled_step |= {new.slot: 0 for new in plan.new_slots}
-        assert all(self.last_sampled_step[row] <= plan.ready < plan.number for row in plan.slots)
-        self.ids |= {new.slot: list(new.token_ids) for new in plan.new_slots}
-        for new in plan.new_slots:
+    def run(self, step):
+        self.last_sampled_step |= {new.slot: 0 for new in step.new_slots}
+        assert all(self.last_sampled_step[slot] <= step.ready < step.number for slot in step.slots)
+        self.ids |= {new.slot: list(new.token_ids) for new in step.new_slots}
+        for new in step.new_slots:
             for table, pages in enumerate(new.pages):
-                self.table |= {(new.slot, table, place): page for place, page in enumerate(pages)}
-        self.table |= {(row, table, place): page for row, table, place, page in plan.new_pages}
-        work, copies = list(zip(plan.slots, plan.starts, plan.counts, strict=True)), plan.copies
+                self.table |= {(new.slot, table, index): page for index, page in enumerate(pages)}
+        self.table |= {(slot, table, index): page for slot, table, index, page in step.new_pages}
+        work, copies = list(zip(step.slots, step.starts, step.counts, strict=True)), step.copies
         busy = {page for page, _ in copies.saves + copies.loads} if copies and not copies.awaited else set()
         if copies and copies.awaited:
             self.copy(copies)
-        for (row, start, count), table in itertools.product(work, range(len(self.windows))):
+        for (slot, start, count), table in itertools.product(work, range(len(self.windows))):
             for at in range(start, start + count):
-                self.pages[self.table[row, table, at // PAGE]][at % PAGE] = table, self.ids[row][: at + 1]
-        for (row, start, count), (table, window) in itertools.product(work, enumerate(self.windows)):
+                self.pages[self.table[slot, table, at // PAGE]][at % PAGE] = table, self.ids[slot][: at + 1]
+        for (slot, start, count), (table, window) in itertools.product(work, enumerate(self.windows)):
             for at in range(max(0, start + 1 - window) if window else 0, start + count):
-                page = self.table[row, table, at // PAGE]
-                assert page not in busy and self.pages[page][at % PAGE] == (table, self.ids[row][: at + 1])
+                page = self.table[slot, table, at // PAGE]
+                assert page not in busy and self.pages[page][at % PAGE] == (table, self.ids[slot][: at + 1])
         if busy:
             self.copy(copies)
         if self.states is not None:
-            self.states |= {to: self.states[source] for to, source in plan.restores}
-            for row, start, count in work:
-                assert not start or self.states[row] == self.ids[row][:start]
-                self.states[row] = self.ids[row][: start + count]
-            self.states |= {to: self.states[source] for to, source in plan.saves}
-        for index in plan.samples:
-            row, start, count = work[index]
-            assert len(self.ids[row]) == start + count
-            self.ids[row].append(following(self.ids[row]))
-            self.last_sampled_step[row] = plan.number
-        spans = [list(range(span.start, span.stop)) for span in plan.prompt_spans]
-        return StepResult([self.ids[plan.slots[index]][-1] for index in plan.samples], prompt_logprobs=spans)
+            self.states |= {to: self.states[source] for to, source in step.restores}
+            for slot, start, count in work:
+                assert not start or self.states[slot] == self.ids[slot][:start]
+                self.states[slot] = self.ids[slot][: start + count]
+            self.states |= {to: self.states[source] for to, source in step.saves}
+        for index in step.samples:
+            slot, start, count = work[index]
+            assert len(self.ids[slot]) == start + count
+            self.ids[slot].append(following(self.ids[slot]))
+            self.last_sampled_step[slot] = step.number
+        spans = [list(range(span.start, span.stop)) for span in step.prompt_spans]
+        return StepResult([self.ids[step.slots[index]][-1] for index in step.samples], prompt_logprobs=spans)
 
 
 requests = st.fixed_dictionaries(
@@ -91,7 +91,7 @@ requests = st.fixed_dictionaries(
 )
 
 
-@mock.patch("hocket.runtime.scheduler.generation.turn_size", lambda rows: 1 + rows // 4)
+@mock.patch("hocket.runtime.scheduler.generation.turn_size", lambda slots: 1 + slots // 4)
 @settings(max_examples=1000)
 @given(
     st.lists(requests, min_size=1, max_size=8),
@@ -107,16 +107,16 @@ requests = st.fixed_dictionaries(
     st.sampled_from([0, 0, 1, 5]),
 )
 def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
-    load, pages, rows, budget, depth, caching, lanes, stages, windows, host, snapshots
+    load, pages, slots, budget, depth, caching, dp_size, pp_size, windows, host, snapshots
 ):
-    rows, in_flight = min(rows, budget), collections.deque()
-    workers = [PaperWorker(windows, recurrent=snapshots > 0) for _ in range(lanes)]
+    slots, in_flight = min(slots, budget), collections.deque()
+    workers = [PaperWorker(windows, recurrent=snapshots > 0) for _ in range(dp_size)]
     pages += sum(min(8, window_pages(window, budget, PAGE) or 8) for window in windows) - 8  # The longest just fits.
     each = [
-        GenerationScheduler(pages, PAGE, rows, budget, caching, windows, host, snapshots * caching, scored_tokens=5)
+        GenerationScheduler(pages, PAGE, slots, budget, caching, windows, host, snapshots * caching, scored_tokens=5)
         for _ in workers
     ]
-    scheduler = ReplicaScheduler(each, stages, depth + stages - 1)
+    scheduler = ReplicaScheduler(each, pp_size, depth + pp_size - 1)
     tokens, scored, reasons = collections.defaultdict(list), collections.defaultdict(list), {}
     for tick in range(3000):
         for number, request in enumerate(load):
@@ -132,11 +132,11 @@ def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
             if tick - request["arrives"] == request["cancelled_after"]:
                 scheduler.cancel(number)
                 reasons.setdefault(number, "cancelled")
-        while plans := scheduler.schedule():
-            for lane, plan in enumerate(plans):
-                assert sum(plan.counts) <= budget and all(plan.counts)
-                assert len(set(plan.slots)) == len(plan.slots) and set(plan.slots) <= set(range(rows))
-                in_flight.append((lane, workers[lane].run(plan)))
+        while steps := scheduler.schedule():
+            for dp_rank, step in enumerate(steps):
+                assert sum(step.counts) <= budget and all(step.counts)
+                assert len(set(step.slots)) == len(step.slots) and set(step.slots) <= set(range(slots))
+                in_flight.append((dp_rank, workers[dp_rank].run(step)))
         if in_flight:
             outputs = scheduler.retire(*in_flight.popleft())
             for number, token in zip(outputs.ids, outputs.token_ids, strict=True):
@@ -171,35 +171,38 @@ def test_a_second_step_is_planned_before_the_first_one_ends():
     assert (second.starts, second.counts, second.samples) == ([2, 3], [4, 1], [1])
 
 
-@pytest.mark.parametrize("stages", [2, 3, 4])
-def test_a_pipeline_has_a_step_for_every_stage_and_none_waits_for_another_in_it(stages):
-    lanes, worker = ReplicaScheduler([GenerationScheduler(999, PAGE, 12, 99, True)], stages, stages + 1), PaperWorker()
+@pytest.mark.parametrize("pp_size", [2, 3, 4])
+def test_a_pipeline_has_a_step_for_every_stage_and_none_waits_for_another_in_it(pp_size):
+    scheduler, worker = (
+        ReplicaScheduler([GenerationScheduler(999, PAGE, 12, 99, True)], pp_size, pp_size + 1),
+        PaperWorker(),
+    )
     for number in range(12):
-        lanes.add(NewRequest(number, Inputs([number]), Generate(60, Sampling())))
+        scheduler.add(NewRequest(number, Inputs([number]), Generate(60, Sampling())))
     in_flight = collections.deque()
     for tick in range(50):
-        while plans := lanes.schedule():
-            in_flight.append((plans[0], worker.run(plans[0])))
-        plan, result = in_flight.popleft()
-        if tick > 3 * stages:
-            assert len(in_flight) == stages
-            assert len(plan.slots) == 12 // stages and plan.ready <= plan.number - stages
-        lanes.retire(0, result)
+        while steps := scheduler.schedule():
+            in_flight.append((steps[0], worker.run(steps[0])))
+        step, result = in_flight.popleft()
+        if tick > 3 * pp_size:
+            assert len(in_flight) == pp_size
+            assert len(step.slots) == 12 // pp_size and step.ready <= step.number - pp_size
+        scheduler.retire(0, result)
 
 
-def test_requests_spread_over_the_lanes_and_follow_their_prefix():
-    lanes, workers = (
+def test_requests_spread_over_the_dp_ranks_and_follow_their_prefix():
+    scheduler, workers = (
         ReplicaScheduler([GenerationScheduler(99, PAGE, 9, 99, True) for _ in range(3)], 1, 1),
         [PaperWorker() for _ in "abc"],
     )
 
     def started(*prompts):
         for prompt in prompts:
-            lanes.add(NewRequest(sum(prompt), Inputs(prompt), Generate(1, Sampling())))
-        plans = lanes.schedule()
-        for lane, plan in enumerate(plans):
-            lanes.retire(lane, workers[lane].run(plan))
-        return [plan.starts for plan in plans]
+            scheduler.add(NewRequest(sum(prompt), Inputs(prompt), Generate(1, Sampling())))
+        steps = scheduler.schedule()
+        for dp_rank, step in enumerate(steps):
+            scheduler.retire(dp_rank, workers[dp_rank].run(step))
+        return [step.starts for step in steps]
 
     assert started([1] * 5, [2] * 5, [3] * 5) == [[0], [0], [0]]
     assert started([3] * 6) == [[], [], [4]]
@@ -207,34 +210,34 @@ def test_requests_spread_over_the_lanes_and_follow_their_prefix():
 
 
 def test_the_pool_takes_blank_pages_first_and_then_evicts_a_prefix_from_its_end():
-    pool, names = PagePool(4), [b"a", b"b", b"c"]
+    pool, hashes = PagePool(4), [b"a", b"b", b"c"]
     pages = pool.take([], 3)
-    for page, name in zip(pages, names, strict=True):
-        pool.publish(page, name)
+    for page, page_hash in zip(pages, hashes, strict=True):
+        pool.publish(page, page_hash)
     pool.release(pages)
     assert len(pool.take([], 2)) == 2
-    assert [name in pool for name in names] == [True, True, False]
-    assert pool.num_needed(names[:2], 1) == 3 and pool.num_free == 2 and pool.take(names[:2], 0) == pages[:2]
+    assert [page_hash in pool for page_hash in hashes] == [True, True, False]
+    assert pool.num_needed(hashes[:2], 1) == 3 and pool.num_free == 2 and pool.take(hashes[:2], 0) == pages[:2]
 
 
 class Bench:
     def __init__(self, pages, budget, windows=(None,), host=0):
-        self.lanes = ReplicaScheduler([GenerationScheduler(pages, PAGE, 4, budget, True, windows, host)], 1, 1)
+        self.scheduler = ReplicaScheduler([GenerationScheduler(pages, PAGE, 4, budget, True, windows, host)], 1, 1)
         self.worker = PaperWorker(windows)
-        self.cached, self.plans, self.used, self.numbers = {}, [], [], itertools.count()
+        self.cached, self.steps, self.used, self.numbers = {}, [], [], itertools.count()
 
     def add(self, prompt, tokens=1):
-        self.lanes.add(NewRequest(number := next(self.numbers), Inputs(list(prompt)), Generate(tokens, Sampling())))
+        self.scheduler.add(NewRequest(number := next(self.numbers), Inputs(list(prompt)), Generate(tokens, Sampling())))
         return number
 
     def step(self):
-        self.plans += self.lanes.schedule()
-        self.used.append(self.lanes.stats.used_pages)
-        self.cached |= self.lanes.retire(0, self.worker.run(self.plans[-1])).cached_tokens
+        self.steps += self.scheduler.schedule()
+        self.used.append(self.scheduler.stats.used_pages)
+        self.cached |= self.scheduler.retire(0, self.worker.run(self.steps[-1])).cached_tokens
 
     def cached_tokens(self, prompt, tokens=1):
         number = self.add(prompt, tokens)
-        while number not in self.cached or (tokens > 1 and self.lanes.stats.running):
+        while number not in self.cached or (tokens > 1 and self.scheduler.stats.running):
             self.step()
         return self.cached[number]
 
@@ -249,7 +252,7 @@ def test_a_window_holds_few_pages_however_long_its_request_and_its_end_is_found_
 def test_pages_behind_a_window_go_to_the_layers_without_one():
     bench = Bench(100 + 3 * 5, 8, windows=(None, 6, 6, 6))
     bench.cached_tokens([n % 251 for n in range(300)], 100)
-    assert bench.lanes.stats.preemptions == 0 and max(bench.used) == (100 + 3 * 3 + 3) // 4
+    assert bench.scheduler.stats.preemptions == 0 and max(bench.used) == (100 + 3 * 3 + 3) // 4
 
 
 @pytest.mark.parametrize(("host", "found"), [(0, 0), (64, 40)])
@@ -266,10 +269,10 @@ def test_others_decode_without_waiting_while_a_prefix_returns(monkeypatch):
         bench.cached_tokens([token] * 41)
     bench.add([9], 30)
     bench.step()
-    bench.plans.clear()
+    bench.steps.clear()
     assert bench.cached_tokens([1] * 41) == 40
-    loading = [plan for plan in bench.plans if plan.copies and plan.copies.loads]
-    assert len(loading) == 5 and all(plan.counts == [1] and not plan.copies.awaited for plan in loading)
+    loading = [step for step in bench.steps if step.copies and step.copies.loads]
+    assert len(loading) == 5 and all(step.counts == [1] and not step.copies.awaited for step in loading)
 
 
 def test_a_request_whose_prefix_returns_holds_up_no_other_and_keeps_its_slot(monkeypatch):
@@ -318,5 +321,5 @@ def test_pages_are_saved_before_a_step_needs_them():
     bench = Bench(80, 16, host=200)
     for token in range(40):
         bench.cached_tokens([token] * 16)
-    copies = [plan.copies for plan in bench.plans if plan.copies]
+    copies = [step.copies for step in bench.steps if step.copies]
     assert sum(len(each.saves) for each in copies) >= 80 and not any(each.awaited for each in copies)

@@ -17,12 +17,12 @@ PAGE, ENDLESS = 4, 10_000
 
 
 class Engine:
-    """The real schedulers, with two steps in flight, and a worker that always draws the same token."""
+    """The real schedulers, with two steps in flight, and a worker that always samples the same token."""
 
-    def __init__(self, rows=256, pages=100_000, step_tokens=8192, lanes=1, stages=1):
-        schedulers = [GenerationScheduler(pages, PAGE, rows, step_tokens, True) for _ in range(lanes)]
-        self.lanes = ReplicaScheduler(schedulers, stages, stages + 1)
-        self.plans = []
+    def __init__(self, slots=256, pages=100_000, step_tokens=8192, dp_size=1, pp_size=1):
+        schedulers = [GenerationScheduler(pages, PAGE, slots, step_tokens, True) for _ in range(dp_size)]
+        self.scheduler = ReplicaScheduler(schedulers, pp_size, pp_size + 1)
+        self.steps = []
         self.finished = []
         self.started = []  # the ids, in the order of their first tokens
         self.cached_tokens = {}
@@ -36,7 +36,7 @@ class Engine:
         ids = list(itertools.islice(self._ids, n))
         for request_id in ids:
             prompt = [group] * prompt_tokens
-            self.lanes.add(
+            self.scheduler.add(
                 NewRequest(request_id, Inputs(prompt), Generate(max_tokens, Sampling(**sampling)), group=group)
             )
         return ids
@@ -44,18 +44,18 @@ class Engine:
     def step(self, count=1):
         """Returns the ids that gained a token in the last of those steps."""
         for _ in range(count):
-            while plans := self.lanes.schedule():
-                self._in_flight.append(plans)
-                self.plans += plans
-            drew = []
-            for lane, plan in enumerate(self._in_flight.popleft()):
-                scores = [LogprobRows(width=0, rows=b"")] * len(plan.prompt_spans)
-                outputs = self.lanes.retire(lane, StepResult([7] * len(plan.samples), prompt_logprobs=scores))
-                drew += outputs.ids
+            while steps := self.scheduler.schedule():
+                self._in_flight.append(steps)
+                self.steps += steps
+            sampled = []
+            for dp_rank, step in enumerate(self._in_flight.popleft()):
+                scores = [LogprobRows(width=0, rows=b"")] * len(step.prompt_spans)
+                outputs = self.scheduler.retire(dp_rank, StepResult([7] * len(step.samples), prompt_logprobs=scores))
+                sampled += outputs.ids
                 self.finished += outputs.finished
                 self.started += outputs.cached_tokens
                 self.cached_tokens |= outputs.cached_tokens
-        return drew
+        return sampled
 
     def steps_until_finished(self, ids, most=1000):
         for steps in range(most):
@@ -69,11 +69,11 @@ class Engine:
     "engine",
     [
         dict(),
-        dict(rows=2),
+        dict(slots=2),
         dict(step_tokens=256),  # Decoding takes the whole budget.
-        dict(pages=200),  # Pages run out before rows do.
-        dict(rows=32, lanes=3),
-        dict(rows=32, stages=2),
+        dict(pages=200),  # Pages run out before slots do.
+        dict(slots=32, dp_size=3),
+        dict(slots=32, pp_size=2),
     ],
     ids=str,
 )
@@ -98,19 +98,19 @@ def test_a_small_request_keeps_its_pages_while_a_large_call_outgrows_the_cache()
     engine.step(5)
     small = engine.call(max_tokens=100)
     assert engine.steps_until_finished(small) <= 103
-    assert engine.lanes.stats.preemptions > 100
+    assert engine.scheduler.stats.preemptions > 100
 
 
-def test_a_large_call_that_is_alone_has_every_row_and_starts_in_order():
+def test_a_large_call_that_is_alone_has_every_slot_and_starts_in_order():
     engine = Engine()
     ids = engine.call(n=1024, max_tokens=10)
     assert len(engine.step()) == 256
     assert engine.steps_until_finished(ids) <= 4 * 11
     assert engine.started == ids
-    assert engine.lanes.stats.preemptions == 0
+    assert engine.scheduler.stats.preemptions == 0
 
 
-def test_a_large_call_gets_its_rows_back():
+def test_a_large_call_gets_its_slots_back():
     engine = Engine()
     large = engine.call(n=1024)
     engine.step(5)
@@ -118,15 +118,15 @@ def test_a_large_call_gets_its_rows_back():
     assert sorted(engine.step(3)) == large[:256]
 
 
-def test_two_large_calls_share_the_rows_and_then_stop_preempting_each_other():
+def test_two_large_calls_share_the_slots_and_then_stop_preempting_each_other():
     engine = Engine()
     first = engine.call(n=1024)
     engine.step(5)
     engine.call(n=1024)
-    drew = engine.step(200)
-    assert len(drew) == 256
-    assert len(set(drew) & set(first)) == 128
-    assert engine.lanes.stats.preemptions == 128
+    sampled = engine.step(200)
+    assert len(sampled) == 256
+    assert len(set(sampled) & set(first)) == 128
+    assert engine.scheduler.stats.preemptions == 128
 
 
 def test_small_calls_start_in_order_of_arrival_with_their_choices_together():
@@ -139,12 +139,12 @@ def test_small_calls_start_in_order_of_arrival_with_their_choices_together():
 
 
 def test_a_large_call_is_served_while_small_ones_overload_the_engine():
-    engine = Engine(rows=16)
+    engine = Engine(slots=16)
     for _ in range(2000):
         engine.call(max_tokens=4)
     engine.step(5)
     engine.steps_until_finished(engine.call(n=40, max_tokens=4))
-    assert engine.lanes.stats.waiting > 1700
+    assert engine.scheduler.stats.waiting > 1700
 
 
 def test_prompt_logprobs_come_in_small_chunks_and_a_plain_request_passes_them():
@@ -153,7 +153,7 @@ def test_prompt_logprobs_come_in_small_chunks_and_a_plain_request_passes_them():
     (plain,) = engine.call()
     assert plain in engine.step()
     engine.steps_until_finished(scored)
-    scored_by_step = [sum(span.stop - span.start for span in plan.prompt_spans) for plan in engine.plans]
+    scored_by_step = [sum(span.stop - span.start for span in step.prompt_spans) for step in engine.steps]
     assert max(scored_by_step) == MAX_SCORED_TOKENS["cpu"]
     assert sum(scored_by_step) == 3 * 3999
 
@@ -172,15 +172,15 @@ def test_what_a_prompts_choices_share_travels_to_the_controller_once():
 
 
 def test_a_text_to_embed_waits_for_no_large_batch_whose_bundles_keep_their_order():
-    lanes = ReplicaScheduler([PoolingScheduler(max_texts=8, step_tokens=64)], 1, 1)
+    scheduler = ReplicaScheduler([PoolingScheduler(max_texts=8, step_tokens=64)], 1, 1)
 
     def add(request_id, group):
-        lanes.add(NewRequest(request_id, Inputs([5] * 16, texts=[(16, 16)]), Pool(), group=group))
+        scheduler.add(NewRequest(request_id, Inputs([5] * 16, texts=[(16, 16)]), Pool(), group=group))
 
     def step():
-        (plan,) = lanes.schedule()
-        vectors = dict.fromkeys(plan.slots, bytes(4))
-        return list(lanes.retire(0, StepResult([], prompt_states=vectors)).finished)
+        (planned,) = scheduler.schedule()
+        vectors = dict.fromkeys(planned.slots, bytes(4))
+        return list(scheduler.retire(0, StepResult([], prompt_states=vectors)).finished)
 
     for request_id in range(100):
         add(request_id, group=0)
