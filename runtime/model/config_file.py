@@ -9,13 +9,14 @@ import msgspec
 from hocket.runtime.errors import ConfigError
 
 Size = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
-Count = Annotated[int, msgspec.Meta(gt=0, le=2**14)]  # of layers, heads or experts
+Count = Annotated[int, msgspec.Meta(gt=0, le=2**14)]  # A number of layers, heads or experts.
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e30)]
 
 
 class ConfigFile:
     def __init__(self, name: str, values: dict[str, Any]) -> None:
-        self.name, self.values = name, values
+        self.name = name  # How error messages refer to it.
+        self.values = values
 
     @classmethod
     def read(cls, path: Path) -> "ConfigFile":
@@ -28,10 +29,14 @@ class ConfigFile:
 
     @classmethod
     def optional(cls, path: Path) -> "ConfigFile":
+        """A file that does not exist counts as empty."""
         return cls.read(path) if path.exists() else cls(str(path), {})
 
     def get(self, keys: str, kind: Any, default: Any = ...) -> Any:
-        """The first of the `|`-separated keys that is present and not null. Without a default, one must be."""
+        """The value of the first `|`-separated key that is present and not null, converted to the type `kind`.
+
+        Without a default, it is an error if there is none.
+        """
         for key in keys.split("|"):
             if self.values.get(key) is not None:
                 try:
@@ -44,14 +49,14 @@ class ConfigFile:
 
 
 def require(config: ConfigFile, **only: object) -> None:
-    """Refuses other values of these keys."""
+    """Refuses a config that gives any of these keys another value. A key may be absent or null."""
     for key, value in only.items():
         if config.values.get(key) not in (None, value):
             raise ConfigError(f"{key} in {config.name} is {config.values[key]!r}, and only {value!r} is supported.")
 
 
 def choice(config: ConfigFile, keys: str, supported: tuple[Any, ...], default: Any = ...) -> Any:
-    """The value of a key, which must be one of those."""
+    """The value of a key, which must be one of `supported`."""
     value = config.get(keys, Any, default)
     if value not in supported:
         key = next((key for key in keys.split("|") if config.values.get(key) is not None), keys)

@@ -52,7 +52,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 
 
 def sampling_defaults(generation: ConfigFile) -> dict[str, Any]:
-    """Arguments of SamplingParams, for requests that do not give them."""
+    """The arguments of SamplingParams that apply to requests that do not give their own."""
     for key, neutral in _UNSUPPORTED.items():
         value = generation.values.get(key)
         if value is not None and value not in neutral:
@@ -72,7 +72,7 @@ def sampling_defaults(generation: ConfigFile) -> dict[str, Any]:
 
 
 def with_start_token(shape: ModelShape, generation: ConfigFile) -> ModelShape:
-    """The first token of a decoder that follows an encoder. This file takes precedence over config.json."""
+    """Sets the first token of an encoder-decoder's answers. generation_config.json overrides config.json."""
     if not shape.encoder:
         return shape
     token = generation.get("decoder_start_token_id", int, shape.encoder.start_token)
@@ -82,7 +82,7 @@ def with_start_token(shape: ModelShape, generation: ConfigFile) -> ModelShape:
 
 
 def eos_token_ids(*files: ConfigFile) -> frozenset[int]:
-    """All that any of the files names."""
+    """Every end-of-sequence id that any of the files names."""
     found: set[int] = set()
     for file in files:
         ids = file.get("eos_token_id", int | list[int], [])

@@ -17,12 +17,19 @@ _MODEL_FILE = "config_sentence_transformers.json"
 # The settings of the Transformer module. Early versions named the file for the family.
 _INPUT_FILES = ["sentence_bert_config.json", "sentence_roberta_config.json", "sentence_xlm-roberta_config.json"]
 POOLING_FILES = [_MODULES_FILE, _MODEL_FILE, *_INPUT_FILES, "*Pooling/*.json", "*Normalize/*.json"]
-# They hold arguments for transformers' loaders and tokenizer, which may change anything.
-_FORWARDED = (
-    *("processing_kwargs", "model_kwargs", "processor_kwargs", "config_kwargs"),
-    *("model_args", "tokenizer_args", "config_args", "tokenizer_name_or_path"),
+# These keys hold arguments for transformers' loaders and tokenizer, which may change anything.
+_FORWARDED_KEYS = (
+    "processing_kwargs",
+    "model_kwargs",
+    "processor_kwargs",
+    "config_kwargs",
+    "model_args",
+    "tokenizer_args",
+    "config_args",
+    "tokenizer_name_or_path",
 )
-_MODES = {  # by the older name, in the order in which their vectors are joined
+# The pooling modes by their older names, in the order in which their vectors are concatenated.
+_MODES = {
     "cls_token": "cls",
     "max_tokens": "max",
     "mean_tokens": "mean",
@@ -38,22 +45,26 @@ class _Module(msgspec.Struct):
 
     @property
     def kind(self) -> str:
-        """The class, whose package differs between versions. A checkpoint's own class keeps its full name."""
+        """The class's name without its package, which differs between versions. Other classes keep their full names."""
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
 
 def read_pooling(pooler: PoolerShape, config: ConfigFile, folder: Path) -> PoolerShape:
-    """Without those files, an embedding is the mean of the states, and a score passes a sigmoid."""
+    """Applies the files of sentence-transformers.
+
+    Without them, an embedding is the mean of the hidden states, and a score passes a sigmoid.
+    """
     inputs_file = next((name for name in _INPUT_FILES if (folder / name).exists()), _INPUT_FILES[0])
     inputs = ConfigFile.optional(folder / inputs_file)
     model = ConfigFile.optional(folder / _MODEL_FILE)
     tokenizer = ConfigFile.optional(folder / "tokenizer_config.json")
     _check_plain_forward(inputs, model, scores=bool(pooler.head))
-    usual = inputs.get("max_seq_length", Size, None) or tokenizer.get("model_max_length", float, pooler.usual_length)
-    prompt = model.get("prompts", dict[str, str | None], {}).get(model.get("default_prompt_name", str, None)) or ""
+    length = inputs.get("max_seq_length", Size, None) or tokenizer.get("model_max_length", float, pooler.usual_length)
+    prompts = model.get("prompts", dict[str, str | None], {})
+    prompt = prompts.get(model.get("default_prompt_name", str, None)) or ""
     pooler = replace(
         pooler,
-        usual_length=int(max(1, min(pooler.usual_length, usual))),
+        usual_length=int(max(1, min(pooler.usual_length, length))),
         lowercase=inputs.get("do_lower_case", bool, False),
         prompt=prompt,
     )
@@ -92,7 +103,7 @@ def refuse_embedding_decoder(folder: Path, tensor_names: Container[str]) -> None
 
 def _check_plain_forward(inputs: ConfigFile, model: ConfigFile, scores: bool) -> None:
     """Refuses a model whose Transformer module does anything but run the encoder on the tokenized text."""
-    absent(inputs, *_FORWARDED, "query_expansion")
+    absent(inputs, *_FORWARDED_KEYS, "query_expansion")
     text = {"method": "forward", "method_output_name": "logits" if scores else "last_hidden_state"}
     require(
         inputs,
@@ -122,8 +133,11 @@ def _modes(file: ConfigFile, prompted: bool) -> tuple[str, ...]:
 
 
 def _has_sigmoid(config: ConfigFile, model: ConfigFile) -> bool:
+    # Older checkpoints name the activation in config.json, and newer ones in the model's own file.
     older = ConfigFile(config.name, config.values | config.get("sentence_transformers", dict[str, Any], {}))
-    usual = older.get("activation_fn|sbert_ce_default_activation_function", str, "Sigmoid")
-    if (name := model.get("activation_fn", str, usual).rpartition(".")[2]) not in ("Sigmoid", "Identity"):
+    default = older.get("activation_fn|sbert_ce_default_activation_function", str, "Sigmoid")
+    class_path: str = model.get("activation_fn", str, default)
+    name = class_path.rpartition(".")[2]
+    if name not in ("Sigmoid", "Identity"):
         raise ConfigError(f"The activation {name} of this reranker is not supported. Sigmoid and Identity are.")
-    return bool(name == "Sigmoid")
+    return name == "Sigmoid"

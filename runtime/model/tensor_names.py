@@ -5,31 +5,42 @@ from collections.abc import Iterable
 
 from hocket.runtime.model.shape import ModelShape
 
-# How larger models spell what a text model calls "model." and "lm_head".
+# The prefixes that larger models have for what a text model alone calls "model." and "lm_head".
 _NESTED = {"model.language_model.": "model.", "language_model.model.": "model.", "language_model.lm_head": "lm_head"}
-_ENCODER = re.compile(r"^(bert|roberta)\.")
+_ENCODER_PREFIX = re.compile(r"^(bert|roberta)\.")
 _VISION = re.compile(r"(model\.)?(vision_tower|visual|multi_modal_projector)\.")
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 
 
 def own_name(stored: str) -> str:
-    """As a text model alone would have it."""
-    stored = _ENCODER.sub("", stored).replace("LayerNorm.gamma", "LayerNorm.weight")
-    stored = stored.replace("LayerNorm.beta", "LayerNorm.bias")
-    return next((own + stored[len(start) :] for start, own in _NESTED.items() if stored.startswith(start)), stored)
+    """The name that a stored tensor would have in a checkpoint of the text model alone."""
+    name = _ENCODER_PREFIX.sub("", stored)
+    name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
+    name = name.replace("LayerNorm.beta", "LayerNorm.bias")
+    for nested_prefix, own_prefix in _NESTED.items():
+        if name.startswith(nested_prefix):
+            return own_prefix + name.removeprefix(nested_prefix)
+    return name
 
 
-def nested_names(own: str) -> list[str]:
-    return [start + own[len(plain) :] for start, plain in _NESTED.items() if own.startswith(plain)]
+def nested_names(name: str) -> list[str]:
+    """The names that a text model's tensor or module may have within a larger model."""
+    return [
+        nested_prefix + name.removeprefix(own_prefix)
+        for nested_prefix, own_prefix in _NESTED.items()
+        if name.startswith(own_prefix)
+    ]
 
 
 def other_part(name: str, shape: ModelShape) -> str | None:
-    """What a tensor belongs to, unless to the text model."""
+    """What a tensor belongs to, or None if it belongs to the text model."""
     layer = _LAYER.match(name)
-    if name.startswith("mtp.") or (layer and 0 <= int(layer[1]) - shape.layers < shape.draft_layers):
+    is_draft_layer = layer and shape.layers <= int(layer[1]) < shape.layers + shape.draft_layers
+    if is_draft_layer or name.startswith("mtp."):
         return "draft layers"
     return "vision tower" if _VISION.match(name) else None
 
 
 def other_parts(names: Iterable[str], shape: ModelShape) -> tuple[str, ...]:
-    return tuple(sorted({part for name in names if (part := other_part(name, shape))}))
+    parts = {other_part(name, shape) for name in names}
+    return tuple(sorted(part for part in parts if part))

@@ -1,7 +1,6 @@
 """The ways to serve a model on a cluster, ranked by their modelled speed under a steady load."""
 
 import bisect
-import contextlib
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
@@ -20,7 +19,7 @@ from hocket.runtime.planning.steady_state import SteadyState, Workload
 
 
 class Fixed(NamedTuple):
-    """The user's own choices of a grid's fields, and of the number of replicas."""
+    """The sizes that the user has chosen. The search may choose those that are None."""
 
     tp_size: int | None = None
     dp_size: int | None = None
@@ -30,15 +29,20 @@ class Fixed(NamedTuple):
 
     @property
     def smallest(self) -> ParallelLayout:
-        return ParallelLayout(self.tp_size or 1, self.dp_size or 1, self.pp_size or 1, bool(self.by_expert))
+        return ParallelLayout(
+            tp_size=self.tp_size or 1,
+            dp_size=self.dp_size or 1,
+            pp_size=self.pp_size or 1,
+            by_expert=bool(self.by_expert),
+        )
 
 
 class Candidate(NamedTuple):
     parallel: ParallelLayout
     replicas: int
-    requests: int  # that each lane runs at once
-    max_num_seqs: int | None  # what holds it to that many, where the options allow more
-    tokens_per_second: float  # of answers, from all replicas
+    requests: int  # How many each dp rank runs at once.
+    max_num_seqs: int | None  # The value of --max-num-seqs that holds it to so many, if the options allow more.
+    tokens_per_second: float  # Answer tokens, from all replicas together.
     ms_per_token: float
 
 
@@ -53,84 +57,124 @@ def with_parallel_layout(options: EngineOptions, parallel: ParallelLayout) -> En
 
 
 def plan_on(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> EnginePlan:
-    return make_plan(
-        shape, [cluster.gpu] * options.parallel.ranks, options, cluster.in_one_node(options.parallel.tp_size)
-    )
+    hardware = [cluster.gpu] * options.parallel.ranks
+    return make_plan(shape, hardware, options, mapped=cluster.in_one_node(options.parallel.tp_size))
 
 
 def rank_layouts(
     shape: ModelShape, options: EngineOptions, fixed: Fixed, cluster: Cluster, workload: Workload
 ) -> list[Candidate]:
-    """The fastest first. Raises if there is none, and says what it would take."""
+    """The layouts that fit, fastest first. If there is none, the error says what it would take."""
     if not cluster.gpu.flops:
         raise ConfigError(f"No rates are known for {cluster.gpu.name}. To rank layouts, name a GPU with --gpu.")
-    length, bound = workload.prompt_tokens + workload.answer_tokens, workload.max_ms_per_token or math.inf
-    grids, quickest = list(_grids(shape, fixed, cluster)), math.inf
-    # A tensor group that spans nodes waits on the network twice a layer, at a cost that we can only guess.
-    for inside in (True, False):
-        found, candidates = [], [parallel for parallel in grids if cluster.in_one_node(parallel.tp_size) == inside]
-        for parallel, plan in _fitting(shape, options, candidates, cluster, length):
+    request_length = workload.prompt_tokens + workload.answer_tokens
+    max_ms = workload.max_ms_per_token or math.inf
+    all_layouts = list(_layouts(shape, fixed, cluster))
+    quickest_ms = math.inf  # Among the layouts that are too slow.
+    # A tp group that spans nodes waits on the network twice a layer, at a cost that we can only guess. So such layouts
+    # are offered only if there is no other.
+    for tp_in_one_node in (True, False):
+        layouts = [parallel for parallel in all_layouts if cluster.in_one_node(parallel.tp_size) == tp_in_one_node]
+        candidates = []
+        for parallel, plan in _fitting(shape, options, layouts, cluster, request_length):
             speed = SteadyState(Costs(shape, parallel, plan, cluster), parallel, plan, workload)
-            if requests := speed.most_requests(options.page_size, bound):
-                replicas = fixed.replicas or min(cluster.gpus // parallel.ranks, MOST_REPLICAS)
-                capped = requests if requests < plan.rows else None
-                rate = replicas * speed.tokens_per_second(requests)
-                found.append(Candidate(parallel, replicas, requests, capped, rate, speed.ms_per_token(requests)))
-            else:
-                quickest = min(quickest, speed.ms_per_token(1))
-        if found:
-            return sorted(found, key=lambda layout: (-layout.tokens_per_second, layout.parallel.ranks))
-    if quickest < math.inf:
-        raise ConfigError(f"--max-ms-per-token is {bound:g}, and the quickest layout takes {quickest:.4g} (modelled).")
-    raise _too_few(shape, options, fixed, cluster, length)
+            requests = speed.most_requests(options.page_size, max_ms)
+            if not requests:
+                quickest_ms = min(quickest_ms, speed.ms_per_token(1))
+                continue
+            replicas = fixed.replicas or min(cluster.gpus // parallel.ranks, MOST_REPLICAS)
+            candidate = Candidate(
+                parallel=parallel,
+                replicas=replicas,
+                requests=requests,
+                max_num_seqs=requests if requests < plan.rows else None,
+                tokens_per_second=replicas * speed.tokens_per_second(requests),
+                ms_per_token=speed.ms_per_token(requests),
+            )
+            candidates.append(candidate)
+        if candidates:
+            return sorted(candidates, key=lambda candidate: (-candidate.tokens_per_second, candidate.parallel.ranks))
+    if quickest_ms < math.inf:
+        raise ConfigError(
+            f"--max-ms-per-token is {max_ms:g}, and the quickest layout takes {quickest_ms:.4g} (modelled)."
+        )
+    raise _too_few_gpus(shape, options, fixed, cluster, request_length)
 
 
-def _grids(shape: ModelShape, fixed: Fixed, cluster: Cluster) -> Iterator[ParallelLayout]:
-    """Tensor groups tile the nodes. A replica is as large as its number allows, or a power of two of groups."""
-    gpus, node = cluster.gpus // (fixed.replicas or 1), cluster.gpus_per_node
-    widths = [n for n in range(1, gpus + 1) if cluster.in_one_node(n) or n % node == 0 or n == gpus]
-    for parts in [fixed.tp_size] if fixed.tp_size else widths:
-        # Without experts, lanes have nothing to share, and replicas do not wait for each other.
-        lanes = fixed.dp_size or (None if shape.experts else 1)
-        units = gpus // (parts * (lanes or 1) * (fixed.pp_size or 1))
-        for size in sorted({units // n for n in range(1, units + 1)} | {2**n for n in range(units.bit_length())}):
-            for across, down in ((n, size // n) for n in range(1, size + 1) if size % n == 0):
-                if (lanes and across > 1) or (fixed.pp_size and down > 1):
-                    continue
-                differs = shape.experts and parts > 1 and (lanes or across) == 1 and fixed.by_expert is None
-                for by_expert in (False, True) if differs else (bool(fixed.by_expert),):
-                    yield ParallelLayout(parts, lanes or across, fixed.pp_size or down, by_expert)
+def _layouts(shape: ModelShape, fixed: Fixed, cluster: Cluster) -> Iterator[ParallelLayout]:
+    """The layouts of one replica that are worth trying."""
+    gpus = cluster.gpus // (fixed.replicas or 1)
+    has_experts = shape.experts is not None
+    if not has_experts and not fixed.dp_size:
+        # Without experts, dp ranks have nothing to share. Replicas do the same, and do not wait for each other.
+        fixed = fixed._replace(dp_size=1)
+    for tp_size in [fixed.tp_size] if fixed.tp_size else _tp_sizes(gpus, cluster):
+        for dp_size, pp_size in _dp_and_pp_sizes(gpus // tp_size, fixed):
+            # With one tp rank, or with several dp ranks, --enable-expert-parallel changes nothing.
+            try_both = fixed.by_expert is None and has_experts and tp_size > 1 and dp_size == 1
+            for by_expert in (False, True) if try_both else (bool(fixed.by_expert),):
+                yield ParallelLayout(tp_size=tp_size, dp_size=dp_size, pp_size=pp_size, by_expert=by_expert)
 
 
-def _weight_bytes(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> int:
-    return weight_bytes(
-        shape, shard_model(shape, ParallelLayout())[0], ITEMSIZES[choose_dtype(shape, cluster.gpu, options)]
-    )
+def _tp_sizes(gpus: int, cluster: Cluster) -> list[int]:
+    """A tp group tiles a node, or takes whole nodes, or takes all of the GPUs."""
+    sizes = range(1, gpus + 1)
+    return [size for size in sizes if cluster.in_one_node(size) or size % cluster.gpus_per_node == 0 or size == gpus]
+
+
+def _dp_and_pp_sizes(tp_groups: int, fixed: Fixed) -> Iterator[tuple[int, int]]:
+    """A replica is as large as some number of replicas allows, or a power of two times its smallest size."""
+    largest = tp_groups // ((fixed.dp_size or 1) * (fixed.pp_size or 1))
+    even_splits = {largest // replicas for replicas in range(1, largest + 1)}
+    powers_of_two = {2**exponent for exponent in range(largest.bit_length())}
+    for size in sorted(even_splits | powers_of_two):
+        for dp_factor in range(1, size + 1):
+            pp_factor, remainder = divmod(size, dp_factor)
+            changes_fixed_size = (fixed.dp_size and dp_factor > 1) or (fixed.pp_size and pp_factor > 1)
+            if not remainder and not changes_fixed_size:
+                yield fixed.dp_size or dp_factor, fixed.pp_size or pp_factor
+
+
+def _model_bytes(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> int:
+    return weight_bytes(shape, shape.whole, ITEMSIZES[choose_dtype(shape, cluster.gpu, options)])
 
 
 def _fitting(
-    shape: ModelShape, options: EngineOptions, grids: Iterable[ParallelLayout], cluster: Cluster, length: int
+    shape: ModelShape, options: EngineOptions, layouts: Iterable[ParallelLayout], cluster: Cluster, request_length: int
 ) -> Iterator[tuple[ParallelLayout, EnginePlan]]:
-    fewest = _weight_bytes(shape, options, cluster) / (cluster.gpu.memory_bytes * options.gpu_memory_utilization)
-    for parallel in (parallel for parallel in grids if parallel.ranks > fewest):
-        with contextlib.suppress(ConfigError):
-            if (plan := plan_on(shape, with_parallel_layout(options, parallel), cluster)).max_model_len >= length:
-                yield parallel, plan
+    """Those of the layouts that hold the model and a request of that length, each with its plan."""
+    usable_bytes = cluster.gpu.memory_bytes * options.gpu_memory_utilization
+    gpus_for_weights = _model_bytes(shape, options, cluster) / usable_bytes
+    for parallel in layouts:
+        if parallel.ranks <= gpus_for_weights:
+            continue
+        try:
+            plan = plan_on(shape, with_parallel_layout(options, parallel), cluster)
+        except ConfigError:
+            continue
+        if plan.max_model_len >= request_length:
+            yield parallel, plan
 
 
-def _too_few(shape: ModelShape, options: EngineOptions, fixed: Fixed, cluster: Cluster, length: int) -> ConfigError:
+def _too_few_gpus(
+    shape: ModelShape, options: EngineOptions, fixed: Fixed, cluster: Cluster, request_length: int
+) -> ConfigError:
     def fits(gpus: int) -> bool:
         larger = cluster._replace(gpus=gpus)
-        return any(_fitting(shape, options, _grids(shape, fixed, larger), larger, length))
+        return any(_fitting(shape, options, _layouts(shape, fixed, larger), larger, request_length))
 
-    shard_model(shape, fixed.smallest)  # raises if no number of GPUs would help
-    gpu, weights = cluster.gpu, _weight_bytes(shape, options, cluster)
-    plenty = min(MOST_RANKS, 8 * max(cluster.gpus, (fixed.replicas or 1) * math.ceil(weights / gpu.memory_bytes)))
+    shard_model(shape, fixed.smallest)  # This raises its own error if no number of GPUs would help.
+    gpu = cluster.gpu
+    model_bytes = _model_bytes(shape, options, cluster)
+    gpus_for_weights = (fixed.replicas or 1) * math.ceil(model_bytes / gpu.memory_bytes)
+    plenty = min(MOST_RANKS, 8 * max(cluster.gpus, gpus_for_weights))
     advice = f"Nor would it fit {plenty} with these flags."
     if fits(plenty):
-        advice = f"The least that fits is --gpus {bisect.bisect_left(range(plenty), True, cluster.gpus, key=fits)}."
-    smaller = "" if shape.quantization else "Try --quantization fp8, or more GPUs. "
+        fewest = bisect.bisect_left(range(plenty), True, lo=cluster.gpus, key=fits)
+        advice = f"The least that fits is --gpus {fewest}."
+    if not shape.quantization:
+        advice = "Try --quantization fp8, or more GPUs. " + advice
     return ConfigError(
-        f"{options.model} has {weights / GIB:.1f} GiB of weights, and with a request of {length} tokens does not fit "
-        f"{cluster.gpus} x {gpu.name} ({gpu.memory_bytes / GIB:.1f} GiB each). {smaller}{advice}"
+        f"{options.model} has {model_bytes / GIB:.1f} GiB of weights, and with a request of {request_length} tokens "
+        f"does not fit {cluster.gpus} x {gpu.name} ({gpu.memory_bytes / GIB:.1f} GiB each). {advice}"
     )

@@ -15,7 +15,7 @@ class StoredTensor(NamedTuple):
     path: Path
     dtype: str
     shape: tuple[int, ...]
-    start: int  # in bytes, from the start of the file
+    start: int  # In bytes from the start of the file.
     stop: int
 
     @property
@@ -26,7 +26,7 @@ class StoredTensor(NamedTuple):
 class _Entry(msgspec.Struct):
     dtype: str
     shape: tuple[int, ...]
-    data_offsets: tuple[int, int]  # from the end of the header
+    data_offsets: tuple[int, int]  # In bytes from the end of the header.
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

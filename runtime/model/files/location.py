@@ -15,10 +15,10 @@ from hocket.runtime.errors import ConfigError
 class Location(Struct, frozen=True):
     """What a model's name meant when it was looked up. Links and branches that move later do not change it."""
 
-    model: str  # as the user named it
-    folder: str  # on the machine that looked it up, with symbolic links resolved
-    commit: str | None = None  # None for a folder
-    partial: bool = False  # whether the hub was out of reach, and its cache lacked some of the files asked for
+    model: str  # The name that the user gave.
+    folder: str  # The path on the machine that looked it up, with symbolic links resolved.
+    commit: str | None = None  # None for a folder.
+    partial: bool = False  # Whether the hub was out of reach, and its cache lacked some of the wanted files.
 
     def fetch(self, patterns: list[str]) -> Path:
         """The folder on this machine, after downloading those files of the commit. A folder needs no download."""

@@ -20,23 +20,23 @@ from hocket.runtime.model.files.headers import read_header
 from hocket.runtime.model.files.location import Location
 
 SAMPLE_BYTES = 16 * 2**10
-SAMPLES = 4096  # for a whole checkpoint, so that one of up to 64 MiB is read in full
-_FEWEST_SAMPLES = 16  # for a file
+SAMPLES = 4096  # For a whole checkpoint, so one of up to 64 MiB is read in full.
+_FEWEST_SAMPLES = 16  # For each file.
 _READERS = 16  # On network storage, each sample waits for a round trip.
 
 
 class PinnedFile(Struct, frozen=True):
-    name: str  # within the checkpoint
-    path: str  # on the front end's machine, with symbolic links resolved
+    name: str  # The file's name within the checkpoint.
+    path: str  # Its path on the front end's machine, with symbolic links resolved.
     samples: int
     digest: bytes
-    disk: str  # the machine and the file system that `modified_ns` is valid on
-    modified_ns: int | None  # None if the digest or the hub's commit already vouches for every byte
+    disk: str  # The machine and the file system that `modified_ns` is valid on.
+    modified_ns: int | None  # None if the digest or the hub's commit already vouches for every byte.
 
 
 class PinnedWeights(Struct, frozen=True):
     location: Location
-    named_folder: str  # absolute, with its links unresolved: another node may resolve them in its own way
+    named_folder: str  # An absolute path with its links unresolved, since another node may resolve them differently.
     files: tuple[PinnedFile, ...]
 
     @contextlib.contextmanager

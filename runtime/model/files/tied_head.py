@@ -7,9 +7,10 @@ from hocket.runtime.model.files.headers import StoredTensor
 from hocket.runtime.model.shape import ModelShape
 
 _MATRIX_SUFFIXES = ("weight", "qweight", "weight_packed")
-_COMPARED_AT_ONCE = 2**20  # bytes
+_BYTES_COMPARED_AT_ONCE = 2**20
 
-Tensors = Mapping[str, StoredTensor | None]  # by the text model's own names; None for one that is not downloaded
+# A checkpoint's tensors, by the text model's own names. One that is not downloaded yet is None.
+Tensors = Mapping[str, StoredTensor | None]
 
 
 def embedding_module(shape: ModelShape) -> str:
@@ -35,7 +36,7 @@ def check_one_embedding(tensors: Tensors) -> None:
 
 
 def _module(tensors: Tensors, module: str) -> Tensors:
-    """Its tensors, by what follows its name."""
+    """The tensors of that module, by what follows the module's name."""
     prefix = module + "."
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
@@ -46,8 +47,8 @@ def _are_equal(first: StoredTensor | None, second: StoredTensor | None) -> bool:
     with first.path.open("rb") as first_file, second.path.open("rb") as second_file:
         first_file.seek(first.start)
         second_file.seek(second.start)
-        for done in range(0, first.nbytes, _COMPARED_AT_ONCE):
-            length = min(_COMPARED_AT_ONCE, first.nbytes - done)
+        for done in range(0, first.nbytes, _BYTES_COMPARED_AT_ONCE):
+            length = min(_BYTES_COMPARED_AT_ONCE, first.nbytes - done)
             if first_file.read(length) != second_file.read(length):
                 return False
     return True

@@ -1,4 +1,4 @@
-"""The fields of a quantization config, each either understood or refused by name."""
+"""Reads the fields that several tools' quantization configs have in common."""
 
 from typing import Any
 
@@ -8,18 +8,21 @@ from hocket.runtime.model.quantization.schemes import Code
 
 
 def section(config: ConfigFile, key: str) -> ConfigFile:
+    """The object under that key, as a config of its own."""
     return ConfigFile(f"{key} in {config.name}", config.get(key, dict[str, Any]))
 
 
 def sections(config: ConfigFile, key: str) -> dict[str, ConfigFile]:
-    parts = config.get(key, dict[str, dict[str, Any] | None], {})
-    return {name: ConfigFile(f"{name!r} in {config.name}", part or {}) for name, part in parts.items()}
+    """Each object within the object under that key, by its name."""
+    objects = config.get(key, dict[str, dict[str, Any] | None], {})
+    return {name: ConfigFile(f"{name!r} in {config.name}", values or {}) for name, values in objects.items()}
 
 
 def group_size(config: ConfigFile, keys: str) -> int:
-    """0 for a whole row, which the tools write as -1."""
+    """Returns 0 if a whole row shares a scale, which the tools write as -1."""
     size: int = config.get(keys, int)
-    if size not in (-1, 16) and (not 0 < size < 2**31 or size % 32):
+    is_multiple_of_32 = 0 < size < 2**31 and size % 32 == 0
+    if size not in (-1, 16) and not is_multiple_of_32:
         raise ConfigError(f"{config.name}: group_size {size} is not supported. These are: -1, 16, multiples of 32.")
     return max(size, 0)
 

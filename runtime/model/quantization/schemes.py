@@ -14,30 +14,33 @@ class Scheme(Struct, frozen=True):
     """A weight is `scale * (value of its code - zero)`, or with float zeros `scale * code + zero`."""
 
     code: Code
-    group: int = 0  # inputs that share a scale; 0 for all of a row
-    span: int = 1  # outputs that share a scale, if there are groups
-    scale: Literal["16", "32", "e4m3", "e8m0", "fixed"] = "16"  # fixed: 16-bit shares of the row's largest
-    zero: Literal["integer", "float"] | None = None  # Without, integers are signed.
-    activations: bool = False  # whether it is meant for 8-bit activations, which share a scale as its inputs do
-    shuffled: bool = False  # whether a group's inputs are scattered, as with GPTQ's act-order
-    reader: str = ""  # of its tensors in a checkpoint; none if it is made at load
+    group: int = 0  # How many inputs share a scale, or 0 if a whole row does.
+    span: int = 1  # How many outputs share a scale, if there are groups.
+    # How a group's scale is held. "fixed" is a 16-bit fraction of the row's largest scale.
+    scale: Literal["16", "32", "e4m3", "e8m0", "fixed"] = "16"
+    zero: Literal["integer", "float"] | None = None  # Without a zero, integer codes are signed.
+    activations: bool = False  # Whether it is meant for 8-bit activations, which share scales as its inputs do.
+    shuffled: bool = False  # Whether a group's inputs are scattered, as with GPTQ's act-order.
+    reader: str = ""  # The name of the reader for its stored tensors. It is empty if the scheme is made at load.
 
     def bits(self, inputs: int) -> float:
-        """For each weight of a matrix with that many inputs."""
-        scales = _SCALE_BITS[self.scale] / (self.group * self.span) if self.group else 0
-        row_scale = 32 / inputs if not self.group or self.scale in ("e4m3", "fixed") else 0
-        return CODE_BITS[self.code] + scales + row_scale + _ZERO_BITS[self.zero] / (self.group or inputs)
+        """The bits for each weight of a matrix with that many inputs, with its share of the scales and zeros."""
+        group_scales = _SCALE_BITS[self.scale] / (self.group * self.span) if self.group else 0
+        has_row_scale = not self.group or self.scale in ("e4m3", "fixed")
+        row_scales = 32 / inputs if has_row_scale else 0
+        zeros = _ZERO_BITS[self.zero] / (self.group or inputs)
+        return CODE_BITS[self.code] + group_scales + row_scales + zeros
 
     def scattered_run(self, inputs: int, groups: int) -> int:
-        """The run to which each group is padded, for a rank whose `inputs` hold a part of each of `groups`."""
+        """With act-order, a rank's `inputs` have a piece of each of `groups`. Each is padded to a multiple of this."""
         return min(self.group, 16 if inputs < 32 * groups else 32)
 
 
-# --quantization
+# The scheme for each value of --quantization.
 AT_LOAD = {
     "fp8": Scheme("fp8", activations=True),
     "int8": Scheme("int8", activations=True),
-    "int4": Scheme("int4", 128, zero="integer"),
-    "nvfp4": Scheme("e2m1", 16, scale="e4m3"),
+    "int4": Scheme("int4", group=128, zero="integer"),
+    "nvfp4": Scheme("e2m1", group=16, scale="e4m3"),
     "fp8-residual": Scheme("fp8+4"),
 }
