@@ -168,13 +168,13 @@ def test_mlps_and_experts_are_cut_between_groups_where_there_are_enough(stored, 
     assert [len(shard.inner) for shard in shards] == [len(shard.expert_inner) for shard in shards] == widths
 
 
-def test_heads_that_end_inside_a_group_are_refused_with_a_number_of_parts_that_works():
+def test_heads_that_end_inside_a_group_are_refused_with_a_tp_size_that_works():
     config = QWEN3_8B | dict(head_dim=80, num_attention_heads=8)
-    # Three parts cut after 3 and 6 heads, at 240 and 480. Two cut at 320, which is ten times 32.
+    # Three ranks cut after 3 and 6 heads, at 240 and 480. Two cut at 320, which is ten times 32.
     with pytest.raises(ConfigError, match=r"--tp 3 would cut attention at channel 240.*Try --tp 2\."):
         shard_model(shape_of(config, AWQ), ParallelLayout(3))
-    for shape, parts in (shape_of(config, AWQ), 2), (shape_of(config, quantization="fp8"), 3):
-        assert len(shard_model(shape, ParallelLayout(parts))) == parts
+    for shape, tp_size in (shape_of(config, AWQ), 2), (shape_of(config, quantization="fp8"), 3):
+        assert len(shard_model(shape, ParallelLayout(tp_size))) == tp_size
 
 
 def test_experts_too_narrow_to_cut_are_refused_unless_they_stay_whole():
