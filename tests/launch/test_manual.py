@@ -1,17 +1,15 @@
 """The manual's links and paths exist, and the commands of its first page do what the page says."""
 
-import os
 import re
 import shlex
 import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
 from hocket.runtime.options import ServerOptions
-from support.processes import ROOT, serving
+from support.processes import HOCKET, ROOT, serving
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
@@ -74,6 +72,13 @@ def examples_of(page):
     return examples
 
 
+def output_of(language, code):
+    """In a shell, `hocket` means this checkout's command, whatever is installed."""
+    define_hocket = f'hocket() {{ {shlex.join(HOCKET)} "$@"; }}\n'
+    command = {"sh": ["bash", "-c", define_hocket + code], "python": [sys.executable, "-c", code]}[language]
+    return subprocess.check_output(command, cwd=ROOT, text=True, timeout=120)
+
+
 @pytest.mark.slow
 def test_the_commands_of_getting_started_print_what_the_page_shows(tmp_path):
     install, serve, *clients = examples_of(ROOT / "docs/getting-started.md")
@@ -81,7 +86,6 @@ def test_the_commands_of_getting_started_print_what_the_page_shows(tmp_path):
     assert clients
     program, command, *arguments = shlex.split(serve.code)
     assert (program, command) == ("hocket", "serve")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
     with serving(tmp_path, *arguments) as server:
         # The page uses the default ports. This server has free ones, so that no call can reach another program.
@@ -99,8 +103,6 @@ def test_the_commands_of_getting_started_print_what_the_page_shows(tmp_path):
         for line in serve.output.splitlines():
             assert with_real_addresses(line) in server.log.read_text()
         for client in clients:
-            interpreter = {"sh": "bash", "python": sys.executable}[client.language]
-            command_line = [interpreter, "-c", with_real_addresses(client.code)]
-            printed = subprocess.check_output(command_line, cwd=ROOT, env=environment, text=True, timeout=120)
+            printed = output_of(client.language, with_real_addresses(client.code))
             assert client.output, f"The page shows no output for: {client.code}"
             assert client.output in printed
