@@ -19,7 +19,7 @@ from hocket.runtime.service.service import Service
 
 
 class HttpServer:
-    """Lives on the running event loop. A parser that is not named is chosen from the chat template."""
+    """Make it and use it on the running event loop. A parser that is not named is chosen from the chat template."""
 
     def __init__(
         self,

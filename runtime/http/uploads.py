@@ -14,7 +14,7 @@ ALWAYS_READ_BYTES = 2**18  # A body up to this size is read however many large o
 
 
 class Uploads:
-    """Lives on the running event loop."""
+    """Use it only on the event loop."""
 
     def __init__(self) -> None:
         self._total_bytes = 0

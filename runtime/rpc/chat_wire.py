@@ -37,7 +37,7 @@ def decode_chat(request: pb.GenerateRequest, max_model_len: int) -> dict[str, An
 
 
 def _check_size(request: pb.GenerateRequest, max_model_len: int) -> None:
-    """Decoding JSON holds the interpreter, for seconds if it is all empty lists."""
+    """Decoding JSON holds the GIL, for seconds if it is all empty lists."""
     other_fields = "".join(message.other_fields_json for message in request.messages)
     texts = (request.chat_template_kwargs_json + other_fields).encode()
     if request.chat_template_kwargs.ByteSize() + len(texts) > MAX_VARIABLE_BYTES:
@@ -51,7 +51,8 @@ def _check_size(request: pb.GenerateRequest, max_model_len: int) -> None:
 def _encode_message(message: Message) -> dict[str, Any]:
     fields = {name: message[name] for name in _OWN_FIELDS if name in message}
     fields["tool_calls"] = [_encode_call(call) for call in message.get("tool_calls", ())]
-    if others := {name: value for name, value in message.items() if name not in _OWN_FIELDS}:
+    others = {name: value for name, value in message.items() if name not in _OWN_FIELDS}
+    if others:
         fields["other_fields_json"] = _to_json("messages", others)
     return fields
 

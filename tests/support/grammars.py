@@ -15,13 +15,13 @@ class Vocabulary:
         tokenizer.add_tokens(list(tags))
         tokenizer.chat_template = template or tokenizer.chat_template
         tokenizer.save_pretrained(folder)
-        self.text = Tokenizer(folder)
-        self.grammars = Grammars(self.text, len(tokenizer), [EOS])
+        self.tokenizer = Tokenizer(folder)
+        self.grammars = Grammars(self.tokenizer, len(tokenizer), [EOS])
 
     def admits(self, grammar, *pieces):
         """Whether the masks let the model write `pieces`, which are tokenized one by one, and end there."""
         grammar = grammar.copy()
-        encodings = self.text.backend.encode_batch(list(pieces), add_special_tokens=False)
+        encodings = self.tokenizer.backend.encode_batch(list(pieces), add_special_tokens=False)
         for token in [*(token for encoding in encodings for token in encoding.ids), EOS]:
             if token not in allowed_tokens(grammar):
                 return False
@@ -36,7 +36,7 @@ class Vocabulary:
         for _ in range(max_tokens):
             token = int(generator.choice(allowed_tokens(grammar)))
             if token == EOS:
-                return self.text.decode(grammar.tokens)
+                return self.tokenizer.decode(grammar.tokens)
             advance_grammars([(grammar, token)])
             assert grammar.error is None
         return None

@@ -7,10 +7,14 @@ from typing import Any
 
 import msgspec
 
-from hocket.runtime.frontend.chat.history import joined_turn, one_call_a_turn
+from hocket.runtime.frontend.chat.history import joined_turn, one_call_per_turn
 from hocket.runtime.frontend.chat.messages import INSTRUCTION_ROLES, Message
 
-START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
+START = "<|start|>"
+CHANNEL = "<|channel|>"
+CONSTRAIN = "<|constrain|>"
+MESSAGE = "<|message|>"
+END = "<|end|>"
 ASSISTANT = START + "assistant"
 _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 _ESCAPED_CONTENT = re.compile(r"""(\.content|\[['"]content['"]\])\s*\|\s*tojson(\([^()]*\))?""")
@@ -44,7 +48,7 @@ def harmony_messages(messages: list[Message]) -> list[Message]:
     """The template drops instructions that are not first, and calls that are not the first of their message."""
     instructions = [message for message in messages if message["role"] in INSTRUCTION_ROLES]
     others = [message for message in messages if message["role"] not in INSTRUCTION_ROLES]
-    turns = one_call_a_turn([_answer(message) if message["role"] == "assistant" else message for message in others])
+    turns = one_call_per_turn([_answer(message) if message["role"] == "assistant" else message for message in others])
     later_answers: list[Message] = []
     for turn in reversed(turns):
         if "tool_calls" in turn:
@@ -61,7 +65,10 @@ def _answer(message: Message) -> Message:
     if thinking and content and "tool_calls" in message:
         thinking = f"{thinking}{END}{ASSISTANT}{CHANNEL}commentary{MESSAGE}{content}"
         content = ""
-    return message | {"content": content} | ({"thinking": thinking} if thinking else {})
+    answer = message | {"content": content}
+    if thinking:
+        answer["thinking"] = thinking
+    return answer
 
 
 def harmony_settings(settings: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +81,10 @@ def harmony_settings(settings: dict[str, Any]) -> dict[str, Any]:
             if is_choice and not isinstance(schema.get("default", ""), str):
                 schema["default"] = msgspec.json.encode(schema["default"]).decode()
     effort = _EFFORTS.get(settings.get("reasoning_effort", ""))
-    return settings | {"tools": tools} | ({"reasoning_effort": effort} if effort else {})
+    fitted = settings | {"tools": tools}
+    if effort:
+        fitted["reasoning_effort"] = effort
+    return fitted
 
 
 def harmony_opening(settings: dict[str, Any], constrained: bool, guard: Callable[[str], str]) -> str:

@@ -75,7 +75,7 @@ def fit_history(messages: list[Message], template: str, abilities: Abilities) ->
     if not abilities.tool_calls:
         messages = [_calls_as_content(message, template) for message in messages]
     elif not abilities.parallel_tool_calls:
-        messages = one_call_a_turn(messages)
+        messages = one_call_per_turn(messages)
     if not abilities.any_call_id:
         messages = [_with_short_ids(message) for message in messages]
     if not abilities.repeated_role:
@@ -91,7 +91,7 @@ def joined_turn(messages: list[Message]) -> Message:
     return messages[0] | {"content": "\n\n".join(contents)}
 
 
-def one_call_a_turn(messages: list[Message]) -> list[Message]:
+def one_call_per_turn(messages: list[Message]) -> list[Message]:
     """Several calls in a message become one call after another, each followed by its result."""
     rounds: list[list[Message]] = []  # A round is a message and the results that follow it.
     for message in messages:

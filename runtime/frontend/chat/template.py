@@ -22,7 +22,7 @@ from hocket.runtime.frontend.chat.messages import Message, Messages, parsed_argu
 from hocket.runtime.frontend.chat.tool_prompt import shows_tools, with_tools_described
 from hocket.runtime.frontend.text.prompt_length import MESSAGES, chat_text, check_length, check_message_count, too_long
 
-# Parsing and guarding hold the interpreter for each bracket. A chat may have this many, and one more for each token.
+# Parsing and guarding hold the GIL for each bracket. A chat may have this many, and one more for each token.
 _SPARE_BRACKETS = 2**20
 # With more than these, rendering a chat costs more than counting its tokens.
 _MANY_MESSAGES = 1024

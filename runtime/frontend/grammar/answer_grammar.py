@@ -78,12 +78,12 @@ def _calls_or_content(lark: Lark, calls: Calls, content: str | None) -> str:
         text = lark.free_text(call_tags.begin)
         return f"({text} {lark.through(call_tags.begin)} {rest_of_call})* {text} {lark.last_text()}"
     call = f"{lark.tag(call_tags.begin)} {rest_of_call}"
-    row = f"{call} ({LINE_BREAK}? {call})*" if calls.parallel else call
+    sequence = f"{call} ({LINE_BREAK}? {call})*" if calls.parallel else call
     if call_tags.section:
         begin, end = map(lark.tag, call_tags.section)
-        row = f"{begin} {row} {end}"
-    row = f"{LINE_BREAK}? {row}"
-    return f"{content} | {row}" if content else row
+        sequence = f"{begin} {sequence} {end}"
+    sequence = f"{LINE_BREAK}? {sequence}"
+    return f"{content} | {sequence}" if content else sequence
 
 
 def _harmony_answer(lark: Lark, content: str | None, framing: Framing) -> str:

@@ -117,9 +117,13 @@ def _rewrite_property_names(schema: dict[str, Any], base: dict[str, Any]) -> Non
     if not isinstance(names, dict):
         return
     value = schema.get("additionalProperties", True)
-    if keys := [key for key in listed_values(names) if isinstance(key, str)]:
+    keys = [key for key in listed_values(names) if isinstance(key, str)]
+    pattern = None
+    if not keys and isinstance(names.get("pattern"), str):
+        pattern = _rust_pattern(names["pattern"])
+    if keys:
         schema["properties"] = dict.fromkeys(keys, value)
-    elif isinstance(names.get("pattern"), str) and (pattern := _rust_pattern(names["pattern"])):
+    elif pattern:
         schema["patternProperties"] = {pattern: value}
     else:
         return

@@ -24,7 +24,7 @@ from hocket.runtime.frontend.grammar.lark import Lark
 
 # A trial's time grows with the size of its job, up to 1 MiB.
 CPU_SECONDS = 0.6
-CPU_SECONDS_A_MIB = 0.9
+CPU_SECONDS_PER_MIB = 0.9
 MAX_MEMORY_BYTES = 2**29
 # What one mask may cost. Either allows some tens of milliseconds, and ambiguous regexes need a good part of that.
 STEP_LEXER_FUEL = 2_000_000
@@ -155,7 +155,7 @@ def _main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
     while line := sys.stdin.buffer.readline().strip():
-        seconds = CPU_SECONDS + CPU_SECONDS_A_MIB * min(len(line) / 2**20, 1)
+        seconds = CPU_SECONDS + CPU_SECONDS_PER_MIB * min(len(line) / 2**20, 1)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends the process.
         try:
             reply = msgspec.json.encode(_run(msgspec.json.decode(line, type=_Job)))

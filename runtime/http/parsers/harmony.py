@@ -1,4 +1,4 @@
-"""Reads gpt-oss's answers: a row of messages, each `<|start|>`, a header, `<|message|>`, a body and an end."""
+"""Reads gpt-oss's answers: a sequence of messages, each `<|start|>`, a header, `<|message|>`, a body and an end."""
 
 import re
 
@@ -16,7 +16,7 @@ _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 
 
 def read_harmony(scanner: Scanner, message: AssistantMessage, thinks: bool, constrained: bool) -> Reading[None]:
-    """A call is reasoning unless the message has tools. Reasoning is content unless it `thinks`."""
+    """A call counts as reasoning if no tools were offered. Without `thinks`, reasoning counts as content."""
     reasoning = _Paragraphs(message.reasoning)
     content = _Paragraphs(message.content)
     mark: str | None = None
@@ -39,11 +39,12 @@ def read_harmony(scanner: Scanner, message: AssistantMessage, thinks: bool, cons
             return (yield from scanner.rest(message.content))
         else:
             hidden = channel == "analysis" or (recipient and channel != "final")
-            mark = yield from (reasoning if hidden and thinks else content).read(scanner)
+            field = reasoning if hidden and thinks else content
+            mark = yield from field.read(scanner)
 
 
 def _sees_header(scanner: Scanner) -> Reading[bool]:
-    """The prompt has begun the first one. A model that writes none is taken to give its answer."""
+    """The prompt has begun the first header. A model that writes no header is taken to give its answer."""
     found = yield from scanner.sees(*_OPENERS, "to=", "assistant<|", "assistant to=", "commentary to=")
     return bool(found) or scanner.ends_with("to")
 
@@ -62,7 +63,7 @@ class _Paragraphs:
         self._gap = ""
 
     def read(self, scanner: Scanner) -> Reading[str]:
-        self._gap = "\n\n" * self._written
+        self._gap = "\n\n" if self._written else ""
         return (yield from scanner.verbatim(self._write, *MARKS))
 
     def _write(self, text: str) -> None:

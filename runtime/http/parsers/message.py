@@ -42,7 +42,7 @@ class AssistantMessage:
         return self._backticks % 2 == 1
 
     def delta(self) -> dict[str, Any]:
-        """What was written since the last one."""
+        """Returns what was written since the last delta."""
         delta: dict[str, Any] = {}
         if reasoning := "".join(self._reasoning):  # Clients know one name or the other.
             delta["reasoning"] = reasoning

@@ -29,12 +29,12 @@ def finish(reading: Reading[T]) -> T:
 
 
 class Scanner:
-    """What is read does not depend on where the pieces were cut."""
+    """A cursor in a growing text. What it reads does not depend on where the pieces were cut."""
 
     def __init__(self) -> None:
         self.cut = False  # The text has ended before its writer had finished.
         self._text = ""
-        self._at = 0
+        self._position = 0
         self._ended = False
         self._taken: list[str] = []
 
@@ -45,14 +45,14 @@ class Scanner:
         return scanner
 
     def feed(self, text: str, last: bool, cut: bool = False) -> None:
-        self._text = self._text[self._at :] + text
-        self._at = 0
+        self._text = self._text[self._position :] + text
+        self._position = 0
         self._ended = last
         self.cut = cut
 
     @property
     def num_unread(self) -> int:
-        return len(self._text) - self._at
+        return len(self._text) - self._position
 
     @property
     def is_cut_off(self) -> bool:
@@ -70,22 +70,22 @@ class Scanner:
         taken = self.taken()
         if len(taken) > len(text):
             self._taken.append(taken[: len(taken) - len(text)])
-        if len(text) <= self._at:
-            self._at -= len(text)
+        if len(text) <= self._position:
+            self._position -= len(text)
         else:
-            self._text = text + self._text[self._at :]
-            self._at = 0
+            self._text = text + self._text[self._position :]
+            self._position = 0
 
     def ahead(self, count: int) -> Reading[str]:
         """The next `count` characters, or all that are left. They stay unread."""
         while self.num_unread < count and not self._ended:
             yield
-        return self._text[self._at : self._at + count]
+        return self._text[self._position : self._position + count]
 
     def skip(self, count: int) -> str:
         """Reads characters that were seen ahead."""
-        piece = self._text[self._at : self._at + count]
-        self._at += len(piece)
+        piece = self._text[self._position : self._position + count]
+        self._position += len(piece)
         if piece:
             self._taken.append(piece)
         return piece
@@ -93,7 +93,7 @@ class Scanner:
     def run(self, characters: re.Pattern[str], emit: Emit) -> Reading[None]:
         """Reads and emits a run of characters. The pattern is a class of characters with a `*`."""
         while True:
-            found = characters.match(self._text, self._at)
+            found = characters.match(self._text, self._position)
             if found and found[0]:
                 emit(self.skip(len(found[0])))
             if self.num_unread or self._ended:
@@ -120,7 +120,7 @@ class Scanner:
         for word in words:
             while not self._ended and self._stops_within(word):
                 yield
-            if self._text.startswith(word, self._at):
+            if self._text.startswith(word, self._position):
                 return word
         return ""
 
@@ -154,12 +154,12 @@ class Scanner:
         """
         searched = _any_of(tags, pattern)
         while True:
-            found = searched.search(self._text, self._at, partial=not self._ended)
+            found = searched.search(self._text, self._position, partial=not self._ended)
             end = found.start() if found else len(self._text)
-            if words := self._text[self._at : end].rstrip():
+            if words := self._text[self._position : end].rstrip():
                 emit(self.taken() + words)
-                self._at += len(words)
-            self.skip(end - self._at)
+                self._position += len(words)
+            self.skip(end - self._position)
             if found and not found.partial:
                 return self.skip(len(found[0]))
             if self._ended:
@@ -174,21 +174,22 @@ class Scanner:
         return tag
 
     def between(self, *tags: str) -> Reading[tuple[str, str]]:
-        """The first of `tags`, and all from here to it."""
+        """Reads through the first of `tags`. Returns that tag, and the text before it."""
         pieces: list[str] = []
         self.taken()
-        return (yield from self.verbatim(pieces.append, *tags)), "".join(pieces)
+        tag = yield from self.verbatim(pieces.append, *tags)
+        return tag, "".join(pieces)
 
     def rest(self, emit: Emit) -> Reading[None]:
         while True:
-            emit(self._text[self._at :])
-            self._at = len(self._text)
+            emit(self._text[self._position :])
+            self._position = len(self._text)
             if self._ended:
                 return
             yield
 
     def _stops_within(self, word: str) -> bool:
-        return self.num_unread < len(word) and word.startswith(self._text[self._at :])
+        return self.num_unread < len(word) and word.startswith(self._text[self._position :])
 
 
 @functools.cache

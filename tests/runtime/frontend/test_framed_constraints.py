@@ -159,8 +159,8 @@ CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 )
 def test_only_the_template_or_a_continued_answer_opens_the_reasoning(vocabulary, messages, settings, expected):
     prompt = {"messages": messages, "chat_template_kwargs": settings, "framing": Framing(reasoning=Reasoning.OPTIONAL)}
-    chat = vocabulary.text.chat_template.render(messages, settings, max_tokens=1000)
-    assert framing_of(vocabulary.text, prompt, chat.guarded).reasoning is expected
+    chat = vocabulary.tokenizer.chat_template.render(messages, settings, max_tokens=1000)
+    assert framing_of(vocabulary.tokenizer, prompt, chat.guarded).reasoning is expected
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_only_the_template_or_a_continued_answer_opens_the_reasoning(vocabulary,
     ids=range(4),
 )
 def test_a_plain_prompt_may_end_in_the_reasoning_too(vocabulary, prompt, is_open):
-    assert (framing_of(vocabulary.text, prompt, prompt).reasoning is Reasoning.OPEN) == is_open
+    assert (framing_of(vocabulary.tokenizer, prompt, prompt).reasoning is Reasoning.OPEN) == is_open
 
 
 @pytest.fixture(scope="module")
