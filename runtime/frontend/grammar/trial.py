@@ -23,8 +23,8 @@ from hocket.runtime.frontend.grammar.framing import Framing
 from hocket.runtime.frontend.grammar.lark import Lark
 
 # A trial's time grows with the size of its job, up to 1 MiB.
-CPU_SECONDS = 0.6
-CPU_SECONDS_PER_MIB = 0.9
+CPU_SECONDS = 1.0
+CPU_SECONDS_PER_MIB = 0.5
 MAX_MEMORY_BYTES = 2**29
 # What one mask may cost. Either allows some tens of milliseconds, and ambiguous regexes need a good part of that.
 STEP_LEXER_FUEL = 2_000_000
