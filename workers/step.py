@@ -20,7 +20,7 @@ class ForwardContext(NamedTuple):
     caches: list[tuple[Cache | State, Tokens]]  # Each layer's memory, and the tokens with that layer's page table.
     kernels: Kernels
     groups: Groups
-    halves: tuple[slice, ...]  # The tokens of each micro-batch. There are one or two.
+    micro_batches: tuple[slice, ...]  # The tokens of each micro-batch. There are one or two.
     padded: bool  # Whether the all-to-all between dp ranks has buffers of a fixed size.
 
 
@@ -29,7 +29,7 @@ def kernels_for(plan: EnginePlan, tokens: int) -> Kernels:
 
 
 def micro_batches_for(plan: EnginePlan, tokens: int) -> tuple[slice, ...]:
-    if not plan.is_halved(tokens):
+    if not plan.uses_micro_batches(tokens):
         return (slice(tokens),)
     middle = (tokens + 7) // 8 * 4  # Half of them, rounded up to a multiple of four to keep pointers aligned.
     return slice(middle), slice(middle, tokens)

@@ -150,7 +150,7 @@ class Costs:
         achieved = self._achieved
         assert gpu.bandwidth and gpu.flops
         bandwidth = gpu.bandwidth * achieved.bandwidth
-        micro_batches = 2 if self._plan.is_halved(load.tokens) else 1
+        micro_batches = 2 if self._plan.uses_micro_batches(load.tokens) else 1
         micro_batch = load._replace(
             decode_tokens=load.decode_tokens / micro_batches, prefill_tokens=load.prefill_tokens / micro_batches
         )

@@ -55,7 +55,7 @@ class EnginePlan(Struct, frozen=True):
         """The name of the kernel that has that role in a step of that many tokens."""
         return next(choice.kernel for choice in self.kernels[role] if tokens <= (choice.most_tokens or tokens))
 
-    def is_halved(self, tokens: float) -> bool:
+    def uses_micro_batches(self, tokens: float) -> bool:
         """Whether a step of that many tokens runs as two micro-batches."""
         return self.overlap_tokens is not None and tokens >= self.overlap_tokens
 

@@ -55,14 +55,14 @@ def test_a_gpus_plan_matches_in_the_interpreter_with_padded_steps(tiny, family):
 
 
 def test_a_cache_full_of_nan_changes_nothing(tiny):
-    allocate = runner.Runner.allocate_cache
+    allocate = runner.DecoderRunner.allocate_cache
 
     def poisoned(self, pages):
         allocate(self, pages)
         for tensor in self.cache.tensors:
             tensor.fill_(torch.nan)
 
-    with mock.patch.object(runner.Runner, "allocate_cache", poisoned), threaded_llm(tiny(), **PRESSURE) as llm:
+    with mock.patch.object(runner.DecoderRunner, "allocate_cache", poisoned), threaded_llm(tiny(), **PRESSURE) as llm:
         assert_matches(llm, tiny(), random_prompts(5, 19), 6)
 
 

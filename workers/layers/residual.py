@@ -30,7 +30,7 @@ class Residual:
 
     def __init__(self, states: Tensor, step: ForwardContext) -> None:
         self.step = step
-        self.micro_batches = [MicroBatch(states, tokens, step) for tokens in step.halves]
+        self.micro_batches = [MicroBatch(states, tokens, step) for tokens in step.micro_batches]
         self._states = states
 
     @property
@@ -76,7 +76,7 @@ class Residual:
     def _split(self, x: Tensor) -> Iterable[tuple["MicroBatch", Tensor]]:
         if len(self.micro_batches) == 1:
             return [(self.micro_batches[0], x)]
-        return zip(self.micro_batches, (x[tokens] for tokens in self.step.halves), strict=True)
+        return zip(self.micro_batches, (x[tokens] for tokens in self.step.micro_batches), strict=True)
 
 
 class NormedState(NamedTuple):

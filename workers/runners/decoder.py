@@ -202,7 +202,7 @@ class DecoderRunner:
             caches=caches,
             kernels=kernels_for(plan, num_tokens),
             groups=self._groups,
-            halves=micro_batches_for(plan, num_tokens),
+            micro_batches=micro_batches_for(plan, num_tokens),
             padded=always_padded or num_tokens <= plan.padded_tokens,
         )
 

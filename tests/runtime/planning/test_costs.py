@@ -79,7 +79,7 @@ def benchmark(model):
     for name, requests in WORKLOADS.items():
         (prompts, answers), steps = map(sum, zip(*requests, strict=True)), scheduled(setting[2], requests)
         tokens = {"prefill": prompts, "long": answers - 1}.get(name, answers)
-        cases.append((tokens, [step for step in steps if name != "long" or not step[0].reading], figures[name]))
+        cases.append((tokens, [step for step in steps if name != "long" or not step[0].prefill_tokens], figures[name]))
     return setting, cases
 
 
