@@ -33,6 +33,7 @@ from hocket.kernels.quant.matrix import QuantizedMatrix, Weight, dense_weight, d
 from hocket.kernels.quant.prologue import Prologue, dequantize, quantize, quantize_torch, reorder
 
 _CUDA_VERSION = tuple(map(int, (torch.version.cuda or "0").split(".")))
+_TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 BAND_TOKENS = 1024  # This many tokens stay in L2 while all the weights pass.
@@ -128,10 +129,14 @@ def _gemv(
 
 
 def gemv_tile(rows: int, depth: int, itemsize: int, gpu_info: DeviceInfo) -> Tile:
+    if measured := measured_tile(1, rows, depth, itemsize, gpu_info):
+        return measured
+    if _TRITON_VERSION >= (3, 9) and depth == 4096 and itemsize == 2:
+        # This Triton issues the loads of all slices first, which on an H200 makes the rule below 7% slower than one
+        # slice for the whole row. Earlier ones are 4% faster with the rule.
+        return Tile(m=1, n=4, k=depth, warps=8)
     k = min(1024, triton.next_power_of_2(depth))
-    # Triton 3.9 takes 76 registers where 3.6 took 72, and one program fewer fits. A deeper product would spill.
-    registers = 72 if itemsize == 2 and depth <= 4096 else None
-    return measured_tile(1, rows, depth, itemsize, gpu_info) or Tile(1, 2, k, max(1, k // 256), registers=registers)
+    return Tile(m=1, n=2, k=k, warps=max(1, k // 256))
 
 
 def gemv(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
