@@ -2,14 +2,16 @@
 
 To add one, write its function and enter it in OPERATIONS. It runs on every rank, between two steps. Its keyword
 arguments and its result must be values that msgpack can carry. A HocketError goes back to the caller, and the worker
-lives on.
+lives on. Any other exception fails the replica.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
 from hocket.comm.groups import Groups
 from hocket.runtime.errors import EngineError, HocketError
+from hocket.runtime.protocol.channel import check_encodable
 from hocket.runtime.protocol.worker_messages import ControlCall, ControlReply, Failure
 from hocket.workers.models.protocol import Model
 
@@ -36,9 +38,20 @@ OPERATIONS: dict[str, Callable[..., object]] = {
 
 def run_control_call(call: ControlCall, target: ControlTarget) -> ControlReply:
     try:
-        if call.operation not in OPERATIONS:
-            raise EngineError(f"The workers have no operation {call.operation!r}. They have: {', '.join(OPERATIONS)}.")
-        result = OPERATIONS[call.operation](target, **call.arguments)
+        operation = _checked_operation(call, target)
+        result = operation(target, **call.arguments)
+        check_encodable(result, f"The result of {call.operation}")
     except HocketError as error:
         return ControlReply(id=call.id, rank=target.rank, error=Failure.of(error, f"Rank {target.rank}"))
     return ControlReply(id=call.id, rank=target.rank, result=result)
+
+
+def _checked_operation(call: ControlCall, target: ControlTarget) -> Callable[..., object]:
+    if call.operation not in OPERATIONS:
+        raise EngineError(f"The workers have no operation {call.operation!r}. They have: {', '.join(OPERATIONS)}.")
+    operation = OPERATIONS[call.operation]
+    try:
+        inspect.signature(operation).bind(target, **call.arguments)
+    except TypeError as error:
+        raise EngineError(f"The arguments do not fit {call.operation}: {error}.") from None
+    return operation

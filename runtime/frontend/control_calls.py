@@ -10,6 +10,7 @@ from typing import Any
 
 from hocket.runtime.errors import EngineError
 from hocket.runtime.frontend.replica import Replica
+from hocket.runtime.protocol.channel import check_encodable
 from hocket.runtime.protocol.worker_messages import ControlCall, ControlReply
 
 CONTROL_SECONDS = 600  # A control call waits behind the steps in flight, which can take minutes on CPUs.
@@ -30,6 +31,7 @@ class ControlCalls:
 
     def send(self, replicas: Sequence[Replica], operation: str, arguments: dict[str, Any]) -> PendingCall:
         """The caller holds the front end's lock, and releases it before `wait`."""
+        check_encodable(arguments, f"An argument of {operation}")
         message = ControlCall(id=next(self._ids), operation=operation, arguments=arguments)
         call = PendingCall(message, num_ranks=sum(replica.ready.parallel.ranks for replica in replicas))
         self._pending[message.id] = call

@@ -12,12 +12,22 @@ from typing import Any
 
 import msgspec
 
+from hocket.runtime.errors import EngineError
+
 Address = tuple[str, int]
 # A silent stranger must not hold up a listener, whose own process may still be starting when a peer connects.
 _STRANGER_SECONDS = 10
 _LISTENER_SECONDS = 600
 _HEADER_BYTES = 4  # Each message follows its length, in the framing of multiprocessing's Connection.
 BATCH_BYTES = 2**22
+
+
+def check_encodable(value: object, subject: str) -> None:
+    """Messages are encoded on sending threads, where an error would reach nobody. Free-form values come here first."""
+    try:
+        msgspec.msgpack.encode(value)
+    except (TypeError, OverflowError, UnicodeError) as error:
+        raise EngineError(f"{subject} cannot be sent as msgpack: {error}.") from None
 
 
 class Channel:

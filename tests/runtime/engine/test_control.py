@@ -37,6 +37,17 @@ def test_a_refused_or_unknown_operation_fails_only_its_call(llm, tiny, monkeypat
     assert_serves(llm, tiny())
 
 
+def test_a_wrong_argument_or_a_value_that_cannot_travel_fails_only_its_call(llm, tiny, monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "get_model", lambda target, path=None: target.model)
+    with pytest.raises(EngineError, match="An argument of get_model cannot be sent"):
+        llm._frontend.control("get_model", {"path": tiny()}, timeout=60)
+    with pytest.raises(EngineError, match="unexpected keyword argument 'pth'"):
+        llm._frontend.control("get_model", {"pth": "a"}, timeout=60)
+    with pytest.raises(EngineError, match="The result of get_model cannot be sent"):
+        llm._frontend.control("get_model", timeout=60)
+    assert_serves(llm, tiny())
+
+
 def test_a_call_fails_at_its_deadline_and_its_late_replies_are_dropped(llm, tiny, monkeypatch):
     released = threading.Event()
     monkeypatch.setitem(OPERATIONS, "wait", lambda target: released.wait(60))
