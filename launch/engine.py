@@ -100,8 +100,8 @@ def _log_startup(frontend: Frontend) -> None:
 
     if left_out := frontend.checkpoint.left_out:
         log.warning("Only the text model is loaded, without the checkpoint's %s.", " and ".join(left_out))
-    if plan.rows < min(options.max_num_seqs, options.max_num_batched_tokens):
-        log.warning("The memory holds the states of only %d requests at once.", plan.rows)
+    if plan.num_slots < min(options.max_num_seqs, options.max_num_batched_tokens):
+        log.warning("The memory holds the states of only %d requests at once.", plan.num_slots)
     _log_topology(frontend.ready)
 
     max_len = frontend.max_model_len

@@ -222,7 +222,7 @@ def _details(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> dic
         "max_model_len": plan.max_model_len,
         "cache_tokens": plan.cache_tokens,
         "cache_formats": _describe_cache_formats(plan),
-        "max_num_seqs": plan.rows,
+        "max_num_seqs": plan.num_slots,
         "state_snapshots": plan.snapshots,
         "host_cache_tokens": plan.host_tokens,
         "overlap_tokens": plan.overlap_tokens,
@@ -259,7 +259,7 @@ def _decode_limits(
     usual_context = min(1024, plan.max_model_len)
     long_context = min(32768, plan.max_model_len)
     requests_in_cache = max(1, int(plan.cache_tokens / plan.cache.held_tokens(usual_context)))
-    full_batch = options.parallel.dp_size * min(plan.rows, requests_in_cache)
+    full_batch = options.parallel.dp_size * min(plan.num_slots, requests_in_cache)
     loads = [
         (1, 1),
         (1, usual_context),

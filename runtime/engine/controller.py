@@ -171,7 +171,7 @@ def _make_scheduler(connections: WorkerConnections, plan: EnginePlan, tile_token
             GenerationScheduler(
                 num_pages=plan.pages,
                 page_size=options.page_size,
-                num_slots=plan.rows,
+                num_slots=plan.num_slots,
                 step_tokens=plan.step_tokens,
                 prefix_caching=plan.prefix_caching,
                 windows=plan.cache.windows,
@@ -182,7 +182,7 @@ def _make_scheduler(connections: WorkerConnections, plan: EnginePlan, tile_token
             for _ in range(parallel.dp_size)
         ]
     else:
-        schedulers = [PoolingScheduler(plan.rows, plan.step_tokens) for _ in range(parallel.dp_size)]
+        schedulers = [PoolingScheduler(plan.num_slots, plan.step_tokens) for _ in range(parallel.dp_size)]
         max_steps_in_flight += POOLING_STEPS_AHEAD
     has_collectives = parallel.ranks > parallel.pp_size
     return ReplicaScheduler(

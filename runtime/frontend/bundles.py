@@ -50,7 +50,7 @@ class Bundler:
         self._shape = shape
         self._tokenizer = tokenizer
         self._max_model_len = plan.max_model_len
-        self._max_bundle_texts = plan.rows // BUNDLES_PER_STEP
+        self._max_bundle_texts = plan.num_slots // BUNDLES_PER_STEP
         self._max_bundle_tokens = plan.step_tokens // BUNDLES_PER_STEP
         # A text up to this length is cheap enough to tokenize without a look at its size first.
         self._usual_characters = USUAL_BYTES_PER_TOKEN * plan.max_model_len

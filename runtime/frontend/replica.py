@@ -60,7 +60,7 @@ class Replica:
     @property
     def num_slots(self) -> int:
         """How many requests the replica can run at once."""
-        return self.ready.plan.rows * self.ready.parallel.dp_size
+        return self.ready.plan.num_slots * self.ready.parallel.dp_size
 
     @property
     def workers(self) -> list[tuple[WorkerInfo, int]]:

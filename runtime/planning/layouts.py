@@ -87,7 +87,7 @@ def rank_layouts(
                 parallel=parallel,
                 replicas=replicas,
                 requests=requests,
-                max_num_seqs=requests if requests < plan.rows else None,
+                max_num_seqs=requests if requests < plan.num_slots else None,
                 tokens_per_second=replicas * speed.tokens_per_second(requests),
                 ms_per_token=speed.ms_per_token(requests),
             )

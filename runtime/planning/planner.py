@@ -27,7 +27,7 @@ class EnginePlan(Struct, frozen=True):
 
     dtype: str
     max_model_len: int
-    rows: int  # The number of request slots, which is the most requests that run at once.
+    num_slots: int  # The most requests that run at once.
     step_tokens: int
     cache_tokens: int
     graph_tokens: int  # The longest step with prompts that replays from a CUDA graph, or 0 without graphs.
@@ -170,7 +170,7 @@ def _plan_with_slots(
     return EnginePlan(
         dtype=dtype,
         max_model_len=max_model_len,
-        rows=slots,
+        num_slots=slots,
         step_tokens=step_tokens,
         cache_tokens=min(tokens_that_fit),
         graph_tokens=sizes.graph_tokens,

@@ -40,7 +40,7 @@ class SteadyState:
         by_cache = CACHE_UTILIZATION * plan.cache_tokens / plan.cache.held_tokens(average_length)
         request_tokens = self._prompt + self._answer - 1
         by_step_tokens = self._parallel.pp_size * plan.step_tokens * self._request_steps / request_tokens
-        most = max(1, int(min(plan.rows, by_cache, by_step_tokens)))
+        most = max(1, int(min(plan.num_slots, by_cache, by_step_tokens)))
         if max_ms_per_token == math.inf or self.ms_per_token(most) <= max_ms_per_token:
             return most
         return bisect.bisect_right(range(1, most), max_ms_per_token, key=self.ms_per_token)

@@ -189,7 +189,7 @@ class GenerationScheduler:
         return [request for request in self._running.values() if request not in resting]
 
     def _schedule_running(self, running: Collection[Request], step: StepPlan, in_flight: _StepInFlight) -> None:
-        """Steady requests, which just need one more token, have the first claim on the budget. Then older ones have."""
+        """Steady requests, which just need one more token, get it first. The others share the rest, oldest first."""
         steady = [request for request in running if request.num_tokens < request.steady_until]
         others = [request for request in running if request.num_tokens >= request.steady_until]
         self._token_budget -= len(steady)
@@ -342,7 +342,7 @@ class GenerationScheduler:
             self._short_of_pages = None
 
             if request.state is not RequestState.WAITING_FOR_LAST_TOKEN:
-                # A step with other requests must not wait for copies, so the prefix returns beside such steps.
+                # If the step has other requests, the prefix loads from host memory meanwhile, and this one waits.
                 is_away = bool(step.slots) and self._tables.bring_back(request.pages, num_cached)
                 request.state = RequestState.WAITING_FOR_PREFIX if is_away else RequestState.WAITING
             if request.state is RequestState.WAITING:
@@ -403,9 +403,9 @@ class GenerationScheduler:
     # Results, and requests that leave their slots.
 
     def _review(self, request: Request, outputs: Outputs) -> None:
-        """Runs after the tokens that take more than an append.
+        """Publishes the request's full pages, and checks whether it has finished.
 
-        Those are a request's first and last, any that completes a page, and any that arrives after a preemption.
+        It runs after a request's first and last token, any that completes a page, and any that follows a preemption.
         """
         num_known = len(request.token_ids)
         if num_known == request.num_prompt_tokens + 1:

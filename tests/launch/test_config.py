@@ -47,7 +47,7 @@ def test_flags_win_over_the_file_even_where_they_repeat_a_default(tmp_path, monk
 def test_llm_reads_the_engines_options_from_the_same_file(tiny, tmp_path):
     (path := tmp_path / "hocket.yaml").write_text(TEXT)
     with threaded_llm(tiny(), config=path, tensor_parallel_size=1, dtype="float32") as llm:
-        assert llm._frontend.ready.plan.rows == 7
+        assert llm._frontend.ready.plan.num_slots == 7
 
 
 @pytest.mark.parametrize(

@@ -164,7 +164,7 @@ class RecordedWorld:
 def plan_with_graphs(shape, hardware, options, **more):
     """The CPU's kernels, with the graphs, padding and shared attention of GPUs."""
     plan = make_plan(shape, hardware, options, **more)
-    padded = traffic.padded_tokens(options, plan.rows, graphs=True) if traffic.exchanges(shape, options) else None
+    padded = traffic.padded_tokens(options, plan.num_slots, graphs=True) if traffic.exchanges(shape, options) else None
     padded = padded or plan.step_tokens
     shares_pages = plan.prefix_caching and None in plan.cache.windows and shape.pages.supports_cascade
     graph_tokens = min(plan.step_tokens if shape.pooler else GRAPH_TOKENS, padded)

@@ -15,6 +15,7 @@ from triton.runtime import build
 from hocket import LLM, Client, SamplingParams, ops
 from hocket.kernels.device.precompile import compile_variants, missing_variants
 from hocket.runtime.planning.hardware import detect_gpu
+from hocket.workers.runners.batch import BatchLayout
 from hocket.workers.runners.decoder import DecoderRunner
 from hocket.workers.runners.graphs import Graphs
 from hocket.workers.staging import PinnedUploader
@@ -51,7 +52,7 @@ def test_float32_matches_transformers_with_every_step_replayed_and_nothing_compi
     ):
         knobs.runtime.jit_cache_hook = lambda **launch: compiled.append(launch["repr"])
         assert_matches_under_pressure(llm, tiny(family))
-    assert replayed["Layout"] > 50 and replayed["int"] > 50 and not compiled
+    assert replayed[BatchLayout.__name__] > 50 and replayed["int"] > 50 and not compiled
 
 
 def test_sampling_and_prompt_logprobs_are_the_cpus(tiny):

@@ -61,7 +61,7 @@ class DecoderRunner:
         self._shard = model.shard
         self._device = model.device
         self._requests = RequestStates(
-            num_slots=plan.rows,
+            num_slots=plan.num_slots,
             max_model_len=plan.max_model_len,
             page_size=options.page_size,
             vocab_size=model.shape.vocab_size if self._shard.last else 0,
@@ -72,7 +72,7 @@ class DecoderRunner:
         work_sizes = attention_work_sizes(shape, self._shard, model.dtype.itemsize, device_info(self._device))
         self.tile_tokens = work_sizes.tile_sizes[0]
         self._batcher = Batcher(
-            num_slots=plan.rows,
+            num_slots=plan.num_slots,
             step_tokens=plan.step_tokens,
             split_target=work_sizes.split_target,
             tile_sizes=work_sizes.tile_sizes,
@@ -87,19 +87,19 @@ class DecoderRunner:
         hidden_size = model.shape.hidden_size
         num_incoming = 0 if self._shard.first else plan.step_tokens
         self._incoming = torch.zeros(num_incoming, hidden_size, dtype=model.dtype, device=self._device)
-        self._last_hidden = torch.zeros(plan.rows, hidden_size, dtype=model.dtype, device=self._device)
-        self._sampled = torch.zeros(plan.rows, dtype=torch.int32, device=self._device)
+        self._last_hidden = torch.zeros(plan.num_slots, hidden_size, dtype=model.dtype, device=self._device)
+        self._sampled = torch.zeros(plan.num_slots, dtype=torch.int32, device=self._device)
         # The controller gets the same tokens, but with NO_TOKEN where the logits were not finite.
-        self._reported = torch.zeros(plan.rows, dtype=torch.int32, device=self._device)
+        self._reported = torch.zeros(plan.num_slots, dtype=torch.int32, device=self._device)
 
         self._graphs: Graphs | None = None
         self._host_cache: HostCache | None = None
         self.cache = allocate_cache(model, plan.cache, num_pages=1)  # The warm-up needs no more.
-        self.states = States(model, plan.rows + plan.snapshots)
+        self.states = States(model, plan.num_slots + plan.snapshots)
 
     def warm_up_steps(self) -> None:
         """The largest of these steps also sends as many tokens to other ranks as any step can."""
-        num_slots = self._plan.rows
+        num_slots = self._plan.num_slots
         for num_tokens in self._warm_up_sizes():
             hidden = self._forward(self._batcher.load_padding(num_tokens), always_padded=True)
             if self._shard.last:
@@ -218,7 +218,7 @@ class DecoderRunner:
             context = context._replace(kernels=context.kernels._replace(rope=rope))
         hidden = self._model.forward(context, self._incoming[: layout.tokens])
         if self._shard.last:
-            max_samples = min(layout.tokens, self._plan.rows)
+            max_samples = min(layout.tokens, self._plan.num_slots)
             indices = self._batcher.sample_tokens[:max_samples]
             torch.index_select(hidden, 0, indices, out=self._last_hidden[:max_samples])
         return hidden

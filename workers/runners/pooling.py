@@ -85,7 +85,7 @@ class PoolingRunner:
 
     def _forward(self, size: int) -> Tensor:
         ids, positions, types, bounds = self._buffer
-        max_texts = min(size, self._plan.rows)
+        max_texts = min(size, self._plan.num_slots)
         texts = Texts(ids[:size], positions[:size], types[:size], bounds[: max_texts + 1])
         return self._model.forward(texts, self._incoming[:size], kernels_for(self._plan, size), self._groups.tp)
 

@@ -55,7 +55,7 @@ def load_of(step):
 
 
 def scheduler_for(plan, prefix_caching):
-    return GenerationScheduler(plan.cache_tokens // 128, 128, plan.rows, plan.step_tokens, prefix_caching)
+    return GenerationScheduler(plan.cache_tokens // 128, 128, plan.num_slots, plan.step_tokens, prefix_caching)
 
 
 def scheduled(plan, requests):
