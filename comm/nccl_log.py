@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import tempfile
 import threading
 import time
 
@@ -20,7 +21,7 @@ def transports_in(log: str) -> list[str]:
 
 
 class NcclLog:
-    """Sends NCCL's log of its start to a file in memory. It must exist before NCCL's first call.
+    """Sends NCCL's log of its start to a file without a name. It must exist before NCCL's first call.
 
     A user who has asked for that log keeps it, and can read the transports there.
     """
@@ -30,7 +31,8 @@ class NcclLog:
         self._path: str | None = None
         if level in ("INFO", "TRACE") or "NCCL_DEBUG_FILE" in os.environ:
             return
-        self._path = f"/proc/self/fd/{os.memfd_create('nccl.log')}"
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (NCCL writes to it for as long as the process lives.)
+        self._path = f"/proc/self/fd/{self._file.fileno()}"
         os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=self._path)
         if level == "WARN":
             threading.Thread(target=_print_warnings, args=(self._path,), name="hocket-nccl-log", daemon=True).start()

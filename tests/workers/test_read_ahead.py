@@ -1,5 +1,7 @@
 """A rank reads its ranges of the weights in blocks, before it touches their mapping."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -103,3 +105,12 @@ def test_a_worker_reads_its_file_in_large_blocks(tiny, monkeypatch):
     monkeypatch.setattr(read_ahead.os, "sendfile", lambda *arguments: sent.append(sendfile(*arguments)))
     with threaded_llm(tiny(), skip_tokenizer_init=True):
         assert sent == [(tiny() / FILE).stat().st_size]
+
+
+def test_a_python_that_cannot_ask_what_is_cached_still_reads_the_block(tmp_path, monkeypatch):
+    path = tmp_path / "weights"
+    path.write_bytes(bytes(100))
+    monkeypatch.delattr("os.RWF_NOWAIT", raising=False)
+    with mock.patch("os.sendfile") as sendfile:
+        read_ahead.read_block(path, 0)
+    assert sendfile.call_count == 1

@@ -75,6 +75,8 @@ def read_block(path: Path, offset: int) -> None:
 
 def _is_cached(descriptor: int, offset: int) -> bool:
     """Whether that byte is in the page cache. False if the file system cannot tell."""
+    if not hasattr(os, "RWF_NOWAIT"):  # Pythons that were built for old systems lack it, as conda's does.
+        return False
     try:
         return os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) == 1
     except OSError:
