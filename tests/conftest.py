@@ -14,9 +14,9 @@ from hypothesis import settings
 os.environ["USE_HUB_KERNELS"] = "0"  # the oracle is transformers' own code
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    from support.interpreter import speed_up_interpreter
+    from support.interpreter import adapt_interpreter
 
-    speed_up_interpreter()
+    adapt_interpreter()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

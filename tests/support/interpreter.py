@@ -1,13 +1,15 @@
-"""Removes repeated work from Triton's interpreter, which runs the kernels' tests on a CPU. No result changes."""
+"""Adapts Triton's interpreter, which runs the kernels' tests on a CPU: less repeated work, and one mended fault."""
 
 import dataclasses
 
+import triton.language as tl
 from triton.runtime import interpreter
 
 
-def speed_up_interpreter():
+def adapt_interpreter():
     _skip_unused_overflow_checks()
     _patch_language_once_per_launch()
+    _type_comparisons_as_booleans()
 
 
 def _skip_unused_overflow_checks():
@@ -15,6 +17,17 @@ def _skip_unused_overflow_checks():
     builder = interpreter.interpreter_builder
     if not builder.options.debug:
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
+def _type_comparisons_as_booleans():
+    """The interpreter gives a comparison the type of its operands. Triton 3.9 then refuses a scalar one in a mask."""
+    binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def typed_binary_op(builder, lhs, rhs, op):
+        result = binary_op(builder, lhs, rhs, op)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    interpreter.InterpreterBuilder.binary_op = typed_binary_op
 
 
 def _patch_language_once_per_launch():
