@@ -32,7 +32,8 @@ def model(tiny):
 
 @pytest.fixture(scope="module")
 def llm(model):
-    with threaded_llm(model, max_num_seqs=8, max_num_batched_tokens=64) as llm:
+    # One test stands for a long step by sleeping, which would otherwise count as a hang.
+    with threaded_llm(model, max_num_seqs=8, max_num_batched_tokens=64, step_timeout=600) as llm:
         yield llm
 
 
