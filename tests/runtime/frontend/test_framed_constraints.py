@@ -9,7 +9,7 @@ from hocket import SamplingParams
 from hocket.runtime.frontend.grammar.framing import Framing, Reasoning, framing_of
 from hocket.runtime.http.answer_plan import plan_answer
 from hocket.runtime.http.bodies import ChatBody, decode
-from hocket.runtime.http.parsers.message_parser import Markup
+from hocket.runtime.http.parsers.message_parser import Markup, MessageParser
 from support.calls import DEEPSEEK, KIMI, PARSERS, written_call
 from support.checkpoints import VOCABULARY, edited
 from support.grammars import Vocabulary
@@ -170,6 +170,18 @@ def test_only_the_template_or_a_continued_answer_opens_the_reasoning(vocabulary,
 )
 def test_a_plain_prompt_may_end_in_the_reasoning_too(vocabulary, prompt, is_open):
     assert (framing_of(vocabulary.tokenizer, prompt, prompt).reasoning is Reasoning.OPEN) == is_open
+
+
+@pytest.mark.parametrize(
+    ("parser", "reasoning", "content"), [("deepseek_r1", "a", "b"), ("qwen3", None, "a\n</think>b")]
+)
+def test_only_deepseek_r1_reasons_without_an_opening_tag(vocabulary, parser, reasoning, content):
+    body = decode(json.dumps({"messages": [USER]}).encode(), ChatBody)
+    plan = plan_answer(body, None, Markup(reasoning_parser=parser), harmony_template=False)
+    chat = vocabulary.tokenizer.chat_template.render([USER], {}, max_tokens=1000)
+    framing = framing_of(vocabulary.tokenizer, {"messages": [USER], "framing": plan.framing}, chat.guarded)
+    message = MessageParser(plan.markup, reasoning=framing.reasoning).add("a\n</think>b", last=True)
+    assert (message.get("reasoning"), message["content"]) == (reasoning, content)
 
 
 @pytest.fixture(scope="module")
