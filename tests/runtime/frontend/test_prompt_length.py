@@ -123,7 +123,7 @@ def test_a_shortened_text_has_enough_of_the_whole_texts_tokens(tokenizer, runs, 
 
 def pooler(folder, limit=512):
     text = counted_text(folder)
-    plan = SimpleNamespace(max_model_len=limit, rows=4, step_tokens=4 * limit)
+    plan = SimpleNamespace(max_model_len=limit, num_slots=4, step_tokens=4 * limit)
     return text.backend.calls, Bundler(open_checkpoint(parse_options(folder)).shape, text, plan)
 
 

@@ -105,9 +105,9 @@ def test_states_take_at_most_as_much_as_the_cache_by_running_fewer_requests():
     small, large = (
         make_plan(shape_of(config), [H100], EngineOptions("m")) for config in (configs.QWEN35_4B, configs.QWEN35_35B)
     )
-    assert small.rows == 256 and small.memory[0].states == (256 + 64) * 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
+    assert small.num_slots == 256 and small.memory[0].states == (256 + 64) * 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
     assert small.memory[0].token == 8 * 4 * 2 * 256 * 2
-    assert 16 < large.rows < 64 and large.memory[0].states < large.cache_tokens * large.memory[0].token
+    assert 16 < large.num_slots < 64 and large.memory[0].states < large.cache_tokens * large.memory[0].token
 
 
 def test_a_model_that_does_not_fit_is_told_its_size_and_fits_on_two():
