@@ -121,7 +121,7 @@ def _log_topology(ready: Ready) -> None:
 
     first_worker = ready.workers[0]
     on_gpus = first_worker.kind == "cuda"
-    if on_gpus and first_worker.sharers > 1:
+    if on_gpus and first_worker.ranks_on_device > 1:
         log.warning("There are more ranks than GPUs, so ranks take turns on one. This is for testing, and is slow.")
     if on_gpus and len(ready.workers) > 1:
         log.info("%s", describe_transports(ready.transports))

@@ -126,7 +126,7 @@ class WorkerContext:
         if os.environ.get("OMP_NUM_THREADS"):
             return
         ranks_on_node = sum(1 for endpoint in self.join.endpoints if endpoint.node == self._node)
-        num_users = max(ranks_on_node, self.join.sharers)
+        num_users = max(ranks_on_node, self.join.ranks_on_device)
         num_cores = len(os.sched_getaffinity(0))
         torch.set_num_threads(max(1, num_cores // num_users))
 
@@ -139,7 +139,7 @@ class WorkerContext:
             self._nccl_log = NcclLog()
         store_address = (endpoints[0].node, self.join.store_port)
         interface = endpoints[self.rank].interface
-        shares_gpu = self.device.type == "cuda" and self.join.own_sharers > 1
+        shares_gpu = self.device.type == "cuda" and self.join.replica_ranks_on_device > 1
         try:
             self.world = join_world(self.rank, parallel.ranks, store_address, store, interface, self.device, shares_gpu)
             self.groups = self.world.groups(parallel.tp_groups(), ep_groups, parallel.pipelines())

@@ -137,7 +137,7 @@ def _check_memory(worker: WorkerContext, plan: EnginePlan) -> None:
 def _room_for_cache(worker: WorkerContext, plan: EnginePlan, num_layers: int) -> int:
     """Returns how many tokens of KV cache fit in this rank's fraction of the memory that is free now."""
     memory = plan.memory[worker.rank]
-    spare_bytes = free_bytes(worker.device, worker.hardware) // worker.join.sharers
+    spare_bytes = free_bytes(worker.device, worker.hardware) // worker.join.ranks_on_device
     spare_bytes -= memory.activations + memory.graphs + MARGIN_BYTES
     if plan.shares_pages and plan.graph_tokens:
         spare_bytes -= GRAPH_BYTES_A_LAYER * num_layers  # The graphs with cascade attention are captured later.

@@ -73,7 +73,7 @@ class WorkerConnections:
                 peer.close()
 
     @property
-    def sharers(self) -> list[int]:
+    def ranks_on_device(self) -> list[int]:
         """How many ranks use each rank's device."""
         users = collections.Counter(hello.device_id for hello in self.hellos)
         return [users[hello.device_id] + hello.neighbours for hello in self.hellos]
@@ -81,12 +81,12 @@ class WorkerConnections:
     def join(self, dtype: str, peer_tokens: int) -> JoinResult:
         """Has the workers connect to each other."""
         endpoints = [hello.endpoint for hello in self.hellos]
-        for hello, sharers in zip(self.hellos, self.sharers, strict=True):
+        for hello, ranks_on_device in zip(self.hellos, self.ranks_on_device, strict=True):
             join = Join(
                 store_port=self.hellos[0].store_port,
                 endpoints=endpoints,
-                sharers=sharers,
-                own_sharers=sharers - hello.neighbours,
+                ranks_on_device=ranks_on_device,
+                replica_ranks_on_device=ranks_on_device - hello.neighbours,
                 dtype=dtype,
                 peer_tokens=peer_tokens,
             )

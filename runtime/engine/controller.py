@@ -134,12 +134,12 @@ def _start_workers(connections: WorkerConnections) -> tuple[EnginePlan, int]:
             pid=hello.pid,
             kind=hello.hardware.kind,
             device=hello.hardware.name,
-            sharers=sharers,
+            ranks_on_device=ranks_on_device,
             graphs=allocated[hello.rank].graphs,
             weight_bytes=loaded[hello.rank].weight_bytes,
             memory_bytes=hello.hardware.memory_bytes,
         )
-        for hello, sharers in zip(connections.hellos, connections.sharers, strict=True)
+        for hello, ranks_on_device in zip(connections.hellos, connections.ranks_on_device, strict=True)
     ]
     ready = Ready(
         plan=plan,
@@ -156,8 +156,8 @@ def _start_workers(connections: WorkerConnections) -> tuple[EnginePlan, int]:
 def _hardware_by_rank(connections: WorkerConnections) -> list[Hardware]:
     """Ranks that share a device get equal fractions of its memory."""
     return [
-        msgspec.structs.replace(hello.hardware, memory_bytes=hello.hardware.memory_bytes // sharers)
-        for hello, sharers in zip(connections.hellos, connections.sharers, strict=True)
+        msgspec.structs.replace(hello.hardware, memory_bytes=hello.hardware.memory_bytes // ranks_on_device)
+        for hello, ranks_on_device in zip(connections.hellos, connections.ranks_on_device, strict=True)
     ]
 
 
@@ -207,6 +207,6 @@ def _slowest_step(connections: WorkerConnections, plan: EnginePlan) -> SlowestSt
         starts = step.starts + [0] * len(encoder_counts)
         counts = step.counts + encoder_counts
         on_own_device = slowest_step_seconds(shape, parallel, hardware, plan.dtype, starts, counts)
-        return on_own_device * max(connections.sharers)
+        return on_own_device * max(connections.ranks_on_device)
 
     return seconds

@@ -36,7 +36,7 @@ class WorkerInfo(Struct, frozen=True):
     pid: int
     kind: str
     device: str
-    sharers: int  # This many ranks use the worker's device.
+    ranks_on_device: int
     graphs: int
     weight_bytes: int
     memory_bytes: int

@@ -49,8 +49,8 @@ class Join(Message):
 
     store_port: int
     endpoints: list[Endpoint]  # by rank
-    sharers: int  # This many ranks, of all replicas, use this rank's device.
-    own_sharers: int  # This many of those belong to this replica.
+    ranks_on_device: int  # This counts the ranks of all replicas.
+    replica_ranks_on_device: int
     dtype: str
     peer_tokens: int  # The symmetric buffer of the tp ranks needs room for this many tokens.
 

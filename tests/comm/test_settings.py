@@ -40,8 +40,8 @@ def test_graphs_register_no_buffers_and_no_multicast_is_set_up_unless_the_user_s
     assert environment["NCCL_GRAPH_REGISTER"] == "1" and "NCCL_HOSTID" in environment
 
 
-@pytest.mark.parametrize(("gpus", "sharers", "own_sharers"), [(4, 1, 1), (2, 2, 1), (1, 4, 2)])
-def test_only_a_replicas_own_ranks_on_one_gpu_force_nccl_onto_sockets(gpus, sharers, own_sharers):
+@pytest.mark.parametrize(("gpus", "ranks_on_device", "replica_ranks_on_device"), [(4, 1, 1), (2, 2, 1), (1, 4, 2)])
+def test_only_a_replicas_own_ranks_on_one_gpu_force_nccl_onto_sockets(gpus, ranks_on_device, replica_ranks_on_device):
     deployment = mock.Mock(options=EngineOptions("m", tensor_parallel_size=2, replicas=2), replica=0)
     connections = WorkerConnections(deployment)
     with mock.patch("torch.cuda.device_count", return_value=gpus):
@@ -51,7 +51,7 @@ def test_only_a_replicas_own_ranks_on_one_gpu_force_nccl_onto_sockets(gpus, shar
     with mock.patch.object(connections, "send", side_effect=StopIteration) as send, pytest.raises(StopIteration):
         connections.join("bfloat16", 0)
     join = send.call_args.args[1]
-    assert (join.sharers, join.own_sharers) == (sharers, own_sharers)
+    assert (join.ranks_on_device, join.replica_ranks_on_device) == (ranks_on_device, replica_ranks_on_device)
 
 
 def test_every_thread_of_a_worker_enters_its_device_first(tiny):

@@ -106,7 +106,7 @@ def collect(connections: WorkerConnections) -> None:
     connections.join(dtype, peer_tokens=0)
     replies = [Measured.from_message(result) for result in connections.gather(JobResult).values()]
     notes = [note for reply in replies for note in reply.notes]
-    if hardware.kind == "cuda" and max(connections.sharers) > 1:
+    if hardware.kind == "cuda" and max(connections.ranks_on_device) > 1:
         notes.append("Ranks take turns on one GPU, so these figures say nothing about the speed of several.")
     measured = Measured(
         hardware=hardware,
