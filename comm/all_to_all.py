@@ -22,7 +22,7 @@ class AllToAll:
         """
         self.places = dispatched.places
         self._group = ep_group
-        rows = dispatched.parcels
+        rows = dispatched.rows
         if padded:
             self._send_counts = [len(rows) // ep_group.size] * ep_group.size
             self._receive_counts = self._send_counts

@@ -1,7 +1,7 @@
 """Expert parallelism: packs tokens for the ranks that hold their experts, and sums what comes back.
 
-A token goes once to each rank that has any of its experts, as a "parcel": one row with its hidden state, those experts
-and their routing weights. That rank returns one weighted sum. So no rank gets more parcels from another than that one
+A token goes once to each rank that has any of its experts, as one row with its hidden state, those experts
+and their routing weights. That rank returns one weighted sum. So no rank gets more rows from another than that one
 has tokens, and buffers of that size never drop any. The ranks hold consecutive runs of the routed experts, the longer
 runs first.
 """
@@ -24,17 +24,17 @@ from hocket.kernels.norm import row_launch
 class DispatchBuffer(NamedTuple):
     """The tokens to send, sorted by destination.
 
-    When padded, each rank's parcels start at a multiple of the number of tokens, and blank ones fill the gaps.
+    When padded, each rank's rows start at a multiple of the number of tokens, and blank ones fill the gaps.
     Otherwise they follow each other directly.
     """
 
-    parcels: Tensor  # [ep_size * tokens, width]
-    counts: Tensor  # [ep_size] int32: how many parcels each rank gets
-    places: Tensor  # [tokens, ep_size] int32: the row of the token's parcel for that rank, or -1
+    rows: Tensor  # [ep_size * tokens, width]
+    counts: Tensor  # [ep_size] int32: how many rows each rank gets
+    places: Tensor  # [tokens, ep_size] int32: the token's row for that rank, or -1
 
 
 def _aligned(size: int) -> int:
-    """Both sections of a parcel, the hidden state and the routes, take a multiple of 16 elements."""
+    """Both sections of a row, the hidden state and the routes, take a multiple of 16 elements."""
     return -(-size // 16) * 16
 
 
@@ -44,15 +44,15 @@ def _new_dispatch_buffer(x: Tensor, top_k: int, ep_size: int) -> DispatchBuffer:
     width = _aligned(hidden_size) + _aligned(route_bytes // x.itemsize)
     places = x.new_empty(num_tokens, ep_size, dtype=torch.int32)
     return DispatchBuffer(
-        parcels=x.new_empty(ep_size * num_tokens, width), counts=places.new_empty(ep_size), places=places
+        rows=x.new_empty(ep_size * num_tokens, width), counts=places.new_empty(ep_size), places=places
     )
 
 
-def unpack(parcels: Tensor, hidden_size: int, top_k: int) -> tuple[Tensor, Routes]:
-    """Returns views of the parcels' hidden states and of their routes."""
-    words = parcels[:, _aligned(hidden_size) :].view(torch.int32)
+def unpack(rows: Tensor, hidden_size: int, top_k: int) -> tuple[Tensor, Routes]:
+    """Returns views of the dispatched tokens' hidden states and of their routes."""
+    words = rows[:, _aligned(hidden_size) :].view(torch.int32)
     routes = Routes(experts=words[:, :top_k], weights=words[:, top_k : 2 * top_k].view(torch.float32))
-    return parcels[:, :hidden_size], routes
+    return rows[:, :hidden_size], routes
 
 
 @triton.jit
@@ -123,7 +123,7 @@ def _permute(
     BLOCK: constexpr,
     PDL: constexpr,
 ) -> None:
-    """One program: one token's parcel for one rank. In a padded buffer, it also blanks one unused parcel."""
+    """One program: one token's row for one rank. In a padded buffer, it also blanks one unused row."""
     token = tl.program_id(0).to(tl.int64)
     ep_rank = tl.program_id(1)
     columns = tl.arange(0, BLOCK)
@@ -155,7 +155,7 @@ def dispatch(x: Tensor, layer: Experts, slots: Tensor, ep_size: int, padded: boo
     num_tokens, hidden_size = x.shape
     routes = layer.routes(skinny_gemm(x, layer.router), slots)
     buffer = _new_dispatch_buffer(x, layer.top_k, ep_size)
-    out_states, out_routes = unpack(buffer.parcels, hidden_size, layer.top_k)
+    out_states, out_routes = unpack(buffer.rows, hidden_size, layer.top_k)
     positions = torch.empty_like(buffer.places)
     sizes = dict(
         E=len(layer.routed), EP_SIZE=ep_size, TOP_K=layer.top_k, BLOCK_TOP_K=triton.next_power_of_2(layer.top_k)
@@ -193,7 +193,7 @@ def dispatch(x: Tensor, layer: Experts, slots: Tensor, ep_size: int, padded: boo
 def dispatch_torch(x: Tensor, layer: Experts, slots: Tensor, ep_size: int, padded: bool) -> DispatchBuffer:
     routes = layer.routes(linear_torch(x, layer.router), slots, route_torch)
     buffer = _new_dispatch_buffer(x, layer.top_k, ep_size)
-    out_states, out_routes = unpack(buffer.parcels, x.shape[1], layer.top_k)
+    out_states, out_routes = unpack(buffer.rows, x.shape[1], layer.top_k)
     out_routes.experts.fill_(-1)
     buffer.places.fill_(-1)
     all_experts = torch.arange(len(layer.routed), device=x.device)
@@ -214,7 +214,7 @@ def dispatch_torch(x: Tensor, layer: Experts, slots: Tensor, ep_size: int, padde
 
 @triton.jit
 def _sum_returns(
-    returned: tensor,  # [parcels, N]
+    returned: tensor,  # [dispatched tokens, N]
     places: tensor,  # [tokens, EP_SIZE]
     own: tensor,  # [tokens, N] or None
     out: tensor,  # [tokens, N]
@@ -238,7 +238,7 @@ def _sum_returns(
 
 
 def combine(returned: Tensor, places: Tensor, own: Tensor | None = None) -> Tensor:
-    """Sums each token's results, and adds `own`. `returned` has a row for each parcel, which is already weighted."""
+    """Sums each token's results, and adds `own`. `returned` has one weighted row for each dispatched token."""
     num_tokens, ep_size = places.shape
     hidden_size = returned.shape[1]
     block = 1024

@@ -158,7 +158,7 @@ def test_a_sum_costs_a_latency_and_its_bytes_on_each_link(name, tokens, microsec
         ("dp8", 4000, 15 + 50 + 2 * (15 + 7 * (1 - (7 / 8) ** 8) * 4000 * 4096 / NVLINK)),
     ],
 )
-def test_an_exchange_costs_its_parcels_on_the_slowest_link(name, tokens, microseconds):
+def test_an_exchange_costs_its_dispatched_tokens_on_the_slowest_link(name, tokens, microseconds):
     assert Costs(*planned(QWEN3_30B, name)).exchange_seconds(tokens) == pytest.approx(microseconds / 1e6)
 
 
