@@ -21,7 +21,7 @@ class PrefixGroups(NamedTuple):
 
     skipped: Ints  # how many of each request's leading tokens the shares cover
     counts: Ints  # how many shares cover them
-    sharers: Ints  # the requests' indices, sorted so that those with a common prefix are adjacent
+    members: Ints  # the requests' indices, sorted so that those with a common prefix are adjacent
     shares: Ints  # [n, SHARE_COLUMNS]
 
 
@@ -62,12 +62,12 @@ class CascadeFinder(NamedTuple):
         # Sorting the rows as strings of bytes makes those with a common prefix adjacent.
         order = pages.view(f"V{4 * width}").ravel().argsort()
         pages = pages[order]
-        sharers = candidates[order].astype(np.int32)
+        members = candidates[order].astype(np.int32)
         common_pages = (pages[1:] != pages[:-1]).argmax(1).tolist()
         prefixes = self._prefixes(common_pages)
         if not prefixes:
             return None
-        return self._cut_into_shares(prefixes, sharers, slots)
+        return self._cut_into_shares(prefixes, members, slots)
 
     def _query_blocks(self, num_requests: int) -> int:
         return -(-num_requests * self.group // self.queries)
@@ -98,16 +98,16 @@ class CascadeFinder(NamedTuple):
                 pending += [(low, high, first_page, level) for low, high in runs if high - low > self.cost]
         return prefixes if total_saving > LAUNCH_COST else []
 
-    def _cut_into_shares(self, prefixes: list[tuple[int, int, int, int]], sharers: Ints, slots: Ints) -> PrefixGroups:
+    def _cut_into_shares(self, prefixes: list[tuple[int, int, int, int]], members: Ints, slots: Ints) -> PrefixGroups:
         """Splits each prefix's pages in proportion to their work, so that all the shares together fill the GPU."""
         skipped = np.zeros(len(slots), np.int32)
         counts = np.zeros(len(slots), np.int32)
         total_work = sum(self._query_blocks(stop - start) * (end - first) for start, stop, first, end in prefixes)
         shares = []
         for start, stop, first_page, end_page in prefixes:
-            members = sharers[start:stop]
-            slot = int(slots[members[0]])
-            outer_shares = int(counts[members[0]])
+            group_members = members[start:stop]
+            slot = int(slots[group_members[0]])
+            outer_shares = int(counts[group_members[0]])
             num_pages = end_page - first_page
             num_splits = min(max(1, num_pages * self.programs // total_work), num_pages)
             page_bounds = (first_page + num_pages * split // num_splits for split in range(num_splits + 1))
@@ -117,8 +117,8 @@ class CascadeFinder(NamedTuple):
                     num_queries = min(self.queries, end_query - first_query)
                     # This is the order of the SHARE_ columns, of which the last two are padding.
                     shares.append((first_query, num_queries, slot, low, high, index, 0, 0))
-            skipped[members] = end_page * self.page_size
-            counts[members] = outer_shares + num_splits
+            skipped[group_members] = end_page * self.page_size
+            counts[group_members] = outer_shares + num_splits
 
         shares.sort(key=lambda share: share[SHARE_FIRST_PAGE.value] - share[SHARE_END_PAGE.value])  # longest first
-        return PrefixGroups(skipped=skipped, counts=counts, sharers=sharers, shares=np.array(shares, np.int32))
+        return PrefixGroups(skipped=skipped, counts=counts, members=members, shares=np.array(shares, np.int32))

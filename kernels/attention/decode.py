@@ -21,6 +21,9 @@ from hocket.kernels.attention.inner_loops import (
 )
 from hocket.kernels.attention.prefill import attend_slots_torch, block_readers, prefill_tile, shape_arguments, tma_reads
 from hocket.kernels.attention.work import (
+    MEMBER_COLUMNS,
+    MEMBER_FIRST_RESULT,
+    MEMBER_TOKEN,
     MERGE_COLUMNS,
     MERGE_FIRST_RESULT,
     MERGE_NUM_RESULTS,
@@ -33,9 +36,6 @@ from hocket.kernels.attention.work import (
     SHARE_INDEX,
     SHARE_NUM_QUERIES,
     SHARE_SLOT,
-    SHARER_COLUMNS,
-    SHARER_FIRST_RESULT,
-    SHARER_TOKEN,
     SPLIT_COLUMNS,
     SPLIT_CONTEXT_LEN,
     SPLIT_COUNT,
@@ -164,7 +164,7 @@ def _decode_shared(
     keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
     KEYS: constexpr, VALUES: constexpr, SPAN: constexpr, key_blocks: tensor, value_blocks: tensor,
     # The work.
-    page_table: tensor, shares: tensor, num_shares: tensor, sharers: tensor,
+    page_table: tensor, shares: tensor, num_shares: tensor, members: tensor,
     # The results.
     partial_out: tensor, partial_lse: tensor,
     # From `shape_arguments`.
@@ -191,11 +191,11 @@ def _decode_shared(
         end_page = tl.load(work + SHARE_END_PAGE)
         share_index = tl.load(work + SHARE_INDEX)
 
-        # Each sharer has GROUP consecutive queries, one for each of its heads.
+        # Each member has GROUP consecutive queries, one for each of its heads.
         heads = kv_head * GROUP + query_index % GROUP
-        sharer = sharers + query_index // GROUP * SHARER_COLUMNS
-        tokens = tl.load(sharer + SHARER_TOKEN, is_query, 0).to(tl.int64)
-        results = tl.load(sharer + SHARER_FIRST_RESULT, is_query, 0).to(tl.int64) + share_index
+        member = members + query_index // GROUP * MEMBER_COLUMNS
+        tokens = tl.load(member + MEMBER_TOKEN, is_query, 0).to(tl.int64)
+        results = tl.load(member + MEMBER_FIRST_RESULT, is_query, 0).to(tl.int64) + share_index
         mask = is_query[:, None] & (dims < D)
         queries = tl.load(q + (tokens * q_stride + heads * D)[:, None] + dims, mask, 0)
 
@@ -310,7 +310,7 @@ def decode_attention(
         num_programs = min(len(work.shares), share_target(kv_heads, gpu_info))
         _decode_shared[kv_heads, num_programs](
             q=q, **cache.kernel_arguments(), **block_readers(cache, tile.n, tma),
-            page_table=tokens.page_table, shares=work.shares, num_shares=len(work.shares), sharers=work.sharers,
+            page_table=tokens.page_table, shares=work.shares, num_shares=len(work.shares), members=work.members,
             partial_out=partial_out, partial_lse=partial_lse,
             **shapes,
             BM=tile.m, BD=tile.k, BN=tile.n, TMA=tma,

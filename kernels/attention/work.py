@@ -35,18 +35,18 @@ MERGE_NUM_RESULTS = constexpr(3)  # of splits and shares together
 MERGE_COLUMNS = constexpr(4)
 
 # A share is a work item of cascade attention: some pages of a common prefix, times some of the queries that see them.
-SHARE_FIRST_QUERY = constexpr(0)  # This counts the queries that the sharers have for one KV head.
+SHARE_FIRST_QUERY = constexpr(0)  # This counts the queries that the members have for one KV head.
 SHARE_NUM_QUERIES = constexpr(1)
 SHARE_SLOT = constexpr(2)  # any request whose page table holds the prefix
 SHARE_FIRST_PAGE = constexpr(3)
 SHARE_END_PAGE = constexpr(4)
-SHARE_INDEX = constexpr(5)  # which of each sharer's shares this is
+SHARE_INDEX = constexpr(5)  # which of each member's shares this is
 SHARE_COLUMNS = constexpr(8)
 
-# A sharer is a request in a prefix group. The requests of one group are adjacent.
-SHARER_TOKEN = constexpr(0)
-SHARER_FIRST_RESULT = constexpr(1)  # the index of the partial result of its first share
-SHARER_COLUMNS = constexpr(2)
+# A member is a request in a prefix group. The requests of one group are adjacent.
+MEMBER_TOKEN = constexpr(0)
+MEMBER_FIRST_RESULT = constexpr(1)  # the index of the partial result of its first share
+MEMBER_COLUMNS = constexpr(2)
 
 # A tile is a run of consecutive queries from one chunk of a prompt.
 TILE_TOKEN = constexpr(0)  # the index of its first token in the step
@@ -62,7 +62,7 @@ class AttentionWork(NamedTuple):
     splits: Tensor  # [n, SPLIT_COLUMNS]
     merges: Tensor  # [n, MERGE_COLUMNS]
     shares: Tensor  # [n, SHARE_COLUMNS]
-    sharers: Tensor  # [n, SHARER_COLUMNS]
+    members: Tensor  # [n, MEMBER_COLUMNS]
     results: int  # how many partial results to make room for
     tiles: Tensor  # [n, TILE_COLUMNS]
     tile_tokens: int  # the most tokens that a tile has

@@ -59,8 +59,8 @@ def test_shares_cover_just_the_skipped_pages_once_within_the_room_that_graphs_ha
     read, parts = collections.defaultdict(list), collections.defaultdict(list)
     for first, count, row, begin, end, part, *_ in found.shares.tolist():
         for query in range(first, first + count):
-            read[found.sharers[query // group], query % group] += table[row, begin:end].tolist()
-            parts[found.sharers[query // group], query % group].append(part)
+            read[found.members[query // group], query % group] += table[row, begin:end].tolist()
+            parts[found.members[query // group], query % group].append(part)
     for row, position in enumerate(positions):
         for head in range(group):
             assert sorted(read[row, head]) == sorted(table[row, : found.skipped[row] // 256])

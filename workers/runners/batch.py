@@ -6,7 +6,7 @@ The buffer is int32, and holds these sections in order:
   step, its slot, and that token's position.
 - `new_pages`: entries to write into the page tables, as (slot, table, page index, page).
 - `slots`, `positions`: one entry for each token of the step.
-- `splits`, `merges`, `shares`, `sharers`, `tiles`: the lists of `AttentionWork`.
+- `splits`, `merges`, `shares`, `members`, `tiles`: the lists of `AttentionWork`.
 """
 
 import bisect
@@ -19,12 +19,12 @@ from torch import Tensor
 
 from hocket.kernels.attention.work import (
     LONG_CONTEXT,
+    MEMBER_COLUMNS,
     MERGE_COLUMNS,
     MERGE_FIRST_RESULT,
     MERGE_NUM_SPLITS,
     MERGE_TOKEN,
     SHARE_COLUMNS,
-    SHARER_COLUMNS,
     SPLIT_COLUMNS,
     TILE_COLUMNS,
     AttentionWork,
@@ -45,7 +45,7 @@ _WORK_WIDTHS: dict[str, int] = {
     "splits": SPLIT_COLUMNS.value,
     "merges": MERGE_COLUMNS.value,
     "shares": SHARE_COLUMNS.value,
-    "sharers": SHARER_COLUMNS.value,
+    "members": MEMBER_COLUMNS.value,
     "tiles": TILE_COLUMNS.value,
 }
 # Sections start at multiples of 16 bytes, since Triton compiles a kernel again for a pointer that is aligned otherwise.
@@ -89,7 +89,7 @@ def _sections(num_slots: int, layout: BatchLayout) -> dict[str, slice]:
         "splits": layout.splits * _WORK_WIDTHS["splits"],
         "merges": layout.merges * _WORK_WIDTHS["merges"],
         "shares": layout.shares * _WORK_WIDTHS["shares"],
-        "sharers": layout.tokens * _WORK_WIDTHS["sharers"] if layout.shares else 0,
+        "members": layout.tokens * _WORK_WIDTHS["members"] if layout.shares else 0,
         "tiles": layout.tiles * _WORK_WIDTHS["tiles"],
     }
     sections = {}
@@ -261,9 +261,9 @@ class Batcher:
         first_cascade_result = np.zeros(tokens[-1] + 1, np.int32)
         after_splits = merges[:, MERGE_FIRST_RESULT.value] + merges[:, MERGE_NUM_SPLITS.value]
         first_cascade_result[merges[:, MERGE_TOKEN.value]] = after_splits
-        group_tokens = tokens[groups.sharers]
-        sharers = np.stack([group_tokens, first_cascade_result[group_tokens]], 1)
-        return {"splits": splits, "merges": merges, "shares": groups.shares, "sharers": sharers}
+        group_tokens = tokens[groups.members]
+        members = np.stack([group_tokens, first_cascade_result[group_tokens]], 1)
+        return {"splits": splits, "merges": merges, "shares": groups.shares, "members": members}
 
     def _cascade_room(self, layout: BatchLayout) -> tuple[int, int]:
         """Returns the most work items that cascade attention can have in such a step, and the most partial results."""
