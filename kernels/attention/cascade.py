@@ -1,6 +1,6 @@
 """Plans cascade attention on the host: finds the prefixes that a step's decoding requests have in common.
 
-The pages of such a prefix are read once for all its requests, in the work items that `work.py` calls shares.
+The pages of such a prefix are read once for all its requests, in the work items that `work.py` calls prefix tiles.
 """
 
 import itertools
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hocket.kernels.attention.work import SHARE_END_PAGE, SHARE_FIRST_PAGE, Ints
+from hocket.kernels.attention.work import PREFIX_END_PAGE, PREFIX_FIRST_PAGE, Ints
 
 MOST_LEVELS = 4  # Prefixes nest at most this deep, because each level costs its requests another partial result.
 # These costs count keys that a request would read by itself.
@@ -19,27 +19,27 @@ LAUNCH_COST = 4096  # of launching the kernel
 class PrefixGroups(NamedTuple):
     """The cascade plan of one step. `skipped` and `counts` are in the order in which the requests were given."""
 
-    skipped: Ints  # how many of each request's leading tokens the shares cover
-    counts: Ints  # how many shares cover them
+    skipped: Ints  # how many of each request's leading tokens the prefix tiles cover
+    counts: Ints  # how many prefix tiles cover them
     members: Ints  # the requests' indices, sorted so that those with a common prefix are adjacent
-    shares: Ints  # [n, SHARE_COLUMNS]
+    prefix_tiles: Ints  # [n, PREFIX_COLUMNS]
 
 
 class CascadeFinder(NamedTuple):
     """Finds prefix groups for one model and GPU."""
 
     group: int  # the queries that a request has for one KV head
-    queries: int  # the most queries in a share
-    programs: int  # how many shares fill the GPU
+    queries: int  # the most queries in a prefix tile
+    programs: int  # how many prefix tiles fill the GPU
     page_size: int
-    cost: float  # of a key in a share, in keys that a request reads by itself
+    cost: float  # of a key in a prefix tile, in keys that a request reads by itself
 
     def room(self, requests: int) -> tuple[int, int]:
-        """Returns the most shares that so many requests can have, and the most partial results that those give."""
-        most_shares = requests + MOST_LEVELS * requests * self.group // self.queries + self.programs
-        requests_per_share = -(-self.queries // self.group)
-        most_results = MOST_LEVELS * requests + self.programs * requests_per_share
-        return most_shares, most_results
+        """Returns the most prefix tiles that so many requests can have, and the most partial results from them."""
+        most_tiles = requests + MOST_LEVELS * requests * self.group // self.queries + self.programs
+        requests_per_tile = -(-self.queries // self.group)
+        most_results = MOST_LEVELS * requests + self.programs * requests_per_tile
+        return most_tiles, most_results
 
     def find(self, page_table: Ints, slots: Ints, positions: Ints) -> PrefixGroups | None:
         """Plans for requests that each compute the token at one position. Only full pages before it can be shared.
@@ -67,7 +67,7 @@ class CascadeFinder(NamedTuple):
         prefixes = self._prefixes(common_pages)
         if not prefixes:
             return None
-        return self._cut_into_shares(prefixes, members, slots)
+        return self._cut_into_tiles(prefixes, members, slots)
 
     def _query_blocks(self, num_requests: int) -> int:
         return -(-num_requests * self.group // self.queries)
@@ -98,27 +98,27 @@ class CascadeFinder(NamedTuple):
                 pending += [(low, high, first_page, level) for low, high in runs if high - low > self.cost]
         return prefixes if total_saving > LAUNCH_COST else []
 
-    def _cut_into_shares(self, prefixes: list[tuple[int, int, int, int]], members: Ints, slots: Ints) -> PrefixGroups:
-        """Splits each prefix's pages in proportion to their work, so that all the shares together fill the GPU."""
+    def _cut_into_tiles(self, prefixes: list[tuple[int, int, int, int]], members: Ints, slots: Ints) -> PrefixGroups:
+        """Splits each prefix's pages in proportion to their work, so that all the tiles together fill the GPU."""
         skipped = np.zeros(len(slots), np.int32)
         counts = np.zeros(len(slots), np.int32)
         total_work = sum(self._query_blocks(stop - start) * (end - first) for start, stop, first, end in prefixes)
-        shares = []
+        tiles = []
         for start, stop, first_page, end_page in prefixes:
             group_members = members[start:stop]
             slot = int(slots[group_members[0]])
-            outer_shares = int(counts[group_members[0]])
+            outer_tiles = int(counts[group_members[0]])
             num_pages = end_page - first_page
             num_splits = min(max(1, num_pages * self.programs // total_work), num_pages)
             page_bounds = (first_page + num_pages * split // num_splits for split in range(num_splits + 1))
             end_query = stop * self.group
-            for index, (low, high) in enumerate(itertools.pairwise(page_bounds), outer_shares):
+            for index, (low, high) in enumerate(itertools.pairwise(page_bounds), outer_tiles):
                 for first_query in range(start * self.group, end_query, self.queries):
                     num_queries = min(self.queries, end_query - first_query)
-                    # This is the order of the SHARE_ columns, of which the last two are padding.
-                    shares.append((first_query, num_queries, slot, low, high, index, 0, 0))
+                    # This is the order of the PREFIX_ columns, of which the last two are padding.
+                    tiles.append((first_query, num_queries, slot, low, high, index, 0, 0))
             skipped[group_members] = end_page * self.page_size
-            counts[group_members] = outer_shares + num_splits
+            counts[group_members] = outer_tiles + num_splits
 
-        shares.sort(key=lambda share: share[SHARE_FIRST_PAGE.value] - share[SHARE_END_PAGE.value])  # longest first
-        return PrefixGroups(skipped=skipped, counts=counts, members=members, shares=np.array(shares, np.int32))
+        tiles.sort(key=lambda tile: tile[PREFIX_FIRST_PAGE.value] - tile[PREFIX_END_PAGE.value])  # longest first
+        return PrefixGroups(skipped=skipped, counts=counts, members=members, prefix_tiles=np.array(tiles, np.int32))

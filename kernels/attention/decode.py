@@ -1,8 +1,8 @@
 """Paged attention for requests with one new token, which is bound by reading the cache.
 
-Up to three kernels run. `_decode_shared` reads each common prefix once for all its requests (cascade attention),
-`_decode` reads the rest of each context in splits, and `_merge` joins the partial results. `work.py` describes the
-tables that direct them. A partial result is a normalized output and its log-sum-exp (lse) in base 2.
+Up to three kernels run. `_decode_prefixes` reads each common prefix once for all its requests (cascade attention),
+`_decode` reads the rest of each context in splits, and `merge.py` joins the partial results. `work.py` describes the
+tables that direct them. A partial result is a normalized output and its log-sum-exp (lse).
 """
 
 import torch
@@ -18,24 +18,21 @@ from hocket.kernels.attention.inner_loops import (
     attend_quantized,
     cache_slot_of,
     empty_state,
+    log_sum_exp,
 )
+from hocket.kernels.attention.merge import merge_splits
 from hocket.kernels.attention.prefill import attend_slots_torch, block_readers, prefill_tile, shape_arguments, tma_reads
 from hocket.kernels.attention.work import (
     MEMBER_COLUMNS,
     MEMBER_FIRST_RESULT,
     MEMBER_TOKEN,
-    MERGE_COLUMNS,
-    MERGE_FIRST_RESULT,
-    MERGE_NUM_RESULTS,
-    MERGE_NUM_SPLITS,
-    MERGE_TOKEN,
-    SHARE_COLUMNS,
-    SHARE_END_PAGE,
-    SHARE_FIRST_PAGE,
-    SHARE_FIRST_QUERY,
-    SHARE_INDEX,
-    SHARE_NUM_QUERIES,
-    SHARE_SLOT,
+    PREFIX_COLUMNS,
+    PREFIX_END_PAGE,
+    PREFIX_FIRST_PAGE,
+    PREFIX_FIRST_QUERY,
+    PREFIX_INDEX,
+    PREFIX_NUM_QUERIES,
+    PREFIX_SLOT,
     SPLIT_COLUMNS,
     SPLIT_CONTEXT_LEN,
     SPLIT_COUNT,
@@ -45,7 +42,7 @@ from hocket.kernels.attention.work import (
     SPLIT_SLOT,
     SPLIT_TOKEN,
     AttentionWork,
-    share_target,
+    prefix_tile_target,
     split_target,
     tile_sizes,
 )
@@ -148,23 +145,22 @@ def _decode(
             sink = tl.load(sinks + heads, (in_group < GROUP) & (split == 0), NO_SCORE)
             acc, row_max, row_sum = add_sink(acc, row_max, row_sum, sink)
 
-        row_sum = tl.maximum(row_sum, 1e-30)  # A split of a short window may be empty.
-        acc /= row_sum[:, None]
+        acc /= tl.maximum(row_sum, 1e-30)[:, None]  # A split of a short window may be empty.
         if result < 0:
             tl.store(out + (token * KV_HEADS * GROUP + heads[:, None]) * D + dims, acc, mask)
         else:
             tl.store(partial_out + (result * KV_HEADS * GROUP + heads[:, None]) * D + dims, acc, mask)
-            tl.store(partial_lse + result * KV_HEADS * GROUP + heads, row_max + tl.log2(row_sum), in_group < GROUP)
+            tl.store(partial_lse + result * KV_HEADS * GROUP + heads, log_sum_exp(row_max, row_sum), in_group < GROUP)
 
 
-@triton.jit(do_not_specialize=["num_shares"])
-def _decode_shared(
+@triton.jit(do_not_specialize=["num_prefix_tiles"])
+def _decode_prefixes(
     q: tensor,
     # The cache, from `Cache.kernel_arguments` and `block_readers`.
     keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
     KEYS: constexpr, VALUES: constexpr, SPAN: constexpr, key_blocks: tensor, value_blocks: tensor,
     # The work.
-    page_table: tensor, shares: tensor, num_shares: tensor, members: tensor,
+    page_table: tensor, prefix_tiles: tensor, num_prefix_tiles: tensor, members: tensor,
     # The results.
     partial_out: tensor, partial_lse: tensor,
     # From `shape_arguments`.
@@ -173,29 +169,29 @@ def _decode_shared(
     # A block has BM queries, BD channels and BN keys.
     BM: constexpr, BD: constexpr, BN: constexpr, TMA: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: cascade attention for one KV head, one share after another."""
+    """One program: cascade attention for one KV head, one prefix tile after another."""
     BLOCKS_PER_PAGE: constexpr = PAGE_SIZE // BN
     kv_head = tl.program_id(0)
-    share = tl.program_id(1)
+    tile = tl.program_id(1)
     rows = tl.arange(0, BM)
     dims = tl.arange(0, BD)[None, :]
-    num_queries = tl.load(shares + share * SHARE_COLUMNS + SHARE_NUM_QUERIES)
+    num_queries = tl.load(prefix_tiles + tile * PREFIX_COLUMNS + PREFIX_NUM_QUERIES)
     await_inputs(PDL)
 
     while num_queries > 0:
-        work = shares + share * SHARE_COLUMNS
-        query_index = tl.load(work + SHARE_FIRST_QUERY) + rows
+        work = prefix_tiles + tile * PREFIX_COLUMNS
+        query_index = tl.load(work + PREFIX_FIRST_QUERY) + rows
         is_query = rows < num_queries
-        slot = tl.load(work + SHARE_SLOT)
-        first_page = tl.load(work + SHARE_FIRST_PAGE)
-        end_page = tl.load(work + SHARE_END_PAGE)
-        share_index = tl.load(work + SHARE_INDEX)
+        slot = tl.load(work + PREFIX_SLOT)
+        first_page = tl.load(work + PREFIX_FIRST_PAGE)
+        end_page = tl.load(work + PREFIX_END_PAGE)
+        tile_index = tl.load(work + PREFIX_INDEX)
 
         # Each member has GROUP consecutive queries, one for each of its heads.
         heads = kv_head * GROUP + query_index % GROUP
         member = members + query_index // GROUP * MEMBER_COLUMNS
         tokens = tl.load(member + MEMBER_TOKEN, is_query, 0).to(tl.int64)
-        results = tl.load(member + MEMBER_FIRST_RESULT, is_query, 0).to(tl.int64) + share_index
+        results = tl.load(member + MEMBER_FIRST_RESULT, is_query, 0).to(tl.int64) + tile_index
         mask = is_query[:, None] & (dims < D)
         queries = tl.load(q + (tokens * q_stride + heads * D)[:, None] + dims, mask, 0)
 
@@ -212,45 +208,11 @@ def _decode_shared(
         )  # fmt: skip
         result_rows = results * (KV_HEADS * GROUP) + heads
         tl.store(partial_out + result_rows[:, None] * D + dims, acc * (1 / row_sum)[:, None], mask)
-        tl.store(partial_lse + result_rows, row_max + tl.log2(row_sum), is_query)
+        tl.store(partial_lse + result_rows, log_sum_exp(row_max, row_sum), is_query)
 
-        share += tl.num_programs(1)
-        num_queries = tl.load(shares + share * SHARE_COLUMNS + SHARE_NUM_QUERIES, share < num_shares, 0)
-
-
-@triton.jit
-def _merge(
-    partial_out: tensor, partial_lse: tensor, merges: tensor, out: tensor,
-    HEADS: constexpr, D: constexpr,
-    # A block has BP partial results and BD channels. CASCADE says whether `_decode_shared` has run.
-    BP: constexpr, BD: constexpr, CASCADE: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
-    """One program: BD channels of one head of one token, from its partial results, weighted by their log-sum-exps."""
-    head = tl.program_id(0)
-    work = merges + tl.program_id(1) * MERGE_COLUMNS
-    token = tl.load(work + MERGE_TOKEN).to(tl.int64)
-    first_result = tl.load(work + MERGE_FIRST_RESULT)
-    num_results = tl.load(work + (MERGE_NUM_RESULTS if CASCADE else MERGE_NUM_SPLITS))
-    await_inputs(PDL)
-
-    if num_results > 0:
-        offsets = tl.arange(0, BP)[:, None]
-        dims = tl.program_id(2) * BD + tl.arange(0, BD)[None, :]
-        acc = tl.zeros((1, BD), tl.float32)
-        row_sum = 0.0
-        row_max = tl.full((), NO_SCORE, tl.float32)
-        for start in range(0, num_results, BP):
-            rows = (first_result + start + offsets) * HEADS + head
-            is_result = start + offsets < num_results
-            lse = tl.load(partial_lse + rows, is_result, NO_SCORE)
-            outputs = tl.load(partial_out + rows * D + dims, is_result & (dims < D), 0)
-            new_max = tl.maximum(row_max, tl.max(lse))
-            weights = tl.exp2(lse - new_max)
-            rescale = tl.exp2(row_max - new_max)
-            row_max = new_max
-            acc = acc * rescale + tl.sum(outputs * weights, 0)[None, :]
-            row_sum = row_sum * rescale + tl.sum(weights)
-        tl.store(out + (token * HEADS + head) * D + dims, acc / row_sum, dims < D)
+        tile += tl.num_programs(1)
+        in_table = tile < num_prefix_tiles
+        num_queries = tl.load(prefix_tiles + tile * PREFIX_COLUMNS + PREFIX_NUM_QUERIES, in_table, 0)
 
 
 def decode_tile(group: int, head_dim: int, itemsize: int, tma: bool) -> Tile:
@@ -302,15 +264,16 @@ def decode_attention(
     shapes = shape_arguments(q, cache, tokens, scale, window)
     launch = dependent_launch(q.device)
 
-    cascade = len(work.shares) > 0 and window is None
+    cascade = len(work.prefix_tiles) > 0 and window is None
     if cascade:
         _, long_tile_tokens = tile_sizes(head_dim, q.itemsize)
         tile = prefill_tile(long_tile_tokens, cache, gpu_info)
         tma = tma_reads(cache)
-        num_programs = min(len(work.shares), share_target(kv_heads, gpu_info))
-        _decode_shared[kv_heads, num_programs](
+        num_programs = min(len(work.prefix_tiles), prefix_tile_target(kv_heads, gpu_info))
+        _decode_prefixes[kv_heads, num_programs](
             q=q, **cache.kernel_arguments(), **block_readers(cache, tile.n, tma),
-            page_table=tokens.page_table, shares=work.shares, num_shares=len(work.shares), members=work.members,
+            page_table=tokens.page_table, members=work.members,
+            prefix_tiles=work.prefix_tiles, num_prefix_tiles=len(work.prefix_tiles),
             partial_out=partial_out, partial_lse=partial_lse,
             **shapes,
             BM=tile.m, BD=tile.k, BN=tile.n, TMA=tma,
@@ -343,10 +306,8 @@ def decode_attention(
         most_splits = triton.next_power_of_2(split_target(kv_heads, gpu_info))
         block_results = most_splits if len(work.merges) <= 16 else 8
         block_channels = min(tile.k, max(16, 4096 // block_results))
-        _merge[num_heads, len(work.merges), triton.cdiv(head_dim, block_channels)](
-            partial_out=partial_out, partial_lse=partial_lse, merges=work.merges, out=out,
-            HEADS=num_heads, D=head_dim, BP=block_results, BD=block_channels, CASCADE=cascade, **launch,
-        )  # fmt: skip
+        merge_tile = Tile(m=1, n=block_results, k=block_channels, warps=4)
+        merge_splits((partial_out, partial_lse), work.merges, out, merge_tile, len(work.merges), cascade=cascade)
 
 
 def decode_attention_torch(

@@ -15,8 +15,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.attention.inner_loops import LOG2_E, NO_SCORE, add_sink, empty_state, fold_block
-from hocket.kernels.attention.merge import Result, empty_result, log_sum_exp, merge_results, plan_splits
+from hocket.kernels.attention.inner_loops import LOG2_E, NO_SCORE, add_sink, empty_state, fold_block, log_sum_exp
+from hocket.kernels.attention.merge import Result, empty_result, merge_results, plan_splits
 from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
 from hocket.kernels.device.loads import block_of, load_rows
 from hocket.kernels.gemm.tiles import Tile

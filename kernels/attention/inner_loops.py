@@ -34,6 +34,14 @@ def empty_state(BM: constexpr, BD: constexpr) -> tuple[tensor, tensor, tensor]:
 
 
 @triton.jit
+def log_sum_exp(row_max: tensor, row_sum: tensor) -> tensor:
+    """Returns the log-sum-exp of a softmax state, in base e. It is minus infinity for a query that saw no key."""
+    saw_nothing = row_sum == 0
+    lse_base_2 = row_max + tl.log2(tl.maximum(row_sum, 1e-30))
+    return tl.where(saw_nothing, float("-inf"), lse_base_2 * (1 / LOG2_E))
+
+
+@triton.jit
 def add_sink(acc: tensor, row_max: tensor, row_sum: tensor, sink: tensor) -> tuple[tensor, tensor, tensor]:
     """Folds in an attention sink: one more score, in base e, whose value is zero."""
     sink *= LOG2_E

@@ -1,4 +1,7 @@
-"""Joins the results of attention over separate sets of keys, each weighted by its log-sum-exp (lse)."""
+"""Joins the results of attention over separate sets of keys, each weighted by its log-sum-exp (lse).
+
+One kernel does every merge: of the engine's splits and cascade prefixes, for GQA and for MLA, and of `hocket.ops`.
+"""
 
 import torch
 import triton
@@ -6,9 +9,17 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.attention.inner_loops import LOG2_E, NO_SCORE
-from hocket.kernels.attention.work import SHORTEST_SPLIT
+from hocket.kernels.attention.inner_loops import LOG2_E, NO_SCORE, log_sum_exp
+from hocket.kernels.attention.work import (
+    MERGE_COLUMNS,
+    MERGE_FIRST_RESULT,
+    MERGE_NUM_RESULTS,
+    MERGE_NUM_SPLITS,
+    MERGE_TOKEN,
+    SHORTEST_SPLIT,
+)
 from hocket.kernels.device.info import await_inputs, dependent_launch, device_info
+from hocket.kernels.gemm.tiles import Tile
 
 # Attention's output, [..., head_dim], and its lse in base e, [...] float32. Both are contiguous.
 Result = tuple[Tensor, Tensor]
@@ -21,28 +32,7 @@ def empty_result(q: Tensor, head_dim: int) -> Result:
 
 
 @triton.jit
-def fold_results(
-    acc: tensor, row_max: tensor, row_sum: tensor, outputs: tensor, lse: tensor
-) -> tuple[tensor, tensor, tensor]:
-    """Folds partial results into an online softmax. `outputs` is [queries, results, channels]. `lse` is in base 2."""
-    new_max = tl.maximum(row_max, tl.max(lse, 1, keep_dims=True))
-    weights = tl.exp2(lse - new_max)
-    rescale = tl.exp2(row_max - new_max)
-    acc = acc * rescale + tl.sum(outputs * weights, 1, keep_dims=True)
-    row_sum = row_sum * rescale + tl.sum(weights, 1, keep_dims=True)
-    return acc, new_max, row_sum
-
-
-@triton.jit
-def log_sum_exp(row_max: tensor, row_sum: tensor) -> tensor:
-    """Returns the lse of a softmax state in base e. It is minus infinity for a query that saw no key."""
-    saw_nothing = row_sum == 0
-    lse_base_2 = row_max + tl.log2(tl.maximum(row_sum, 1e-30))
-    return tl.where(saw_nothing, float("-inf"), lse_base_2 * (1 / LOG2_E))
-
-
-@triton.jit
-def _load_result(
+def _load_results(
     outputs: tensor, lses: tensor, rows: tensor, mask: tensor, dims: tensor, D: constexpr
 ) -> tuple[tensor, tensor]:
     """Returns float32 outputs and their lse in base 2. A result that saw no key may hold NaN, and becomes zeros."""
@@ -54,35 +44,102 @@ def _load_result(
     return output, lse
 
 
-@triton.jit(do_not_specialize=["num_queries", "num_stacked"])
-def _merge_results(
-    a: tensor, a_lse: tensor, b: tensor, b_lse: tensor, out: tensor, out_lse: tensor,
-    num_queries: tensor, num_stacked: tensor, D: constexpr,
-    # A block has BM queries, BP results and BD channels.
-    BM: constexpr, BP: constexpr, BD: constexpr, PDL: constexpr,
+@triton.jit
+def _fold_results(
+    acc: tensor, row_max: tensor, row_sum: tensor, outputs: tensor, lse: tensor
+) -> tuple[tensor, tensor, tensor]:
+    """Folds partial results into an online softmax. `outputs` is [heads, results, channels]. `lse` is in base 2."""
+    new_max = tl.maximum(row_max, tl.max(lse, 1, keep_dims=True))
+    weights = tl.exp2(lse - new_max)
+    rescale = tl.exp2(row_max - new_max)
+    acc = acc * rescale + tl.sum(outputs * weights, 1, keep_dims=True)
+    row_sum = row_sum * rescale + tl.sum(weights, 1, keep_dims=True)
+    return acc, new_max, row_sum
+
+
+@triton.jit
+def _load_merge(
+    merges: tensor, merge: tensor, num_merges: tensor, out_rows: tensor, num_stacked: tensor, CASCADE: constexpr
+) -> tuple[tensor, tensor, tensor]:
+    """Returns a merge's row of the output, its first partial result, and how many it has, which is 0 past the last."""
+    exists = merge < num_merges
+    if merges is None:
+        out_row = merge * 0
+        first_result = merge * 0
+        num_results = tl.where(exists, num_stacked, 0)
+    else:
+        work = merges + merge * MERGE_COLUMNS
+        out_row = tl.load(work + MERGE_TOKEN, exists, 0)
+        if out_rows is not None:
+            out_row = tl.load(out_rows + out_row, exists, 0)
+        first_result = tl.load(work + MERGE_FIRST_RESULT, exists, 0)
+        num_results = tl.load(work + (MERGE_NUM_RESULTS if CASCADE else MERGE_NUM_SPLITS), exists, 0)
+    return out_row.to(tl.int64), first_result.to(tl.int64), num_results
+
+
+@triton.jit(do_not_specialize=["num_merges", "num_stacked", "num_heads"])
+def _merge(
+    # The stack of partial results, [results, heads, D], and optionally one more result that lies elsewhere.
+    partial_out: tensor, partial_lse: tensor, extra_out: tensor, extra_lse: tensor,
+    # The work. Without a table of `merges` there is one merge, of the `num_stacked` results.
+    merges: tensor, num_merges: tensor, out_rows: tensor, num_stacked: tensor, CASCADE: constexpr,
+    # The merged output, and optionally its lse.
+    out: tensor, out_lse: tensor, num_heads: tensor, D: constexpr,
+    # A block has BH heads, BP partial results and BD channels.
+    BH: constexpr, BP: constexpr, BD: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: BD channels of BM queries, from `a` and `b`, or else from the results that are stacked in `a`."""
-    query = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)[:, None, None]
+    """One program: BD channels of BH heads, for one merge after another."""
+    head = tl.program_id(0).to(tl.int64) * BH + tl.arange(0, BH)[:, None, None]
+    offsets = tl.arange(0, BP)[None, :, None]
     dims = tl.program_id(1) * BD + tl.arange(0, BD)[None, None, :]
-    is_query = query < num_queries
-    acc = tl.zeros((BM, 1, BD), tl.float32)
-    row_max = tl.full((BM, 1, 1), NO_SCORE, tl.float32)
-    row_sum = tl.zeros_like(row_max)
+    is_head = head < num_heads
+    merge = tl.program_id(2)
+    out_row, first_result, num_results = _load_merge(merges, merge, num_merges, out_rows, num_stacked, CASCADE)
     await_inputs(PDL)
 
-    if b is None:
-        for start in range(0, num_stacked, BP):
-            result = start + tl.arange(0, BP)[None, :, None].to(tl.int64)
-            rows = result * num_queries + query
-            outputs, lse = _load_result(a, a_lse, rows, is_query & (result < num_stacked), dims, D)
-            acc, row_max, row_sum = fold_results(acc, row_max, row_sum, outputs, lse)
-    else:
-        first_output, first_lse = _load_result(a, a_lse, query, is_query, dims, D)
-        second_output, second_lse = _load_result(b, b_lse, query, is_query, dims, D)
-        acc, row_max, row_sum = fold_results(acc, row_max, row_sum, first_output, first_lse)
-        acc, row_max, row_sum = fold_results(acc, row_max, row_sum, second_output, second_lse)
-    tl.store(out + query * D + dims, acc * (1 / tl.maximum(row_sum, 1e-30)), is_query & (dims < D))
-    tl.store(out_lse + query, log_sum_exp(row_max, row_sum), is_query & (tl.program_id(1) == 0))
+    while num_results > 0:
+        acc = tl.zeros((BH, 1, BD), tl.float32)
+        row_max = tl.full((BH, 1, 1), NO_SCORE, tl.float32)
+        row_sum = tl.zeros_like(row_max)
+        if extra_out is not None:  # It is loaded before the loop, so that the two loads overlap.
+            last_output, last_lse = _load_results(extra_out, extra_lse, head, is_head, dims, D)
+        for start in range(0, num_results, BP):
+            rows = (first_result + start + offsets) * num_heads + head
+            is_result = is_head & (start + offsets < num_results)
+            outputs, lse = _load_results(partial_out, partial_lse, rows, is_result, dims, D)
+            acc, row_max, row_sum = _fold_results(acc, row_max, row_sum, outputs, lse)
+        if extra_out is not None:
+            acc, row_max, row_sum = _fold_results(acc, row_max, row_sum, last_output, last_lse)
+
+        out_head = out_row * num_heads + head
+        tl.store(out + out_head * D + dims, acc * (1 / tl.maximum(row_sum, 1e-30)), is_head & (dims < D))
+        if out_lse is not None:
+            tl.store(out_lse + out_head, log_sum_exp(row_max, row_sum), is_head & (tl.program_id(1) == 0))
+        merge += tl.num_programs(2)
+        out_row, first_result, num_results = _load_merge(merges, merge, num_merges, out_rows, num_stacked, CASCADE)
+
+
+def merge_splits(
+    partial: Result,
+    merges: Tensor,
+    out: Tensor,
+    tile: Tile,
+    merges_at_once: int,
+    out_rows: Tensor | None = None,
+    cascade: bool = False,
+) -> None:
+    """Carries out the table of `merges`, with a tile of `m` heads by `n` results by `k` channels.
+
+    A merge writes `out[token]`, or else `out[out_rows[token]]`. `cascade` says whether cascade attention has run.
+    """
+    partial_out, partial_lse = partial
+    _, num_heads, head_dim = partial_out.shape
+    _merge[triton.cdiv(num_heads, tile.m), triton.cdiv(head_dim, tile.k), merges_at_once](
+        partial_out=partial_out, partial_lse=partial_lse, extra_out=None, extra_lse=None,
+        merges=merges, num_merges=len(merges), out_rows=out_rows, num_stacked=0, CASCADE=cascade,
+        out=out, out_lse=None, num_heads=num_heads, D=head_dim,
+        BH=tile.m, BP=tile.n, BD=tile.k, num_warps=tile.warps, **dependent_launch(out.device),
+    )  # fmt: skip
 
 
 def merge_results(out: Result, a: Result, b: Result | None = None) -> None:
@@ -94,20 +151,18 @@ def merge_results(out: Result, a: Result, b: Result | None = None) -> None:
     a_output, a_lse = a
     b_output, b_lse = b or (None, None)
     head_dim = output.shape[-1]
-    num_queries = lse.numel()
+    num_queries = lse.numel()  # The kernel sees them all as the heads of one token.
     if b is None:
-        block_channels = min(128, triton.next_power_of_2(head_dim))
-        block_queries = 1
-        block_results = 16
+        tile = Tile(m=1, n=16, k=min(128, triton.next_power_of_2(head_dim)), warps=4)
     else:
-        block_channels = min(512, triton.next_power_of_2(head_dim))
-        block_queries = 2048 // block_channels
-        block_results = 1
+        channels = min(512, triton.next_power_of_2(head_dim))
+        tile = Tile(m=2048 // channels, n=1, k=channels, warps=4)
     # A fused multiply-add would not cancel the huge lse of a query whose keys all have the least finite bias.
-    _merge_results[triton.cdiv(num_queries, block_queries), triton.cdiv(head_dim, block_channels)](
-        a=a_output, a_lse=a_lse, b=b_output, b_lse=b_lse, out=output, out_lse=lse,
-        num_queries=num_queries, num_stacked=a_lse.numel() // num_queries, D=head_dim,
-        BM=block_queries, BP=block_results, BD=block_channels,
+    _merge[triton.cdiv(num_queries, tile.m), triton.cdiv(head_dim, tile.k), 1](
+        partial_out=a_output, partial_lse=a_lse, extra_out=b_output, extra_lse=b_lse,
+        merges=None, num_merges=1, out_rows=None, num_stacked=a_lse.numel() // num_queries, CASCADE=False,
+        out=output, out_lse=lse, num_heads=num_queries, D=head_dim,
+        BH=tile.m, BP=tile.n, BD=tile.k, num_warps=tile.warps,
         enable_fp_fusion=False, **dependent_launch(output.device),
     )  # fmt: skip
 

@@ -31,21 +31,21 @@ SPLIT_COLUMNS = constexpr(8)
 MERGE_TOKEN = constexpr(0)
 MERGE_FIRST_RESULT = constexpr(1)
 MERGE_NUM_SPLITS = constexpr(2)
-MERGE_NUM_RESULTS = constexpr(3)  # of splits and shares together
+MERGE_NUM_RESULTS = constexpr(3)  # of splits and prefix tiles together
 MERGE_COLUMNS = constexpr(4)
 
-# A share is a work item of cascade attention: some pages of a common prefix, times some of the queries that see them.
-SHARE_FIRST_QUERY = constexpr(0)  # This counts the queries that the members have for one KV head.
-SHARE_NUM_QUERIES = constexpr(1)
-SHARE_SLOT = constexpr(2)  # any request whose page table holds the prefix
-SHARE_FIRST_PAGE = constexpr(3)
-SHARE_END_PAGE = constexpr(4)
-SHARE_INDEX = constexpr(5)  # which of each member's shares this is
-SHARE_COLUMNS = constexpr(8)
+# A prefix tile is a work item of cascade attention: some pages of a common prefix, times some of their queries.
+PREFIX_FIRST_QUERY = constexpr(0)  # This counts the queries that the members have for one KV head.
+PREFIX_NUM_QUERIES = constexpr(1)
+PREFIX_SLOT = constexpr(2)  # any request whose page table holds the prefix
+PREFIX_FIRST_PAGE = constexpr(3)
+PREFIX_END_PAGE = constexpr(4)
+PREFIX_INDEX = constexpr(5)  # which of each member's prefix tiles this is
+PREFIX_COLUMNS = constexpr(8)
 
 # A member is a request in a prefix group. The requests of one group are adjacent.
 MEMBER_TOKEN = constexpr(0)
-MEMBER_FIRST_RESULT = constexpr(1)  # the index of the partial result of its first share
+MEMBER_FIRST_RESULT = constexpr(1)  # the index of the partial result of its first prefix tile
 MEMBER_COLUMNS = constexpr(2)
 
 # A tile is a run of consecutive queries from one chunk of a prompt.
@@ -61,7 +61,7 @@ class AttentionWork(NamedTuple):
 
     splits: Tensor  # [n, SPLIT_COLUMNS]
     merges: Tensor  # [n, MERGE_COLUMNS]
-    shares: Tensor  # [n, SHARE_COLUMNS]
+    prefix_tiles: Tensor  # [n, PREFIX_COLUMNS]
     members: Tensor  # [n, MEMBER_COLUMNS]
     results: int  # how many partial results to make room for
     tiles: Tensor  # [n, TILE_COLUMNS]
@@ -76,8 +76,8 @@ def split_target(kv_heads: int, gpu_info: DeviceInfo) -> int:
     return max(1, 2 * gpu_info.multiprocessors // kv_heads)
 
 
-def share_target(kv_heads: int, gpu_info: DeviceInfo) -> int:
-    """Returns how many shares fill the GPU. Each takes a whole multiprocessor."""
+def prefix_tile_target(kv_heads: int, gpu_info: DeviceInfo) -> int:
+    """Returns how many prefix tiles fill the GPU. Each takes a whole multiprocessor."""
     return max(1, gpu_info.multiprocessors // kv_heads)
 
 
@@ -92,11 +92,11 @@ def tile_sizes(head_dim: int, itemsize: int) -> tuple[int, int]:
 
 
 def split_contexts(
-    tokens: Ints, slots: Ints, lengths: Ints, target: int, skipped: Ints | None = None, shares: Ints | None = None
+    tokens: Ints, slots: Ints, lengths: Ints, target: int, skipped: Ints | None = None, prefix_tiles: Ints | None = None
 ) -> tuple[Ints, Ints]:
     """Returns the splits, longest context first, and the merges. Contexts get splits in proportion to their lengths.
 
-    With cascade attention, the first `skipped` keys of a context are left to its `shares`, which is a count.
+    With cascade attention, the first `skipped` keys of a context are left to as many tiles as `prefix_tiles` says.
     """
     splits = np.zeros((len(lengths), SPLIT_COLUMNS.value), np.int32)
     splits[:, SPLIT_TOKEN.value] = tokens
@@ -118,7 +118,7 @@ def split_contexts(
     sorted_keys = num_keys[order].astype(np.int64)
     most_splits = -(-sorted_keys // SHORTEST_SPLIT)
     num_splits = np.maximum(1, np.minimum(sorted_keys * target // total_keys, most_splits))
-    num_results = num_splits if shares is None else num_splits + shares[order]
+    num_results = num_splits if prefix_tiles is None else num_splits + prefix_tiles[order]
     first_result = num_results.cumsum() - num_results
     needs_merge = num_results > 1
 

@@ -8,13 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from hocket.kernels.attention.inner_loops import NO_SCORE
-from hocket.kernels.attention.merge import fold_results
+from hocket.kernels.attention.inner_loops import LOG2_E
+from hocket.kernels.attention.merge import merge_splits
 from hocket.kernels.attention.work import (
-    MERGE_COLUMNS,
-    MERGE_FIRST_RESULT,
-    MERGE_NUM_SPLITS,
-    MERGE_TOKEN,
     SPLIT_COLUMNS,
     SPLIT_CONTEXT_LEN,
     SPLIT_COUNT,
@@ -71,7 +67,7 @@ def _latent_decode(
         q_latent = load_rows(rows, is_head, RANK)
         rope_rows = q + token * q_stride + head * (NOPE + ROPE) + NOPE
         q_rope = load_turned(rope_rows, is_head, angles, context_len - 1, ROPE, INTERLEAVED)
-        mean, lse = attend_latents(
+        mean, lse_base_2 = attend_latents(
             q_latent, q_rope,
             latents=latents, ropes=ropes, scales=scales, CODE=CODE, SPAN=SPAN, latent_blocks=latent_blocks,
             pages=pages, kv_start=kv_start, kv_end=kv_end,
@@ -79,51 +75,8 @@ def _latent_decode(
         )  # fmt: skip
         if result >= 0:
             rows = partial_out + (result * HEADS + head) * RANK
-            tl.store(partial_lse + result * HEADS + heads, lse, heads < HEADS)
+            tl.store(partial_lse + result * HEADS + heads, lse_base_2 * (1 / LOG2_E), heads < HEADS)
         tl.store(rows + dims, mean, is_head & (dims < RANK))
-
-
-@triton.jit
-def _load_merge(merges: tensor, merge: tensor, num_merges: tensor, slots: tensor) -> tuple[tensor, tensor, tensor]:
-    """Returns a merge's request slot, its first partial result, and how many it has, which is 0 past the table."""
-    work = merges + merge * MERGE_COLUMNS
-    in_table = merge < num_merges
-    token = tl.load(work + MERGE_TOKEN, in_table, 0)
-    slot = tl.load(slots + token).to(tl.int64)
-    first_result = tl.load(work + MERGE_FIRST_RESULT, in_table, 0).to(tl.int64)
-    num_results = tl.load(work + MERGE_NUM_SPLITS, in_table, 0)
-    return slot, first_result, num_results
-
-
-@triton.jit(do_not_specialize=["num_merges"])
-def _latent_merge(
-    partial_out: tensor, partial_lse: tensor, merges: tensor, num_merges: tensor, slots: tensor, out: tensor,
-    HEADS: constexpr, RANK: constexpr,
-    # A block has BH heads, BP partial results and BD channels.
-    BH: constexpr, BP: constexpr, BD: constexpr, PDL: constexpr,
-) -> None:  # fmt: skip
-    """One program: BD channels of BH heads, for one token after another, from its partial results."""
-    head = tl.program_id(1) * BH + tl.arange(0, BH)[:, None, None]
-    offsets = tl.arange(0, BP)[None, :, None]
-    dims = tl.program_id(0) * BD + tl.arange(0, BD)[None, None, :]
-    merge = tl.program_id(2)
-    slot, first_result, num_results = _load_merge(merges, merge, num_merges, slots)
-    await_inputs(PDL)
-
-    while num_results > 0:
-        acc = tl.zeros((BH, 1, BD), tl.float32)
-        row_max = tl.full((BH, 1, 1), NO_SCORE, tl.float32)
-        row_sum = tl.zeros_like(row_max)
-        out_pointers = out + (slot * HEADS + head) * RANK + dims
-        for start in range(0, num_results, BP):
-            rows = (first_result + start + offsets) * HEADS + head
-            mask = (start + offsets < num_results) & (head < HEADS)
-            lse = tl.load(partial_lse + rows, mask, NO_SCORE)
-            outputs = tl.load(partial_out + rows * RANK + dims, mask & (dims < RANK), 0)
-            acc, row_max, row_sum = fold_results(acc, row_max, row_sum, outputs, lse)
-        tl.store(out_pointers, acc * (1 / row_sum), (head < HEADS) & (dims < RANK))
-        merge += tl.num_programs(2)
-        slot, first_result, num_results = _load_merge(merges, merge, num_merges, slots)
 
 
 def latent_tile(num_queries: int, cache: Cache, gpu_info: DeviceInfo) -> Tile:
@@ -175,8 +128,4 @@ def latent_decode(
         channel_blocks = triton.cdiv(rank, tile.k)
         head_blocks = triton.cdiv(num_heads, tile.m)
         merges_at_once = min(num_merges, triton.cdiv(2 * gpu_info.multiprocessors, channel_blocks * head_blocks))
-        _latent_merge[channel_blocks, head_blocks, merges_at_once](
-            partial_out=partial_out, partial_lse=partial_lse, out=absorbed,
-            merges=work.merges, num_merges=num_merges, slots=tokens.slots,
-            HEADS=num_heads, RANK=rank, BH=tile.m, BP=tile.n, BD=tile.k, num_warps=tile.warps, **launch,
-        )  # fmt: skip
+        merge_splits((partial_out, partial_lse), work.merges, absorbed, tile, merges_at_once, out_rows=tokens.slots)

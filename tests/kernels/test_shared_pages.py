@@ -39,7 +39,7 @@ def test_requests_that_share_a_prefix_read_it_once_for_each_tile_of_queries():
     table = np.tile(np.arange(66, dtype=np.int32), (64, 1))
     table[:, 64] = 100 + np.arange(64)
     found = CascadeFinder(4, 128, 16, 128, 1.5).find(table, np.arange(64), np.full(64, 8200))
-    assert (found.shares[:, 4] - found.shares[:, 3]).sum() == 2 * 64 and len(found.shares) == 16
+    assert (found.prefix_tiles[:, 4] - found.prefix_tiles[:, 3]).sum() == 2 * 64 and len(found.prefix_tiles) == 16
     assert CascadeFinder(4, 128, 16, 128, 1.5).find(table, np.arange(2), np.full(2, 130)) is None
 
 
@@ -47,7 +47,9 @@ paths = st.lists(st.tuples(st.lists(st.integers(0, 1), max_size=7), st.integers(
 
 
 @given(paths, st.integers(1, 9), st.integers(1, 20), st.integers(1, 5))
-def test_shares_cover_just_the_skipped_pages_once_within_the_room_that_graphs_have(requests, group, programs, run):
+def test_prefix_tiles_cover_just_the_skipped_pages_once_within_the_room_that_graphs_have(
+    requests, group, programs, run
+):
     names, table = collections.defaultdict(lambda: len(names)), np.zeros((len(requests), 40), np.int32)
     for row, (path, _) in enumerate(requests):  # What follows a row's own pages is stale, and looks shared.
         table[row, : run * len(path)] = [names[(*path[: place // run + 1], place)] for place in range(run * len(path))]
@@ -55,9 +57,11 @@ def test_shares_cover_just_the_skipped_pages_once_within_the_room_that_graphs_ha
     positions = np.array([256 * run * len(path) + more for path, more in requests])
     if not (found := pages.find(table, np.arange(len(requests)), positions)):
         return
-    assert len(found.shares) <= pages.room(len(requests))[0] and found.counts.sum() <= pages.room(len(requests))[1]
+    assert (
+        len(found.prefix_tiles) <= pages.room(len(requests))[0] and found.counts.sum() <= pages.room(len(requests))[1]
+    )
     read, parts = collections.defaultdict(list), collections.defaultdict(list)
-    for first, count, row, begin, end, part, *_ in found.shares.tolist():
+    for first, count, row, begin, end, part, *_ in found.prefix_tiles.tolist():
         for query in range(first, first + count):
             read[found.members[query // group], query % group] += table[row, begin:end].tolist()
             parts[found.members[query // group], query % group].append(part)

@@ -5,7 +5,7 @@ import torch
 from hocket.kernels.attention.cascade import CascadeFinder
 from hocket.kernels.attention.decode import decode_attention, decode_attention_torch
 from hocket.kernels.attention.prefill import prefill_attention, prefill_attention_torch
-from hocket.kernels.attention.work import share_target, split_target, tile_sizes
+from hocket.kernels.attention.work import prefix_tile_target, split_target, tile_sizes
 from hocket.kernels.device.info import device_info
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.kv_cache.quantize import store_heads_torch
@@ -48,7 +48,7 @@ def scene(requests, kv_heads, size, page, dtype, spare_pages=1, target=None, sha
             )
     tile, planner = tile_sizes(size, dtype.itemsize), None
     if shared:
-        pages = CascadeFinder(heads // kv_heads, tile[1], target or share_target(kv_heads, gpu_info), page, 1.5)
+        pages = CascadeFinder(heads // kv_heads, tile[1], target or prefix_tile_target(kv_heads, gpu_info), page, 1.5)
         planner = CascadePlanner(pages, len(requests), width * page)
     batcher = Batcher(256, 2**15, target or split_target(kv_heads, gpu_info), tile, DEVICE, cascade=planner)
     new = [NewSlot(row, [], 0, Sampling(), [pages]) for row, pages in enumerate(table.tolist())]

@@ -55,7 +55,7 @@ class RecordedGraphs:
     def replay(self, key):
         number, run = self._graphs[key]
         if isinstance(key, BatchLayout):  # The room in these lists follows from a rank's share of the heads.
-            key = key._replace(splits=0, merges=0, shares=min(key.shares, 1))
+            key = key._replace(splits=0, merges=0, prefix_tiles=min(key.prefix_tiles, 1))
         _thread.graph = (key, number)
         try:
             return run()

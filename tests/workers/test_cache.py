@@ -139,7 +139,7 @@ def test_requests_that_share_pages_match_transformers_from_graphs_of_their_own(t
     model, replay, shared, compiled = tiny("qwen2", **HYBRID), Graphs.replay, [], []
 
     def noting(self, key):
-        shared.append(getattr(key, "shares", 0) > 0)
+        shared.append(getattr(key, "prefix_tiles", 0) > 0)
         return replay(self, key)
 
     with (
@@ -158,7 +158,7 @@ def test_ranks_and_lanes_share_pages_too(tiny, tmp_path):
     model, options = tiny("qwen3_moe", **EXPERTS), dict(device="cuda", launcher="local", skip_tokenizer_init=True)
     with tracing(tmp_path, steps=30), LLM(model, **options, **ROOMY, **layout("tp2 dp2")) as llm:
         assert_matches(llm, model, sharing_prompts(48), 24)
-    assert any(kernel.name == "_decode_shared" and kernel.replayed for kernel in kernels_of(tmp_path, 0))
+    assert any(kernel.name == "_decode_prefixes" and kernel.replayed for kernel in kernels_of(tmp_path, 0))
 
 
 @pytest.mark.parametrize(

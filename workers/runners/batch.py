@@ -6,7 +6,7 @@ The buffer is int32, and holds these sections in order:
   step, its slot, and that token's position.
 - `new_pages`: entries to write into the page tables, as (slot, table, page index, page).
 - `slots`, `positions`: one entry for each token of the step.
-- `splits`, `merges`, `shares`, `members`, `tiles`: the lists of `AttentionWork`.
+- `splits`, `merges`, `prefix_tiles`, `members`, `tiles`: the lists of `AttentionWork`.
 """
 
 import bisect
@@ -24,7 +24,7 @@ from hocket.kernels.attention.work import (
     MERGE_FIRST_RESULT,
     MERGE_NUM_SPLITS,
     MERGE_TOKEN,
-    SHARE_COLUMNS,
+    PREFIX_COLUMNS,
     SPLIT_COLUMNS,
     TILE_COLUMNS,
     AttentionWork,
@@ -44,7 +44,7 @@ _NEW_PAGE_WIDTH = 4
 _WORK_WIDTHS: dict[str, int] = {
     "splits": SPLIT_COLUMNS.value,
     "merges": MERGE_COLUMNS.value,
-    "shares": SHARE_COLUMNS.value,
+    "prefix_tiles": PREFIX_COLUMNS.value,
     "members": MEMBER_COLUMNS.value,
     "tiles": TILE_COLUMNS.value,
 }
@@ -60,7 +60,7 @@ class BatchLayout(NamedTuple):
     merges: int
     tiles: int
     tile_tokens: int
-    shares: int = 0
+    prefix_tiles: int = 0
     in_graph: bool = False
 
 
@@ -88,8 +88,8 @@ def _sections(num_slots: int, layout: BatchLayout) -> dict[str, slice]:
         "positions": layout.tokens,
         "splits": layout.splits * _WORK_WIDTHS["splits"],
         "merges": layout.merges * _WORK_WIDTHS["merges"],
-        "shares": layout.shares * _WORK_WIDTHS["shares"],
-        "members": layout.tokens * _WORK_WIDTHS["members"] if layout.shares else 0,
+        "prefix_tiles": layout.prefix_tiles * _WORK_WIDTHS["prefix_tiles"],
+        "members": layout.tokens * _WORK_WIDTHS["members"] if layout.prefix_tiles else 0,
         "tiles": layout.tiles * _WORK_WIDTHS["tiles"],
     }
     sections = {}
@@ -190,7 +190,7 @@ class Batcher:
             layout = self._fit_to_graph(layout, joint)
         # Ranks that share collectives must replay the same graph, even those that found no shared prefix.
         must_match_others = layout.in_graph and joint is not None and joint.shares_pages
-        if "shares" in decode_work or must_match_others:
+        if "prefix_tiles" in decode_work or must_match_others:
             layout = self._with_cascade(layout)
 
         samples = slice(None) if len(step.samples) == len(slots) else np.array(step.samples, np.intp)
@@ -221,7 +221,7 @@ class Batcher:
         views = {name: self._buffer[section] for name, section in _sections(self._num_slots, layout).items()}
         work_lists = {name: views[name].view(-1, width) for name, width in _WORK_WIDTHS.items()}
         num_results = layout.splits
-        if layout.shares:
+        if layout.prefix_tiles:
             _, num_cascade_results = self._cascade_room(layout)
             num_results += num_cascade_results
         work = AttentionWork(**work_lists, results=num_results, tile_tokens=layout.tile_tokens)
@@ -263,7 +263,7 @@ class Batcher:
         first_cascade_result[merges[:, MERGE_TOKEN.value]] = after_splits
         group_tokens = tokens[groups.members]
         members = np.stack([group_tokens, first_cascade_result[group_tokens]], 1)
-        return {"splits": splits, "merges": merges, "shares": groups.shares, "members": members}
+        return {"splits": splits, "merges": merges, "prefix_tiles": groups.prefix_tiles, "members": members}
 
     def _cascade_room(self, layout: BatchLayout) -> tuple[int, int]:
         """Returns the most work items that cascade attention can have in such a step, and the most partial results."""
@@ -272,10 +272,10 @@ class Batcher:
         return self._cascade.finder.room(min(layout.tokens, self._num_slots))
 
     def _with_cascade(self, layout: BatchLayout) -> BatchLayout:
-        num_shares, _ = self._cascade_room(layout)
-        if not num_shares:
+        num_prefix_tiles, _ = self._cascade_room(layout)
+        if not num_prefix_tiles:
             return layout
-        return layout._replace(merges=min(layout.tokens, self._num_slots), shares=num_shares)
+        return layout._replace(merges=min(layout.tokens, self._num_slots), prefix_tiles=num_prefix_tiles)
 
     def _tile_tokens(self, num_tokens: int, long_contexts: bool) -> int:
         """Graphs always take the short tiles, so only a step that is too large for one may take the long tiles."""

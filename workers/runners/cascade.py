@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hocket.kernels.attention.cascade import CascadeFinder, PrefixGroups
-from hocket.kernels.attention.work import Ints, share_target, tile_sizes
+from hocket.kernels.attention.work import Ints, prefix_tile_target, tile_sizes
 from hocket.kernels.device.info import device_info
 from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.protocol.worker_messages import StepPlan
@@ -55,7 +55,7 @@ def cascade_planner_for(model: GenerativeModel, plan: EnginePlan) -> CascadePlan
     finder = CascadeFinder(
         group=len(model.shard.heads) // num_kv_heads,
         queries=long_tile_queries,
-        programs=share_target(num_kv_heads, device_info(model.device)),
+        programs=prefix_tile_target(num_kv_heads, device_info(model.device)),
         page_size=plan.cache.page_size,
         cost=cost,
     )
