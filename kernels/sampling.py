@@ -4,8 +4,8 @@ The order is: logit bias, the ban on stop tokens, penalties, temperature, min-p,
 the first three. Three kernels run:
 
 1. `_cutoff` reduces min-p, top-k and top-p to one cutoff on the score. Ties with the cutoff stay in.
-2. `_draw` adds Gumbel noise and finds the best token of each block of the vocabulary. The noise is a hash of the
-   request's seed, the position and the token id, so neither the rest of the batch nor sharding changes it.
+2. `_best_in_blocks` adds Gumbel noise and finds the best token of each block of the vocabulary. The noise is a hash
+   of the request's seed, the position and the token id, so neither the rest of the batch nor sharding changes it.
 3. `_commit` picks the best of the blocks, and appends it to the request's tokens.
 """
 
@@ -19,7 +19,7 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.device.info import await_inputs, dependent_launch
 
-# The columns of `SamplingRows.floats`.
+# The columns of `SamplingStates.floats`.
 TEMPERATURE = constexpr(0)  # A temperature of 0 is greedy.
 TOP_P = constexpr(1)
 MIN_P = constexpr(2)
@@ -28,7 +28,7 @@ FREQUENCY_PENALTY = constexpr(4)
 PRESENCE_PENALTY = constexpr(5)
 FLOAT_COLUMNS = constexpr(6)
 
-# The columns of `SamplingRows.ints`.
+# The columns of `SamplingStates.ints`.
 TOP_K = constexpr(0)  # A top-k of 0 keeps all tokens.
 SEED_LOW = constexpr(1)  # the two halves of the noise's 64-bit seed
 SEED_HIGH = constexpr(2)
@@ -36,7 +36,7 @@ MAY_STOP_AT = constexpr(3)  # the first position that may hold a stop token
 ADJUSTED = constexpr(4)  # 1 if the request has a bias, a penalty or a ban, and else 0
 INT_COLUMNS = constexpr(5)
 
-# The bits of an entry of `SamplingRows.marks`.
+# The bits of an entry of `SamplingStates.counts`.
 IN_PROMPT = constexpr(1 << 30)
 IS_STOP = constexpr(1 << 29)
 COUNT_BITS = constexpr((1 << 29) - 1)  # how often the token has been generated
@@ -45,19 +45,19 @@ NO_TOKEN = constexpr(-1)  # This is reported for a request whose logits hold a N
 _NEG_INF = constexpr(float("-inf"))
 
 
-class SamplingRows(NamedTuple):
-    """The sampling state of every request slot. `marks` and `bias` are read only for slots that are ADJUSTED."""
+class SamplingStates(NamedTuple):
+    """The sampling state of every request slot. `counts` and `bias` are read only for slots that are ADJUSTED."""
 
     floats: Tensor  # [slots, FLOAT_COLUMNS] float32
     ints: Tensor  # [slots, INT_COLUMNS] int32
-    marks: Tensor  # [slots, vocab_size] int32: the token counts, with the flags IN_PROMPT and IS_STOP
+    counts: Tensor  # [slots, vocab_size] int32: the token counts, with the flags IN_PROMPT and IS_STOP
     bias: Tensor  # [slots, vocab_size] float32
     ids: Tensor  # [slots, positions] int32: each request's tokens
 
 
-def plain_rows(
+def plain_states(
     vocab_size: int, seeds: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor
-) -> SamplingRows:
+) -> SamplingStates:
     """Returns a state without history, bias or penalties, to sample the token after position -1. `seeds` are int64."""
     num_slots = len(seeds)
     floats = seeds.new_zeros(num_slots, FLOAT_COLUMNS.value, dtype=torch.float32)
@@ -68,10 +68,10 @@ def plain_rows(
     ints[:, TOP_K.value] = top_k.clamp(0, vocab_size)
     ints[:, SEED_LOW.value] = seeds
     ints[:, SEED_HIGH.value] = seeds >> 32
-    return SamplingRows(
+    return SamplingStates(
         floats=floats,
         ints=ints,
-        marks=ints.new_empty(1).expand(num_slots, vocab_size),
+        counts=ints.new_empty(1).expand(num_slots, vocab_size),
         bias=floats.new_empty(1).expand(num_slots, vocab_size),
         ids=ints.new_empty(num_slots, 1),
     )
@@ -79,27 +79,27 @@ def plain_rows(
 
 @triton.jit
 def _load_scores(
-    logits: tensor, floats: tensor, ints: tensor, marks: tensor, bias: tensor,
+    logits: tensor, floats: tensor, ints: tensor, counts: tensor, bias: tensor,
     slot: tensor, position: tensor, token_ids: tensor, VOCAB: constexpr,
 ) -> tensor:  # fmt: skip
     """Returns one request's logits for `token_ids`, with its bias, its penalties and its ban on stop tokens."""
     in_vocab = token_ids < VOCAB
     scores = tl.load(logits + token_ids, in_vocab, _NEG_INF).to(tl.float32)
     if tl.load(ints + slot * INT_COLUMNS + ADJUSTED) != 0:
-        mark = tl.load(marks + slot * VOCAB + token_ids, in_vocab, 0)
-        count = mark & COUNT_BITS
+        entry = tl.load(counts + slot * VOCAB + token_ids, in_vocab, 0)
+        count = entry & COUNT_BITS
         settings = floats + slot * FLOAT_COLUMNS
         repetition = tl.load(settings + REPETITION_PENALTY)
         scores += tl.load(bias + slot * VOCAB + token_ids, in_vocab, 0)
 
         penalized = tl.where(scores > 0, scores / repetition, scores * repetition)
-        has_appeared = (mark & (IN_PROMPT | COUNT_BITS)) != 0
+        has_appeared = (entry & (IN_PROMPT | COUNT_BITS)) != 0
         scores = tl.where(has_appeared, penalized, scores)
         frequency = count * tl.load(settings + FREQUENCY_PENALTY)
         presence = tl.minimum(count, 1) * tl.load(settings + PRESENCE_PENALTY)
         scores -= frequency + presence
 
-        is_stop = (mark & IS_STOP) != 0
+        is_stop = (entry & IS_STOP) != 0
         too_early = position < tl.load(ints + slot * INT_COLUMNS + MAY_STOP_AT)
         scores = tl.where(is_stop & too_early, _NEG_INF, scores)
     return scores
@@ -146,8 +146,8 @@ def _highest_cutoff(
 @triton.jit
 def _cutoff(
     logits: tensor, logits_stride: tensor, slots: tensor, positions: tensor,
-    # The fields of `SamplingRows`.
-    floats: tensor, ints: tensor, marks: tensor, bias: tensor,
+    # The fields of `SamplingStates`.
+    floats: tensor, ints: tensor, counts: tensor, bias: tensor,
     # A request's row of `scratch` has room for VOCAB candidates, and then for BLOCK maxima.
     scratch: tensor, cutoffs: tensor,
     VOCAB: constexpr, BLOCK: constexpr, PDL: constexpr,
@@ -170,7 +170,7 @@ def _cutoff(
         # The first pass finds the highest score at each offset of a block.
         maxima = tl.full((BLOCK,), _NEG_INF, tl.float32)
         for start in range(0, VOCAB, BLOCK):
-            scores = _load_scores(logits, floats, ints, marks, bias, slot, position, start + offsets, VOCAB)
+            scores = _load_scores(logits, floats, ints, counts, bias, slot, position, start + offsets, VOCAB)
             maxima = tl.maximum(maxima, scores)
         max_score = tl.max(maxima)
         inv_temperature = 1 / temperature
@@ -190,7 +190,7 @@ def _cutoff(
             num_candidates = 0
             weights = tl.zeros((BLOCK,), tl.float32)
             for start in range(0, VOCAB, BLOCK):
-                scores = _load_scores(logits, floats, ints, marks, bias, slot, position, start + offsets, VOCAB)
+                scores = _load_scores(logits, floats, ints, counts, bias, slot, position, start + offsets, VOCAB)
                 weights += tl.where(scores >= cutoff, tl.exp((scores - max_score) * inv_temperature), 0)
                 keep = ((scores >= tl.maximum(cutoff, floor)) & (scores > _NEG_INF)).to(tl.int32)
                 tl.store(candidates + num_candidates + tl.cumsum(keep) - 1, scores, keep != 0)
@@ -228,10 +228,10 @@ def _exponential_noise(seed_low: tensor, seed_high: tensor, position: tensor, to
 
 
 @triton.jit
-def _draw(
+def _best_in_blocks(
     logits: tensor, logits_stride: tensor, slots: tensor, positions: tensor,
-    # The fields of `SamplingRows`.
-    floats: tensor, ints: tensor, marks: tensor, bias: tensor,
+    # The fields of `SamplingStates`.
+    floats: tensor, ints: tensor, counts: tensor, bias: tensor,
     cutoffs: tensor,
     # The results, each [requests, blocks]. `finite` may be None.
     best_scores: tensor, best_ids: tensor, finite: tensor,
@@ -246,7 +246,7 @@ def _draw(
     position = tl.load(positions + request) + 1
     if slot >= 0:
         request_logits = logits + request * logits_stride
-        scores = _load_scores(request_logits, floats, ints, marks, bias, slot, position, token_ids, VOCAB)
+        scores = _load_scores(request_logits, floats, ints, counts, bias, slot, position, token_ids, VOCAB)
         temperature = tl.load(floats + slot * FLOAT_COLUMNS + TEMPERATURE)
         if temperature > 0:
             seed_low = tl.load(ints + slot * INT_COLUMNS + SEED_LOW).to(tl.uint32)
@@ -266,10 +266,10 @@ def _draw(
 
 @triton.jit
 def _commit(
-    # The results of `_draw`.
+    # The results of `_best_in_blocks`.
     best_scores: tensor, best_ids: tensor, finite: tensor,
-    # The fields of `SamplingRows`.
-    ints: tensor, marks: tensor, ids: tensor, ids_stride: tensor,
+    # The fields of `SamplingStates`.
+    ints: tensor, counts: tensor, ids: tensor, ids_stride: tensor,
     slots: tensor, positions: tensor, out: tensor, checked: tensor,
     VOCAB: constexpr, NUM_BLOCKS: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -290,11 +290,11 @@ def _commit(
             tl.store(checked + request, tl.where(all_finite != 0, token_id, NO_TOKEN))
         tl.store(ids + slot * ids_stride + tl.load(positions + request) + 1, token_id)
         if tl.load(ints + slot * INT_COLUMNS + ADJUSTED) != 0:
-            tl.atomic_add(marks + slot * VOCAB + token_id, 1, sem="relaxed")
+            tl.atomic_add(counts + slot * VOCAB + token_id, 1, sem="relaxed")
 
 
 def sample(
-    logits: Tensor, state: SamplingRows, slots: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
+    logits: Tensor, state: SamplingStates, slots: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
 ) -> None:
     """Samples the token that follows each of `positions`, into `out` and into `state`. Slots of -1 are skipped.
 
@@ -313,21 +313,21 @@ def sample(
     launch = dependent_launch(logits.device)
     common = dict(
         logits=logits, logits_stride=logits.stride(0), slots=slots, positions=positions,
-        floats=state.floats, ints=state.ints, marks=state.marks, bias=state.bias,
+        floats=state.floats, ints=state.ints, counts=state.counts, bias=state.bias,
         cutoffs=cutoffs, VOCAB=vocab_size, BLOCK=block, **launch,
     )  # fmt: skip
     _cutoff[(num_requests,)](**common, scratch=scratch, num_warps=8)
-    _draw[num_blocks, num_requests](**common, best_scores=best_scores, best_ids=best_ids, finite=finite)
+    _best_in_blocks[num_blocks, num_requests](**common, best_scores=best_scores, best_ids=best_ids, finite=finite)
     _commit[(num_requests,)](
         best_scores=best_scores, best_ids=best_ids, finite=finite,
-        ints=state.ints, marks=state.marks, ids=state.ids, ids_stride=state.ids.stride(0),
+        ints=state.ints, counts=state.counts, ids=state.ids, ids_stride=state.ids.stride(0),
         slots=slots, positions=positions, out=out, checked=checked,
         VOCAB=vocab_size, NUM_BLOCKS=num_blocks, BLOCK=triton.next_power_of_2(num_blocks), num_warps=1, **launch,
     )  # fmt: skip
 
 
 def sample_torch(
-    logits: Tensor, state: SamplingRows, slots: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
+    logits: Tensor, state: SamplingStates, slots: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
 ) -> None:
     next_positions = (positions + 1).tolist()
     for request, (slot, position) in enumerate(zip(slots.tolist(), next_positions, strict=True)):
@@ -336,16 +336,16 @@ def sample_torch(
         temperature, top_p, min_p, repetition, frequency, presence = state.floats[slot].tolist()
         top_k, seed_low, seed_high, may_stop_at, adjusted = state.ints[slot].tolist()
         scores = logits[request].float()
-        marks = state.marks[slot]
+        entries = state.counts[slot]
         if adjusted:
             scores = scores + state.bias[slot]
-            counts = marks & COUNT_BITS.value
-            has_appeared = (marks & (IN_PROMPT.value | COUNT_BITS.value)) != 0
+            counts = entries & COUNT_BITS.value
+            has_appeared = (entries & (IN_PROMPT.value | COUNT_BITS.value)) != 0
             penalized = torch.where(scores > 0, scores / repetition, scores * repetition)
             scores = torch.where(has_appeared, penalized, scores)
             scores = scores - (counts * frequency + counts.clamp(max=1) * presence)
             if position < may_stop_at:
-                scores = scores.masked_fill((marks & IS_STOP.value) != 0, -torch.inf)
+                scores = scores.masked_fill((entries & IS_STOP.value) != 0, -torch.inf)
         if temperature > 0:
             token_ids = torch.arange(len(scores), device=scores.device)
             noise = _gumbel_torch(seed_low, seed_high, position, token_ids)
@@ -356,7 +356,7 @@ def sample_torch(
         out[request] = token_id
         state.ids[slot, position] = token_id
         if adjusted:
-            marks[token_id] += 1
+            entries[token_id] += 1
         if checked is not None:
             checked[request] = token_id if logits[request].isfinite().all() else NO_TOKEN.value
 

@@ -24,7 +24,7 @@ from hocket.kernels.norm import Norm
 from hocket.kernels.quant.activations import QuantizedActivations
 from hocket.kernels.quant.matrix import Weight
 from hocket.kernels.quant.prologue import Prologue
-from hocket.kernels.sampling import SamplingRows
+from hocket.kernels.sampling import SamplingStates
 
 
 class Embed(Protocol):
@@ -157,7 +157,7 @@ class Sample(Protocol):
     def __call__(
         self,
         logits: Tensor,
-        state: SamplingRows,
+        state: SamplingStates,
         slots: Tensor,
         positions: Tensor,
         out: Tensor,

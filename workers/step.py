@@ -14,7 +14,7 @@ from hocket.workers.kernel_table import Kernels, select_kernels
 
 class ForwardContext(NamedTuple):
     ids: Tensor  # [slots, positions]: the token ids of every running request.
-    encoded: Tensor  # [slots]: how many of a request's tokens an encoder has read.
+    num_encoder_tokens: Tensor  # [slots]: how many of a request's tokens an encoder has read.
     tokens: Tokens
     work: AttentionWork
     caches: list[tuple[Cache | State, Tokens]]  # Each layer's memory, and the tokens with that layer's page table.

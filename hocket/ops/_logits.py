@@ -128,7 +128,7 @@ def _head_losses(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 @operator(lambda _, seeds, *settings: seeds.new_empty(seeds.shape))
 def _sample(logits: Tensor, seeds: Tensor, temperature: Tensor, top_p: Tensor, min_p: Tensor, top_k: Tensor) -> Tensor:
     out = seeds.new_empty(seeds.shape)
-    state = sampling.plain_rows(logits.shape[1], seeds, temperature, top_k, top_p, min_p)
+    state = sampling.plain_states(logits.shape[1], seeds, temperature, top_k, top_p, min_p)
     kernel = choose(logits, sampling.sample, sampling.sample_torch)
     for start in range(0, len(out), _MAX_ROWS_PER_LAUNCH):
         end = min(start + _MAX_ROWS_PER_LAUNCH, len(out))

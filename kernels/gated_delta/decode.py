@@ -123,7 +123,7 @@ def decode_delta(
         num_splits = 0
         at_once = len(x)
     _recur[row_blocks, sizes.value_heads, min(len(work.splits), at_once)](
-        x=x, conv_weight=layer.conv_weight, rates=layer.rates, conv_state=state.recent, recurrent_state=state.memory,
+        x=x, conv_weight=layer.conv_weight, rates=layer.rates, conv_state=state.conv, recurrent_state=state.recurrent,
         slots=tokens.slots, positions=tokens.positions, splits=work.splits, num_splits=num_splits, out=out,
         **sizes.kernel_arguments(), BV=block_rows, BK=triton.next_power_of_2(sizes.key_dim),
         **dependent_launch(x.device),

@@ -72,7 +72,7 @@ def delta_net(x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens,
     head_blocks = triton.cdiv(sizes.value_heads, _BLOCK_HEADS)
     channels_per_program = triton.cdiv(sizes.channels, head_blocks)
     _finish[len(x), head_blocks](
-        x=x, norm_weight=layer.norm.weight, eps=layer.norm.eps, conv_state=state.recent,
+        x=x, norm_weight=layer.norm.weight, eps=layer.norm.eps, conv_state=state.conv,
         slots=tokens.slots, positions=tokens.positions, out=out, **sizes.kernel_arguments(),
         BH=_BLOCK_HEADS, BV=triton.next_power_of_2(sizes.value_dim),
         BW=triton.next_power_of_2(sizes.conv_kernel_size - 1), BC=triton.next_power_of_2(channels_per_program),
@@ -119,8 +119,8 @@ def delta_net_torch(x: Tensor, layer: GatedDeltaWeights, state: State, tokens: T
     for slot, count in zip(slots.tolist(), counts.tolist(), strict=True):
         first_token = end_token
         end_token += count
-        conv_state = state.recent[slot]
-        recurrent_state = state.memory[slot].view(value_heads, value_dim, key_dim)
+        conv_state = state.conv[slot]
+        recurrent_state = state.recurrent[slot].view(value_heads, value_dim, key_dim)
         if tokens.positions[first_token] == 0:
             conv_state.zero_()
             recurrent_state.zero_()

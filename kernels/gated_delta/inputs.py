@@ -128,7 +128,7 @@ def convolve_chunks(x: Tensor, layer: GatedDeltaWeights, state: State, tokens: T
     all_heads = 2 * sizes.key_heads + sizes.value_heads
     block_channels = triton.next_power_of_2(max(sizes.key_dim, sizes.value_dim))
     _convolve[all_heads, triton.cdiv(work.tile_tokens, _BLOCK_TOKENS), len(work.tiles)](
-        x=x, conv_weight=layer.conv_weight, conv_state=state.recent, slots=tokens.slots, tiles=work.tiles, qkv=qkv,
+        x=x, conv_weight=layer.conv_weight, conv_state=state.conv, slots=tokens.slots, tiles=work.tiles, qkv=qkv,
         **sizes.kernel_arguments(), BM=_BLOCK_TOKENS, BD=block_channels, **dependent_launch(x.device),
     )  # fmt: skip
     return qkv

@@ -21,9 +21,9 @@ class GatedDeltaWeights(NamedTuple):
 class State(NamedTuple):
     """The states of all request slots. The state of a request at position 0 may hold NaN."""
 
-    recent: Tensor  # The conv state, [slots, conv_kernel_size - 1, channels]: the last inputs, oldest first.
+    conv: Tensor  # The conv state, [slots, conv_kernel_size - 1, channels]: the last inputs, oldest first.
     # The recurrent state, [slots, value heads, key_dim, value_dim] float32. A head's matrix is stored transposed.
-    memory: Tensor
+    recurrent: Tensor
 
 
 class GatedDeltaSizes(NamedTuple):
@@ -49,7 +49,7 @@ class GatedDeltaSizes(NamedTuple):
 
 def sizes_of(layer: GatedDeltaWeights, state: State) -> GatedDeltaSizes:
     channels, conv_kernel_size = layer.conv_weight.shape
-    _, value_heads, key_dim, value_dim = state.memory.shape
+    _, value_heads, key_dim, value_dim = state.recurrent.shape
     return GatedDeltaSizes(
         key_heads=(channels - value_heads * value_dim) // (2 * key_dim),
         value_heads=value_heads,

@@ -224,6 +224,6 @@ def prefill_delta(
     row_blocks = triton.cdiv(sizes.value_dim, tile.n)
     chunks_at_once = min(num_tiles, triton.cdiv(gpu_info.multiprocessors, row_blocks * sizes.value_heads))
     _scan[row_blocks, sizes.value_heads, chunks_at_once](
-        **common, recurrent_state=state.memory, slots=tokens.slots, num_tiles=num_tiles, out=out,
+        **common, recurrent_state=state.recurrent, slots=tokens.slots, num_tiles=num_tiles, out=out,
         BV=tile.n, STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip

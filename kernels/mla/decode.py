@@ -25,7 +25,7 @@ from hocket.kernels.device.loads import block_of, load_rows
 from hocket.kernels.gemm.tiles import Tile
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.mla.inner_loop import attend_latents, latent_arguments, prefetch_block
-from hocket.kernels.mla.layer import MLAWeights, load_turned
+from hocket.kernels.mla.layer import MLAWeights, load_with_rope
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def _latent_decode(
         rows = absorbed + (slot * HEADS + head) * RANK
         q_latent = load_rows(rows, is_head, RANK)
         rope_rows = q + token * q_stride + head * (NOPE + ROPE) + NOPE
-        q_rope = load_turned(rope_rows, is_head, angles, context_len - 1, ROPE, INTERLEAVED)
+        q_rope = load_with_rope(rope_rows, is_head, angles, context_len - 1, ROPE, INTERLEAVED)
         mean, lse_base_2 = attend_latents(
             q_latent, q_rope,
             latents=latents, ropes=ropes, scales=scales, CODE=CODE, SPAN=SPAN, latent_blocks=latent_blocks,

@@ -52,7 +52,7 @@ class MLAWeights(NamedTuple):
 
 
 @triton.jit
-def load_turned(
+def load_with_rope(
     rows: tensor, live: tensor, angles: tensor, positions: tensor, ROPE: constexpr, INTERLEAVED: constexpr
 ) -> tensor:
     """Loads ROPE channels from each of the pointers `rows` that is `live`, and applies RoPE to them."""
@@ -72,7 +72,7 @@ def load_turned(
 
 
 def turned_torch(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-    """Applies RoPE to the last axis, as `load_turned` does."""
+    """Applies RoPE to the last axis, as `load_with_rope` does."""
     if interleaved:
         a = x[..., 0::2]
         b = x[..., 1::2]

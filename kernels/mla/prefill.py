@@ -28,7 +28,7 @@ from hocket.kernels.gemm.tiles import Tile
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.mla.decode import latent_tile
 from hocket.kernels.mla.inner_loop import attend_latents, latent_arguments, tma_fits
-from hocket.kernels.mla.layer import MLAWeights, load_turned
+from hocket.kernels.mla.layer import MLAWeights, load_with_rope
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def _latent_prefix(
             up_rows = start + offsets[:, None]
             weights = load_rows(head_up + up_rows * RANK, up_rows < NOPE, RANK)
             absorbed = tl.dot(q_nope, weights, absorbed, input_precision="ieee")
-        q_rope = load_turned(q_rows + NOPE, is_query, angles, position + rows, ROPE, INTERLEAVED)
+        q_rope = load_with_rope(q_rows + NOPE, is_query, angles, position + rows, ROPE, INTERLEAVED)
         q_latent = absorbed.to(q_rope.dtype)
 
         mean, lse = attend_latents(
@@ -154,7 +154,7 @@ def _latent_chunk(
         q_rows = q + tokens[:, None] * q_stride + head * (NOPE + ROPE)
         out_rows = tokens * HEADS + head
         q_nope = load_rows(q_rows, is_query, NOPE)
-        q_rope = load_turned(q_rows + NOPE, is_query, angles, num_cached + query_offsets, ROPE, INTERLEAVED)
+        q_rope = load_with_rope(q_rows + NOPE, is_query, angles, num_cached + query_offsets, ROPE, INTERLEAVED)
 
         # The prefix's result is normalized, so it is a softmax state whose maximum is its lse and whose sum is 1.
         acc = load_rows(out + out_rows[:, None] * VALUE, is_query & (num_cached > 0), VALUE).to(tl.float32)

@@ -15,7 +15,7 @@ from hocket.kernels.device.loads import block_of, load_rows
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.kv_cache.quantize import store_heads
 from hocket.kernels.mla.inner_loop import latent_cache_arguments
-from hocket.kernels.mla.layer import MLAWeights, load_turned
+from hocket.kernels.mla.layer import MLAWeights, load_with_rope
 
 _STORED_TOKENS = 4  # that one program writes into the cache
 _ABSORBED_TOKENS = 32  # in a block of the first product
@@ -65,7 +65,7 @@ def _store_latents(
 
     a = load_rows(source, is_token, HALF).to(tl.float32)
     b = load_rows(source + HALF, is_token, HALF).to(tl.float32)
-    k_rope = load_turned(source + RANK, is_token, angles, position, ROPE, INTERLEAVED)
+    k_rope = load_with_rope(source + RANK, is_token, angles, position, ROPE, INTERLEAVED)
     inv_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / RANK + eps)
     a = a * inv_rms * weight_a
     b = b * inv_rms * weight_b

@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 
 from hocket.kernels.device.info import await_inputs, dependent_launch
 from hocket.kernels.device.loads import block_of
-from hocket.kernels.mla.layer import load_turned, turned_torch
+from hocket.kernels.mla.layer import load_with_rope, turned_torch
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def _rotate_heads(
     position = tl.load(positions + token, token < num_tokens, -1)
     heads = x + token * token_stride + m % HEADS * head_stride
     live = (position >= 0) & (position < max_positions)
-    pairs = load_turned(heads, live, angles, position, ROPE, INTERLEAVED)
+    pairs = load_with_rope(heads, live, angles, position, ROPE, INTERLEAVED)
     if INTERLEAVED:
         tl.store(heads + d, pairs, live & (d < ROPE))
     else:

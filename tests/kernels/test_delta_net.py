@@ -40,14 +40,14 @@ def check(requests, layer, state, x, tile=32, at_least=0.0):
     padded, reference = torch.cat([x, x.new_full((len(tokens.slots) - len(x), x.shape[1]), torch.nan)]), exact(state)
     expected = delta_net_torch(exact(padded), exact(layer), reference, tokens, work)[: len(x)]
     got = delta_net(padded, layer, state, tokens, work)[: len(x)]
-    if x.itemsize == 2 and state.memory.shape[1] < 32:
+    if x.itemsize == 2 and state.recurrent.shape[1] < 32:
         # Now and then a head's result nearly cancels, and its norm magnifies the rounding. Few heads do not hide that.
         assert_close(got[None], expected[None], x.dtype, 8 * torch.finfo(x.dtype).eps)
     else:
         assert_close(got, expected, x.dtype, at_least)
-    assert_close(state.memory[rows].flatten(0, 1), reference.memory[rows].flatten(0, 1), x.dtype, at_least)
-    assert torch.equal(state.recent[rows].float(), reference.recent[rows])
-    others = sorted(set(range(len(state.memory))) - set(rows))
+    assert_close(state.recurrent[rows].flatten(0, 1), reference.recurrent[rows].flatten(0, 1), x.dtype, at_least)
+    assert torch.equal(state.conv[rows].float(), reference.conv[rows])
+    others = sorted(set(range(len(state.recurrent))) - set(rows))
     assert all(part[others].isnan().all() for part in state)
 
 

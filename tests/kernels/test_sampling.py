@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from hocket.kernels.sampling import NO_TOKEN, plain_rows, sample, sample_torch
+from hocket.kernels.sampling import NO_TOKEN, plain_states, sample, sample_torch
 from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
 from hocket.workers.runners.request_states import RequestStates
 from support.tensors import DEVICE, GPU, ints, on_gpu, randn
@@ -27,14 +27,14 @@ def draw(kernel, logits, settings, history=(1, 2, 2, 3), masks=()):
     """One token for each of `settings`, and a last row of padding."""
     count = len(settings)
     rows = RequestStates(count, 8, 16, logits.shape[1], DEVICE)
-    rows.sampling.marks.zero_()
+    rows.sampling.counts.zero_()
     new = [NewSlot(i, list(history), 1, Sampling(noise_key=(i * 7919, -i), **each)) for i, each in enumerate(settings)]
     rows.apply(StepPlan([], [], [], [], new))
     rows.mask(list(range(len(masks))), masks)
     out = ints([-1] * (count + 1))
     kernel(logits, rows.sampling, ints([*range(count), -1]), ints([len(history) - 1] * (count + 1)), out)
     assert out[-1] == -1 and torch.equal(rows.sampling.ids[:, len(history)], out[:-1])
-    return out[:-1], rows.sampling.marks
+    return out[:-1], rows.sampling.counts
 
 
 @pytest.mark.parametrize(("vocabulary", "repeats"), [(61, 2), (2500, 1), on_gpu(151936, 20)])
@@ -43,9 +43,9 @@ def test_every_setting_samples_the_references_tokens(vocabulary, repeats):
     logits = randn(len(settings) + 1, vocabulary + 5, dtype=torch.float32, scale=2)[:, :vocabulary]
     logits[:, 1:4] += 8
     before = logits.clone()
-    (got, marks), (expected, expected_marks) = (draw(kernel, logits, settings) for kernel in (sample, sample_torch))
+    (got, counts), (expected, expected_counts) = (draw(kernel, logits, settings) for kernel in (sample, sample_torch))
     assert got.tolist() == expected.tolist()
-    assert torch.equal(marks, expected_marks) and torch.equal(logits, before)
+    assert torch.equal(counts, expected_counts) and torch.equal(logits, before)
 
 
 @pytest.mark.parametrize("kernel", [sample, sample_torch])
@@ -59,7 +59,7 @@ def test_one_logit_that_is_not_finite_is_reported_for_its_row_alone(kernel, voca
     logits[4] = torch.nan
     logits[5, 9] = torch.finfo(torch.float32).max
     settings = (torch.full((6,), value, device=DEVICE) for value in (temperature, 0, top_p, 0))
-    state = plain_rows(vocabulary, torch.arange(6, device=DEVICE), *settings)
+    state = plain_states(vocabulary, torch.arange(6, device=DEVICE), *settings)
     out = ints([0] * 6)
     checked = ints([0] * 6)
     kernel(logits, state, ints(range(6)), ints([-1] * 6), out, checked)

@@ -169,7 +169,7 @@ class EncoderDecoder(GenerativeModel):
         return encoder_states
 
     def forward(self, step: ForwardContext, incoming: Tensor) -> Tensor:
-        prompt_lengths = step.encoded[step.tokens.slots]
+        prompt_lengths = step.num_encoder_tokens[step.tokens.slots]
         spans = Spans(
             prompt_start=torch.zeros_like(prompt_lengths),
             prompt_end=prompt_lengths,

@@ -196,7 +196,7 @@ class DecoderRunner:
         caches = [(memory[layer], by_table[plan.cache.tables.get(layer, 0)]) for layer in self._shard.layers]
         return ForwardContext(
             ids=self._requests.sampling.ids,
-            encoded=self._requests.num_encoder_tokens,
+            num_encoder_tokens=self._requests.num_encoder_tokens,
             tokens=by_table[0],
             work=work,
             caches=caches,

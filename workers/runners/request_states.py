@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.kernels.sampling import FLOAT_COLUMNS, IN_PROMPT, INT_COLUMNS, IS_STOP, SamplingRows
+from hocket.kernels.sampling import FLOAT_COLUMNS, IN_PROMPT, INT_COLUMNS, IS_STOP, SamplingStates
 from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
 from hocket.workers.staging import staged, upload
 
@@ -34,10 +34,10 @@ class RequestStates:
         # These two have one more slot, the last, which takes the writes of padding.
         self.page_tables = torch.zeros(num_slots + 1, num_tables, table_length, dtype=torch.int32, device=device)
         self.num_encoder_tokens = torch.zeros(num_slots + 1, dtype=torch.int32, device=device)
-        self.sampling = SamplingRows(
+        self.sampling = SamplingStates(
             floats=torch.zeros(num_slots, FLOAT_COLUMNS.value, device=device),
             ints=torch.zeros(num_slots, INT_COLUMNS.value, dtype=torch.int32, device=device),
-            marks=torch.empty(num_slots, vocab_size, dtype=torch.int32, device=device),
+            counts=torch.empty(num_slots, vocab_size, dtype=torch.int32, device=device),
             bias=torch.empty(num_slots, vocab_size, device=device),
             ids=torch.empty(num_slots, max_model_len, dtype=torch.int32, device=device),
         )
@@ -102,7 +102,7 @@ class RequestStates:
         token_counts[list(sampling.stop_token_ids)] |= IS_STOP.value
         bias = np.zeros(self._vocab_size, np.float32)
         bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
-        self.sampling.marks[new.slot].copy_(staged(token_counts, np.int32, self._device), non_blocking=True)
+        self.sampling.counts[new.slot].copy_(staged(token_counts, np.int32, self._device), non_blocking=True)
         self.sampling.bias[new.slot].copy_(staged(bias, np.float32, self._device), non_blocking=True)
 
 
@@ -113,7 +113,7 @@ def _adjusts_logits(sampling: Sampling) -> bool:
 
 
 def _float_settings(sampling: Sampling) -> tuple[float, ...]:
-    """Returns a row of `SamplingRows.floats`."""
+    """Returns a row of `SamplingStates.floats`."""
     return (
         sampling.temperature,
         sampling.top_p,
@@ -125,7 +125,7 @@ def _float_settings(sampling: Sampling) -> tuple[float, ...]:
 
 
 def _int_settings(new: NewSlot) -> tuple[int, ...]:
-    """Returns a row of `SamplingRows.ints`."""
+    """Returns a row of `SamplingStates.ints`."""
     sampling = new.sampling
     first_stop_position = new.prompt_length + sampling.min_tokens
     return (sampling.top_k, *sampling.noise_key, first_stop_position, _adjusts_logits(sampling))
