@@ -48,6 +48,7 @@ def start_engine(
                     key=secrets.token_bytes(32),
                     job=job,
                     replica=index,
+                    uses_grpc=options.replicas > 1,
                 )
                 supervisors.append(Supervisor(deployment))
             # The tokenizer loads while the replicas' processes start.

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from hocket.launch.launchers.launcher import attach, launch
 from hocket.runtime.errors import HocketError
 from hocket.runtime.frontend.frontend import Frontend
+from hocket.runtime.frontend.link import ControllerLink, SocketLink
 from hocket.runtime.frontend.replica import Replica
 from hocket.runtime.protocol.deployment import Deployment
 from hocket.runtime.protocol.frontend_messages import Ready
@@ -42,7 +43,7 @@ class Supervisor:
     def serve(self, frontend: Frontend) -> None:
         """Hands the replica to the front end, and starts the thread that reads its messages and restarts it."""
         replica = frontend.replicas[self._deployment.replica]
-        frontend.connect(replica, self._channel, self._ready)
+        self._connect(frontend, replica)
         self._thread = threading.Thread(target=self._supervise, args=(frontend, replica), daemon=True)
         self._thread.start()
 
@@ -59,18 +60,30 @@ class Supervisor:
             # The thread may be stuck on a node that is cut off. It owns no process any more, so it can be left.
             self._thread.join(_JOIN_SECONDS)
 
+    def _connect(self, frontend: Frontend, replica: Replica) -> None:
+        self._link = self._open_link()
+        frontend.connect(replica, self._link, self._ready)
+
+    def _open_link(self) -> ControllerLink:
+        if self._ready.grpc_address is None:
+            return SocketLink(self._channel)
+        from hocket.runtime.frontend.grpc_link import GrpcLink  # A program that does not need gRPC does not load it.
+
+        return GrpcLink(self._ready.grpc_address, self._deployment.key)
+
     def _supervise(self, frontend: Frontend, replica: Replica) -> None:
         try:
             while True:
                 with contextlib.closing(self._channel):
-                    reason = frontend.read(replica, self._channel)  # This returns only when the replica fails.
+                    reason = frontend.read(replica, self._link)  # This returns only when the replica fails.
                     frontend.lose(replica, reason)
+                    self._channel.hang_up()  # This ends the controller, whatever other clients it has.
                 if frontend.failure:
                     return
                 log.warning("Replica %d failed, and restarts. %s", replica.index, reason)
                 if not self._restart(frontend, replica):
                     return
-                frontend.connect(replica, self._channel, self._ready)
+                self._connect(frontend, replica)
                 log.info("Replica %d serves again.", replica.index)
         except Exception as error:
             frontend.close(Failure.of(error, "The front end").message)

@@ -4,7 +4,7 @@ import contextlib
 import selectors
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from tqdm import tqdm
 
@@ -13,7 +13,7 @@ from hocket.launch.launchers.ray.launcher import RayLauncher
 from hocket.runtime.errors import EngineError
 from hocket.runtime.protocol.channel import Address, Channel
 from hocket.runtime.protocol.deployment import Deployment
-from hocket.runtime.protocol.frontend_messages import Attach, ControllerHeartbeat, Moved, ToFrontend
+from hocket.runtime.protocol.frontend_messages import Attach, ControllerHeartbeat, ToFrontend
 from hocket.runtime.protocol.worker_messages import Failure, Progress
 
 PLACING_SECONDS = 600  # The time that Ray gets to start itself and the replica's actors.
@@ -58,15 +58,7 @@ def attach(
             channel = Channel.connect(address, deployment.key, ToFrontend)
             on_error.callback(channel.close)
             channel.send(Attach())
-            while True:
-                message = _await((kind, Moved), channel, launcher, silence_seconds, quiet, on_progress)
-                if not isinstance(message, Moved):
-                    break
-                from hocket.runtime.engine.gateway import enter_gateway  # one replica starts without gRPC
-
-                channel.close()
-                channel = Channel(enter_gateway((address[0], message.port)), deployment.key, ToFrontend, accepted=False)
-                on_error.callback(channel.close)
+            message = _await(kind, channel, launcher, silence_seconds, quiet, on_progress)
             on_error.pop_all()
     except OSError as error:
         launcher.check()
@@ -96,14 +88,14 @@ def _controller_address(launcher: Launcher) -> Address:
 
 
 def _await(
-    kinds: tuple[type, ...],
+    kind: type[_Awaited],
     channel: Channel,
     launcher: Launcher,
     silence_seconds: float,
     quiet: bool,
     on_progress: Callable[[], None],
-) -> Any:
-    """Returns the controller's first message of one of those types. Raises if the replica fails or falls silent."""
+) -> _Awaited:
+    """Returns the controller's first message of the type `kind`. Raises if the replica fails or falls silent."""
     bar = tqdm(
         desc="Starting",
         disable=True if quiet else None,  # With None, tqdm shows the bar only on a terminal.
@@ -123,7 +115,7 @@ def _await(
                 continue
             silent_polls = 0
             match channel.receive():
-                case message if isinstance(message, kinds):
+                case message if isinstance(message, kind):
                     return message
                 case Failure() as failure:
                     raise failure.error()

@@ -1,4 +1,8 @@
-"""A controller's connections, to the front end and to every worker, from the first message until one of them ends."""
+"""A controller's connections, from the first message until one of them ends.
+
+Every worker has a channel, and so has the front end that started the replica. The replica ends when any of these does.
+Clients of the gRPC service, in `grpc_service.py`, may come and go.
+"""
 
 import collections
 import contextlib
@@ -7,7 +11,7 @@ import socket
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import wait
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,9 +19,12 @@ from hocket.runtime.engine.liveness import Liveness
 from hocket.runtime.errors import ConfigError, EngineError, HocketError
 from hocket.runtime.protocol.channel import BATCH_BYTES, Channel
 from hocket.runtime.protocol.deployment import Deployment
-from hocket.runtime.protocol.frontend_messages import Attach, ControllerHeartbeat, FromFrontend, Moved
+from hocket.runtime.protocol.frontend_messages import Attach, ControllerHeartbeat, FromFrontend, Ready
 from hocket.runtime.protocol.network import name_nodes
 from hocket.runtime.protocol.worker_messages import Failure, FromWorker, Heartbeat, Hello, Join, Joined, Progress
+
+if TYPE_CHECKING:
+    from hocket.runtime.engine.grpc_service import ControllerService
 
 FRONTEND = -1  # This stands for the front end wherever a peer is named by its rank.
 # The deadlines of the start all count time without progress.
@@ -37,7 +44,7 @@ class JoinResult(NamedTuple):
 
 
 class WorkerConnections:
-    """Sending never waits for a worker, which may be frozen. It does wait for a front end that has fallen behind."""
+    """Sending never waits, since a worker may be frozen, and a front end may have fallen behind."""
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
@@ -47,13 +54,16 @@ class WorkerConnections:
         self.silence_seconds = deployment.options.start_silence_seconds
         self._peers: dict[int, Channel] = {}  # by rank
         self._selector = selectors.DefaultSelector()
-        self._backlogged: set[int] = set()  # These workers' sockets have not yet taken all that was sent.
+        self._backlogged: set[int] = set()  # These peers' sockets have not yet taken all that was sent.
         self._scratch = memoryview(bytearray(BATCH_BYTES))
         self._last_heartbeat_at = 0.0
         self._stage = "Starting"
+        self._host = ""  # The controller listens on this address.
+        self._service: ControllerService | None = None
 
     def run(self, listener: socket.socket, job: Callable[["WorkerConnections"], None]) -> None:
         """Returns when the front end has left. If anything else ends the job, the front end is told why."""
+        self._host = listener.getsockname()[0]
         try:
             with listener:
                 self._meet(listener)
@@ -63,11 +73,11 @@ class WorkerConnections:
         except Exception as error:
             if not isinstance(error, HocketError):
                 traceback.print_exc()
-            with contextlib.suppress(OSError, KeyError):
-                self._peers[FRONTEND].send(Failure.of(error, "The controller"))
-                while True:  # Leaving first could cut the message off, or let the launcher report a mere exit.
-                    self._peers[FRONTEND].receive_batch(self._scratch)
+            if FRONTEND in self._peers:
+                self._report(Failure.of(error, "The controller"))
         finally:
+            if self._service:
+                self._service.close()
             self._selector.close()
             for peer in self._peers.values():
                 peer.close()
@@ -117,14 +127,7 @@ class WorkerConnections:
 
         A rank's death comes before the failures that it causes in others.
         """
-        events = self._selector.select(self.deployment.options.beat_seconds / 4)
-        self.liveness.tick()
-        messages = []
-        for key, event in events:
-            if event & selectors.EVENT_WRITE:
-                self._flush(key.data)
-            if event & selectors.EVENT_READ:
-                messages += self._read(key.data)
+        messages = self._exchange(timeout=self.deployment.options.beat_seconds / 4)
         for _, message in messages:
             if isinstance(message, Failure):
                 raise message.error()
@@ -133,20 +136,56 @@ class WorkerConnections:
         return messages
 
     def broadcast(self, message: msgspec.Struct, ranks: list[int] | None = None) -> None:
-        """Sends to those workers, or to all of them. The message is encoded only once."""
+        """Sends to those peers, or to all workers. The message is encoded only once."""
         encoded = msgspec.msgpack.encode(message)
         for rank in range(self._num_ranks) if ranks is None else ranks:
             self._peers[rank].enqueue(encoded)
             self._flush(rank)
 
     def send(self, rank: int, message: msgspec.Struct) -> None:
-        if rank != FRONTEND:
+        """Once the gRPC service runs, a message to FRONTEND goes to those of its clients that it concerns."""
+        if rank == FRONTEND and self._service:
+            self._service.send(message)
+        else:
             self.broadcast(message, [rank])
-            return
-        try:
-            self._peers[FRONTEND].send(message)
-        except OSError:
-            raise _FrontendGone from None
+
+    def start_serving(self, ready: Ready) -> None:
+        """Starts the gRPC service if the deployment uses it, and tells the front end that the replica is ready."""
+        if self.deployment.uses_grpc:
+            from hocket.runtime.engine.grpc_service import ControllerService  # Other deployments do not load gRPC.
+
+            self._service = ControllerService(self._host, self.deployment.key)
+            self._selector.register(self._service, selectors.EVENT_READ, FRONTEND)
+            ready.grpc_address = self._service.address
+        self.broadcast(ready, [FRONTEND])
+
+    def _report(self, failure: Failure) -> None:
+        """Tells the front ends why the replica has failed, and waits until the one that started it has left.
+
+        Leaving first could cut the message off, or let the launcher report a mere exit.
+        """
+        for key in list(self._selector.get_map().values()):
+            if key.data != FRONTEND:
+                self._selector.unregister(key.fileobj)
+        with contextlib.suppress(_FrontendGone):
+            self.send(FRONTEND, failure)
+            while True:
+                self._exchange(timeout=None)
+
+    def _exchange(self, timeout: float | None) -> list[tuple[int, Any]]:
+        """Waits until any connection is ready. Then it sends what is backlogged, and returns what has come."""
+        events = self._selector.select(timeout)
+        self.liveness.tick()
+        messages: list[tuple[int, Any]] = []
+        for key, event in events:
+            if self._service and key.fileobj is self._service:
+                messages += [(FRONTEND, message) for message in self._service.receive()]
+                continue
+            if event & selectors.EVENT_WRITE:
+                self._flush(key.data)
+            if event & selectors.EVENT_READ:
+                messages += self._read(key.data)
+        return messages
 
     def _read(self, sender: int) -> list[tuple[int, Any]]:
         try:
@@ -164,7 +203,7 @@ class WorkerConnections:
         return messages
 
     def _flush(self, rank: int) -> None:
-        """Sends what a worker's socket takes at once. While more remains, the selector watches for room in it."""
+        """Sends what a peer's socket takes at once. While more remains, the selector watches for room in it."""
         peer = self._peers[rank]
         try:
             flushed = peer.flush()
@@ -227,7 +266,7 @@ class WorkerConnections:
                     # The connection is kept, under a key that is no rank, so that the worker waits and does not exit.
                     self._peers[FRONTEND - 1 - len(self._peers)] = peer
                 else:
-                    self._admit(peer, first, listener.getsockname()[0])
+                    self._admit(peer, first)
             self.liveness.tick()
             self._send_heartbeat()
             missing = set(range(self._num_ranks)) - self._peers.keys()
@@ -253,25 +292,14 @@ class WorkerConnections:
                     unnamed.append(Channel(link, self.deployment.key, FromFrontend | FromWorker, accepted=True))
         return arrivals
 
-    def _admit(self, peer: Channel, first: Attach | Hello, host: str) -> None:
+    def _admit(self, peer: Channel, first: Attach | Hello) -> None:
         if isinstance(first, Hello):
             rank = first.rank
             self.hellos.append(first)
         else:
             rank = FRONTEND
-            if self.deployment.options.replicas > 1:
-                peer = self._move_to_grpc(peer, host)
         self._peers[rank] = peer
         self._selector.register(peer, selectors.EVENT_READ, rank)
-
-    def _move_to_grpc(self, router: Channel, host: str) -> Channel:
-        """Has the front end connect again through a gateway, and returns that connection."""
-        from hocket.runtime.engine.gateway import Gateway  # A single replica starts without importing gRPC.
-
-        self._gateway = Gateway(host)
-        with contextlib.closing(router), contextlib.closing(self._gateway):
-            router.send(Moved(self._gateway.port))
-            return Channel.accept(self._gateway.accept, self.deployment.key, FromFrontend)
 
 
 def _lost(rank: int) -> Exception:

@@ -149,7 +149,7 @@ def _start_workers(connections: WorkerConnections) -> tuple[EnginePlan, int]:
         pid=os.getpid(),
         transports=joined.transports,
     )
-    connections.send(FRONTEND, ready)
+    connections.start_serving(ready)
     return plan, allocated[0].tile_tokens
 
 

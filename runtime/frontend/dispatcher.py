@@ -36,7 +36,7 @@ class Dispatcher:
 
     @property
     def serving(self) -> list[Replica]:
-        return [replica for replica in self.replicas if replica.outbox]
+        return [replica for replica in self.replicas if replica.link]
 
     @property
     def num_held_choices(self) -> int:

@@ -24,6 +24,7 @@ from hocket.runtime.frontend.choice import Choice, Stream
 from hocket.runtime.frontend.control_calls import CONTROL_SECONDS, ControlCalls
 from hocket.runtime.frontend.dispatcher import Dispatcher
 from hocket.runtime.frontend.input_processor import InputProcessor
+from hocket.runtime.frontend.link import ControllerLink
 from hocket.runtime.frontend.mask_scheduler import MaskScheduler
 from hocket.runtime.frontend.output_processor import OutputProcessor
 from hocket.runtime.frontend.recovery import Recovery
@@ -31,7 +32,6 @@ from hocket.runtime.frontend.replica import Replica
 from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.model.checkpoint import Checkpoint
 from hocket.runtime.options import EngineOptions
-from hocket.runtime.protocol.channel import Channel
 from hocket.runtime.protocol.frontend_messages import ControllerHeartbeat, Outputs, Ready, Stats
 from hocket.runtime.protocol.worker_messages import ControlReply, Failure
 from hocket.runtime.sampling_params import SamplingParams
@@ -166,22 +166,21 @@ class Frontend:
 
     # The life of a replica.
 
-    def connect(self, replica: Replica, channel: Channel, ready: Ready) -> None:
+    def connect(self, replica: Replica, link: ControllerLink, ready: Ready) -> None:
         """Takes a replica into service, after its first start or a restart."""
         with self.lock:
             if self.failure:
-                channel.hang_up()
+                link.hang_up()
                 return
-            replica.connect(channel, ready, self.options.page_size)
+            replica.connect(link, ready, self.options.page_size)
             self._dispatcher.replica_started(replica)
             self._on_health_change()
 
-    def read(self, replica: Replica, channel: Channel) -> str:
+    def read(self, replica: Replica, link: ControllerLink) -> str:
         """Delivers a replica's messages until it fails. Returns the reason for its failure."""
         timeout = self.options.silence_seconds
-        channel.limit_silence(timeout + self.options.beat_seconds)
         try:
-            for messages in channel.batches():
+            for messages in link.batches(timeout + self.options.beat_seconds):
                 steps = [message for message in messages if isinstance(message, Outputs)]
                 with self.lock:
                     self._output_processor.process(replica, steps)

@@ -17,6 +17,9 @@ class Deployment(Struct, frozen=True):
     options: EngineOptions
     shape: ModelShape
     weights: PinnedWeights | None  # None stands for random weights.
-    key: bytes  # Both ends of every Channel prove that they know it.
+    key: bytes  # Both ends of every connection prove that they know it.
     job: Job = "serve"
     replica: int = 0
+    # Whether requests come through the controller's gRPC service, which takes any number of front ends. If not, the
+    # one that started the replica sends them on its own channel, which is faster and keeps gRPC out of its process.
+    uses_grpc: bool = False

@@ -7,6 +7,7 @@ from msgspec.structs import astuple, replace
 
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.planning.planner import EnginePlan
+from hocket.runtime.protocol.channel import Address
 from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import (
     ControlCall,
@@ -21,13 +22,7 @@ from hocket.runtime.protocol.worker_messages import (
 
 
 class Attach(Message):
-    """The front end's first message."""
-
-
-class Moved(Message):
-    """With several replicas, a controller answers Attach with this: the front end must go on over gRPC at this port."""
-
-    port: int
+    """The first message of the front end that starts the replica."""
 
 
 class WorkerInfo(Struct, frozen=True):
@@ -51,6 +46,7 @@ class Ready(Message):
     unmapped: str | None  # If NCCL's all-reduce had to replace the fused one, this says why.
     pid: int
     transports: list[str] = []  # The transports that NCCL chose for its connections.
+    grpc_address: Address | None = None  # Clients open their sessions here, if the deployment uses gRPC.
 
 
 class Generate(Struct, tag=True, array_like=True, gc=False):
@@ -157,5 +153,6 @@ class Outputs(Message):
     non_finite: list[int] = []  # These requests have ended, because the model gave a NaN or an infinity for them.
 
 
+# These travel on the channel of the front end that starts the replica. controller_service.py lists those of gRPC.
 FromFrontend = Attach | Submit | Cancel | Masks | ControlCall
-ToFrontend = Moved | Progress | Ready | Outputs | ControllerHeartbeat | ControlReply | JobResult | Failure
+ToFrontend = Progress | Ready | Outputs | ControllerHeartbeat | ControlReply | JobResult | Failure

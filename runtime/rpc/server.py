@@ -181,10 +181,10 @@ class GrpcServer:
 def _add_replica(status: pb.Status, replica: Replica) -> None:
     status.replicas.add(
         replica=replica.index,
-        state="serving" if replica.outbox else "restarting",
+        state="serving" if replica.link else "restarting",
         restarts=replica.restarts,
         last_failure=replica.last_failure,
-        controller_pid=replica.ready.pid if replica.outbox else 0,
+        controller_pid=replica.ready.pid if replica.link else 0,
         running=replica.stats.running,
         waiting=replica.stats.waiting,
         used_pages=replica.stats.used_pages,

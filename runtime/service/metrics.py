@@ -16,7 +16,7 @@ _OUTCOMES = ("stop", "length", "abort", "error", "overloaded")
 # A series with one value for each replica: its name, its description, and how to read it.
 _ReplicaSeries = tuple[str, str, Callable[[Replica], int]]
 _REPLICA_GAUGES: list[_ReplicaSeries] = [
-    ("replica_up", "1 while the replica serves", lambda replica: 1 if replica.outbox else 0),
+    ("replica_up", "1 while the replica serves", lambda replica: 1 if replica.link else 0),
     ("requests_running", "Requests that are running", lambda replica: replica.stats.running),
     ("requests_waiting", "Requests in the replica's queue", lambda replica: replica.stats.waiting),
     ("cache_pages_used", "Pages that requests hold", lambda replica: replica.stats.used_pages),

@@ -149,7 +149,7 @@ def test_a_restart_that_makes_progress_may_outlast_the_recovery_timeout(tiny, sh
         allocate(self, pages)
 
     with threaded_llm(tiny(), recovery_timeout=2) as llm, mock.patch.object(DecoderRunner, "allocate_cache", slowly):
-        llm._frontend.replicas[0].outbox._channel.hang_up()
+        llm._frontend.replicas[0].link.hang_up()
         assert generate(llm, [[5, 6]], max_tokens=2)[0].outputs[0].token_ids == greedy(tiny(), [5, 6], 2)
         assert llm._frontend.replicas[0].restarts == 1
 
