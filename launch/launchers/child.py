@@ -15,6 +15,8 @@ from typing import TypeVar
 
 import msgspec
 
+from hocket.runtime.model.decoding import decode_kind
+
 _Arguments = TypeVar("_Arguments")
 _STDIN = 0
 _STDERR = 2
@@ -89,4 +91,4 @@ def read_orders(kind: type[_Arguments], on_dismissal: Callable[[], None] = lambd
         on_dismissal()
 
     threading.Thread(target=watch_parent, name="hocket-lifeline", daemon=True).start()
-    return msgspec.json.decode(line, type=kind)
+    return msgspec.json.decode(line, type=kind, dec_hook=decode_kind)

@@ -18,11 +18,16 @@ from hocket.launch.launchers.ray.launcher import DriverOrders, Placed
 from hocket.launch.launchers.ray.placement import place
 from hocket.runtime.disks import explain_full_disk
 from hocket.runtime.errors import HocketError
+from hocket.runtime.model.decoding import decode_kind
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.protocol import network
 from hocket.runtime.protocol.channel import Address
 from hocket.runtime.protocol.deployment import Deployment
 from hocket.runtime.protocol.worker_messages import Failure
+
+
+def _decode(deployment: bytes) -> Deployment:
+    return msgspec.msgpack.decode(deployment, type=Deployment, dec_hook=decode_kind)
 
 
 class HocketController:
@@ -36,7 +41,7 @@ class HocketController:
         return host, port
 
     def run(self, deployment: bytes) -> None:
-        run_controller(msgspec.msgpack.decode(deployment, type=Deployment), self._listener)
+        run_controller(_decode(deployment), self._listener)
 
 
 class HocketWorker:
@@ -61,7 +66,7 @@ class HocketWorker:
 
         node = ray.util.get_node_ip_address()
         try:
-            run_worker(msgspec.msgpack.decode(deployment, type=Deployment), rank, node, controller, gpu)
+            run_worker(_decode(deployment), rank, node, controller, gpu)
         except HocketError as error:  # The worker could not reach the controller, so the driver reports this.
             return Failure.of(error, "A worker")
         return None
