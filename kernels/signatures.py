@@ -1,6 +1,6 @@
-"""The signature of each role that a kernel can have in the engine. workers/kernel_table.py lists the kernels.
+"""The signature of each role in workers/kernel_table.py.
 
-Some arguments have one meaning everywhere:
+Some arguments have one meaning everywhere, also in the roles that belong to one kind of block:
 
 - `slots` has the request slot of each token, and marks the tokens that are padding.
 - `add_to` is a tensor that the result is added to in place. The kernel then returns it.
@@ -11,15 +11,10 @@ from typing import Protocol
 
 from torch import Tensor
 
-from hocket.kernels.attention.work import AttentionWork
-from hocket.kernels.gated_delta.forward import GatedDeltaWeights, State
 from hocket.kernels.gemm.linear import Linear
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.kv_cache.rope import Rope
-from hocket.kernels.mla.forward import MLAWeights
-from hocket.kernels.moe.dispatch import DispatchBuffer
 from hocket.kernels.moe.experts import Experts
-from hocket.kernels.moe.routing import Routes
 from hocket.kernels.norm import Norm
 from hocket.kernels.quant.activations import QuantizedActivations
 from hocket.kernels.quant.matrix import Weight
@@ -77,33 +72,6 @@ class Store(Protocol):
     def __call__(self, k: Tensor, v: Tensor, cache: Cache, tokens: Tokens, /) -> None: ...
 
 
-class PagedAttention(Protocol):
-    def __call__(
-        self,
-        q: Tensor,
-        cache: Cache,
-        tokens: Tokens,
-        work: AttentionWork,
-        scale: float,
-        window: int | None,
-        out: Tensor,
-        sinks: Tensor | None = None,
-        /,
-    ) -> None: ...
-
-
-class LatentAttention(Protocol):
-    def __call__(
-        self, q: Tensor, kv: Tensor, layer: MLAWeights, cache: Cache, tokens: Tokens, work: AttentionWork, /
-    ) -> Tensor: ...
-
-
-class DeltaNet(Protocol):
-    def __call__(
-        self, x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens, work: AttentionWork, /
-    ) -> Tensor: ...
-
-
 class VarlenAttention(Protocol):
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float, distance_biases: Tensor | None = None, /
@@ -138,19 +106,6 @@ class LocalExperts(Protocol):
         /,
     ) -> Tensor:
         """Routes the tokens, and runs their experts."""
-
-
-class Dispatch(Protocol):
-    def __call__(self, x: Tensor, layer: Experts, slots: Tensor, dp_size: int, padded: bool, /) -> DispatchBuffer: ...
-
-
-class RoutedExperts(Protocol):
-    def __call__(self, x: Tensor, layer: Experts, routes: Routes, /) -> Tensor:
-        """Runs the experts of tokens that have been routed already."""
-
-
-class Combine(Protocol):
-    def __call__(self, returned: Tensor, places: Tensor, shared_result: Tensor | None = None, /) -> Tensor: ...
 
 
 class Sample(Protocol):

@@ -1,12 +1,14 @@
-"""The table of kernels: every role, its signature, and the kernels that can fill it.
+"""The table of the kernels that the engine shares: each role, its signature, and the kernels that can fill it.
+
+A role that only one kind of block knows is not in this table. It is a `Role` in that block's file.
 
 A plan names one kernel for each role and each size of step. mypy checks every kernel against its role's signature. The
-planner cannot import torch, so tests/runtime/planning/test_planner.py holds its names to this table.
+planner cannot import torch, so tests/runtime/planning/test_planner.py holds its names to those of the roles.
 """
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar, cast
+from typing import Any, Generic, NamedTuple, NoReturn, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,10 +17,9 @@ from hocket.comm import all_reduce as reductions
 from hocket.comm.process_group import Group
 from hocket.kernels import signatures
 from hocket.kernels.activation import gated, gated_torch, sigmoid_gated, sigmoid_gated_torch
-from hocket.kernels.attention import decode, flash, prefill
+from hocket.kernels.attention import flash
 from hocket.kernels.copying import copy_pages, copy_pages_torch
 from hocket.kernels.embedding import embed, embed_torch
-from hocket.kernels.gated_delta.forward import delta_net, delta_net_torch
 from hocket.kernels.gemm.linear import (
     Linear,
     Stack,
@@ -34,11 +35,9 @@ from hocket.kernels.gemm.linear import (
 from hocket.kernels.gemm.matmul import activated_linear, activated_linear_torch
 from hocket.kernels.kv_cache.rope import rope_and_store, rope_and_store_torch
 from hocket.kernels.kv_cache.store import store_tokens, store_tokens_torch
-from hocket.kernels.mla.forward import latent_attention, latent_attention_torch
-from hocket.kernels.moe.dispatch import combine, combine_torch, dispatch, dispatch_torch
-from hocket.kernels.moe.experts import Experts, experts_torch, follow_grouped_routes_torch
+from hocket.kernels.moe.experts import Experts, experts_torch
 from hocket.kernels.moe.gemv import experts_gemv
-from hocket.kernels.moe.grouped_gemm import experts_grouped, follow_grouped_routes
+from hocket.kernels.moe.grouped_gemm import experts_grouped
 from hocket.kernels.norm import Norm, layer_norm, layer_norm_torch, rms_norm, rms_norm_torch
 from hocket.kernels.quant.matrix import QuantizedMatrix
 from hocket.kernels.quant.prologue import Prologue
@@ -52,8 +51,19 @@ class AllReduce(Protocol):
         """Starts to sum `result` over the group. What it returns waits for the sum, adds it and applies a norm."""
 
 
-class _Role:
-    """The kernels that can fill a role. It is also what stands in that role when the plan names none of them."""
+class Role(Generic[Signature]):
+    """A role that belongs to one kind of block, and the kernels that can fill it.
+
+    The block's spec chooses among them. It gives the role's `name`, and a kernel's function name or its keyword here.
+    """
+
+    def __init__(self, name: str, *kernels: Signature, **renamed: Signature) -> None:
+        self.name = name
+        self.kernels: dict[str, Signature] = _by_name(kernels) | renamed
+
+
+class _SharedRole:
+    """The kernels that can fill a field of `Kernels`. It stays in that field if the plan names none of them."""
 
     def __init__(self, kernels: dict[str, Any]) -> None:
         self.kernels = kernels
@@ -62,13 +72,16 @@ class _Role:
         raise AssertionError(f"The plan names none of these kernels: {', '.join(self.kernels)}.")
 
 
+def _by_name(kernels: tuple[Signature, ...]) -> dict[str, Signature]:
+    return {cast(Any, kernel).__name__: kernel for kernel in kernels}
+
+
 def _one_of(*kernels: Signature, **renamed: Signature) -> Signature | Any:
-    """Declares a role. A plan names a kernel by its function's name, or by its keyword here.
+    """Declares a shared role. A plan names a kernel by its function's name, or by its keyword here.
 
     With `| Any`, mypy takes `Signature` from the role's annotation, and then checks each kernel against it.
     """
-    named = {cast(Any, kernel).__name__: kernel for kernel in kernels}
-    return _Role(named | renamed)
+    return _SharedRole(_by_name(kernels) | renamed)
 
 
 _eight_bit_experts = partial(experts_grouped, eight_bits=True)
@@ -80,6 +93,8 @@ _experts_gemv = cast(signatures.LocalExperts, experts_gemv)
 
 class Kernels(NamedTuple):
     """The kernel that has each role in one step. Build it with `select_kernels`."""
+
+    names: Mapping[str, str]  # The name of the kernel for each role, the blocks' own roles included.
 
     embed: signatures.Embed = _one_of(embed, embed_torch)
     norm: signatures.RMSNorm = _one_of(rms_norm, rms_norm_torch)
@@ -98,19 +113,15 @@ class Kernels(NamedTuple):
     gate: signatures.Gate = _one_of(gated, gated_torch)
     sigmoid_gate: signatures.SigmoidGate = _one_of(sigmoid_gated, sigmoid_gated_torch)
 
-    # Attention in decoders.
+    # The runner wraps this one while it calibrates a rotated KV cache.
     rope: signatures.RopeAndStore = _one_of(rope_and_store, rope_and_store_torch)
-    prefill_attention: signatures.PagedAttention = _one_of(prefill.prefill_attention, prefill.prefill_attention_torch)
-    decode_attention: signatures.PagedAttention = _one_of(decode.decode_attention, decode.decode_attention_torch)
-    latent_attention: signatures.LatentAttention = _one_of(latent_attention, latent_attention_torch)
-    delta_net: signatures.DeltaNet = _one_of(delta_net, delta_net_torch)
 
     # Attention in models with an encoder.
     varlen_attention: signatures.VarlenAttention = _one_of(flash.varlen_attention, flash.varlen_attention_torch)
     span_attention: signatures.SpanAttention = _one_of(flash.span_attention, flash.span_attention_torch)
     store: signatures.Store = _one_of(store_tokens, store_tokens_torch)
 
-    # MoE layers use `experts`, or with several dp ranks the other three.
+    # The all-reduce before the experts must know whether this kernel takes 8-bit inputs.
     experts: signatures.LocalExperts = _one_of(
         _experts_gemv,
         experts_grouped,
@@ -118,14 +129,6 @@ class Kernels(NamedTuple):
         eight_bit_experts=_eight_bit_experts,
         eight_bit_experts_torch=_eight_bit_experts_torch,
     )
-    dispatch: signatures.Dispatch = _one_of(dispatch, dispatch_torch)
-    routed_experts: signatures.RoutedExperts = _one_of(
-        follow_grouped_routes,
-        follow_grouped_routes_torch,
-        eight_bit_routes=partial(follow_grouped_routes, eight_bits=True),
-        eight_bit_routes_torch=partial(follow_grouped_routes_torch, eight_bits=True),
-    )
-    combine: signatures.Combine = _one_of(combine, combine_torch)
 
     # These two are None without tensor parallelism, and without a host cache.
     all_reduce: AllReduce | None = _one_of(
@@ -135,6 +138,10 @@ class Kernels(NamedTuple):
         reductions.two_shot_all_reduce,
     )
     copy_pages: signatures.CopyPages | None = _one_of(copy_pages, copy_pages_torch)
+
+    def for_role(self, role: Role[Signature]) -> Signature:
+        """The kernel that has one of a block's own roles in this step."""
+        return role.kernels[self.names[role.name]]
 
     def linear(self, x: Tensor, layer: Linear | Stack, prologue: Prologue, add_to: Tensor | None = None) -> Tensor:
         """Runs a linear layer in the role that suits how its weight is held."""
@@ -172,5 +179,6 @@ def select_kernels(names: Mapping[str, str]) -> Kernels:
     """`names` has the name of a kernel for each role that the step needs."""
     selected: dict[str, Any] = {"all_reduce": None, "copy_pages": None}
     for role, name in names.items():
-        selected[role] = KERNELS[role][name]
-    return Kernels(**selected)
+        if role in KERNELS:
+            selected[role] = KERNELS[role][name]
+    return Kernels(names=names, **selected)

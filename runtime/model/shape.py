@@ -10,9 +10,8 @@ from hocket.runtime.model.quantization.resolved import Quantization
 from hocket.runtime.model.shard import Shard
 from hocket.runtime.model.specs.mlp import MLPSpec
 from hocket.runtime.model.specs.moe import MoESpec
-from hocket.runtime.model.specs.protocols import PageSpec, StateTensor
+from hocket.runtime.model.specs.protocols import LayerSpec, PageSpec, StateTensor
 from hocket.runtime.model.specs.rope import RopeShape
-from hocket.runtime.model.specs.table import LayerSpec
 from hocket.runtime.model.specs.tensors import SmallTensor
 
 

@@ -1,6 +1,6 @@
 """Which kernel runs in each role, for steps of each size, and why.
 
-Each kind of layer names its own kernels in its spec. This file adds those that all layers use. The roles and the
+Each kind of layer names its own kernels in its spec. This file adds those that all layers use. Their roles and
 kernels are listed in workers/kernel_table.py, and a test holds the names here to that table.
 """
 

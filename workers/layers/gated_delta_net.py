@@ -1,19 +1,33 @@
 """The gated delta net, which keeps a recurrent state for each request in place of pages."""
 
+from typing import Protocol
+
 from torch import Tensor
 
+from hocket.kernels.attention.work import AttentionWork
 from hocket.kernels.device.info import DeviceInfo
-from hocket.kernels.gated_delta.forward import GatedDeltaWeights, State
+from hocket.kernels.gated_delta.forward import GatedDeltaWeights, State, delta_net, delta_net_torch
 from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.norm import Norm
 from hocket.runtime.model.shard import Shard
 from hocket.runtime.model.specs.gated_delta_net import GatedDeltaNetSpec
+from hocket.workers.kernel_table import Role
 from hocket.workers.layers.parameters import ParameterLoader
-from hocket.workers.layers.protocols import RopeTables
+from hocket.workers.layers.protocols import RopeTables, implements_attention
 from hocket.workers.layers.residual import NormedState
 from hocket.workers.step import ForwardContext
 
 
+class DeltaNet(Protocol):
+    def __call__(
+        self, x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens, work: AttentionWork, /
+    ) -> Tensor: ...
+
+
+DELTA_NET = Role[DeltaNet]("delta_net", delta_net, delta_net_torch)
+
+
+@implements_attention
 class GatedDeltaNet:
     def __init__(self, spec: GatedDeltaNetSpec, load: ParameterLoader, shard: Shard, ropes: RopeTables) -> None:
         *in_projs, out_proj = spec.matrices(shard)
@@ -26,7 +40,8 @@ class GatedDeltaNet:
         self.out_proj = load.row_parallel(out_proj)
 
     def __call__(self, hidden: NormedState, step: ForwardContext, state: State, tokens: Tokens) -> Tensor:
-        return step.kernels.delta_net(hidden.project(self.in_proj), self.weights, state, tokens, step.work)
+        kernel = step.kernels.for_role(DELTA_NET)
+        return kernel(hidden.project(self.in_proj), self.weights, state, tokens, step.work)
 
     @staticmethod
     def work_sizes(spec: GatedDeltaNetSpec, shard: Shard, itemsize: int, device: DeviceInfo) -> None:

@@ -1,19 +1,44 @@
 """Grouped-query attention over cached keys and values."""
 
+from typing import Protocol
+
 from torch import Tensor
 
-from hocket.kernels.attention.work import split_target, tile_sizes
+from hocket.kernels.attention.decode import decode_attention, decode_attention_torch
+from hocket.kernels.attention.prefill import prefill_attention, prefill_attention_torch
+from hocket.kernels.attention.work import AttentionWork, split_target, tile_sizes
 from hocket.kernels.device.info import DeviceInfo
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.kv_cache.rope import Rope
 from hocket.runtime.model.shard import Shard
 from hocket.runtime.model.specs.gqa import GQASpec
+from hocket.workers.kernel_table import Role
 from hocket.workers.layers.parameters import ParameterLoader
-from hocket.workers.layers.protocols import RopeTables, WorkSizes
+from hocket.workers.layers.protocols import RopeTables, WorkSizes, implements_attention
 from hocket.workers.layers.residual import NormedState
 from hocket.workers.step import ForwardContext
 
 
+class PagedAttention(Protocol):
+    def __call__(
+        self,
+        q: Tensor,
+        cache: Cache,
+        tokens: Tokens,
+        work: AttentionWork,
+        scale: float,
+        window: int | None,
+        out: Tensor,
+        sinks: Tensor | None = None,
+        /,
+    ) -> None: ...
+
+
+PREFILL_ATTENTION = Role[PagedAttention]("prefill_attention", prefill_attention, prefill_attention_torch)
+DECODE_ATTENTION = Role[PagedAttention]("decode_attention", decode_attention, decode_attention_torch)
+
+
+@implements_attention
 class GQAAttention:
     def __init__(self, spec: GQASpec, load: ParameterLoader, shard: Shard, ropes: RopeTables) -> None:
         q_proj, k_proj, v_proj, o_proj = spec.matrices(shard)
@@ -43,9 +68,11 @@ class GQAAttention:
             qkv = qkv[:, : -self.gate_channels]
         q = kernels.rope(qkv, self.rope, cache, tokens)  # This also writes the keys and values to the cache.
         # Each kernel fills in its own tokens: those of prompts, and those that decode.
+        prefill = kernels.for_role(PREFILL_ATTENTION)
+        decode = kernels.for_role(DECODE_ATTENTION)
         out = q.new_empty(q.shape)
-        kernels.prefill_attention(q, cache, tokens, step.work, self.scale, self.window, out, self.sinks)
-        kernels.decode_attention(q, cache, tokens, step.work, self.scale, self.window, out, self.sinks)
+        prefill(q, cache, tokens, step.work, self.scale, self.window, out, self.sinks)
+        decode(q, cache, tokens, step.work, self.scale, self.window, out, self.sinks)
         out = out.flatten(1)
         return out if gates is None else kernels.sigmoid_gate(out, gates)
 

@@ -1,22 +1,42 @@
 """Multi-head latent attention. Every tp rank computes and caches the whole latent, and has some of the heads."""
 
+from typing import Protocol
+
 from torch import Tensor
 
+from hocket.kernels.attention.work import AttentionWork
 from hocket.kernels.device.info import DeviceInfo
 from hocket.kernels.gemm.linear import Linear, Stack
 from hocket.kernels.kv_cache.layout import Cache, Tokens
-from hocket.kernels.mla.forward import MLAWeights, latent_split_target, latent_tile_sizes
+from hocket.kernels.mla.forward import (
+    MLAWeights,
+    latent_attention,
+    latent_attention_torch,
+    latent_split_target,
+    latent_tile_sizes,
+)
 from hocket.kernels.norm import Norm
 from hocket.runtime.model.shard import Shard
 from hocket.runtime.model.specs.mla import MLASpec
+from hocket.workers.kernel_table import Role
 from hocket.workers.layers.parameters import ParameterLoader
-from hocket.workers.layers.protocols import RopeTables, WorkSizes
+from hocket.workers.layers.protocols import RopeTables, WorkSizes, implements_attention
 from hocket.workers.layers.residual import NormedState
 from hocket.workers.step import ForwardContext
 
 INNER_NORM_EPS = 1e-6  # The config's rms_norm_eps does not apply to the norms inside this block.
 
 
+class LatentAttention(Protocol):
+    def __call__(
+        self, q: Tensor, kv: Tensor, layer: MLAWeights, cache: Cache, tokens: Tokens, work: AttentionWork, /
+    ) -> Tensor: ...
+
+
+LATENT_ATTENTION = Role[LatentAttention]("latent_attention", latent_attention, latent_attention_torch)
+
+
+@implements_attention
 class MLAAttention:
     def __init__(self, spec: MLASpec, load: ParameterLoader, shard: Shard, ropes: RopeTables) -> None:
         *q_projs, kv_a_proj, kv_b_proj, o_proj = spec.matrices(shard)
@@ -43,7 +63,8 @@ class MLAAttention:
         q, kv = hidden.project(self.q_kv_proj).tensor_split([-self.cached_channels], 1)
         if self.q_b_proj is not None:
             q = step.kernels.linear(q.contiguous(), self.q_b_proj, self.q_a_norm)
-        return step.kernels.latent_attention(q, kv, self.weights, cache, tokens, step.work)
+        kernel = step.kernels.for_role(LATENT_ATTENTION)
+        return kernel(q, kv, self.weights, cache, tokens, step.work)
 
     @staticmethod
     def work_sizes(spec: MLASpec, shard: Shard, itemsize: int, device: DeviceInfo) -> WorkSizes:

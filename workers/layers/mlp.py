@@ -4,9 +4,11 @@ from hocket.kernels.norm import Norm
 from hocket.runtime.model.shard import Shard
 from hocket.runtime.model.specs.mlp import MLPSpec
 from hocket.workers.layers.parameters import ParameterLoader
+from hocket.workers.layers.protocols import implements_feed_forward
 from hocket.workers.layers.residual import NormedState
 
 
+@implements_feed_forward
 class MLP:
     expert_load = None
 

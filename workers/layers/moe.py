@@ -1,21 +1,50 @@
 """A mixture of experts, and any shared expert beside it."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from hocket.comm.all_to_all import AllToAll
 from hocket.kernels.gemm.linear import Linear, Stack
-from hocket.kernels.moe.dispatch import unpack
+from hocket.kernels.moe.dispatch import DispatchBuffer, combine, combine_torch, dispatch, dispatch_torch, unpack
+from hocket.kernels.moe.experts import Experts, follow_grouped_routes_torch
+from hocket.kernels.moe.grouped_gemm import follow_grouped_routes
+from hocket.kernels.moe.routing import Routes
 from hocket.kernels.norm import Norm
 from hocket.runtime.model.shard import Shard
 from hocket.runtime.model.specs.moe import MoESpec
 from hocket.runtime.planning.memory import EXPERT_TOKENS
-from hocket.workers.kernel_table import Kernels
+from hocket.workers.kernel_table import Kernels, Role
 from hocket.workers.layers.expert_weights import load_experts
 from hocket.workers.layers.parameters import ParameterLoader
+from hocket.workers.layers.protocols import implements_feed_forward
 from hocket.workers.layers.residual import MicroBatch, NormedState, Residual, concatenated
+
+
+class Dispatch(Protocol):
+    def __call__(self, x: Tensor, layer: Experts, slots: Tensor, dp_size: int, padded: bool, /) -> DispatchBuffer: ...
+
+
+class RoutedExperts(Protocol):
+    def __call__(self, x: Tensor, layer: Experts, routes: Routes, /) -> Tensor:
+        """Runs the experts of tokens that have been routed already."""
+
+
+class Combine(Protocol):
+    def __call__(self, returned: Tensor, places: Tensor, shared_result: Tensor | None = None, /) -> Tensor: ...
+
+
+# With several dp ranks, these three roles take the place of `Kernels.experts`.
+DISPATCH = Role[Dispatch]("dispatch", dispatch, dispatch_torch)
+ROUTED_EXPERTS = Role[RoutedExperts](
+    "routed_experts",
+    follow_grouped_routes,
+    follow_grouped_routes_torch,
+    eight_bit_routes=functools.partial(follow_grouped_routes, eight_bits=True),
+    eight_bit_routes_torch=functools.partial(follow_grouped_routes_torch, eight_bits=True),
+)
+COMBINE = Role[Combine]("combine", combine, combine_torch)
 
 
 class SharedExpert(NamedTuple):
@@ -40,6 +69,7 @@ class _InFlight(NamedTuple):
     shared_result: Tensor | None
 
 
+@implements_feed_forward
 class MoE:
     def __init__(self, spec: MoESpec, load: ParameterLoader, shard: Shard) -> None:
         self.hidden_size = spec.hidden_size
@@ -89,7 +119,8 @@ class MoE:
         ep_group = batch.step.groups.ep
         padded = batch.step.padded
         x = batch.normalized(norm)
-        all_to_all = AllToAll(kernels.dispatch(x, self.experts, batch.slots, ep_group.size, padded), ep_group, padded)
+        buffer = kernels.for_role(DISPATCH)(x, self.experts, batch.slots, ep_group.size, padded)
+        all_to_all = AllToAll(buffer, ep_group, padded)
         shared_result = None
         if self.shared:
             shared_result = kernels.linear(self.shared.intermediate(x, None, kernels), self.shared.down_proj, None)
@@ -99,15 +130,18 @@ class MoE:
         """Runs this rank's experts in chunks, since the tokens of all dp ranks may come here at once."""
         if not len(dispatched):
             return dispatched.new_empty(0, self.hidden_size)
+        kernel = residual.step.kernels.for_role(ROUTED_EXPERTS)
         results = []
         for chunk in dispatched.split(max(EXPERT_TOKENS, residual.num_tokens)):
             x, routes = unpack(chunk, self.hidden_size, self.experts.top_k)
-            results.append(residual.step.kernels.routed_experts(x, self.experts, routes))
+            results.append(kernel(x, self.experts, routes))
         return concatenated(results)
 
     def _combine(self, batch: MicroBatch, sent: _InFlight) -> None:
+        kernel = batch.kernels.for_role(COMBINE)
+
         def combined() -> Tensor:
-            return batch.kernels.combine(sent.all_to_all.arrived(), sent.all_to_all.places, sent.shared_result)
+            return kernel(sent.all_to_all.arrived(), sent.all_to_all.places, sent.shared_result)
 
         if batch.step.groups.tp.size > 1:
             batch.all_reduce(combined())

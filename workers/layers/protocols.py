@@ -1,7 +1,7 @@
 """What a decoder layer asks of its two blocks. Each kind of block is built from its spec in runtime/model/specs."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -33,7 +33,7 @@ class AttentionBlock(Protocol):
 
 
 class AttentionClass(Protocol):
-    """The class of an attention block. `spec` is of the kind that it stands beside in table.py."""
+    """The class of an attention block. `spec` is of the kind that it stands beside in the table of kinds."""
 
     def __call__(self, spec: Any, load: ParameterLoader, shard: Shard, ropes: RopeTables, /) -> AttentionBlock: ...
 
@@ -52,3 +52,17 @@ class FeedForwardBlock(Protocol):
 
 class FeedForwardClass(Protocol):
     def __call__(self, spec: Any, load: ParameterLoader, shard: Shard, /) -> FeedForwardBlock: ...
+
+
+_AttentionClass = TypeVar("_AttentionClass", bound=AttentionClass)
+_FeedForwardClass = TypeVar("_FeedForwardClass", bound=FeedForwardClass)
+
+
+def implements_attention(block_class: _AttentionClass) -> _AttentionClass:
+    """Makes mypy check a class and its constructor against `AttentionClass`. It does nothing at run time."""
+    return block_class
+
+
+def implements_feed_forward(block_class: _FeedForwardClass) -> _FeedForwardClass:
+    """Makes mypy check a class and its constructor against `FeedForwardClass`. It does nothing at run time."""
+    return block_class

@@ -10,12 +10,12 @@ from hocket.kernels.norm import Norm
 from hocket.runtime.model.quantization.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.shard import Shard
-from hocket.runtime.model.specs.table import LayerSpec
+from hocket.runtime.model.specs.protocols import LayerSpec
 from hocket.workers.kernel_table import Kernels
+from hocket.workers.layers.lookup import attention_class, feed_forward_class
 from hocket.workers.layers.parameters import ParameterLoader, rope_angles
 from hocket.workers.layers.protocols import RopeTables
 from hocket.workers.layers.residual import Residual
-from hocket.workers.layers.table import ATTENTION_CLASSES, FEED_FORWARD_CLASSES
 from hocket.workers.layers.vocabulary import Embedding, gathered_logits
 from hocket.workers.loading.weights import Weights
 from hocket.workers.models.protocol import GenerativeModel
@@ -33,8 +33,8 @@ class DecoderLayer:
             self.attention_norm, self.attention_output_norm, self.mlp_norm, self.mlp_output_norm = norms
         else:
             self.attention_norm, self.mlp_norm = norms
-        self.attention = ATTENTION_CLASSES[type(spec.attention)](spec.attention, load, shard, ropes)
-        self.mlp = FEED_FORWARD_CLASSES[type(spec.feed_forward)](spec.feed_forward, load, shard)
+        self.attention = attention_class(spec.attention)(spec.attention, load, shard, ropes)
+        self.mlp = feed_forward_class(spec.feed_forward)(spec.feed_forward, load, shard)
 
     def __call__(self, residual: Residual, step: ForwardContext, cache: Cache | State, tokens: Tokens) -> None:
         hidden = residual.normed_by(self.attention_norm)

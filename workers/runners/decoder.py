@@ -26,7 +26,7 @@ from hocket.workers.kv_cache.allocation import allocate_cache
 from hocket.workers.kv_cache.calibration import calibration_step, measuring_rope
 from hocket.workers.kv_cache.host import HostCache
 from hocket.workers.kv_cache.recurrent_states import States
-from hocket.workers.layers.table import attention_work_sizes
+from hocket.workers.layers.lookup import attention_work_sizes
 from hocket.workers.models.protocol import GenerativeModel
 from hocket.workers.runners.batch import Batcher, BatchLayout
 from hocket.workers.runners.cascade import cascade_planner_for

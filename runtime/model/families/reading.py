@@ -15,7 +15,7 @@ from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.specs.gqa import GQASpec
 from hocket.runtime.model.specs.mlp import MLPSpec
 from hocket.runtime.model.specs.moe import ExpertNames, MoESpec
-from hocket.runtime.model.specs.table import AttentionKind, FeedForwardKind, LayerSpec
+from hocket.runtime.model.specs.protocols import AttentionSpec, FeedForwardSpec, LayerSpec
 
 # The kernels' name for each activation function that transformers names.
 _GATES = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -88,7 +88,7 @@ def _supported_gate(config: ConfigFile, key: str, activation: str) -> str:
     return _GATES[activation]
 
 
-def with_attention(shape: ModelShape, attention: AttentionKind, layers: Container[int] | None = None) -> ModelShape:
+def with_attention(shape: ModelShape, attention: AttentionSpec, layers: Container[int] | None = None) -> ModelShape:
     """Gives those layers this attention, or by default all layers."""
     specs = [
         replace(spec, attention=attention) if layers is None or layer in layers else spec
@@ -97,7 +97,7 @@ def with_attention(shape: ModelShape, attention: AttentionKind, layers: Containe
     return replace(shape, layer_specs=tuple(specs))
 
 
-def with_feed_forward(shape: ModelShape, block: FeedForwardKind, layers: Container[int] | None = None) -> ModelShape:
+def with_feed_forward(shape: ModelShape, block: FeedForwardSpec, layers: Container[int] | None = None) -> ModelShape:
     """Gives those layers this feed-forward block, or by default all layers."""
     specs = [
         replace(spec, feed_forward=block) if layers is None or layer in layers else spec
@@ -111,6 +111,7 @@ def with_gqa_settings(shape: ModelShape, layers: Container[int] | None = None, *
     specs = list(shape.layer_specs)
     for layer, spec in enumerate(specs):
         if layers is None or layer in layers:
+            assert isinstance(spec.attention, GQASpec)
             specs[layer] = replace(spec, attention=replace(spec.attention, **settings))
     return replace(shape, layer_specs=tuple(specs))
 

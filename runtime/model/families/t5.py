@@ -6,8 +6,8 @@ from hocket.runtime.model.families.reading import activation_of
 from hocket.runtime.model.shape import EncoderShape, ModelShape
 from hocket.runtime.model.specs.gqa import GQASpec
 from hocket.runtime.model.specs.mlp import MLPSpec
+from hocket.runtime.model.specs.protocols import LayerSpec
 from hocket.runtime.model.specs.rope import NO_ROPE
-from hocket.runtime.model.specs.table import LayerSpec
 
 POSITIONS = 16384  # T5 knows only the distances between tokens, so it has no limit of its own.
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hocket.runtime.model.quantization.schemes import Scheme
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.shard import Shard
-from hocket.runtime.model.specs.table import LayerSpec
+from hocket.runtime.model.specs.protocols import LayerSpec
 from hocket.runtime.model.specs.tensors import Matrix
 
 # A scheme for each matrix that a spec lists, in the same order. A matrix without one is held in the model's dtype.

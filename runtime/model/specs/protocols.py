@@ -2,11 +2,11 @@
 
 A layer has two blocks: attention (GQA, MLA or a gated delta net), then a feed-forward block (an MLP or MoE). Each kind
 of block has a spec in this folder: a frozen msgspec Struct of its sizes, with the methods below. Specs import no torch.
-The code that runs a block is in workers/layers.
+The code that runs a block is in workers/layers, and table.py pairs the two.
 """
 
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -16,7 +16,7 @@ from hocket.runtime.model.specs.tensors import Matrix, ModuleKind, SmallTensor
 
 
 class KernelChoice(Struct, frozen=True):
-    """A kernel's name in workers/kernel_table.py, and why it runs for steps of up to `most_tokens` tokens."""
+    """The name of one of a role's kernels, and why it runs for steps of up to `most_tokens` tokens."""
 
     kernel: str
     reason: str
@@ -63,6 +63,7 @@ class BlockSpec(Protocol):
         """All other parameters, except the biases of those matrices and the weights of routed experts."""
 
 
+@runtime_checkable  # msgspec checks the specs that it decodes.
 class AttentionSpec(BlockSpec, Protocol):
     """A block in which tokens read earlier tokens, from pages or from a recurrent state."""
 
@@ -84,6 +85,7 @@ class AttentionSpec(BlockSpec, Protocol):
         """The kernels that this block calls, apart from norms and matrix products."""
 
 
+@runtime_checkable
 class FeedForwardSpec(BlockSpec, Protocol):
     """A block that treats each token by itself."""
 
@@ -105,3 +107,12 @@ class FeedForwardSpec(BlockSpec, Protocol):
 
     def kernels(self, all_to_all: bool) -> KernelChoices:
         """The kernels that this block calls. `all_to_all` is whether tokens travel between dp ranks."""
+
+
+class LayerSpec(Struct, frozen=True, cache_hash=True):
+    attention: AttentionSpec
+    feed_forward: FeedForwardSpec
+
+    @property
+    def blocks(self) -> tuple[AttentionSpec, FeedForwardSpec]:
+        return self.attention, self.feed_forward

@@ -1,6 +1,7 @@
-"""The kinds of block that a layer can have. msgspec needs these unions to decode a model in another process."""
+"""The table of the kinds of block: each kind's spec, and the class that runs it in a worker.
 
-from msgspec import Struct
+A class is given by its import path, because the processes that plan and schedule never import torch.
+"""
 
 from hocket.runtime.model.specs.gated_delta_net import GatedDeltaNetSpec
 from hocket.runtime.model.specs.gqa import GQASpec
@@ -9,15 +10,10 @@ from hocket.runtime.model.specs.mlp import MLPSpec
 from hocket.runtime.model.specs.moe import MoESpec
 from hocket.runtime.model.specs.protocols import AttentionSpec, FeedForwardSpec
 
-AttentionKind = GQASpec | MLASpec | GatedDeltaNetSpec
-FeedForwardKind = MLPSpec | MoESpec
-
-
-class LayerSpec(Struct, frozen=True, cache_hash=True):
-    attention: AttentionKind
-    feed_forward: FeedForwardKind
-
-    @property
-    def blocks(self) -> tuple[AttentionSpec, FeedForwardSpec]:
-        """Both blocks. The annotation also makes mypy check every kind against its protocol."""
-        return self.attention, self.feed_forward
+BLOCK_KINDS: dict[type[AttentionSpec | FeedForwardSpec], str] = {
+    GQASpec: "hocket.workers.layers.gqa:GQAAttention",
+    MLASpec: "hocket.workers.layers.mla:MLAAttention",
+    GatedDeltaNetSpec: "hocket.workers.layers.gated_delta_net:GatedDeltaNet",
+    MLPSpec: "hocket.workers.layers.mlp:MLP",
+    MoESpec: "hocket.workers.layers.moe:MoE",
+}

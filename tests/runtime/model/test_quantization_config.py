@@ -6,6 +6,7 @@ import pytest
 from hocket import ConfigError
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.decoding import decode_kind
 from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.model.quantization import rules as quantization_rules
 from hocket.runtime.model.quantization.schemes import AT_LOAD, Scheme
@@ -223,7 +224,7 @@ def test_a_tools_own_file_stands_in_for_config_json(tmp_path, name):
 
 def test_a_shape_reaches_the_workers_whole():
     shape = opened(FIXTURES["ct-int-mixed"])
-    assert {msgspec.msgpack.decode(msgspec.msgpack.encode(shape), type=ModelShape)} == {shape}
+    assert {msgspec.msgpack.decode(msgspec.msgpack.encode(shape), type=ModelShape, dec_hook=decode_kind)} == {shape}
 
 
 @pytest.mark.parametrize(("kind", "head"), [(kind, kind == "int4") for kind in AT_LOAD])

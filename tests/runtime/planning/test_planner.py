@@ -1,5 +1,5 @@
+import importlib
 import itertools
-import typing
 
 import msgspec
 import pytest
@@ -10,18 +10,18 @@ from msgspec.structs import replace
 from hocket import ConfigError
 from hocket.launch.bench.engine.offline import WORKLOADS
 from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.decoding import decode_kind
 from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
-from hocket.runtime.model.specs.table import AttentionKind, FeedForwardKind
+from hocket.runtime.model.specs.table import BLOCK_KINDS
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import GIB, PROFILES, Hardware
 from hocket.runtime.planning.limits import Limits
 from hocket.runtime.planning.memory import weight_count
 from hocket.runtime.planning.planner import fit_cache, make_plan
-from hocket.workers.kernel_table import KERNELS
-from hocket.workers.layers.table import ATTENTION_CLASSES, FEED_FORWARD_CLASSES
+from hocket.workers.kernel_table import KERNELS, Role
 from support import configs
 from support.configs import QWEN3_30B
 
@@ -39,6 +39,10 @@ def shape(**changes):
 
 def test_plans_name_every_kernel_and_only_a_cpus_names_torch_references():
     awq = dict(quant_method="awq", bits=4, group_size=128)
+    modules = [importlib.import_module(path.partition(":")[0]) for path in BLOCK_KINDS.values()]
+    own_roles = [value for module in modules for value in vars(module).values() if isinstance(value, Role)]
+    every_role = KERNELS | {role.name: role.kernels for role in own_roles}
+    assert len(every_role) == len(KERNELS) + len(own_roles), "Two roles have the same name."
 
     def named(device):
         layouts = dict(), dict(tensor_parallel_size=4, data_parallel_size=2), dict(tensor_parallel_size=4)
@@ -50,11 +54,11 @@ def test_plans_name_every_kernel_and_only_a_cpus_names_torch_references():
         others = (shape_of(each) for each in families)
         plans += [make_plan(model, [device], EngineOptions("m")) for model in others]
         roles = [(role, choice.kernel) for plan in plans for role in plan.kernels for choice in plan.kernels[role]]
-        assert [(role, kernel) for role, kernel in roles if kernel not in KERNELS[role]] == []
-        assert {role for role, _ in roles} == set(KERNELS)
+        assert [(role, kernel) for role, kernel in roles if kernel not in every_role[role]] == []
+        assert {role for role, _ in roles} == set(every_role)
         return {kernel for _, kernel in roles}
 
-    every_kernel = {name for kernels in KERNELS.values() for name in kernels}
+    every_kernel = {name for kernels in every_role.values() for name in kernels}
     references = {name for name in every_kernel if name.endswith("_torch")}
     assert named(CPU) == references | {"all_reduce", "overlapped_all_reduce"}
     assert named(H100) == every_kernel - references
@@ -63,12 +67,7 @@ def test_plans_name_every_kernel_and_only_a_cpus_names_torch_references():
 @pytest.mark.parametrize("name", ["QWEN3_30B", "DEEPSEEK_V2_LITE", "QWEN35_4B"])
 def test_every_kind_of_layer_reaches_a_worker_as_it_was_sent(name):
     sent = shape_of(getattr(configs, name))
-    assert msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=ModelShape) == sent
-
-
-def test_every_kind_of_layer_has_a_class_that_runs_it():
-    assert set(ATTENTION_CLASSES) == set(typing.get_args(AttentionKind))
-    assert set(FEED_FORWARD_CLASSES) == set(typing.get_args(FeedForwardKind))
+    assert msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=ModelShape, dec_hook=decode_kind) == sent
 
 
 @pytest.mark.parametrize(("gpu", "mapped"), [("h100", False), ("l40s", True)])
