@@ -24,6 +24,7 @@ from hocket.runtime.frontend.text.prompt_length import (
     too_long,
 )
 from hocket.runtime.frontend.text.tokenizer import Tokenizer
+from hocket.runtime.model.kinds.pooling import PoolingKind
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.outputs import RerankResult
 from hocket.runtime.planning.planner import EnginePlan
@@ -154,8 +155,8 @@ class Bundler:
         return query, document
 
     def _prepare_text(self, text: object, name: str, truncate: int | None, with_model_prompt: bool = True) -> str:
-        pooler = self._shape.pooler
-        assert pooler
+        pooler = self._shape.kind
+        assert isinstance(pooler, PoolingKind)
         if not isinstance(text, str):
             raise RequestError(f"{name} must be text, not {type(text).__name__}.")
         if not self._tokenizer:

@@ -91,8 +91,8 @@ class InputProcessor:
         self._vocab_size = shape.vocab_size
         self._max_model_len = max_model_len
         self._max_num_batched_tokens = max_num_batched_tokens
-        self._has_encoder = shape.encoder is not None
-        self._decoder_start_ids = (shape.encoder.start_token,) if shape.encoder else ()
+        self._has_encoder = shape.has_encoder
+        self._decoder_start_ids = shape.kind.decoder_start_ids
 
         eos_token_ids = set(checkpoint.eos_token_ids)
         if tokenizer and tokenizer.tokenizer.eos_token_id is not None:

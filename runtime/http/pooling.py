@@ -15,6 +15,7 @@ from hocket.runtime.frontend.choice import Stream
 from hocket.runtime.http.bodies import EmbeddingBody, RerankBody, listed_prompts
 from hocket.runtime.http.lazy_json import LazyList
 from hocket.runtime.http.responses import CancelOnDisconnect, send_json
+from hocket.runtime.model.kinds.pooling import PoolingKind
 from hocket.runtime.service.service import MAX_TEXTS, Service
 
 _JSON_BYTES_PER_VECTOR_BYTE = 5
@@ -41,10 +42,11 @@ class PoolingReply(CancelOnDisconnect):
 
 def embed(service: Service, body: EmbeddingBody) -> Response:
     shape = service.frontend.checkpoint.shape
-    if shape.pooler:
-        if body.dimensions not in (None, shape.embedding_size):
-            raise RequestError(f"dimensions can only be {shape.embedding_size} for this model. Leave it out.")
-        body.check_activation(shape.pooler.normalize)
+    if isinstance(shape.kind, PoolingKind):
+        size = shape.kind.embedding_size(shape.hidden_size)
+        if body.dimensions not in (None, size):
+            raise RequestError(f"dimensions can only be {size} for this model. Leave it out.")
+        body.check_activation(shape.kind.normalize)
 
     def entries(streams: list[Stream]) -> Iterator[dict[str, Any]]:
         as_base64 = body.encoding_format == "base64"
@@ -61,9 +63,9 @@ def embed(service: Service, body: EmbeddingBody) -> Response:
 
 
 def rerank(service: Service, body: RerankBody) -> Response:
-    pooler = service.frontend.checkpoint.shape.pooler
-    if pooler:
-        body.check_activation(pooler.sigmoid)
+    kind = service.frontend.checkpoint.shape.kind
+    if isinstance(kind, PoolingKind):
+        body.check_activation(kind.sigmoid)
     texts = [document if isinstance(document, str) else document.text for document in body.documents]
 
     def write(streams: list[Stream]) -> dict[str, Any]:

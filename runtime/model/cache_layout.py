@@ -101,7 +101,7 @@ def cache_layout(shape: ModelShape, options: EngineOptions) -> CacheLayout:
     formats: dict[int, CacheFormat] = {}
     tables: dict[int, int] = {}
     table_windows: tuple[int | None, ...] = ()
-    if not shape.pooler:  # A pooling model reads each text in one step, and caches nothing.
+    if shape.kind.has_kv_cache:
         layer_windows = {layer: pages.window for layer, pages in shape.paged_layers().items()}
         formats = _formats(shape, list(layer_windows), options)
         table_windows = _table_windows(list(layer_windows.values()))
@@ -120,7 +120,7 @@ def context_length(shape: ModelShape, options: EngineOptions) -> int:
     layout = cache_layout(shape, options)
     wanted = options.max_model_len
     longest = wanted or shape.usual_length
-    if shape.pooler:
+    if not shape.kind.has_kv_cache:
         if wanted and wanted > layout.step_tokens:
             raise ConfigError("A text is encoded in one step. Raise --max-num-batched-tokens to --max-model-len.")
         return min(longest, layout.step_tokens)

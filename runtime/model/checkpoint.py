@@ -16,6 +16,7 @@ from hocket.runtime.model.files.pinning import PinnedWeights, pin_weights
 from hocket.runtime.model.files.tied_head import check_one_embedding, has_own_head
 from hocket.runtime.model.files.weight_files import INDEX, fetch_weights, indexed_files, stored_tensors
 from hocket.runtime.model.generation_config import eos_token_ids, sampling_defaults, with_start_token
+from hocket.runtime.model.kinds.pooling import PoolingKind
 from hocket.runtime.model.pooling import POOLING_FILES, read_pooling, refuse_embedding_decoder
 from hocket.runtime.model.quantization.at_load import quantize_at_load
 from hocket.runtime.model.shape import ModelShape
@@ -58,10 +59,10 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
     folder = Path(location.folder)
     config = ConfigFile.read(folder / "config.json")
     shape = read_shape(_with_quantization_file(config, folder))
-    if shape.pooler:
+    if isinstance(shape.kind, PoolingKind):
         if location.partial:
             location.fetch(POOLING_FILES)  # The vectors depend on these files, so this raises and names any it lacks.
-        shape = replace(shape, pooler=read_pooling(shape.pooler, config, folder))
+        shape = replace(shape, kind=read_pooling(shape.kind, config, folder))
         generation = ConfigFile(config.name, {})
     else:
         refuse_embedding_decoder(folder, indexed_files(folder))

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError, RequestError
 from hocket.runtime.model.config_file import ConfigFile, Size
+from hocket.runtime.model.kinds.encoder_decoder import EncoderDecoderKind
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.sampling_params import SamplingParams
 
@@ -73,12 +74,12 @@ def sampling_defaults(generation: ConfigFile) -> dict[str, Any]:
 
 def with_start_token(shape: ModelShape, generation: ConfigFile) -> ModelShape:
     """Sets the first token of an encoder-decoder's answers. generation_config.json overrides config.json."""
-    if not shape.encoder:
+    if not isinstance(shape.kind, EncoderDecoderKind):
         return shape
-    token = generation.get("decoder_start_token_id", int, shape.encoder.start_token)
+    token = generation.get("decoder_start_token_id", int, shape.kind.start_token)
     if not 0 <= token < shape.vocab_size:
         raise ConfigError(f"decoder_start_token_id in {generation.name} is outside the vocabulary.")
-    return replace(shape, encoder=replace(shape.encoder, start_token=token))
+    return replace(shape, kind=replace(shape.kind, start_token=token))
 
 
 def eos_token_ids(*files: ConfigFile) -> frozenset[int]:

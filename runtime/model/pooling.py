@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile, Size, absent, require
-from hocket.runtime.model.shape import PoolerShape
+from hocket.runtime.model.kinds.pooling import PoolingKind
 
 _MODULES_FILE = "modules.json"
 _MODEL_FILE = "config_sentence_transformers.json"
@@ -49,7 +49,7 @@ class _Module(msgspec.Struct):
         return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else self.type
 
 
-def read_pooling(pooler: PoolerShape, config: ConfigFile, folder: Path) -> PoolerShape:
+def read_pooling(pooler: PoolingKind, config: ConfigFile, folder: Path) -> PoolingKind:
     """Applies the files of sentence-transformers.
 
     Without them, an embedding is the mean of the hidden states, and a score passes a sigmoid.

@@ -1,50 +1,61 @@
 """A model as plain data: all that the planner and the workers need to know, whatever its family.
 
-A model is a list of layer specs, and the few settings that all layers share. The kinds of layer are in specs/.
+A model is a list of layer specs, and the few settings that all layers share. The kinds of layer are in specs/, and the
+kinds of whole model are in kinds/.
 """
+
+from collections.abc import Iterator
+from typing import ClassVar, Protocol, runtime_checkable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hocket.runtime.model.held_weight import HeldWeight
 from hocket.runtime.model.quantization.resolved import Quantization
 from hocket.runtime.model.shard import Shard
 from hocket.runtime.model.specs.mlp import MLPSpec
 from hocket.runtime.model.specs.moe import MoESpec
-from hocket.runtime.model.specs.protocols import LayerSpec, PageSpec, StateTensor
+from hocket.runtime.model.specs.protocols import KernelChoices, LayerSpec, PageSpec, StateTensor
 from hocket.runtime.model.specs.rope import RopeShape
 from hocket.runtime.model.specs.tensors import SmallTensor
 
 
-class PoolerShape(Struct, frozen=True):
-    """Marks a model that only encodes. A text becomes one vector, or with a head a pair of texts becomes one score."""
+@runtime_checkable  # msgspec checks the kinds that it decodes.
+class ModelKind(Protocol):
+    """What a decoder, a pooling model and an encoder-decoder each answer, so that the planner never tests for them.
 
-    usual_length: int  # The most tokens that the checkpoint means a text to have.
-    token_types: int
-    padding: int | None  # The id of the padding token, if positions start after it.
-    head: tuple[str, str] | None  # The names of the layers that score the first token, before and after a tanh.
-    modes: tuple[str, ...] = ("mean",)  # The ways to pool. Their vectors are concatenated.
-    normalize: bool = False
-    sigmoid: bool = False  # Whether the score passes a sigmoid.
-    lowercase: bool = False
-    prompt: str = ""  # This is put before every text.
-    dimensions: int | None = None  # Set if only the first so many channels of a vector are kept.
+    A kind is a frozen, tagged msgspec Struct of the settings that only such models have.
+    """
+
+    has_encoder: ClassVar[bool]  # Whether a token's state may depend on the tokens after it.
+    has_kv_cache: ClassVar[bool]  # Without one, each text must be read in a single step.
+    splits_vocabulary: ClassVar[bool]  # Whether the tp ranks each hold a slice of the embedding.
+    defers_all_reduce: ClassVar[bool]  # Whether its all-reduce can be fused with the next norm, or overlapped.
+    graphs_every_step: ClassVar[bool]  # Whether even its longest steps replay from CUDA graphs.
+    is_causal: ClassVar[bool | None]  # The value that config.json may give this key, or None if it may give none.
+    embedding_module: ClassVar[str]  # The name of the embedding in a checkpoint.
 
     @property
-    def first_position(self) -> int:
-        return 0 if self.padding is None else self.padding + 1
+    def task(self) -> str:
+        """One of "generate", "embed" and "rerank"."""
 
+    @property
+    def usual_length(self) -> int | None:
+        """The most tokens that the checkpoint means a request to have, or None if that is `max_positions`."""
 
-class EncoderShape(Struct, frozen=True):
-    """The encoder of an encoder-decoder model. Its layers have the decoder's sizes, and read the prompt."""
+    @property
+    def decoder_start_ids(self) -> tuple[int, ...]:
+        """The tokens that start an answer. It is empty unless an encoder reads the prompt for a decoder."""
 
-    layers: int
-    buckets: int  # Distances between tokens fall into this many buckets, each with a bias for every head.
-    max_distance: int  # All distances from this one on share the last bucket.
-    start_token: int  # The decoder's first token.
-    gated: bool  # Whether the MLPs have a gate.
+    def held_weights(self, shape: "ModelShape", shard: Shard) -> Iterator[HeldWeight]:
+        """All the weights that a rank holds."""
+
+    def kernels(self, shape: "ModelShape", all_to_all: bool) -> KernelChoices:
+        """All kernels but the matrix products. `all_to_all` is whether tokens travel between dp ranks."""
 
 
 class ModelShape(Struct, frozen=True, cache_hash=True):
+    kind: ModelKind
     layer_specs: tuple[LayerSpec, ...]
     vocab_size: int
     hidden_size: int
@@ -63,33 +74,23 @@ class ModelShape(Struct, frozen=True, cache_hash=True):
     draft_layers: int = 0  # Layers that are stored after the model's own, and not run.
     nested: bool = False  # Whether this is the text model within a larger one.
     quantization: Quantization | None = None
-    pooler: PoolerShape | None = None
-    encoder: EncoderShape | None = None
 
     @property
     def task(self) -> str:
-        if not self.pooler:
-            return "generate"
-        return "rerank" if self.pooler.head else "embed"
+        return self.kind.task
 
     @property
     def has_encoder(self) -> bool:
-        return bool(self.pooler or self.encoder)
+        return self.kind.has_encoder
 
     @property
     def usual_length(self) -> int:
-        return self.pooler.usual_length if self.pooler else self.max_positions
-
-    @property
-    def embedding_size(self) -> int:
-        assert self.pooler
-        concatenated = self.hidden_size * len(self.pooler.modes)
-        return min(concatenated, self.pooler.dimensions or concatenated)
+        return self.kind.usual_length or self.max_positions
 
     @property
     def logits(self) -> int:
         """The number of logits that a sampled token has."""
-        return 0 if self.pooler else self.vocab_size
+        return self.vocab_size if self.task == "generate" else 0
 
     @property
     def layers(self) -> int:

@@ -79,7 +79,7 @@ def _tp_shards(shape: ModelShape, tp_size: int, whole_experts: bool) -> list[Sha
     if tp_size > 1:
         vocab_rows = math.ceil(shape.vocab_size / (_VOCAB_ALIGNMENT * tp_size)) * _VOCAB_ALIGNMENT
     vocabularies = [whole.vocabulary[rank * vocab_rows : (rank + 1) * vocab_rows] for rank in range(tp_size)]
-    if shape.pooler:  # Such a model's embedding is small, and every rank holds all of it.
+    if not shape.kind.splits_vocabulary:
         vocabularies = [whole.vocabulary] * tp_size
 
     return [

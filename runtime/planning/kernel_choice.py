@@ -1,7 +1,7 @@
 """Which kernel runs in each role, for steps of each size, and why.
 
-Each kind of layer names its own kernels in its spec. This file adds those that all layers use. Their roles and
-kernels are listed in workers/kernel_table.py, and a test holds the names here to that table.
+Each kind of model and of layer names its own kernels. This file adds the matrix products, which all of them use. Those
+roles and kernels are listed in workers/kernel_table.py, and a test holds the names here to that table.
 """
 
 from hocket.runtime.model.quantization.schemes import Scheme
@@ -16,8 +16,6 @@ _MEASURED_PACKED_TOKENS = {90: 512}
 _MEASURED_EIGHT_BIT_TOKENS = {90: 64}
 
 _GEMV = KernelChoice("gemv", "only streams the weights, with the norm and residual fused", most_tokens=1)
-_VARLEN_ATTENTION = KernelChoice("varlen_attention", "texts lie end to end, without padding")
-_ACTIVATED_LINEAR = KernelChoice("activated_linear", "has the bias and the activation as its epilogue")
 
 # The torch reference of a kernel is named `<kernel>_torch`, except for these.
 _REFERENCE_NAMES = {"skinny_gemm": "linear", "cublas_gemm": "linear", "experts_grouped": "experts"}
@@ -28,7 +26,7 @@ def choose_kernels(
     shape: ModelShape, hardware: Hardware, dtype: str, all_to_all: bool, activations: str
 ) -> KernelChoices:
     """`all_to_all` is whether tokens travel between dp ranks, and `activations` is --quantize-activations."""
-    choices = _for_layers(shape, all_to_all)
+    choices = shape.kind.kernels(shape, all_to_all)
     choices["dense"] = for_dense_weights(hardware.capability, dtype)
     if shape.logits:
         choices["head"] = choices["dense"]
@@ -97,33 +95,6 @@ def for_eight_bits(choices: KernelChoices, hardware: Hardware, always: bool) -> 
     if "routed_experts" in choices:
         changed["routed_experts"] = [KernelChoice("eight_bit_routes", reason)]
     return changed
-
-
-def _for_layers(shape: ModelShape, all_to_all: bool) -> KernelChoices:
-    """Everything but the matrix products."""
-    if shape.pooler:
-        return {
-            "varlen_attention": [_VARLEN_ATTENTION],
-            "layer_norm": [KernelChoice("layer_norm", "adds the residual in the same pass")],
-            "activated_linear": [_ACTIVATED_LINEAR],
-        }
-    choices = {
-        "embed": [KernelChoice("embed", "reads ids that are already on the device")],
-        "norm": [KernelChoice("rms_norm", "adds the residual in the same pass")],
-        "sample": [KernelChoice("sample", "filters and samples without sorting")],
-    }
-    if shape.encoder:
-        span_reason = "reads the prompt's keys and values in the pages, or the answer's"
-        choices["varlen_attention"] = [_VARLEN_ATTENTION]
-        choices["store"] = [KernelChoice("store_tokens", "caches keys and values as they are")]
-        choices["span_attention"] = [KernelChoice("span_attention", span_reason)]
-        if not shape.encoder.gated:
-            choices["activated_linear"] = [_ACTIVATED_LINEAR]
-        return choices
-    for layer in shape.distinct_layers:
-        choices |= layer.attention.kernels()
-        choices |= layer.feed_forward.kernels(all_to_all)
-    return choices
 
 
 def _skinny_gemm(reason: str, measured: int | None, unmeasured: int) -> KernelChoice:

@@ -10,7 +10,6 @@ from hocket.runtime.model.quantization.layer_schemes import model_schemes
 from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.shard import Shard
-from hocket.runtime.planning.footprint import held_weights
 from hocket.runtime.planning.hardware import is_eight_bit
 
 MIB = 2**20
@@ -68,12 +67,12 @@ def request_state_bytes(shape: ModelShape, shard: Shard, itemsize: int) -> int:
 
 
 def weight_count(shape: ModelShape, shard: Shard) -> int:
-    return sum(held.numbers for held in held_weights(shape, shard))
+    return sum(held.numbers for held in shape.kind.held_weights(shape, shard))
 
 
 def weight_bytes(shape: ModelShape, shard: Shard, itemsize: int) -> int:
     """This includes scales and zeros. `itemsize` is that of the weights that are not quantized."""
-    return sum(held.bytes(itemsize) for held in held_weights(shape, shard))
+    return sum(held.bytes(itemsize) for held in shape.kind.held_weights(shape, shard))
 
 
 def rank_memory(

@@ -136,7 +136,7 @@ def _plan_with_slots(
     step_tokens = min(options.max_num_batched_tokens, slots * max_model_len)
     graphs = gpu and not options.enforce_eager
     padded_tokens = traffic.padded_tokens(options, slots, graphs) if all_to_all else step_tokens
-    longest_graph = step_tokens if shape.pooler else GRAPH_TOKENS
+    longest_graph = step_tokens if shape.kind.graphs_every_step else GRAPH_TOKENS
     symmetric_memory = mapped and gpu and device.link != "PCIe"  # PCIe has no atomics between GPUs.
     # What an encoder makes of a token depends on the whole prompt, so a common prefix saves nothing.
     prefix_caching = options.enable_prefix_caching and not shape.has_encoder

@@ -26,7 +26,7 @@ def overlap_tokens(shape: ModelShape, options: EngineOptions) -> int | None:
     """
     all_to_all = exchanges(shape, options)
     communicates = all_to_all or options.tensor_parallel_size > 1
-    if options.overlap == "off" or shape.pooler or not communicates:
+    if options.overlap == "off" or not shape.kind.defers_all_reduce or not communicates:
         return None
     if options.overlap == "on":
         return SHORTEST_OVERLAPPED
@@ -46,7 +46,8 @@ def padded_tokens(options: EngineOptions, slots: int, graphs: bool) -> int:
 
 def peer_tokens(shape: ModelShape, options: EngineOptions, mapped: bool) -> int:
     """The longest step that is all-reduced through symmetric memory, for which the GPUs must be `mapped`."""
-    if not mapped or shape.pooler or options.disable_custom_all_reduce or options.tensor_parallel_size == 1:
+    can_fuse = mapped and shape.kind.defers_all_reduce and options.tensor_parallel_size > 1
+    if not can_fuse or options.disable_custom_all_reduce:
         return 0
     shortest_overlapped = overlap_tokens(shape, options)
     return min(PEER_TOKENS, shortest_overlapped - 1) if shortest_overlapped else PEER_TOKENS

@@ -9,7 +9,6 @@ from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.shard import Shard
 from hocket.runtime.model.sharding import shard_model
-from hocket.runtime.planning.footprint import held_weights
 from hocket.runtime.planning.hardware import is_eight_bit
 from hocket.runtime.planning.memory import moe_layer_count, request_state_bytes
 
@@ -62,7 +61,7 @@ class RankWork:
 
         sizes = collections.defaultdict[str, float](float)
         numbers = collections.defaultdict[str, float](float)
-        for held in held_weights(shape, shard):
+        for held in shape.kind.held_weights(shape, shard):
             sizes[held.role] += held.bytes(itemsize)
             numbers[held.role] += held.numbers / (2 if is_eight_bit(held.scheme, eight_bit) else 1)
         self._dense_bytes = sizes["dense"] + sizes["plain"] + sizes["head"]

@@ -167,7 +167,7 @@ def plan_with_graphs(shape, hardware, options, **more):
     padded = traffic.padded_tokens(options, plan.num_slots, graphs=True) if traffic.exchanges(shape, options) else None
     padded = padded or plan.step_tokens
     shares_pages = plan.prefix_caching and None in plan.cache.windows and shape.pages.supports_cascade
-    graph_tokens = min(plan.step_tokens if shape.pooler else GRAPH_TOKENS, padded)
+    graph_tokens = min(plan.step_tokens if shape.kind.graphs_every_step else GRAPH_TOKENS, padded)
     return replace(plan, padded_tokens=padded, graph_tokens=graph_tokens, shares_pages=shares_pages)
 
 

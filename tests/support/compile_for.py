@@ -92,9 +92,9 @@ def describe(variant):
 
 
 def serve(runner):
-    if runner._model.shape.pooler:  # It pads every step to a size that it has warmed up.
+    if runner._model.shape.kind.graphs_every_step:  # It pads every step to a size that it has warmed up.
         return
-    for lengths in ([1], [2, 1], [41], [7] * 16, [300, 17, 5], [7001]) if runner._model.shape.encoder else ():
+    for lengths in ([1], [2, 1], [41], [7] * 16, [300, 17, 5], [7001]) if runner._model.shape.has_encoder else ():
         runner._encode(list(range(len(lengths))), lengths)
     for decodes, chunk in itertools.product((0, 1, 3, 17, 33, 100, 255), (0, 2, 41, 300, 2047, 7001)):
         if counts := [1] * decodes + [chunk] * bool(chunk):

@@ -17,7 +17,6 @@ from hocket.kernels.quant.matrix import Weight
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.files.headers import StoredTensor, read_header
 from hocket.runtime.model.files.pinning import PinnedWeights
-from hocket.runtime.model.files.tied_head import embedding_module
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.tensor_names import other_part, own_name
 from hocket.workers.loading.formats.interleaved import plain_names, with_plain_experts
@@ -86,7 +85,7 @@ class SafetensorsSource:
             self._tensors = {plain: tensor for name, tensor in self._tensors.items() for plain in plain_names(name)}
         if shape and shape.tied_head and self.has("lm_head.weight"):
             # Of two tied tensors, a checkpoint may keep either.
-            embedding = f"{embedding_module(shape)}.weight"
+            embedding = f"{shape.kind.embedding_module}.weight"
             self._openers.setdefault(embedding, self._openers["lm_head.weight"])
             self._tensors.setdefault(embedding, self._tensors["lm_head.weight"])
         self._unread = set(self._openers)

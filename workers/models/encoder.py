@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hocket.comm.process_group import Group
+from hocket.runtime.model.kinds.pooling import PoolingKind
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.shard import Shard, channels_of
 from hocket.runtime.model.specs.tensors import SmallTensor, column_parallel, row_parallel
@@ -91,12 +92,12 @@ class Encoder(Model):
     """The layers of one pipeline stage. Every tp rank holds all of the embeddings and of the head."""
 
     def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, positions: int) -> None:
-        assert shape.pooler
+        assert isinstance(shape.kind, PoolingKind)
         self.shape = shape
         self.shard = shard
         self.device = weights.device
         self.dtype = weights.dtype
-        self.pooler = shape.pooler
+        self.pooler = shape.kind
         load = ParameterLoader(weights, shape)
 
         def embedding_table(name: str, rows: int) -> Tensor:
@@ -136,7 +137,7 @@ class Encoder(Model):
         vectors = torch.cat([_POOLING_MODES[mode](states, bounds) for mode in self.pooler.modes], 1)
         if self.pooler.normalize:
             vectors = F.normalize(vectors)
-        return vectors[:, : self.shape.embedding_size].contiguous()
+        return vectors[:, : self.pooler.embedding_size(self.shape.hidden_size)].contiguous()
 
     def expert_loads(self) -> dict[int, Tensor]:
         return {}

@@ -15,7 +15,8 @@ from torch import Tensor
 from hocket.comm.process_group import Group
 from hocket.kernels.gemm.linear import Linear
 from hocket.kernels.kv_cache.layout import Cache, Tokens
-from hocket.runtime.model.shape import EncoderShape, ModelShape
+from hocket.runtime.model.kinds.encoder_decoder import EncoderDecoderKind
+from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.shard import Shard, channels_of
 from hocket.runtime.model.specs.tensors import column_parallel, row_parallel
 from hocket.workers.kernel_table import Kernels
@@ -126,8 +127,8 @@ class EncoderDecoder(GenerativeModel):
     """The decoder layers of one pipeline stage. The first stage also has all of the encoder."""
 
     def __init__(self, weights: Weights, shape: ModelShape, shard: Shard, positions: int) -> None:
-        encoder = shape.encoder
-        assert encoder
+        kind = shape.kind
+        assert isinstance(kind, EncoderDecoderKind)
         self.shape = shape
         self.shard = shard
         self.device = weights.device
@@ -141,15 +142,15 @@ class EncoderDecoder(GenerativeModel):
             self.embedding = Embedding(table, first_id=shard.vocabulary.start, scale=shape.embedding_scale)
         if shard.first:
             self._encoder_layers = [
-                EncoderLayer(load.within(f"encoder.block.{layer}.layer."), shard, encoder.gated)
-                for layer in range(encoder.layers)
+                EncoderLayer(load.within(f"encoder.block.{layer}.layer."), shard, kind.gated)
+                for layer in range(kind.encoder_layers)
             ]
-            self._encoder_biases = _load_distance_biases(weights, encoder, shape.heads, shard, "encoder")
+            self._encoder_biases = _load_distance_biases(weights, kind, shape.heads, shard, "encoder")
             self._encoder_norm = load.hidden_norm("encoder.final_layer_norm")
         self._decoder_layers = [
-            DecoderLayer(load.within(f"decoder.block.{layer}.layer."), shard, encoder.gated) for layer in shard.layers
+            DecoderLayer(load.within(f"decoder.block.{layer}.layer."), shard, kind.gated) for layer in shard.layers
         ]
-        self._decoder_biases = _load_distance_biases(weights, encoder, shape.heads, shard, "decoder")
+        self._decoder_biases = _load_distance_biases(weights, kind, shape.heads, shard, "decoder")
         if shard.last:
             self.norm = load.hidden_norm("decoder.final_layer_norm")
             head = self.embedding.weight if head_is_embedding else load.vocab_table(shard, "lm_head")
@@ -191,26 +192,26 @@ class EncoderDecoder(GenerativeModel):
 
 
 def _load_distance_biases(
-    weights: Weights, encoder: EncoderShape, heads: int, shard: Shard, stack: Literal["encoder", "decoder"]
+    weights: Weights, kind: EncoderDecoderKind, heads: int, shard: Shard, stack: Literal["encoder", "decoder"]
 ) -> Tensor:
     """[heads, 2 * max_distance + 1] in float32, for keys from `max_distance` before their query to as far after it."""
     name = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-    stored = weights.scratch(TensorSlice(name, (encoder.buckets, heads), (range(encoder.buckets), shard.heads)))
-    buckets = _distance_buckets(encoder, bidirectional=stack == "encoder")
+    stored = weights.scratch(TensorSlice(name, (kind.buckets, heads), (range(kind.buckets), shard.heads)))
+    buckets = _distance_buckets(kind, bidirectional=stack == "encoder")
     return weights.keep(stored[buckets.to(stored.device)].T.float().contiguous())
 
 
-def _distance_buckets(encoder: EncoderShape, bidirectional: bool) -> Tensor:
+def _distance_buckets(kind: EncoderDecoderKind, bidirectional: bool) -> Tensor:
     """The bucket of each offset from a query to a key.
 
     Near distances have a bucket each, and the others share theirs by their logarithm. Bidirectional attention has half
     of the buckets for each direction.
     """
-    offsets = torch.arange(-encoder.max_distance, encoder.max_distance + 1)
+    offsets = torch.arange(-kind.max_distance, kind.max_distance + 1)
     distances = offsets.abs()
-    count = encoder.buckets // 2 if bidirectional else encoder.buckets
+    count = kind.buckets // 2 if bidirectional else kind.buckets
     exact = count // 2
-    log_position = (distances.clamp(min=1) / exact).log() / math.log(encoder.max_distance / exact)
+    log_position = (distances.clamp(min=1) / exact).log() / math.log(kind.max_distance / exact)
     far_buckets = (exact + (log_position * (count - exact)).long()).clamp(max=count - 1)
     buckets = torch.where(distances < exact, distances, far_buckets)
     if bidirectional:

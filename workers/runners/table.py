@@ -1,7 +1,10 @@
 """Which model class and which runner each kind of model has."""
 
 from hocket.comm.groups import Groups
-from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.kinds.decoder import DecoderKind
+from hocket.runtime.model.kinds.encoder_decoder import EncoderDecoderKind
+from hocket.runtime.model.kinds.pooling import PoolingKind
+from hocket.runtime.model.shape import ModelKind, ModelShape
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.planner import EnginePlan
 from hocket.workers.models.decoder import Decoder
@@ -14,11 +17,15 @@ from hocket.workers.runners.runner import Runner
 
 AnyModel = Decoder | EncoderDecoder | Encoder
 
+_MODEL_CLASSES: dict[type[ModelKind], type[AnyModel]] = {
+    DecoderKind: Decoder,
+    EncoderDecoderKind: EncoderDecoder,
+    PoolingKind: Encoder,
+}
+
 
 def model_class_for(shape: ModelShape) -> type[AnyModel]:
-    if shape.pooler:
-        return Encoder
-    return EncoderDecoder if shape.encoder else Decoder
+    return _MODEL_CLASSES[type(shape.kind)]
 
 
 def runner_for(

@@ -11,7 +11,8 @@ from hocket.runtime.model.families.reading import (
     with_mlp_bias,
     with_overrides,
 )
-from hocket.runtime.model.shape import ModelShape, PoolerShape
+from hocket.runtime.model.kinds.pooling import PoolingKind
+from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.specs.rope import NO_ROPE
 
 
@@ -39,7 +40,7 @@ def _encoder(config: ConfigFile, padding: int | None, head: tuple[str, str]) -> 
     positions = config.get("max_position_embeddings", Size) - first_position
     if not 0 < positions <= shape.max_positions:
         raise ConfigError(f"pad_token_id in {config.name} is {padding}, which leaves the model no positions.")
-    pooler = PoolerShape(
+    kind = PoolingKind(
         usual_length=positions,
         token_types=config.get("type_vocab_size", Count, 2),
         padding=padding,
@@ -47,11 +48,11 @@ def _encoder(config: ConfigFile, padding: int | None, head: tuple[str, str]) -> 
     )
     return replace(
         shape,
+        kind=kind,
         max_positions=positions,
         tied_head=False,
         norm_eps=config.get("layer_norm_eps", Positive, 1e-12),
         gate=activation_of(config, config.get("hidden_act", str, "gelu")),
         # Of the two 16-bit types, float16 gives vectors that are much nearer to those of float32.
         dtype="bfloat16" if shape.dtype == "bfloat16" else "float16",
-        pooler=pooler,
     )

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile, Count, Positive, Size
+from hocket.runtime.model.kinds.decoder import DecoderKind
 from hocket.runtime.model.rope_scaling import read_rope
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.specs.gqa import GQASpec
@@ -50,6 +51,7 @@ def plain_decoder(
         feed_forward=MLPSpec(hidden_size, intermediate_size),
     )
     return ModelShape(
+        kind=DecoderKind(),
         layer_specs=(layer,) * config.get("num_hidden_layers", Count),
         vocab_size=vocab_size,
         hidden_size=hidden_size,

@@ -3,7 +3,8 @@
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile, Count, Positive, Size, require
 from hocket.runtime.model.families.reading import activation_of
-from hocket.runtime.model.shape import EncoderShape, ModelShape
+from hocket.runtime.model.kinds.encoder_decoder import EncoderDecoderKind
+from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.specs.gqa import GQASpec
 from hocket.runtime.model.specs.mlp import MLPSpec
 from hocket.runtime.model.specs.protocols import LayerSpec
@@ -22,8 +23,8 @@ def t5(config: ConfigFile) -> ModelShape:
     default_activation = "gelu_new" if mlp_kind == "gated-gelu" else mlp_kind.removeprefix("gated-")
     activation = config.get("dense_act_fn", str, default_activation)
     tied_head = config.get("scale_decoder_outputs|tie_word_embeddings", bool, True)
-    encoder = EncoderShape(
-        layers=config.get("num_layers", Count),
+    kind = EncoderDecoderKind(
+        encoder_layers=config.get("num_layers", Count),
         buckets=config.get("relative_attention_num_buckets", Count, 32),
         max_distance=config.get("relative_attention_max_distance", Count, 128),
         start_token=config.get("decoder_start_token_id|pad_token_id", int, 0),
@@ -31,11 +32,11 @@ def t5(config: ConfigFile) -> ModelShape:
     )
     if head_dim > 256:
         raise ConfigError(f"{config.name}: the head size must be at most 256, not {head_dim}.")
-    if encoder.gated and activation == "relu":
+    if kind.gated and activation == "relu":
         raise ConfigError(f"{config.name}: gated-relu is not supported.")
-    if not 4 <= encoder.buckets < 2 * encoder.max_distance:
+    if not 4 <= kind.buckets < 2 * kind.max_distance:
         raise ConfigError(f"{config.name}: the relative_attention settings do not fit each other.")
-    if not 0 <= encoder.start_token < vocab_size:
+    if not 0 <= kind.start_token < vocab_size:
         raise ConfigError(f"{config.name}: decoder_start_token_id is outside the vocabulary.")
 
     intermediate_size = config.get("d_ff", Size)
@@ -44,6 +45,7 @@ def t5(config: ConfigFile) -> ModelShape:
         feed_forward=MLPSpec(hidden_size, intermediate_size),
     )
     return ModelShape(
+        kind=kind,
         layer_specs=(layer,) * config.get("num_decoder_layers|num_layers", Count),
         vocab_size=vocab_size,
         hidden_size=hidden_size,
@@ -54,5 +56,4 @@ def t5(config: ConfigFile) -> ModelShape:
         tied_head=tied_head,
         dtype=None,  # Its hidden states outgrow float16, so it runs in bfloat16.
         logit_scale=hidden_size**-0.5 if tied_head else 1.0,
-        encoder=encoder,
     )

@@ -84,9 +84,9 @@ def text_config(config: ConfigFile) -> ConfigFile:
 
 def _check_masks(config: ConfigFile, shape: ModelShape) -> None:
     """Refuses settings that would let a token see other tokens than it does in this family."""
-    if shape.encoder and config.values.get("is_causal") is not None:
+    if shape.kind.is_causal is None and config.values.get("is_causal") is not None:
         raise ConfigError(f"is_causal in {config.name} is not supported for a model with an encoder and a decoder.")
-    require(config, is_causal=not shape.pooler)
+    require(config, is_causal=shape.kind.is_causal)
     lists_sliding = "sliding_attention" in config.get("layer_types", list[str], [])
     switched_on = config.values.get("sliding_window") and config.get("use_sliding_window", bool, True)
     has_windows = any(pages.window for pages in shape.paged_layers().values())

@@ -13,14 +13,10 @@ _BYTES_COMPARED_AT_ONCE = 2**20
 Tensors = Mapping[str, StoredTensor | None]
 
 
-def embedding_module(shape: ModelShape) -> str:
-    return "shared" if shape.encoder else "model.embed_tokens"
-
-
 def has_own_head(shape: ModelShape, tensors: Tensors) -> bool:
     """A head that is not downloaded yet counts as different, so that a plan has room for it."""
     head = _module(tensors, "lm_head")
-    embedding = _module(tensors, embedding_module(shape))
+    embedding = _module(tensors, shape.kind.embedding_module)
     if not embedding or not any(suffix in head for suffix in _MATRIX_SUFFIXES):
         return False
     return not all(_are_equal(head.get(suffix), tensor) for suffix, tensor in embedding.items())
