@@ -64,8 +64,8 @@ def test_plans_name_every_kernel_and_only_a_cpus_names_torch_references():
     assert named(H100) == every_kernel - references
 
 
-@pytest.mark.parametrize("name", ["QWEN3_30B", "DEEPSEEK_V2_LITE", "QWEN35_4B"])
-def test_every_kind_of_layer_reaches_a_worker_as_it_was_sent(name):
+@pytest.mark.parametrize("name", ["QWEN3_30B", "DEEPSEEK_V2_LITE", "QWEN35_4B", "BERT_BASE", "T5_BASE"])
+def test_every_kind_of_layer_and_of_model_reaches_a_worker_as_it_was_sent(name):
     sent = shape_of(getattr(configs, name))
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(sent), type=ModelShape, dec_hook=decode_kind) == sent
 
