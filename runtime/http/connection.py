@@ -97,8 +97,9 @@ class Connection(HttpToolsProtocol):
             self._timer.cancel()
 
     def data_received(self, data: bytes) -> None:
-        # Java's client offers HTTP/2 with every request. httptools then takes the body for the new protocol's data,
-        # and neither it nor uvicorn has a way to decline. So the header is renamed. No JSON body can hold this line.
+        # Java's client offers HTTP/2 with every request. httptools then skips the body, and has no way to decline the
+        # offer. h11 declines it, but doubles the cost of sending a streamed message. So the header is renamed before
+        # the parser sees it. No JSON body can hold this line.
         data = data.replace(b"\r\nUpgrade: h2c\r\n", b"\r\nIgnored: h2c\r\n")
         while data and not self.transport.is_closing():
             # The parser gathers a line of any length before it calls back, so it gets no more than may come.
