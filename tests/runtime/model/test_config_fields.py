@@ -7,6 +7,7 @@ import typing
 
 import pytest
 import torch
+from transformers.initialization import no_init_weights
 from transformers.modeling_rope_utils import RopeParameters
 
 from hocket import ConfigError
@@ -103,7 +104,9 @@ def reading(values):
 def result(model, values):
     """What transformers computes from the model's weights under that config. None if it cannot."""
     try:
-        rebuilt = type(model)(type(model.config).from_dict(copy.deepcopy(values))).eval()
+        with no_init_weights():
+            rebuilt = type(model)(type(model.config).from_dict(copy.deepcopy(values))).eval()
+        rebuilt.tie_weights()
         rebuilt.load_state_dict(model.state_dict())
         inputs = dict(decoder_input_ids=IDS) if model.config.is_encoder_decoder else {}
         output = rebuilt(IDS, **inputs, return_dict=True)
@@ -114,20 +117,21 @@ def result(model, values):
 
 def edits_that_matter(model, values, expected, edits):
     """Those that change the result. Most change nothing, so they are tried many at a time."""
-    got = result(model, with_edits(values, edits))
     distinct = len({path for path, _ in edits}) == len(edits)
-    if distinct and got is not None and got.shape == expected.shape and torch.allclose(got, expected, atol=1e-5):
+    got = result(model, with_edits(values, edits)) if distinct else None
+    if got is not None and got.shape == expected.shape and torch.allclose(got, expected, atol=1e-5):
         return []
     if len(edits) == 1:
         return [] if got is None else edits
     return [edit for half in (edits[::2], edits[1::2]) for edit in edits_that_matter(model, values, expected, half)]
 
 
-def transformers_accepts(model, values):
+def transformers_config(model, values):
+    """None if transformers refuses the values."""
     try:
-        return bool(type(model.config).from_dict(copy.deepcopy(values)))
+        return type(model.config).from_dict(copy.deepcopy(values))
     except Exception:
-        return False
+        return None
 
 
 def assert_nothing_is_ignored(model, keep=lambda path: True):
@@ -138,7 +142,7 @@ def assert_nothing_is_ignored(model, keep=lambda path: True):
     edits = [edit for edit in edits_of(model.config) if keep(edit[0])]
     ignored = [edit for edit in edits if reading(with_edits(values, [edit])) == shape]
     assert len(ignored) < len(edits)
-    ignored = [edit for edit in ignored if transformers_accepts(model, with_edits(values, [edit]))]
+    ignored = [edit for edit in ignored if transformers_config(model, with_edits(values, [edit]))]
     assert edits_that_matter(model, values, expected, ignored) == []
 
 
@@ -166,9 +170,8 @@ def test_an_absent_field_means_what_it_means_to_transformers(encoder, family):
     for name in values.keys() - NOT_SETTINGS - {"num_nextn_predict_layers"}:  # Those layers never run.
         lacking = {key: value for key, value in values.items() if key != name}
         ours = reading(lacking)
-        if isinstance(ours, str) or not transformers_accepts(model, lacking):
+        if isinstance(ours, str) or not (completed := transformers_config(model, lacking)):
             continue
-        completed = type(model.config).from_dict(copy.deepcopy(lacking))
         theirs = reading(json.loads(completed.to_json_string(use_diff=False)))
         # Without a result the weights do not fit transformers' default, and the loader checks their shapes too.
         if ours != theirs and result(model, lacking) is not None:
