@@ -79,9 +79,14 @@ def scores(model, query, documents):
     return reference(model)(**batch).logits[:, 0].sigmoid()
 
 
-@torch.no_grad()
 def answer(model, prompt, count, **settings):
     """Greedy tokens, and their logprobs."""
+    return _answer(model, tuple(prompt), count, **settings)
+
+
+@functools.cache
+@torch.no_grad()
+def _answer(model, prompt, count, **settings):
     settings = dict(max_new_tokens=count, do_sample=False, eos_token_id=None) | settings
     out = reference(model).generate(
         torch.tensor([prompt]), output_logits=True, return_dict_in_generate=True, **settings

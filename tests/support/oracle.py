@@ -44,13 +44,23 @@ def generate(llm, prompts, **settings):
     return llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
 
 
+def assert_greedy(model, prompt, answer, count):
+    """The same as `answer == greedy(model, prompt, count)`, in one pass. Returns the logprobs of the answer's tokens.
+
+    An answer is the greedy one if each of its tokens is the likeliest after those before it.
+    """
+    assert len(answer) == count
+    likeliest = logprobs(model, prompt + answer)[len(prompt) - 1 : -1].max(-1)
+    assert answer == likeliest.indices.tolist()
+    return likeliest.values.tolist()
+
+
 def assert_matches(llm, model, prompts, count, tolerance=2e-4):
     """Greedy tokens are transformers', and so are their logprobs."""
     results = generate(llm, prompts, max_tokens=count, logprobs=0)
     for prompt, result in zip(prompts, results, strict=True):
         answer = result.outputs[0]
-        assert answer.token_ids == greedy(model, prompt, count)
-        expected = logprobs(model, prompt + answer.token_ids)[len(prompt) - 1 : -1].max(-1).values.tolist()
+        expected = assert_greedy(model, prompt, answer.token_ids, count)
         got = [entry[token].logprob for entry, token in zip(answer.logprobs, answer.token_ids, strict=True)]
         assert got == pytest.approx(expected, abs=tolerance)
     return results

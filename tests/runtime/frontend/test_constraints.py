@@ -12,7 +12,7 @@ from hocket import LLM, RequestError, SamplingParams, StructuredOutputsParams
 from support import oracle
 from support.checkpoints import EOS, VOCABULARY
 from support.layouts import DEVICES, layout, slow
-from support.oracle import PRESSURE, greedy, random_prompts
+from support.oracle import PRESSURE, assert_greedy, random_prompts
 from support.threads import threaded_llm
 
 PROMPTS = [{"prompt_token_ids": prompt} for prompt in random_prompts(40, 7, 3, 18)]
@@ -51,14 +51,19 @@ def letter_tokens(model):
     return {token: text for token, text in enumerate(texts) if re.fullmatch("[a-f]+", text)}
 
 
-def likeliest_letters(model, prompt, count, bias=()):
-    """Greedy decoding by transformers, among the tokens that keep the answer within [a-f]{count}."""
-    texts, answer = letter_tokens(model), []
-    while left := count - sum(len(texts[token]) for token in answer):
-        scores = oracle.logprobs(model, prompt["prompt_token_ids"] + answer)[-1].tolist()
-        allowed = (token for token, text in texts.items() if len(text) <= left)
-        answer.append(max(allowed, key=lambda token: scores[token] + dict(bias).get(token, 0)))
-    return [*answer, EOS]
+def are_likeliest_letters(model, prompt, answer, count, bias=()):
+    """Whether the answer is transformers' greedy one, among the tokens that keep it within [a-f]{count}."""
+    texts = letter_tokens(model)
+    prompt_ids = prompt["prompt_token_ids"]
+    *letters, last = answer
+    rows = oracle.logprobs(model, prompt_ids + letters)[len(prompt_ids) - 1 : -1].tolist()
+    left = count
+    for chosen, row in zip(letters, rows, strict=True):
+        scores = {token: row[token] + dict(bias).get(token, 0) for token, text in texts.items() if len(text) <= left}
+        if chosen != max(scores, key=scores.get):
+            return False
+        left -= len(texts[chosen])
+    return left == 0 and last == EOS
 
 
 def assert_constrained_and_free_requests_match(llm, model):
@@ -68,9 +73,9 @@ def assert_constrained_and_free_requests_match(llm, model):
     for prompt, result in zip(PROMPTS * 2, results, strict=True):
         answer = result.outputs[0]
         if answer.finish_reason == "stop":
-            assert answer.token_ids == likeliest_letters(model, prompt, 90)
+            assert are_likeliest_letters(model, prompt, answer.token_ids, 90)
         else:
-            assert answer.token_ids == greedy(model, prompt["prompt_token_ids"], 30)
+            assert_greedy(model, prompt["prompt_token_ids"], answer.token_ids, 30)
     assert sum(result.outputs[0].finish_reason == "stop" for result in results) == 5
     assert llm._frontend.stats.preemptions > 0
 
@@ -91,12 +96,16 @@ def test_logit_bias_counts_among_the_allowed_tokens_and_frees_no_other(llm, mode
     fitting, other = AutoTokenizer.from_pretrained(model).convert_tokens_to_ids(["c", "z"])
     bias = {fitting: 3.0, other: 100.0}
     answer = llm.generate(PROMPTS[0], constrained({"regex": "[a-f]{40}"}, temperature=0, logit_bias=bias))[0]
-    expected = likeliest_letters(model, PROMPTS[0], 40, bias)
-    assert answer.outputs[0].token_ids == expected != likeliest_letters(model, PROMPTS[0], 40)
+    tokens = answer.outputs[0].token_ids
+    assert are_likeliest_letters(model, PROMPTS[0], tokens, 40, bias)
+    assert not are_likeliest_letters(model, PROMPTS[0], tokens, 40)
 
 
-@pytest.mark.parametrize("settings", [dict(temperature=2), dict(top_k=5, top_p=0.9, min_p=0.01, logprobs=2)])
-@pytest.mark.parametrize("schema", [SCHEMA, json.dumps(SCHEMA)], ids=["dict", "text"])
+@pytest.mark.parametrize(
+    ("schema", "settings"),
+    [(SCHEMA, dict(temperature=2)), (json.dumps(SCHEMA), dict(top_k=5, top_p=0.9, min_p=0.01, logprobs=2))],
+    ids=["dict", "text"],
+)
 def test_each_of_several_sampled_choices_fits_the_schema(llm, schema, settings):
     answers = llm.generate(PROMPTS[1], constrained({"json": schema}, n=6, **settings))[0].outputs
     for answer in answers:

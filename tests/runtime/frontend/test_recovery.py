@@ -13,7 +13,7 @@ from hocket import ConfigError, EngineError, SamplingParams
 from hocket.runtime.frontend.crash_record import MAX_CRASHES, CrashRecord
 from hocket.workers.runners.decoder import DecoderRunner
 from support.http import LEGACY_COMPLETIONS, MODEL, http_server, posted
-from support.oracle import generate, greedy, random_prompts
+from support.oracle import assert_greedy, generate, greedy, random_prompts
 from support.processes import wait_for
 from support.threads import ThreadLauncher, threaded_llm
 
@@ -77,7 +77,7 @@ def test_answers_are_the_same_with_failures_in_prefill_and_in_decoding(tiny, rep
         wait_for(lambda: restarts(llm) == 2 and llm._frontend.stats.used_pages == 0)
         assert llm._frontend.load == 0
     assert list(map(gist, shaken)) == list(map(gist, calm))
-    assert shaken[-1].outputs[0].token_ids == greedy(tiny(), PROMPTS[-1], 60)
+    assert_greedy(tiny(), PROMPTS[-1], shaken[-1].outputs[0].token_ids, 60)
     assert len(shaken[3].outputs[0].token_ids) == 36 and len(shaken[4].outputs[0].text) == 14
 
 
@@ -94,7 +94,8 @@ def test_a_request_that_keeps_killing_replicas_fails_and_its_neighbours_do_not(t
                 generate(llm, [POISON], max_tokens=5)
             answers = [result.outputs[0].token_ids for result in innocent.result()]
         wait_for(lambda: restarts(llm) == 3)
-    assert answers == [greedy(tiny(), prompt, 150) for prompt in PROMPTS[1:]]
+    for prompt, answer in zip(PROMPTS[1:], answers, strict=True):
+        assert_greedy(tiny(), prompt, answer, 150)
 
 
 @LEGACY_COMPLETIONS

@@ -15,7 +15,7 @@ from hocket.runtime.outputs import join_deltas
 from hocket.workers.runners.decoder import DecoderRunner
 from support import oracle
 from support.checkpoints import BOS, EOS, VOCABULARY, edited
-from support.oracle import PRESSURE, generate, greedy, random_prompts
+from support.oracle import PRESSURE, assert_greedy, generate, greedy, random_prompts
 from support.processes import wait_for
 from support.threads import threaded_llm
 
@@ -217,7 +217,7 @@ def test_a_bad_request_names_its_field_and_harms_no_neighbour(llm, model):
                 llm.generate(prompt)
         with pytest.raises(RequestError, match="2 prompts and 1 sampling_params"):
             llm.generate(["a", "b"], [SamplingParams()])
-    assert neighbour.result().token_ids == greedy(model, PROMPT, 200)
+    assert_greedy(model, PROMPT, neighbour.result().token_ids, 200)
 
 
 def test_a_closed_engine_says_so(model):

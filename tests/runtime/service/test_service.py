@@ -14,7 +14,7 @@ from hocket import AsyncClient, Client, ConfigError, OverloadedError, RequestErr
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.service import output_stream
 from hocket.workers.runners.decoder import DecoderRunner
-from support.oracle import greedy, random_prompts
+from support.oracle import assert_greedy, greedy, random_prompts
 from support.processes import wait_for
 from support.rpc import grpc_server
 from support.threads import threaded_llm
@@ -84,7 +84,7 @@ def test_a_reader_that_stops_loses_its_row_holds_up_no_one_and_later_misses_noth
             assert client.generate(PROMPT, SHORT).outputs[0].token_ids == greedy(model, IDS, 9)
         for call in calls[1:]:
             call.cancel()
-        assert [token for response in calls[0] for token in response.token_ids] == greedy(model, IDS, 400)
+        assert_greedy(model, IDS, [token for response in calls[0] for token in response.token_ids], 400)
         wait_for(lambda: not llm._frontend._dispatcher._paused)
 
 
