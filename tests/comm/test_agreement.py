@@ -95,7 +95,7 @@ def test_tp_ranks_take_one_graph_though_sharing_pays_only_on_some(tiny, monkeypa
     (prefix,) = random_prompts(100)
     with recorded_llm(tiny("llama"), **SIZES, **layout("tp4")) as (llm, fabric):
         generate(llm, [prefix + tail for tail in random_prompts(*[2] * 5, seed=1)], max_tokens=4)
-    assert any(graph.shares for graph in fabric.graphs() if isinstance(graph, tuple))
+    assert any(graph.prefix_tiles for graph in fabric.graphs() if isinstance(graph, tuple))
 
 
 def test_all_lanes_capture_the_graph_for_shared_pages_when_one_needs_it(tiny):
@@ -107,7 +107,7 @@ def test_all_lanes_capture_the_graph_for_shared_pages_when_one_needs_it(tiny):
         generate(llm, [prefix], max_tokens=1)
         results = generate(llm, prompts, max_tokens=4)
     assert [result.outputs[0].token_ids for result in results] == [greedy(model, prompt, 4) for prompt in prompts]
-    assert any(graph.shares for graph in fabric.graphs() if isinstance(graph, tuple))
+    assert any(graph.prefix_tiles for graph in fabric.graphs() if isinstance(graph, tuple))
 
 
 def test_ranks_agree_while_they_calibrate_a_quantized_cache(tiny):

@@ -59,7 +59,7 @@ def test_real_shapes_match_the_reference(requests, kv_heads):
 def test_heads_of_256_match_the_reference_in_long_steps_and_over_shared_pages(codes):
     check([(9000, 1), (3, 1), (0, 3000), (5001, 777)], 16, 4, 256, 128, None, torch.bfloat16, codes=codes)
     work = check([(2100, 1)] * 40, 16, 4, 256, 128, None, torch.bfloat16, codes=codes, shared=[(slice(0, 40), 16)])
-    assert len(work.shares)
+    assert len(work.prefix_tiles)
 
 
 @pytest.mark.gpu
