@@ -1,5 +1,6 @@
 """An LLM whose controller and workers are threads of the test's process: quick to start, and open to patches."""
 
+import contextlib
 import datetime
 import functools
 import socket
@@ -13,6 +14,8 @@ from hocket import LLM
 from hocket.comm.groups import World
 from hocket.comm.process_group import Group
 from hocket.launch.launchers.jobs import run_controller, run_worker
+from hocket.runtime.protocol.channel import Channel
+from hocket.runtime.protocol.frontend_messages import Attach, ToFrontend
 from support.processes import wait_for
 
 
@@ -20,6 +23,8 @@ class ThreadLauncher:
     def __init__(self, deployment):
         listener = socket.create_server(("127.0.0.1", 0))
         self._address = listener.getsockname()
+        self._key = deployment.key
+        self._awaits_frontend = True
         ranks = range(deployment.options.parallel.ranks)
         jobs = (
             functools.partial(run_controller, deployment, listener),
@@ -30,13 +35,17 @@ class ThreadLauncher:
             thread.start()
 
     def controller_address(self):
+        self._awaits_frontend = False
         return self._address
 
     def check(self):
         assert all(thread.is_alive() for thread in self._threads)
 
     def dismiss(self):
-        pass
+        """Threads cannot be killed. They end when the front end leaves, so one that never came is played here."""
+        if self._awaits_frontend:
+            with contextlib.closing(Channel.connect(self.controller_address(), self._key, ToFrontend)) as channel:
+                channel.send(Attach())
 
     def stop(self):
         for thread in self._threads:
