@@ -27,8 +27,10 @@ def test_every_kernel_is_launched_and_compiles_within_the_chips_limits(capabilit
     nodes = [node for path in (ROOT / "kernels").rglob("*.py") for node in ast.parse(path.read_text()).body]
     functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
     written = {node.name for node in functions if (ast.get_docstring(node) or "").startswith("One program")}
-    assert {variant["name"] for variant in variants} == written - (set() if capability == 90 else HOPPER_ONLY)
+    expected = written if capability == 90 else written - HOPPER_ONLY
+    assert {variant["name"] for variant in variants if variant["assembled"]} == expected
     for variant in variants:
+        assert variant["assembled"] or capability != 90, variant
         assert variant["shared"] <= shared_kib * 1024, variant
         dependent = not variant["operator"] and variant["name"] not in ("_embed", "_copy")
         assert variant["waits"] == (capability >= 90 and dependent), variant

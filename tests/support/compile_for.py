@@ -3,13 +3,10 @@
 Prints a line of JSON for each variant. It is a program of its own because the tests' process interprets Triton.
 """
 
+import gc
 import itertools
 import json
-import re
-import subprocess
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -39,6 +36,7 @@ from hocket.workers.runners import results
 from hocket.workers.runners.table import model_class_for, runner_for
 from support.configs import BERT_BASE, DEEPSEEK_V2_LITE, GPT_OSS_20B, QWEN3_30B, QWEN35_35B, T5_BASE, two_layers
 from support.layouts import layout
+from support.lowering import Compiler
 
 # One layer of each kind.
 CONFIG = QWEN3_30B | dict(
@@ -78,17 +76,6 @@ class Silent(Group):
 
     def gather_columns(self, x):
         return x.repeat(1, self.size)
-
-
-def describe(variant):
-    compiled = variant[0].preload(variant[1])
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    waits = "griddepcontrol.wait" in compiled.asm["ptx"]
-    return dict(name=compiled.name, shared=compiled.metadata.shared, registers=registers, stack=stack, waits=waits)
 
 
 def serve(runner):
@@ -155,6 +142,7 @@ def kind(variant):
 
 
 def main(capability, shared_bytes, dtype):
+    gc.freeze()  # Each full collection would walk all that was imported.
     target = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
@@ -179,9 +167,9 @@ def main(capability, shared_bytes, dtype):
         if kind(variant) not in seen:
             seen.add(kind(variant))
             variants.append(variant)
-    with ThreadPoolExecutor(2) as pool:
-        for variant, line in zip(variants, pool.map(describe, variants), strict=True):
-            print(json.dumps(line | dict(operator=variant in operators)), flush=True)
+    compiler = Compiler(assemble_all=capability == 90)
+    for variant in variants:
+        print(json.dumps(compiler.describe(variant) | dict(operator=variant in operators)), flush=True)
 
 
 if __name__ == "__main__":
