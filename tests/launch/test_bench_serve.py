@@ -33,7 +33,6 @@ from hocket.launch.bench.serving.generator import deal
 from hocket.launch.bench.serving.points import summarize
 from hocket.runtime.rpc import inference_pb2 as pb
 from support import http
-from support.nodes import ADDRESSES, HEAD, two_nodes
 from support.processes import HOCKET, ROOT, hocket, serving, wait_for
 from support.threads import threaded_llm
 
@@ -391,19 +390,3 @@ def test_generators_on_this_machine_see_the_prefix_cache_of_a_server_without_a_t
     alone, together = json.loads((tmp_path / "run.json").read_text())["points"]
     assert (alone["prompt_tokens"], alone["cached_tokens"], alone["output_tokens"]) == (6 * 80, 5 * 64, 6 * 4)
     assert together["completed"] == 6 and 2 * 64 <= together["cached_tokens"] <= 5 * 64
-
-
-@pytest.mark.slow
-def test_each_node_of_a_cluster_sends_its_share_or_is_named(tiny, tmp_path):
-    flags = "bench", "serve", "--ray-address", HEAD, *SMALL, "--num-prompts=7", "--output", tmp_path / "run"
-    with (
-        two_nodes(cpus=1) as (head, _),
-        serving(tmp_path, tiny(), "--device=cpu", "--host=0.0.0.0", on=head.run) as server,
-    ):
-        port = server.address.rpartition(":")[2]
-        done = hocket(*flags, f"--base-url=grpc://{ADDRESSES[0]}:{port}", "--request-rate=20", on=head.run)
-        local = hocket(*flags, f"--base-url=grpc://127.0.0.1:{port}", on=head.run)
-    assert done.returncode == 0 and done.stdout.startswith("\nhocket over gRPC"), done.stderr
-    report = json.loads((tmp_path / "run.json").read_text())
-    assert sorted(report["settings"]["generators"]) == list(ADDRESSES) and report["points"][0]["output_tokens"] == 42
-    assert local.returncode == 2 and f"from node {ADDRESSES[1]} failed (UNAVAILABLE)" in local.stderr

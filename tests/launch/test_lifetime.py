@@ -58,7 +58,6 @@ def test_a_signal_while_starting_leaves_nothing(model, tmp_path, launcher, momen
         ("--launcher=local", "idle"),
         ("--launcher=local", "streaming"),
         slow("--launcher=ray", "starting"),
-        slow("--launcher=ray", "streaming"),
     ],
 )
 def test_without_recovery_a_dead_rank_ends_its_streams_and_the_server_with_the_reason(

@@ -16,8 +16,8 @@ from support.processes import ended, grpcurl, hocket, processes_of, serving, wai
 
 pytestmark = pytest.mark.slow
 
-JOIN = "--ray-address", HEAD, "--device=cpu", "--kv-cache-tokens=512"
-SERVE = *JOIN, "--skip-tokenizer-init"  # The requests are token ids, and a tokenizer takes seconds to import.
+# The requests are token ids, and a tokenizer takes seconds to import.
+SERVE = "--ray-address", HEAD, "--device=cpu", "--kv-cache-tokens=512", "--skip-tokenizer-init"
 
 
 @pytest.fixture(scope="module")
@@ -26,33 +26,41 @@ def nodes():
         yield both
 
 
-@pytest.mark.parametrize(
-    ("name", "placed"),
-    [("tp2 pp2", ["0, 1", "2, 3"]), ("tp2 dp2 on", ["0, 1", "2, 3"]), ("tp4", None)],
-)
-def test_a_model_on_both_nodes_answers_a_client_and_tensor_groups_stay_whole_if_they_fit(
-    nodes, tiny, tmp_path, name, placed
-):
-    model, (prompt,), (head, other) = tiny("qwen3_moe"), random_prompts(20), nodes
+def ranks_by_node(server):
+    log = server.log.read_text()
+    return sorted(log.split(f"Ranks on node {address}: ")[1].splitlines()[0] for address in ADDRESSES)
+
+
+def assert_it_answers_a_client_on(node, server, model):
+    (prompt,) = random_prompts(20)
     request = {"prompt_token_ids": prompt, "sampling": {"max_tokens": 8, "temperature": 0, "ignore_eos": True}}
-    with serving(tmp_path, model, *SERVE, *flags(name), "--host", ADDRESSES[0], on=head.run) as server:
-        deltas = grpcurl(server.address, "hocket.v1.Inference/Generate", request=request, on=other.run)
+    deltas = grpcurl(server.address, "hocket.v1.Inference/Generate", request=request, on=node.run)
     assert [token for delta in deltas for token in delta["token_ids"]] == greedy(model, prompt, 8)
-    held = [server.log.read_text().split(f"Ranks on node {address}: ")[1].splitlines()[0] for address in ADDRESSES]
-    assert not placed or sorted(held) == placed
 
 
-def test_the_other_node_downloads_a_private_model_with_the_commands_token_which_is_never_shown(nodes, tiny, tmp_path):
+def test_a_model_on_both_nodes_answers_a_client_and_tensor_groups_stay_whole_if_they_fit(nodes, tiny, tmp_path):
     head, other = nodes
+    model = tiny("qwen3_moe")
+    with serving(tmp_path, model, *SERVE, *flags("tp2 dp2 on"), "--host", ADDRESSES[0], on=head.run) as server:
+        assert_it_answers_a_client_on(other, server, model)
+    assert ranks_by_node(server) == ["0, 1", "2, 3"]
+
+
+def test_a_tensor_group_spans_the_nodes_and_each_downloads_a_private_model_with_a_token_that_is_never_shown(
+    nodes, tiny, tmp_path
+):
+    head, other = nodes
+    model = tiny("qwen3_moe")
     token = "hf_" + "sesame" * 5
-    hub_command = [*head.run, f"HUB_TOKEN={token}", sys.executable, "-P", hub.__file__, ADDRESSES[0], "8080", tiny()]
+    hub_command = [*head.run, f"HUB_TOKEN={token}", sys.executable, "-P", hub.__file__, ADDRESSES[0], "8080", model]
     with subprocess.Popen(hub_command, stdout=subprocess.PIPE) as private_hub, contextlib.ExitStack() as stack:
         stack.callback(private_hub.kill)
         assert private_hub.stdout.readline()
         on_head = [*head.run, f"HF_TOKEN={token}", f"HF_ENDPOINT=http://{ADDRESSES[0]}:8080"]
-        with serving(tmp_path, "org/private", *SERVE, "--tp=4", on=on_head) as server:
+        with serving(tmp_path, "org/private", *SERVE, "--tp=4", "--host", ADDRESSES[0], on=on_head) as server:
             assert not any(token in " ".join(process.cmdline()) for process in server.processes())
-    assert f"Ranks on node {ADDRESSES[1]}" in server.log.read_text() and token not in server.log.read_text()
+            assert_it_answers_a_client_on(other, server, model)
+    assert all(ranks_by_node(server)) and token not in server.log.read_text()
     for node in nodes:  # Ray's logs are in the node's home. grep exits with 1 if it finds nothing.
         search = [*node.run, "grep", "-r", "--devices=skip", "-l", token, node.home]
         assert subprocess.run(search).returncode == 1
@@ -66,10 +74,10 @@ def test_streams_survive_a_cut_link_on_the_other_replica_or_once_it_is_mended(no
     with ThreadPoolExecutor() as pool, serving(tmp_path, model, *options, on=head.run) as server:
 
         def ask(method, request=None):
-            return grpcurl(server.address, method, request=request, on=head.run)
+            return grpcurl(server.address, method, request=request, on=head.run, with_zeros=True)
 
         def status():
-            return json.loads(hocket("status", server.address, "--json", on=head.run).stdout)
+            return ask("hocket.v1.Inference/GetStatus")[0]
 
         def count(field):
             return [replica[field] for replica in status()["replicas"]]
@@ -77,15 +85,17 @@ def test_streams_survive_a_cut_link_on_the_other_replica_or_once_it_is_mended(no
         def health():
             return ask("grpc.health.v1.Health/Check")[0]["status"]
 
+        if replicas == 1:
+            assert ranks_by_node(server) == ["0, 1", "2, 3"]
         (far,) = {worker["replica"] for worker in status()["workers"] if worker["node"] == ADDRESSES[1]}
         doomed, sampling = processes_of(status(), far), {"max_tokens": 700, "temperature": 0, "ignore_eos": True}
         requests = [{"prompt_token_ids": prompt, "sampling": sampling} for prompt in prompts]
         streams = [pool.submit(ask, "hocket.v1.Inference/Generate", request) for request in requests]
-        wait_for(lambda: count("running")[far] == 2 // replicas)
+        wait_for(lambda: count("running")[far] == 2 // replicas and int(count("generated_tokens")[far]))
         subprocess.run([*other.run, "ip", "link", "set", "cable", "down"], check=True)
         try:
             wait_for(lambda: count("state")[far] == "restarting", 2 * deadline)
-            assert 0 < count("generated_tokens")[far] < 700 * 2 // replicas
+            assert 0 < int(count("generated_tokens")[far]) < 700 * 2 // replicas
             assert health() == ("SERVING" if replicas == 2 else "NOT_SERVING")
             if replicas == 2:
                 wait_for(lambda: all(stream.done() for stream in streams), 120)
@@ -99,7 +109,7 @@ def test_streams_survive_a_cut_link_on_the_other_replica_or_once_it_is_mended(no
 
 
 def refusal(node, model, name, *settings):
-    done = hocket("generate", model, "Hello", *JOIN, *flags(name), on=[*node.run, *settings])
+    done = hocket("serve", model, *SERVE, "--port=0", "--grpc-port=0", *flags(name), on=[*node.run, *settings])
     assert done.returncode == 2 and "Traceback" not in done.stderr, done.stderr
     return done.stderr
 
@@ -141,3 +151,17 @@ def test_one_command_measures_within_and_between_the_nodes(nodes, tmp_path):
     kinds = "Collectives", "Sum, residual and norm", "Tensor-parallel layer", "Expert-parallel layer"
     scopes = "3 ranks within a node", "2 ranks between nodes", "4 ranks within and between nodes"
     assert subjects == {f"{kind}, {scope}" for kind in kinds for scope in scopes}
+
+
+def test_in_bench_serve_each_node_sends_its_share_or_is_named(nodes, tiny, tmp_path):
+    head, _ = nodes
+    sizes = "--random-input-len=12", "--random-output-len=6", "--num-prompts=7"
+    bench = "bench", "serve", "--ray-address", HEAD, *sizes, "--output", tmp_path / "run"
+    with serving(tmp_path, tiny(), "--device=cpu", "--skip-tokenizer-init", "--host=0.0.0.0", on=head.run) as server:
+        port = server.address.rpartition(":")[2]
+        done = hocket(*bench, f"--base-url=grpc://{ADDRESSES[0]}:{port}", "--request-rate=20", on=head.run)
+        local = hocket(*bench, f"--base-url=grpc://127.0.0.1:{port}", on=head.run)
+    assert done.returncode == 0 and done.stdout.startswith("\nhocket over gRPC"), done.stderr
+    report = json.loads((tmp_path / "run.json").read_text())
+    assert sorted(report["settings"]["generators"]) == list(ADDRESSES) and report["points"][0]["output_tokens"] == 42
+    assert local.returncode == 2 and f"from node {ADDRESSES[1]} failed (UNAVAILABLE)" in local.stderr

@@ -63,6 +63,7 @@ def test_grpcurl_streams_from_two_ray_actors_that_listen_only_on_loopback_and_wa
 def cluster(tmp_path_factory):
     """A 2-CPU cluster's address, and a function that counts its placement links."""
     environment = os.environ | dict(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    environment["RAY_worker_niceness"] = "0"  # At Ray's default of 15, other tests would starve the ranks.
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # keeps Ray from asking cloud metadata services
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)

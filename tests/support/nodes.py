@@ -30,6 +30,7 @@ def two_nodes(cpus):
         settings = dict(
             HOME=home, RAY_TMPDIR=home, PYTHONPATH=ROOT, PATH=os.environ["PATH"] + ":/usr/sbin",
             RAY_USAGE_STATS_ENABLED=0, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(16),
+            RAY_worker_niceness=0,  # At Ray's default of 15, other tests would starve the ranks.
             # Ray gives a node up for good after a minute, and on a busy machine a test's cut may last longer.
             RAY_health_check_failure_threshold=100, RAY_gcs_rpc_server_reconnect_timeout_s=600,
         )  # fmt: skip

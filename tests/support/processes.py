@@ -23,10 +23,12 @@ def hocket(*arguments, on=(), stdin=None):
 
 
 def wait_for(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    """Asks less often as the wait goes on, because asking takes CPU time from the processes that are waited for."""
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        waited = time.monotonic() - start
+        assert waited < seconds, "the condition never held"
+        time.sleep(0.05 if waited < 3 else 0.2)
     return value
 
 
@@ -69,9 +71,11 @@ def serving(folder, model, *arguments, wait=True, on=()):
         process.wait()
 
 
-def grpcurl(address, *arguments, request=None, on=()):
-    """The messages of the reply, or for `list` its text."""
+def grpcurl(address, *arguments, request=None, on=(), with_zeros=False):
+    """The messages of the reply, or for `list` its text. Fields that are zero are left out, unless `with_zeros`."""
     data = ["-d", json.dumps(request)] if request else []
+    if with_zeros:
+        data.append("-emit-defaults")
     output = subprocess.check_output([*on, "grpcurl", "-plaintext", *data, address, *arguments], text=True)
     return output if arguments == ("list",) else grpcurl_messages(output)
 
