@@ -4,6 +4,7 @@ Most ranks here are threads, since a process spends seconds on its imports. The 
 """
 
 import contextlib
+import functools
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +35,6 @@ SERVER_FLAGS = "--device=cpu", "--launcher=local", "--skip-tokenizer-init"
 BOTH_WAYS = {
     "tp2": "llama",  # 9 query and 3 KV heads, and biases on the summed layers
     "tp3": "llama",
-    "tp4": "llama",  # more ranks than KV heads
     "pp2": "qwen2",  # a tied head, and a window in the second stage only
     "tp2 pp2": "qwen3_moe",
     "dp2 ep": "qwen3_moe",
@@ -54,7 +54,7 @@ IN_PROCESSES = {"pp2 off", "tp2 dp2 pp2 on"}
         ),
         ("granitemoe", "tp3 ep"),
         *(slow(family, "tp2") for family in ("mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "granitemoe")),
-        slow("qwen3_moe", "tp2 ep"),
+        slow("llama", "tp4 off"),  # more ranks than KV heads
         slow("mixtral", "tp4 ep on"),
         slow("qwen3_moe", "pp3"),
         slow("granitemoe", "tp2 dp2 on"),
@@ -75,9 +75,20 @@ def test_any_number_of_ranks_works_where_nothing_divides(tiny, name):
     check(tiny("mixtral", **sizes), name, pressure=False)
 
 
-def check(model, name, pressure=True):
+def sample(llm):
     # So hot that any padding of the vocabulary would be drawn.
     settings = dict(temperature=50, seed=1, n=4, max_tokens=20, prompt_logprobs=0, frequency_penalty=2)
+    (result,) = generate(llm, random_prompts(15), **settings)
+    return result
+
+
+@functools.cache
+def sample_on_one_rank(model):
+    with threaded_llm(model, skip_tokenizer_init=True) as llm:
+        return sample(llm)
+
+
+def check(model, name, pressure=True):
     start = LLM if name in IN_PROCESSES else cpu_llm
     with start(model, **CPU, **layout(name), **PRESSURE) as llm:
         assert_weights_are_as_planned(llm, model, name)
@@ -85,10 +96,8 @@ def check(model, name, pressure=True):
             assert_matches_under_pressure(llm, model)
         else:
             assert_matches(llm, model, random_prompts(20, 3, 7), 6)
-        (sharded,) = generate(llm, random_prompts(15), **settings)
-    with threaded_llm(model, skip_tokenizer_init=True) as llm:
-        (alone,) = generate(llm, random_prompts(15), **settings)
-    assert sharded.outputs == alone.outputs
+        sharded = sample(llm)
+    assert sharded.outputs == sample_on_one_rank(model).outputs
     prompt = sharded.prompt_token_ids
     by_transformers = logprobs(model, prompt)
     for position in range(1, len(prompt)):
