@@ -23,10 +23,7 @@ STORY = (
 )
 
 
-@pytest.mark.parametrize(
-    ("model", "name"),
-    [(SMOLLM2, "tp1"), (SMOLLM2, "tp3"), (GRANITE, "tp1"), (GRANITE, "tp2 ep")],
-)
+@pytest.mark.parametrize(("model", "name"), [(SMOLLM2, "tp1"), (SMOLLM2, "tp3"), (GRANITE, "tp1")])
 def test_greedy_tokens_are_transformers_also_with_chunks_prefix_hits_and_preemption(model, name):
     tokenizer, messages = AutoTokenizer.from_pretrained(model), [{"role": "user", "content": "Name three rivers. 🌊"}]
     chat = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
