@@ -11,7 +11,7 @@ from hocket import AsyncClient, Client
 from support.health import health
 from support.http import LEGACY_COMPLETIONS
 from support.layouts import DEVICES
-from support.oracle import greedy, random_prompts
+from support.oracle import assert_greedy, greedy, random_prompts
 from support.processes import ended, processes_of, serving, wait_for
 
 pytestmark = [pytest.mark.slow, LEGACY_COMPLETIONS]
@@ -94,7 +94,7 @@ def test_500_requests_come_through_kills_freezes_and_disconnects(tiny, tmp_path,
     ):
         calm = asyncio.run(send(server, [(case, False, 999) for case in cases]))
         for (prompt, settings), (tokens, _) in list(zip(cases, calm, strict=True))[::2]:
-            assert tokens == greedy(model, prompt, settings["max_tokens"])
+            assert_greedy(model, prompt, tokens, settings["max_tokens"])
 
         async def run_wave(wave, requests):
             return await asyncio.gather(asyncio.to_thread(strike, server, client, wave, rng), send(server, requests))
@@ -138,7 +138,7 @@ def test_a_stream_goes_on_after_one_of_two_ranks_is_killed(tiny, tmp_path, devic
         tokens = list(next(stream).token_ids)
         worker.kill()
         tokens += [token for delta in stream for token in delta.token_ids]
-        assert tokens == greedy(tiny(), [5, 6], 200)
+        assert_greedy(tiny(), [5, 6], tokens, 200)
         wait_for(lambda: states(client) == ["serving"] and client.get_status()["replicas"][0]["restarts"] == 1, 200)
 
 
@@ -153,4 +153,5 @@ def test_by_default_a_frozen_worker_is_noticed_within_20_seconds_and_its_stream_
         wait_for(lambda: health(server) == (503, "NOT_SERVING"), 20)
         assert "The worker of rank 0 was silent" in client.get_status()["replicas"][0]["last_failure"]
         tokens += [token for delta in stream for token in delta.token_ids]
-        assert tokens == greedy(tiny(), [5, 6], 200) and ended(worker)
+        assert_greedy(tiny(), [5, 6], tokens, 200)
+        assert ended(worker)

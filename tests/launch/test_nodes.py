@@ -11,7 +11,7 @@ import pytest
 from support import hub
 from support.layouts import flags
 from support.nodes import ADDRESSES, HEAD, two_nodes
-from support.oracle import greedy, random_prompts
+from support.oracle import assert_greedy, greedy, random_prompts
 from support.processes import ended, grpcurl, hocket, processes_of, serving, wait_for
 
 pytestmark = pytest.mark.slow
@@ -102,7 +102,8 @@ def test_streams_survive_a_cut_link_on_the_other_replica_or_once_it_is_mended(no
         finally:
             subprocess.run([*other.run, "ip", "link", "set", "cable", "up"], check=True)
         for prompt, stream in zip(prompts, streams, strict=True):
-            assert [token for delta in stream.result(300) for token in delta["token_ids"]] == greedy(model, prompt, 700)
+            tokens = [token for delta in stream.result(300) for token in delta["token_ids"]]
+            assert_greedy(model, prompt, tokens, 700)
         wait_for(lambda: count("state") == ["serving"] * replicas, 300)
         assert sum(count("restarts")) == 1 and not any(count("used_pages")) and health() == "SERVING"
         assert all(map(ended, doomed))
