@@ -191,7 +191,7 @@ class LLM:
         requests: dict[int, TokenizedRequest] = {}
         for index in checking_order(prompts, self._frontend.max_model_len):
             with naming_prompt(index, len(prompts)):
-                requests[index] = self._frontend.accept(prompts[index], sampling_params[index])
+                requests[index] = self._frontend.input_processor.accept(prompts[index], sampling_params[index])
         return [requests[index] for index in range(len(prompts))]
 
     def _run_bundles(self, task: Task, inputs: Sequence[Any], truncate: int | None, use_tqdm: bool) -> Iterator[Stream]:

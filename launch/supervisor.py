@@ -76,7 +76,7 @@ class Supervisor:
             while True:
                 with contextlib.closing(self._channel):
                     reason = frontend.read(replica, self._link)  # This returns only when the replica fails.
-                    frontend.lose(replica, reason)
+                    frontend.disconnect_failed(replica, reason)
                     self._channel.hang_up()  # This ends the controller, whatever other clients it has.
                 if frontend.failure:
                     return

@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         inboxes = [_Inbox() for _ in prompts]
         streams = []
         for prompt, inbox in zip(prompts, inboxes, strict=True):
-            streams.append(Stream(frontend.accept(prompt, params), inbox.put))
+            streams.append(Stream(frontend.input_processor.accept(prompt, params), inbox.put))
         # All prompts run at once, and their answers are printed in order.
         frontend.submit(streams)
         for inbox in inboxes:

@@ -60,7 +60,7 @@ def _prefill(frontend: Frontend, windows: list[list[int]], progress: "tqdm[NoRet
     results = queue.SimpleQueue[Delta | HocketError]()
     streams = []
     for token_ids in windows:
-        request = frontend.accept({"prompt_token_ids": token_ids[:-1]}, params, prompt_states=True)
+        request = frontend.input_processor.accept({"prompt_token_ids": token_ids[:-1]}, params, prompt_states=True)
         streams.append(Stream(request, results.put))
     frontend.submit(streams)
 

@@ -18,7 +18,7 @@ class _EntryPoints(NamedTuple):
 
 _JOBS = {
     "serve": _EntryPoints(
-        controller="hocket.runtime.engine.controller:control",
+        controller="hocket.runtime.engine.controller:serve",
         worker="hocket.workers.worker:work",
     ),
     "bench comm": _EntryPoints(
@@ -26,7 +26,7 @@ _JOBS = {
         worker="hocket.launch.bench.comm.cases:measure",
     ),
     "bench frontend": _EntryPoints(
-        controller="hocket.runtime.engine.controller:control",
+        controller="hocket.runtime.engine.controller:serve",
         worker="hocket.launch.bench.engine.stand_in:pretend",
     ),
 }

@@ -31,7 +31,7 @@ from hocket.runtime.scheduler.scheduler import Scheduler
 POOLING_STEPS_AHEAD = 4
 
 
-def control(connections: WorkerConnections) -> None:
+def serve(connections: WorkerConnections) -> None:
     """Serves until the front end leaves or a worker fails, either of which raises."""
     plan, tile_tokens = _start_workers(connections)
     options = connections.deployment.options

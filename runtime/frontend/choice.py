@@ -79,8 +79,8 @@ class Choice:
             preceding_tokens = request.token_ids if request.continues_text else []
             self._detokenizer = Detokenizer(self._tokenizer.backend, preceding_tokens, params.skip_special_tokens)
 
-    def restart(self, request_id: int) -> NewRequest:
-        """Returns a request that goes on from the last token. Whatever still comes under the old id is dropped."""
+    def to_engine_request(self, request_id: int) -> NewRequest:
+        """Returns a request that starts the answer, or goes on from its last token. An earlier id becomes void."""
         request = self.stream.request
         self.id = request_id
         self.pending_prompt_logprobs = []

@@ -185,7 +185,7 @@ class Dispatcher:
 
     def _enroll(self, replica: Replica, choice: Choice) -> NewRequest:
         """Records that a choice runs on a replica, and returns the request to send there."""
-        request = choice.restart(next(self._ids))
+        request = choice.to_engine_request(next(self._ids))
         replica.choices[request.id] = choice
         return request
 

@@ -38,7 +38,7 @@ from hocket.runtime.sampling_params import SamplingParams
 
 
 class Frontend:
-    """Safe to use from any thread. For each start of a replica, one thread calls `connect`, `read` and `lose`."""
+    """Safe to use from any thread. For each start of a replica, its supervisor calls `connect` and then `read`."""
 
     def __init__(
         self, options: EngineOptions, checkpoint: Checkpoint, tokenizer: Tokenizer | None, readies: Sequence[Ready]
@@ -53,8 +53,7 @@ class Frontend:
         # It guards the state of all requests and replicas. Tokenizing and slow grammar masks run without it.
         self.lock = threading.RLock()
 
-        self._input_processor = InputProcessor(checkpoint, tokenizer, self.max_model_len, self.ready.plan.step_tokens)
-        self.accept = self._input_processor.accept
+        self.input_processor = InputProcessor(checkpoint, tokenizer, self.max_model_len, self.ready.plan.step_tokens)
         self.bundles = Bundler(checkpoint.shape, tokenizer, self.ready.plan).bundles
         self._dispatcher = Dispatcher(self.replicas, options.page_size)
         self._output_processor = OutputProcessor(self._dispatcher, MaskScheduler(self._dispatcher, self.lock))
@@ -197,7 +196,7 @@ class Frontend:
         except TimeoutError:
             return f"The controller was silent for over {timeout:g} s (--step-timeout): it is stuck or cut off."
 
-    def lose(self, replica: Replica, reason: str) -> None:
+    def disconnect_failed(self, replica: Replica, reason: str) -> None:
         """Takes a failed replica out of service. Its requests go on elsewhere, or wait for a replica."""
         with self.lock:
             if not self.options.recovery_timeout:
@@ -217,7 +216,7 @@ class Frontend:
             for replica in self.replicas:
                 self._disconnect(replica, reason)
             self._on_health_change()
-        self._input_processor.close()
+        self.input_processor.close()
 
     def _disconnect(self, replica: Replica, reason: str) -> None:
         replica.disconnect(reason)

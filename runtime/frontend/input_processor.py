@@ -125,8 +125,10 @@ class InputProcessor:
         if is_chat and self._tokenizer and self._tokenizer.harmony:
             params = replace(params, skip_special_tokens=False)  # Only special tokens separate Harmony's channels.
 
-        # Under a bare constraint, the prompt must end with the answer's header. With a framing, the model writes it.
+        # A constraint is bare if it leaves no room for reasoning or tool calls. The prompt must then end with the
+        # answer's header, which the model would otherwise write itself.
         has_bare_constraint = params.structured_outputs is not None and not asked_framing(prompt)
+        # A chat's text comes back with the guards of control_tokens.py, which escape what users wrote.
         guarded_text, token_ids = self._tokenize(prompt, has_bare_constraint)
         if not token_ids:
             raise RequestError("The prompt is empty.")

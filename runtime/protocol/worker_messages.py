@@ -157,7 +157,7 @@ class StepPlan(Message):
     logprobs: dict[int, int] = {}  # Maps an index in `samples` to the number of alternatives that it wants.
     prompt_spans: list[PromptSpan] = []
     number: int = 0  # Steps are numbered from 1.
-    ready: int = 0  # This step may need the tokens that were sampled by the steps up to this number.
+    needs_tokens_through: int = 0  # This step may need the tokens that the steps up to this number sampled.
     joint: JointStep | None = None  # None where a pipeline stage has only one rank.
     masked: list[int] = []  # These slots can sample only after the step's StepMasks have arrived.
     copies: Copies | None = None

@@ -160,7 +160,7 @@ class GenerationScheduler:
         for request, token in zip(sampled, token_ids, strict=True):
             request.token_ids.append(token)
             if len(request.token_ids) >= request.review_at or token in request.sampling.stop_token_ids:
-                self._review(request, outputs)
+                self._publish_and_check_stop(request, outputs)
         return outputs
 
     # Running requests.
@@ -343,8 +343,8 @@ class GenerationScheduler:
 
             if request.state is not RequestState.WAITING_FOR_LAST_TOKEN:
                 # If the step has other requests, the prefix loads from host memory meanwhile, and this one waits.
-                is_away = bool(step.slots) and self._tables.bring_back(request.pages, num_cached)
-                request.state = RequestState.WAITING_FOR_PREFIX if is_away else RequestState.WAITING
+                is_loading = bool(step.slots) and self._tables.bring_back(request.pages, num_cached)
+                request.state = RequestState.WAITING_FOR_PREFIX if is_loading else RequestState.WAITING
             if request.state is RequestState.WAITING:
                 self._start(request, num_cached, step)
                 self._schedule_tokens(request, step, in_flight)
@@ -402,7 +402,7 @@ class GenerationScheduler:
 
     # Results, and requests that leave their slots.
 
-    def _review(self, request: Request, outputs: Outputs) -> None:
+    def _publish_and_check_stop(self, request: Request, outputs: Outputs) -> None:
         """Publishes the request's full pages, and checks whether it has finished.
 
         It runs after a request's first and last token, any that completes a page, and any that follows a preemption.

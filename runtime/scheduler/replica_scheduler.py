@@ -79,7 +79,7 @@ class ReplicaScheduler:
             # A first stage that waits for a masked token reads no steps, and a large one would block the controller.
             return None
         number = self._num_scheduled + 1
-        # Requests that are not ready go only if no others can. So `ready` rises until some request qualifies.
+        # A request is ready if it last sampled in step `ready` or earlier. If none is, the step waits for a later one.
         earliest_ready = max(number - self._pp_size, min(self._num_retired))
         for ready in range(earliest_ready, number):
             pipeline_slot = self._pipeline_slot(number, ready)
@@ -122,7 +122,7 @@ class ReplicaScheduler:
             joint = joint_step(steps, self._tile_tokens, num_shared_tokens)
         for step in steps:
             step.number = self._num_scheduled
-            step.ready = ready
+            step.needs_tokens_through = ready
             step.joint = joint
         if any(step.masked for step in steps):
             self._awaiting_masks.append([scheduler.masked_requests() for scheduler in self._schedulers])

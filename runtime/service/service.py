@@ -149,7 +149,7 @@ class Service:
         copied_ids = 0
         for index in checking_order(prompts, self.max_model_len):
             with naming_prompt(index, len(prompts)):
-                request = self.frontend.accept(prompts[index], params, grammar=grammar, caller=caller)
+                request = self.frontend.input_processor.accept(prompts[index], params, grammar=grammar, caller=caller)
             requests[index] = request
             grammar = request.grammar
             copied_ids += request.copied_ids

@@ -41,14 +41,14 @@ def test_offline_writes_a_table_json_and_a_plot_of_the_workloads_that_fit(tiny, 
 
 
 @pytest.mark.parametrize(
-    ("benchmark", "count"),
+    ("command", "count"),
     [
         ("host", 3),
         *(pytest.param(*case, marks=pytest.mark.gpu) for case in [("formats", 52), ("cache", 29), ("layers", 17)]),
     ],
 )
-def test_the_other_benchmarks_report_every_case(tmp_path, benchmark, count):
-    done = hocket("bench", benchmark, "--output", tmp_path / "run")
+def test_the_other_benchmarks_report_every_case(tmp_path, command, count):
+    done = hocket("bench", command, "--output", tmp_path / "run")
     assert done.returncode == 0, done.stderr
     assert len(results(tmp_path / "run")["figures"]) == count
 

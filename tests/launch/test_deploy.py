@@ -143,28 +143,67 @@ def test_ray_start_takes_the_parameters_of_every_group(manifest):
         assert parse_ray_start(["ray", "start", *flags]).object_store_memory == 10**8
 
 
-def closed(schema):
-    """A CRD's schema leaves it to the API server to refuse unknown fields. This one refuses them itself."""
-    schema = dict(schema)
+def record(required=(), **properties):
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+TEXT, COUNT, OBJECT = {"type": "string"}, {"type": "integer"}, {"type": "object"}
+START_PARAMETERS = {"type": "object", "additionalProperties": TEXT}
+HEAD_GROUP = record(["template"], rayStartParams=START_PARAMETERS, template=OBJECT)
+WORKER_GROUP = record(
+    ["groupName", "maxReplicas", "minReplicas", "template"],
+    groupName=TEXT,
+    replicas=COUNT,
+    minReplicas=COUNT,
+    maxReplicas=COUNT,
+    **HEAD_GROUP["properties"],
+)
+RAY_CLUSTER = record(
+    ["headGroupSpec"],
+    rayVersion=TEXT,
+    authOptions=record(mode=TEXT | {"enum": ["disabled", "token"]}),
+    headGroupSpec=HEAD_GROUP,
+    workerGroupSpecs={"type": "array", "items": WORKER_GROUP},
+)
+# What KubeRay's ray.io/v1 says of the fields that the manifest uses. No package holds KubeRay's own schema. To use
+# another field, enter it here, and run the test below that compares the two.
+RAY_JOB = record(
+    apiVersion=TEXT,
+    kind=TEXT,
+    metadata=OBJECT,
+    spec=record(
+        entrypoint=TEXT, backoffLimit=COUNT, shutdownAfterJobFinishes={"type": "boolean"}, rayClusterSpec=RAY_CLUSTER
+    ),
+)
+
+
+def test_the_job_fits_kuberays_schema_and_a_misspelled_one_does_not(manifest):
+    assert manifest.job["apiVersion"] == "ray.io/v1"
+    jsonschema.validate(manifest.job, RAY_JOB)
+    manifest.job["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["replica"] = 1
+    with pytest.raises(jsonschema.ValidationError, match="'replica' was unexpected"):
+        jsonschema.validate(manifest.job, RAY_JOB)
+
+
+def assert_agrees(ours, theirs):
+    assert ours["type"] == theirs["type"]
+    assert ours.get("enum") == theirs.get("enum")
+    assert set(ours.get("required", [])) >= set(theirs.get("required", []))
+    for name, field in ours.get("properties", {}).items():
+        assert_agrees(field, theirs["properties"][name])
     for key in ("items", "additionalProperties"):
-        if isinstance(schema.get(key), dict):
-            schema[key] = closed(schema[key])
-    if "properties" in schema:
-        schema["properties"] = {name: closed(field) for name, field in schema["properties"].items()}
-        schema.setdefault("additionalProperties", False)
-    return schema
+        if ours.get(key):
+            assert_agrees(ours[key], theirs[key])
 
 
 @pytest.mark.skipif("KUBERAY_CRD" not in os.environ, reason="set KUBERAY_CRD to KubeRay's ray.io_rayjobs.yaml")
-def test_kuberay_accepts_the_job_and_rejects_a_misspelled_one(manifest):
+def test_the_schema_here_is_a_part_of_kuberays_own(manifest):
     crd = yaml.load(Path(os.environ["KUBERAY_CRD"]).read_text(), yaml.CSafeLoader)["spec"]
     versions = {f"{crd['group']}/{version['name']}": version["schema"] for version in crd["versions"]}
-    validator = jsonschema.Draft4Validator(closed(versions[manifest.job["apiVersion"]]["openAPIV3Schema"]))
+    schema = versions[manifest.job["apiVersion"]]["openAPIV3Schema"]
     assert manifest.job["kind"] == crd["names"]["kind"]
-    validator.validate(manifest.job)
-    manifest.job["spec"]["rayClusterSpec"]["workerGroupSpecs"][0]["replica"] = 1
-    with pytest.raises(jsonschema.ValidationError, match="'replica' was unexpected"):
-        validator.validate(manifest.job)
+    assert_agrees(RAY_JOB, schema)
+    jsonschema.Draft4Validator(schema).validate(manifest.job)
 
 
 def test_each_pod_holds_a_stage_with_shared_memory_and_the_hub_cache(manifest):

@@ -78,6 +78,7 @@ class Decoder(GenerativeModel):
             layer(residual, step, cache, tokens)
         if self.shard.last:
             return residual.normalized(self.norm)
+        # Pending all-reduces are finished by a norm kernel, so any norm will do here.
         return residual.settled(self.layers[-1].attention_norm)
 
     def logits(self, hidden: Tensor, kernels: Kernels, tp_group: Group) -> Tensor:

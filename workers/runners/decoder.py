@@ -95,7 +95,7 @@ class DecoderRunner:
         self._graphs: Graphs | None = None
         self._host_cache: HostCache | None = None
         self.cache = allocate_cache(model, plan.cache, num_pages=1)  # The warm-up needs no more.
-        self.states = States(model, plan.num_slots + plan.snapshots)
+        self.recurrent_states = States(model, plan.num_slots + plan.snapshots)
 
     def warm_up_steps(self) -> None:
         """The largest of these steps also sends as many tokens to other ranks as any step can."""
@@ -149,14 +149,14 @@ class DecoderRunner:
             # Graphs with cascade attention are captured at their first use, since many workloads never need them.
             graphs.capture(layout, functools.partial(self._forward, layout))
 
-        self._pipeline.receive_states(self._incoming[: layout.tokens])
-        self.states.copy(step.restores)
+        self._pipeline.receive_hidden(self._incoming[: layout.tokens])
+        self.recurrent_states.copy(step.restores)
         hidden = graphs.replay(layout) if graphs else self._forward(layout)
-        self.states.copy(step.saves)
+        self.recurrent_states.copy(step.saves)
 
         if self._shard.last:
             return self._finish_step(step, hidden)
-        self._pipeline.send_states(hidden)
+        self._pipeline.send_hidden(hidden)
         if self._shard.first:
             self._pipeline.expect_tokens(step, self._device)
         return PendingResult()
@@ -173,14 +173,14 @@ class DecoderRunner:
         return sorted({min(size, plan.step_tokens) for size in sizes}, reverse=True)
 
     def _calibrate(self) -> None:
-        """Measures the frames of a rotated KV cache. All ranks do this together, before any request."""
+        """Measures the mean key and the rotation of a quantized KV cache. All ranks do this together."""
         step = calibration_step(self._model.shape.vocab_size, self._plan)
         self._requests.apply(step)
         layout = self._batcher.load(step, for_graph=False)
-        self._pipeline.receive_states(self._incoming[: layout.tokens])
+        self._pipeline.receive_hidden(self._incoming[: layout.tokens])
         hidden = self._forward(layout, calibrating=True)
         if not self._shard.last:
-            self._pipeline.send_states(hidden)
+            self._pipeline.send_hidden(hidden)
         for load in self._model.expert_loads().values():
             load.zero_()
 
@@ -191,7 +191,7 @@ class DecoderRunner:
         """`by_table` has the step's tokens once for each page table."""
         plan = self._plan
         num_tokens = len(by_table[0].slots)
-        memory = self.cache.layers | self.states.layers
+        memory = self.cache.layers | self.recurrent_states.layers
         # A recurrent layer has no page table of its own, and reads only the tokens' slots and positions.
         caches = [(memory[layer], by_table[plan.cache.tables.get(layer, 0)]) for layer in self._shard.layers]
         return ForwardContext(

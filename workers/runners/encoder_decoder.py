@@ -44,7 +44,7 @@ class EncoderDecoderRunner(DecoderRunner):
 
         incoming = self._incoming[:num_tokens]
         if not alone:
-            self._pipeline.receive_states(incoming)
+            self._pipeline.receive_hidden(incoming)
         states = self._model.encode(self._context([tokens], self._batcher.no_work), device_bounds, incoming)
         if not alone and not self._shard.last:
-            self._pipeline.send_states(states)
+            self._pipeline.send_hidden(states)

@@ -33,12 +33,12 @@ class Pipeline:
         self._sends: deque[Wait] = deque()
         self._awaited: deque[_AwaitedTokens] = deque()
 
-    def receive_states(self, out: Tensor) -> None:
+    def receive_hidden(self, out: Tensor) -> None:
         if self._groups.pp_prev.size > 1:
             wait = self._groups.pp_prev.start_receive(out)
             wait()
 
-    def send_states(self, states: Tensor) -> None:
+    def send_hidden(self, states: Tensor) -> None:
         self._send(self._groups.pp_next, states)
 
     def send_tokens(self, tokens: Tensor) -> None:
@@ -58,7 +58,7 @@ class Pipeline:
         """Writes the sampled tokens that a step may need into `ids`, which is [slots, positions]."""
         if self._awaited and step.new_slots:
             self._drop_tokens_for([new.slot for new in step.new_slots])
-        while self._awaited and self._awaited[0].step_number <= step.ready:
+        while self._awaited and self._awaited[0].step_number <= step.needs_tokens_through:
             awaited = self._awaited.popleft()
             indices, slots, positions = upload(np.ascontiguousarray(awaited.targets), np.int64, ids.device)
             awaited.wait()

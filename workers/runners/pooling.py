@@ -70,10 +70,10 @@ class PoolingRunner:
             size = self._sizes[bisect.bisect_left(self._sizes, num_tokens)]
 
         self._upload(step, num_tokens)
-        self._pipeline.receive_states(self._incoming[:size])
+        self._pipeline.receive_hidden(self._incoming[:size])
         states = self._graphs.replay(size) if self._graphs else self._forward(size)
         if not model.shard.last:
-            self._pipeline.send_states(states)
+            self._pipeline.send_hidden(states)
             return result
 
         texts_by_bundle = [len(bundle.texts) for bundle in step.bundles]

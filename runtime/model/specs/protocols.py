@@ -41,7 +41,7 @@ class PageSpec(NamedTuple):
     rope: RopeShape
     prefill_flops: int  # For one query head and one key.
     decode_flops: int  # The same in decoding, or 0 if reading the cache always takes longer.
-    # Takes the codes that the user wants for keys and values, such as "fp8". Returns those to use, or raises.
+    # Takes the cache dtypes that the user wants for keys and values, such as "fp8". Returns those to use, or raises.
     cache_codes: Callable[[str, str], tuple[str, str]]
     supports_key_rotation: bool = False
     supports_cascade: bool = False

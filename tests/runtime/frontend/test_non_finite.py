@@ -70,7 +70,12 @@ def test_a_request_with_a_nan_harms_none_that_shares_its_prefix_or_takes_its_row
         news = {"bad": queue.SimpleQueue(), "good": queue.SimpleQueue()}
         prompts = {"bad": [*prefix, BAD_TOKEN, 7], "good": [*prefix, 8]}
         # In one step, the second request reads the pages that the first writes.
-        frontend.submit([Stream(frontend.accept({"prompt_token_ids": prompts[n]}, params), news[n].put) for n in news])
+        frontend.submit(
+            [
+                Stream(frontend.input_processor.accept({"prompt_token_ids": prompts[n]}, params), news[n].put)
+                for n in news
+            ]
+        )
         assert CAUSE in str(news["bad"].get(timeout=60))
         tokens = []
         while len(tokens) < 5:

@@ -141,7 +141,7 @@ def test_steps_that_pile_up_come_as_one_delta_with_the_same_answer(llm, ending):
     settings |= dict(min_tokens=11) if "min_tokens" in ending else {}
     expected = answer(llm, **settings)
     assert expected.token_ids == ids[: 9 if ending in ("stop string", "stop token") else 16]
-    request = frontend.accept({"prompt_token_ids": PROMPT}, SamplingParams(**settings))
+    request = frontend.input_processor.accept({"prompt_token_ids": PROMPT}, SamplingParams(**settings))
     with mock.patch.object(DecoderRunner, "run", autospec=True, side_effect=DecoderRunner.run) as run, frontend.lock:
         frontend.submit([Stream(request, deltas.append)])
         wait_for(lambda: run.call_count >= len(expected.token_ids))

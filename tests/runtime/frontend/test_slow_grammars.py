@@ -40,7 +40,7 @@ class Masks:
         self.may_run = threading.Event()
         self.slow_in_steps = 0  # slow masks that a step had to wait for
         self.in_background = []  # the grammars, in order
-        self._slow = llm._frontend.accept(PROMPT, params(SLOW_REGEX)).grammar.compiled
+        self._slow = llm._frontend.input_processor.accept(PROMPT, params(SLOW_REGEX)).grammar.compiled
         self._slow_seconds = slow_seconds
 
     def advance(self, moves):
@@ -81,7 +81,7 @@ class Call:
     def __init__(self, llm, sampling_params):
         self._deltas = []
         self._n = sampling_params.n
-        self.stream = Stream(llm._frontend.accept(PROMPT, sampling_params), self._deltas.append)
+        self.stream = Stream(llm._frontend.input_processor.accept(PROMPT, sampling_params), self._deltas.append)
         llm._frontend.submit([self.stream])
 
     @property

@@ -42,7 +42,7 @@ class PaperWorker:
 
     def run(self, step):
         self.last_sampled_step |= {new.slot: 0 for new in step.new_slots}
-        assert all(self.last_sampled_step[slot] <= step.ready < step.number for slot in step.slots)
+        assert all(self.last_sampled_step[slot] <= step.needs_tokens_through < step.number for slot in step.slots)
         self.ids |= {new.slot: list(new.token_ids) for new in step.new_slots}
         for new in step.new_slots:
             for table, pages in enumerate(new.pages):
@@ -186,7 +186,7 @@ def test_a_pipeline_has_a_step_for_every_stage_and_none_waits_for_another_in_it(
         step, result = in_flight.popleft()
         if tick > 3 * pp_size:
             assert len(in_flight) == pp_size
-            assert len(step.slots) == 12 // pp_size and step.ready <= step.number - pp_size
+            assert len(step.slots) == 12 // pp_size and step.needs_tokens_through <= step.number - pp_size
         scheduler.retire(0, result)
 
 
