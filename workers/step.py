@@ -1,5 +1,7 @@
 """What a forward pass is given: the step's tokens, and how the plan says to run a step of that size."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from torch import Tensor
@@ -22,6 +24,8 @@ class ForwardContext(NamedTuple):
     groups: Groups
     micro_batches: tuple[slice, ...]  # The tokens of each micro-batch. There are one or two.
     padded: bool  # Whether the all-to-all between dp ranks has buffers of a fixed size.
+    # Where to copy the hidden states that a drafter reads, each [tokens, hidden], by the spec's `feature_layers`.
+    features: Mapping[int, Tensor] = MappingProxyType({})
 
 
 def kernels_for(plan: EnginePlan, tokens: int) -> Kernels:

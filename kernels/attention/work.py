@@ -17,7 +17,7 @@ Ints = NDArray[np.int32]
 SHORTEST_SPLIT = 64  # keys
 LONG_CONTEXT = 1024  # A step is long if its queries see this many keys on average.
 
-# A split is a range of the context of a request with one new token, as in flash decoding.
+# A split is a range of the context of a decoding request, as in flash decoding.
 SPLIT_TOKEN = constexpr(0)  # the index of the new token in the step
 SPLIT_SLOT = constexpr(1)  # the request's slot
 SPLIT_CONTEXT_LEN = constexpr(2)
@@ -57,7 +57,7 @@ TILE_COLUMNS = constexpr(4)
 
 
 class AttentionWork(NamedTuple):
-    """The work tables of one step. The first five fields are for decode, and the last two for prefill."""
+    """The work tables of one step. `tiles` and `tile_tokens` are for prefill, and the other fields for decode."""
 
     splits: Tensor  # [n, SPLIT_COLUMNS]
     merges: Tensor  # [n, MERGE_COLUMNS]
@@ -66,6 +66,20 @@ class AttentionWork(NamedTuple):
     results: int  # how many partial results to make room for
     tiles: Tensor  # [n, TILE_COLUMNS]
     tile_tokens: int  # the most tokens that a tile has
+    # A step that verifies drafts has this many consecutive tokens of every request, and no prefill or prefix tiles.
+    # A split then names the first of them, its context ends with the last, and a partial result holds all of them.
+    queries: int = 1
+    causal: bool = True  # Otherwise a request's queries all see its whole context, as in a block of drafts.
+
+    def emptied(self) -> "AttentionWork":
+        """Returns tables without rows. With them, a paged layer only writes its cache."""
+        return self._replace(
+            splits=self.splits[:0],
+            merges=self.merges[:0],
+            prefix_tiles=self.prefix_tiles[:0],
+            members=self.members[:0],
+            tiles=self.tiles[:0],
+        )
 
 
 def split_target(kv_heads: int, gpu_info: DeviceInfo) -> int:

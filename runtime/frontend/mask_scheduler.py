@@ -50,7 +50,7 @@ class MaskScheduler:
         masks = {}
         for choice in computed:
             grammar = _grammar_of(choice)
-            masks[choice.id] = grammar.mask
+            masks[choice.id] = [grammar.mask]
             error = grammar.error
             if error:
                 self._dispatcher.fail([choice.stream], error)

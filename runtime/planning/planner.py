@@ -22,6 +22,15 @@ from hocket.runtime.planning.kernel_choice import choose_kernels, choose_page_co
 from hocket.runtime.planning.memory import GRAPH_TOKENS, EngineSizes, RankMemory, rank_memory
 
 
+class DrafterPlan(Struct, frozen=True):
+    """What speculative decoding adds to a plan."""
+
+    lookahead: int  # Page tables, token ids and RoPE tables have room for this many positions beyond max_model_len.
+    verified_tokens: int  # The most tokens, with padding, in a step that verifies drafts or in a pass of the drafter.
+    kernels: KernelChoices  # For the drafter's own passes.
+    cache: CacheLayout  # For the drafter's own layers, which all use the first page table.
+
+
 class EnginePlan(Struct, frozen=True):
     """What a replica runs. Counts of requests and of tokens are for each dp rank."""
 
@@ -42,6 +51,11 @@ class EnginePlan(Struct, frozen=True):
     eight_bit: frozenset[Code] = frozenset()  # The codes that W8A8 formats multiply by 8-bit activations.
     snapshots: int = 0  # How many saved recurrent states there is room for. A cached prefix resumes from one.
     prefix_caching: bool = True
+    drafter: DrafterPlan | None = None
+
+    @property
+    def lookahead(self) -> int:
+        return self.drafter.lookahead if self.drafter else 0
 
     @property
     def pages(self) -> int:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from hocket.runtime.model.drafters.speculation import Speculation
 from hocket.runtime.model.files.pinning import PinnedWeights
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.options import EngineOptions
@@ -18,6 +19,7 @@ class Deployment(Struct, frozen=True):
     shape: ModelShape
     weights: PinnedWeights | None  # None stands for random weights.
     key: bytes  # Both ends of every connection prove that they know it.
+    speculation: Speculation | None = None
     job: Job = "serve"
     replica: int = 0
     # Whether requests come through the controller's gRPC service, which takes any number of front ends. If not, the

@@ -113,9 +113,9 @@ class Cancel(Message):
 
 
 class Masks(Message):
-    """The grammar mask for the next token of each of these requests, by request id."""
+    """By request id: the grammar mask for its next token, and then one after each draft that the grammar allows."""
 
-    masks: dict[int, bytes]
+    masks: dict[int, list[bytes]]
 
 
 class ControllerHeartbeat(Message):
@@ -139,8 +139,18 @@ class Stats(Struct, array_like=True, frozen=True):
         return Stats(*map(sum, columns))
 
 
+class Acceptance(Struct, array_like=True, gc=False):
+    """How the drafts of one step fared. Entry i of each list is for the i-th draft of a request."""
+
+    drafted: list[int]  # How many requests had such a draft.
+    accepted: list[int]  # How many of those drafts were accepted.
+
+
 class Outputs(Message):
-    """What one step produced: request `ids[i]` gained `token_ids[i]`. The dicts are keyed by request id."""
+    """What one step produced: request `ids[i]` gained `token_ids[i]`. The dicts are keyed by request id.
+
+    An id is repeated once for each accepted draft.
+    """
 
     ids: list[int] = []
     token_ids: list[int] = []
@@ -151,6 +161,8 @@ class Outputs(Message):
     stats: Stats = Stats()
     prompt_states: dict[int, bytes] = {}
     non_finite: list[int] = []  # These requests have ended, because the model gave a NaN or an infinity for them.
+    drafts: dict[int, list[int]] = {}  # The drafts that a constrained request will verify next.
+    acceptance: Acceptance | None = None  # None if the step verified no drafts.
 
 
 # These travel on the channel of the front end that starts the replica. controller_service.py lists those of gRPC.

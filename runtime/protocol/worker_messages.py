@@ -11,6 +11,8 @@ from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.network import Endpoint
 
+NewPage = tuple[int, int, int, int]  # slot, table, page index, page
+
 
 class Message(Struct, tag=True, array_like=True, gc=False):
     """A message travels as a msgpack array that starts with the name of its class."""
@@ -143,6 +145,7 @@ class JointStep(Struct, array_like=True, gc=False):
     tokens: int
     tiles: int  # The number of tiles of prefill attention.
     shares_pages: bool  # Whether the step may use cascade attention.
+    samples: int = 0  # The number of requests that sample, which a drafter then runs on.
 
 
 class StepPlan(Message):
@@ -153,7 +156,7 @@ class StepPlan(Message):
     counts: list[int]
     samples: list[int]  # The indices of the requests that reach their last token, and so sample a new one.
     new_slots: list[NewSlot] = []
-    new_pages: list[tuple[int, int, int, int]] = []  # slot, table, page index, page
+    new_pages: list[NewPage] = []
     logprobs: dict[int, int] = {}  # Maps an index in `samples` to the number of alternatives that it wants.
     prompt_spans: list[PromptSpan] = []
     number: int = 0  # Steps are numbered from 1.
@@ -165,16 +168,19 @@ class StepPlan(Message):
     restores: list[tuple[int, int]] = []
     saves: list[tuple[int, int]] = []
     bundles: list[Inputs] = []  # A pooling model keeps nothing between steps, so each step carries its inputs.
+    # With a drafter, the `starts` of decoding requests are lower bounds, and only workers know their true positions.
+    num_drafts: int = 0  # Each request also verifies this many drafts. If it is above 0, every request decodes.
+    num_proposals: int = 0  # After sampling, the drafter proposes this many drafts for the next step.
 
 
 class StepMasks(Message):
     """The grammar masks for a step's `masked` slots.
 
-    A mask has one bit for each token, lowest first, which is set if the token is allowed. The mask of a request that
-    has ended is empty.
+    A mask has one bit for each token, lowest first, which is set if the token is allowed. A request has a mask for its
+    next token, and then one after each draft that its grammar allows. A request that has ended has none.
     """
 
-    masks: list[bytes]
+    masks: list[list[bytes]]
 
 
 class LogprobRows(Struct, array_like=True, gc=False):
@@ -188,12 +194,21 @@ class LogprobRows(Struct, array_like=True, gc=False):
     rows: bytes
 
 
+# The codes that `StepResult.token_ids` may hold in place of a token.
+NOT_FINITE = -1  # The logits held a NaN or an infinity.
+REJECTED = -2  # This draft, or an earlier one, was not what the target sampled.
+NO_DRAFT = -3  # The drafter had no draft for this position.
+
+
 class StepResult(Message):
-    token_ids: list[int]  # One for each of the step's samples. It is negative where the logits were not finite.
+    # For each of the step's samples, 1 + num_drafts entries: its new tokens, and then codes for the drafts that were
+    # not accepted.
+    token_ids: list[int]
     logprobs: dict[int, LogprobRows] = {}  # by index in `samples`
     prompt_logprobs: list[LogprobRows] = []  # One for each of the step's prompt spans.
     # By prompt span, [positions, hidden_size] in the model's dtype. Or by bundle, its pooled vectors in float32.
     prompt_states: dict[int, bytes] = {}
+    drafts: dict[int, list[int]] = {}  # The new drafts of the requests that need masks, by index in `samples`.
 
 
 class Heartbeat(Message):

@@ -52,23 +52,23 @@ class ReplicaScheduler:
         for scheduler in self._schedulers:
             scheduler.cancel(request_id)
 
-    def add_masks(self, masks: dict[int, bytes]) -> None:
+    def add_masks(self, masks: dict[int, list[bytes]]) -> None:
         for scheduler in self._schedulers:
-            for request_id, mask in masks.items():
+            for request_id, own_masks in masks.items():
                 if request := scheduler.get(request_id):
-                    request.mask = mask
+                    request.masks = own_masks
 
     def take_masks(self) -> list[StepMasks] | None:
         """Returns each dp rank's masks for the oldest step that awaits any, once all of them have arrived."""
         if not self._awaiting_masks:
             return None
         requests = list(itertools.chain(*self._awaiting_masks[0]))
-        if any(request.mask is None and request.state is not RequestState.FINISHED for request in requests):
+        if any(request.masks is None and request.state is not RequestState.FINISHED for request in requests):
             return None
         by_dp_rank = self._awaiting_masks.popleft()
-        masks = [StepMasks([request.mask or b"" for request in masked]) for masked in by_dp_rank]
+        masks = [StepMasks([request.masks or [] for request in masked]) for masked in by_dp_rank]
         for request in requests:
-            request.mask = None
+            request.masks = None
         return masks
 
     def schedule(self) -> list[StepPlan] | None:

@@ -42,7 +42,7 @@ class Request:
     # While `token_ids` is shorter than this, a new token that is not a stop token only needs to be appended.
     review_at: int = 0
     last_sampled_step: int = 0  # The number of the last step that sampled for it. Only pipelines keep track of it.
-    mask: bytes | None = None  # The grammar mask for its next token, until that is sent to the workers.
+    masks: list[bytes] | None = None  # The grammar masks for its next step, until they are sent to the workers.
 
     @classmethod
     def of(cls, new: NewRequest) -> "Request":
@@ -60,7 +60,7 @@ class Request:
         )
         if isinstance(new.task, Generate):
             request.sampling = new.task.sampling
-            request.mask = new.task.mask
+            request.masks = [new.task.mask] if new.task.mask else None
             request.num_prompt_tokens -= new.task.num_answered
             request.max_num_tokens += new.task.max_tokens
             request.num_to_score = _num_to_score(new.task, request.num_prompt_tokens)

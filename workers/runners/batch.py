@@ -11,6 +11,7 @@ The buffer is int32, and holds these sections in order:
 
 import bisect
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ from hocket.kernels.attention.work import (
     tile_chunks,
 )
 from hocket.runtime.planning.memory import GRAPH_TOKENS
-from hocket.runtime.protocol.worker_messages import JointStep, StepPlan
+from hocket.runtime.protocol.worker_messages import JointStep, NewPage, StepPlan
 from hocket.workers.runners.cascade import CascadePlanner
 
 # A graph has room for this many prefill chunks. The room for each costs every replay some idle programs.
@@ -62,6 +63,7 @@ class BatchLayout(NamedTuple):
     tile_tokens: int
     prefix_tiles: int = 0
     in_graph: bool = False
+    queries: int = 1  # Every request has this many tokens, in a step that verifies drafts.
 
 
 class Batch(NamedTuple):
@@ -208,6 +210,33 @@ class Batcher:
         )
         return layout
 
+    def layout_for_drafts(self, num_requests: int, queries: int, for_graph: bool) -> BatchLayout:
+        """Returns a layout for that many decoding requests with `queries` tokens each, padded for a graph if asked."""
+        if for_graph:
+            num_requests = self.decode_sizes[bisect.bisect_left(self.decode_sizes, num_requests)]
+        layout = self.layout(num_requests, num_chunks=0)
+        return layout._replace(tokens=num_requests * queries, queries=queries, in_graph=for_graph)
+
+    def load_drafts(
+        self, layout: BatchLayout, slots: Sequence[int], starts: Sequence[int], new_pages: Sequence[NewPage] = ()
+    ) -> None:
+        """Uploads a step in which each request has `layout.queries` tokens, from its start on, and samples."""
+        queries = layout.queries
+        request_slots, first_positions = np.array([slots, starts], np.int32)
+        first_tokens = np.arange(len(slots), dtype=np.int32) * queries
+        splits, merges = split_contexts(first_tokens, request_slots, first_positions + queries, self._split_target)
+        self._upload(
+            layout,
+            sample_tokens=first_tokens,
+            sample_slots=request_slots,
+            sample_positions=first_positions,
+            new_pages=np.array(new_pages[: len(slots)], np.int32),
+            slots=request_slots.repeat(queries),
+            positions=first_positions[:, None] + np.arange(queries, dtype=np.int32),
+            splits=splits,
+            merges=merges,
+        )
+
     def load_padding(self, num_tokens: int, cascade: bool = False) -> BatchLayout:
         """Uploads a step without requests, whose kernels touch no slot and no page."""
         tile_tokens = self._tile_tokens(num_tokens, long_contexts=True)
@@ -224,7 +253,7 @@ class Batcher:
         if layout.prefix_tiles:
             _, num_cascade_results = self._cascade_room(layout)
             num_results += num_cascade_results
-        work = AttentionWork(**work_lists, results=num_results, tile_tokens=layout.tile_tokens)
+        work = AttentionWork(**work_lists, results=num_results, tile_tokens=layout.tile_tokens, queries=layout.queries)
         return Batch(slots=views["slots"], positions=views["positions"], work=work)
 
     def write_new_pages(self, page_tables: Tensor, layout: BatchLayout) -> None:

@@ -51,10 +51,10 @@ class RequestStates:
             slots, tables, indices, pages = upload(extra_pages, np.int32, self._device).unbind(1)
             self.page_tables[slots, tables, indices] = pages
 
-    def mask(self, slots: list[int], masks: list[bytes]) -> None:
+    def mask(self, slots: list[int], masks: list[list[bytes]]) -> None:
         """Turns grammar masks into a bias of minus infinity, so that the sampling kernel need not know of them."""
         bias = self.sampling.bias
-        live = [(slot, mask) for slot, mask in zip(slots, masks, strict=True) if mask]
+        live = [(slot, own[0]) for slot, own in zip(slots, masks, strict=True) if own]
         for start in range(0, len(live), _MASKS_AT_ONCE):
             chunk_slots, chunk_masks = zip(*live[start : start + _MASKS_AT_ONCE], strict=True)
             packed = upload(bytearray().join(chunk_masks), np.uint8, self._device).view(len(chunk_slots), -1, 1)
