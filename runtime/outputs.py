@@ -37,6 +37,7 @@ class Delta:
     usage: Usage | None = None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: Sequence[TokenLogprobs | None] | None = None
+    num_accepted_draft_tokens: int = 0  # Thanks to a drafter, this many of `token_ids` took no step of their own.
 
 
 @dataclass
@@ -48,6 +49,8 @@ class CompletionOutput:
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+    # This many of `token_ids` took no step of their own. It depends on the load, so equal answers may differ in it.
+    num_accepted_draft_tokens: int = field(default=0, compare=False)
 
 
 @dataclass
@@ -120,6 +123,7 @@ def _join_choice(deltas: list[Delta]) -> CompletionOutput:
         token_ids=[token for delta in deltas for token in delta.token_ids],
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,
+        num_accepted_draft_tokens=sum(delta.num_accepted_draft_tokens for delta in deltas),
     )
     if deltas[0].logprobs is not None:
         output.logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]

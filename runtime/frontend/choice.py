@@ -1,6 +1,7 @@
 """A running request in the front end: a `Stream` for its prompt, with a `Choice` for each of its `n` answers."""
 
-from collections.abc import Callable
+import bisect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from hocket.runtime.errors import HocketError
@@ -52,6 +53,7 @@ class MaskCost:
     seconds: float = 0.0  # on one core, as the mean of its chunk
     max_chunk_size: int | None = None  # This is set if its chunk was slow.
     is_slow: bool = False  # It was slow in a chunk of its own.
+    draft_pause: int = 0  # For this many steps, its drafts get no masks.
 
 
 class Choice:
@@ -102,8 +104,11 @@ class Choice:
         )
         return NewRequest(id=self.id, inputs=inputs, task=task, group=self.stream.group)
 
-    def advance(self, tokens: list[int], finish_reason: str | None) -> Delta:
-        """Adds new tokens to the answer. `finish_reason` is set if the controller ended the request after them."""
+    def advance(self, tokens: list[int], finish_reason: str | None, drafted: Sequence[int] = ()) -> Delta:
+        """Adds new tokens to the answer. `finish_reason` is set if the controller ended the request after them.
+
+        `drafted` has the indices of the tokens that accepted drafts have added to their steps, in rising order.
+        """
         stream = self.stream
         delta = Delta(index=self.index, text="", token_ids=tokens, finish_reason=finish_reason)
         stop_token_ids = self._params.stop_token_ids
@@ -113,8 +118,13 @@ class Choice:
             self._write_text_until_stop(delta, self._detokenizer, self._stop_strings)
         elif self._detokenizer:
             _write_text(delta, self._detokenizer)
+        # From here on, a stop string may have cut `delta.token_ids` short.
+        if drafted:
+            delta.num_accepted_draft_tokens = bisect.bisect_left(drafted, len(delta.token_ids))
         if self.pending_logprobs:
-            delta.logprobs = PackedLogprobs(self.pending_logprobs[: len(delta.token_ids)], self._tokenizer)
+            logprobs = PackedLogprobs(self.pending_logprobs, self._tokenizer)
+            logprobs.truncate(len(delta.token_ids))
+            delta.logprobs = logprobs
             self.pending_logprobs = []
         if not self.answer and self.index == 0:
             self._describe_prompt(delta)

@@ -6,18 +6,21 @@ thread computes its mask, and it is then submitted again from its last token.
 
 Masks are computed in chunks, on several cores, and only the time of a whole chunk can be measured. The members of a
 chunk that was slow go into smaller chunks in the next step, until the slow one is alone.
+
+With a drafter, a step accepts only drafts that have a mask after them. Those masks come last, out of what is left of
+the budget, since a draft without one is merely rejected.
 """
 
 import collections
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from hocket.runtime.errors import EngineError, HocketError
 from hocket.runtime.frontend.choice import Choice, Stream
 from hocket.runtime.frontend.dispatcher import Dispatcher
-from hocket.runtime.frontend.grammar.masks import Grammar, advance_grammars, num_mask_threads
+from hocket.runtime.frontend.grammar.masks import Grammar, advance_grammars, follow_drafts, num_mask_threads
 from hocket.runtime.frontend.replica import Replica
 from hocket.runtime.protocol.frontend_messages import Masks
 
@@ -28,6 +31,10 @@ SLOW_MASK_SECONDS = 0.02
 ORDINARY_MASK_SECONDS = 0.001
 CHUNK_MASKS_PER_THREAD = 8
 CHUNK_SHRINK_FACTOR = 4
+# The drafts' masks get at most this much of a step's budget. A longer wait would cost more than the drafts save.
+DRAFT_MASKS_SECONDS = 0.005
+# After a slow chunk of drafts' masks, its choices go without them for this many steps.
+DRAFT_PAUSE_STEPS = 32
 
 
 class MaskScheduler:
@@ -39,26 +46,31 @@ class MaskScheduler:
         self._backlog: dict[Stream, collections.deque[Choice]] = {}
         self._background_is_running = False
 
-    def send_masks(self, replica: Replica, choices: Sequence[Choice]) -> None:
-        """Each of the choices has just gained a token. The caller holds the front end's lock."""
+    def send_masks(self, replica: Replica, choices: Sequence[Choice], drafts: Mapping[int, list[int]]) -> None:
+        """Each of the choices has just gained a step's tokens. `drafts` has those for its next step, by request id.
+
+        The caller holds the front end's lock.
+        """
         self._defer(replica, [choice for choice in choices if choice.mask_cost.is_slow])
         ordinary = [choice for choice in choices if not choice.mask_cost.is_slow]
 
-        computed, unreached = self._compute_within_budget(ordinary)
+        computed, unreached, seconds_left = self._compute_within_budget(ordinary)
         self._defer(replica, unreached)
+        if drafts:
+            self._follow_drafts(computed, drafts, min(seconds_left, DRAFT_MASKS_SECONDS))
 
         masks = {}
         for choice in computed:
             grammar = _grammar_of(choice)
-            masks[choice.id] = [grammar.mask]
+            masks[choice.id] = grammar.masks
             error = grammar.error
             if error:
                 self._dispatcher.fail([choice.stream], error)
         if masks:
             replica.send(Masks(masks))
 
-    def _compute_within_budget(self, choices: Sequence[Choice]) -> tuple[list[Choice], list[Choice]]:
-        """Returns the choices that now have their masks, and those that the budget did not reach."""
+    def _compute_within_budget(self, choices: Sequence[Choice]) -> tuple[list[Choice], list[Choice], float]:
+        """Returns the choices that now have their masks, those that the budget did not reach, and what is left."""
         budget = SLOW_MASK_SECONDS + self._ordinary_seconds(len(choices))
         found_slow_choice = False
         computed: list[Choice] = []
@@ -73,7 +85,31 @@ class MaskScheduler:
                 found_slow_choice = True  # It costs no budget, or its former neighbours would have to leave.
             else:
                 budget -= seconds
-        return computed, unreached
+        return computed, unreached, budget
+
+    def _follow_drafts(self, choices: Sequence[Choice], drafts: Mapping[int, list[int]], budget: float) -> None:
+        """Computes the masks after drafts. All first drafts come before any second, as they are accepted more often."""
+        following = []
+        for choice in choices:
+            cost = choice.mask_cost
+            is_quick = cost.max_chunk_size is None and cost.seconds < DRAFT_MASKS_SECONDS
+            if cost.draft_pause:
+                cost.draft_pause -= 1
+            elif is_quick and choice.id in drafts:
+                following.append(choice)
+
+        depth = 0
+        while following := [choice for choice in following if _can_follow(choice, drafts[choice.id], depth)]:
+            for chunk in self._chunks(following):
+                if budget <= 0:
+                    return
+                moves = [(_grammar_of(choice), drafts[choice.id][depth]) for choice in chunk]
+                seconds = _timed(follow_drafts, moves)
+                budget -= seconds
+                if self._is_slow(seconds, len(chunk)):
+                    for choice in chunk:
+                        choice.mask_cost.draft_pause = DRAFT_PAUSE_STEPS
+            depth += 1
 
     def _chunks(self, choices: Sequence[Choice]) -> Iterator[list[Choice]]:
         """Yields the cheapest first. The choices that were last in a slow chunk come at the end."""
@@ -88,14 +124,16 @@ class MaskScheduler:
 
     def _compute(self, chunk: Sequence[Choice]) -> float:
         """Computes the masks of a chunk, and notes their cost. Returns the seconds that they took."""
-        is_alone = len(chunk) == 1
-        # A single mask is computed on this thread. Its CPU time is exact, however busy the machine is.
-        clock = time.thread_time if is_alone else time.perf_counter
-        start = clock()
-        advance_grammars([(_grammar_of(choice), choice.answer[-1]) for choice in chunk])
-        seconds = clock() - start
+        moves = []
+        for choice in chunk:
+            grammar = _grammar_of(choice)
+            *accepted_drafts, last_token = choice.answer[len(grammar.tokens) :]
+            grammar.accept_drafts(accepted_drafts)
+            moves.append((grammar, last_token))
+        seconds = _timed(advance_grammars, moves)
 
-        was_slow = seconds > SLOW_MASK_SECONDS + self._ordinary_seconds(len(chunk))
+        is_alone = len(chunk) == 1
+        was_slow = self._is_slow(seconds, len(chunk))
         smaller_size = max(1, len(chunk) // CHUNK_SHRINK_FACTOR)
         seconds_per_mask = seconds * min(self._num_threads, len(chunk)) / len(chunk)
         for choice in chunk:
@@ -104,6 +142,9 @@ class MaskScheduler:
             cost.max_chunk_size = smaller_size if was_slow else None
             cost.is_slow = was_slow and is_alone
         return seconds
+
+    def _is_slow(self, seconds: float, num_masks: int) -> bool:
+        return seconds > SLOW_MASK_SECONDS + self._ordinary_seconds(num_masks)
 
     def _ordinary_seconds(self, num_masks: int) -> float:
         return num_masks * ORDINARY_MASK_SECONDS / self._num_threads
@@ -153,6 +194,21 @@ class MaskScheduler:
                 self._backlog[stream] = waiting  # The stream goes to the back of the line.
             return choice
         return None
+
+
+def _timed(compute: Callable[[list[tuple[Grammar, int]]], None], moves: list[tuple[Grammar, int]]) -> float:
+    """Computes a chunk of masks, and returns the seconds that they took."""
+    # A single mask is computed on this thread. Its CPU time is exact, however busy the machine is.
+    clock = time.thread_time if len(moves) == 1 else time.perf_counter
+    start = clock()
+    compute(moves)
+    return clock() - start
+
+
+def _can_follow(choice: Choice, drafts: list[int], depth: int) -> bool:
+    """Whether all the drafts before `drafts[depth]` have their masks, and that one can have its own."""
+    grammar = _grammar_of(choice)
+    return len(grammar.drafted) == depth < len(drafts) and grammar.can_follow(drafts[depth])
 
 
 def _grammar_of(choice: Choice) -> Grammar:

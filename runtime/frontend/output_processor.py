@@ -3,6 +3,7 @@
 import collections
 import logging
 import secrets
+from dataclasses import dataclass, field
 
 from hocket.runtime.errors import NonFiniteError
 from hocket.runtime.frontend.dispatcher import Dispatcher
@@ -14,6 +15,30 @@ from hocket.runtime.protocol.inputs import ExtraKey
 log = logging.getLogger("hocket")
 
 
+@dataclass
+class _Gains:
+    """What requests gained in one or several steps. All the dicts are keyed by request id."""
+
+    tokens: dict[int, list[int]] = field(default_factory=lambda: collections.defaultdict(list))
+    # The indices in `tokens` that accepted drafts have added: of each step's tokens, all but the first.
+    drafted: dict[int, list[int]] = field(default_factory=dict)
+    finish_reasons: dict[int, str] = field(default_factory=dict)
+    next_drafts: dict[int, list[int]] = field(default_factory=dict)  # of constrained requests
+
+    def add(self, outputs: Outputs) -> None:
+        tokens = self.tokens
+        for request_id, token in zip(outputs.ids, outputs.token_ids, strict=True):
+            tokens[request_id].append(token)
+        if outputs.acceptance is not None:
+            for request_id, count in collections.Counter(outputs.ids).items():
+                end = len(tokens[request_id])
+                self.drafted.setdefault(request_id, []).extend(range(end - count + 1, end))
+        for request_id in outputs.finished:  # A bundle ends without a token.
+            tokens.setdefault(request_id, [])
+        self.finish_reasons |= outputs.finished
+        self.next_drafts |= outputs.drafts
+
+
 class OutputProcessor:
     """Its callers hold the front end's lock."""
 
@@ -23,41 +48,37 @@ class OutputProcessor:
 
     def process(self, replica: Replica, steps: list[Outputs]) -> None:
         """Each choice gets one delta, however many steps there are. So a front end that falls behind catches up."""
-        new_tokens: dict[int, list[int]] = collections.defaultdict(list)  # by request id
-        finish_reasons: dict[int, str] = {}
+        gains = _Gains()
         for outputs in steps:
             replica.count_step(outputs)
             _store_extras(replica, outputs)
-            for request_id, token in zip(outputs.ids, outputs.token_ids, strict=True):
-                new_tokens[request_id].append(token)
-            for request_id in outputs.finished:  # A bundle ends without a token.
-                new_tokens.setdefault(request_id, [])
-            finish_reasons |= outputs.finished
+            gains.add(outputs)
 
-        self._send_deltas(replica, new_tokens, finish_reasons)
+        self._send_deltas(replica, gains)
         for outputs in steps:
             for request_id in outputs.non_finite:
                 self._retry_or_fail(replica, request_id)
 
-    def _send_deltas(self, replica: Replica, new_tokens: dict[int, list[int]], finish_reasons: dict[int, str]) -> None:
+    def _send_deltas(self, replica: Replica, gains: _Gains) -> None:
+        finish_reasons = gains.finish_reasons
         stopped_ids = []  # These met a stop string, which the controller cannot know.
         constrained = []
-        for request_id, tokens in new_tokens.items():
+        for request_id, tokens in gains.tokens.items():
             choice = replica.choices.get(request_id)
             if choice is None:  # It left the replica while the step was in flight.
                 continue
-            delta = choice.advance(tokens, finish_reasons.get(request_id))
+            delta = choice.advance(tokens, finish_reasons.get(request_id), gains.drafted.get(request_id, ()))
             if delta.finish_reason:
                 self._dispatcher.finish(replica, choice)
                 if request_id not in finish_reasons:
                     stopped_ids.append(request_id)
-            elif choice.grammar:  # It has gained exactly one token, since the next one needs a mask.
+            elif choice.grammar:  # It has gained the tokens of exactly one step, since the next step needs masks.
                 constrained.append(choice)
             choice.stream.sink(delta)
         if stopped_ids:
             replica.send(Cancel(stopped_ids))
         if constrained:
-            self._mask_scheduler.send_masks(replica, constrained)
+            self._mask_scheduler.send_masks(replica, constrained, gains.next_drafts)
 
     def _retry_or_fail(self, replica: Replica, request_id: int) -> None:
         """A NaN may have come from another request's pages. So the choice runs once more, and shares no pages."""

@@ -35,6 +35,9 @@ class PackedLogprobs(Sequence[TokenLogprobs]):
             return self._unpack(positions[index])
         return [self._unpack(position) for position in positions[index]]
 
+    def truncate(self, num_positions: int) -> None:
+        del self._rows[num_positions * self._row_bytes :]
+
     @property
     def _row_bytes(self) -> int:
         """A row holds the sampled token's rank, then `width` token ids, then their logprobs, in 4 bytes each."""

@@ -59,6 +59,7 @@ class Reply(CancelOnDisconnect):
         self._cached_tokens: dict[int, int] = {}  # by prompt index
         self._prompt_tokens = 0
         self._completion_tokens = 0
+        self._accepted_draft_tokens = 0
 
         self._encoder = LazyEncoder()
         self._head = {
@@ -153,18 +154,22 @@ class Reply(CancelOnDisconnect):
     def _record(self, prompt_index: int, delta: Delta) -> None:
         """Counts a delta in the usage, and keeps what it says about its prompt."""
         self._completion_tokens += len(delta.token_ids)
+        self._accepted_draft_tokens += delta.num_accepted_draft_tokens
         if delta.prompt_logprobs:
             self._prompt_logprobs[prompt_index] = delta.prompt_logprobs
         if delta.usage:
             self._cached_tokens[prompt_index] = delta.usage.cached_tokens
 
     def _usage(self) -> dict[str, Any]:
-        return {
+        usage: dict[str, Any] = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
         }
+        if self._service.frontend.ready.plan.drafter:
+            usage["completion_tokens_details"] = {"accepted_prediction_tokens": self._accepted_draft_tokens}
+        return usage
 
     def _usage_tail(self) -> bytes:
         return b'],"usage":%b}\n\n' % encode(self._usage())

@@ -187,6 +187,7 @@ def extend_delta(delta: Delta, later: Delta) -> None:
     """Adds to `delta` what its choice gained next."""
     delta.text += later.text
     delta.token_ids += later.token_ids
+    delta.num_accepted_draft_tokens += later.num_accepted_draft_tokens
     if delta.logprobs and later.logprobs:
         delta.logprobs += later.logprobs  # type: ignore[operator]
     delta.finish_reason = later.finish_reason

@@ -55,12 +55,24 @@ class _Compiled:
         return LLMatcher(self.vocabulary.tokenizer, grammar, log_level=0, limits=parser_limits(**limits))
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Drafted:
+    """Where a grammar would be if a draft, and those before it, were accepted."""
+
+    token: int
+    matcher: "LLMatcher"
+    mask: bytes
+
+
 @dataclass(kw_only=True)
 class Grammar:
     """One answer's place in its grammar.
 
     A mask takes a walk over the whole vocabulary, which can exceed llguidance's limits in mid-answer. The answer then
     goes on `bytewise`, in tokens of a single byte, which are few enough to be tried one by one.
+
+    Each draft is tried on a copy of the matcher, and an accepted draft's copy becomes the matcher. llguidance's own
+    rollback would not do: it cannot undo an error, and it keeps lexer states that change when the limits are reached.
     """
 
     compiled: _Compiled
@@ -68,6 +80,7 @@ class Grammar:
     mask: bytes  # for the next token, as in StepMasks
     tokens: list[int] = field(default_factory=list)
     bytewise: bool = False
+    drafted: list[_Drafted] = field(default_factory=list)  # the drafts after `tokens` that have masks, in order
 
     def copy(self) -> "Grammar":
         return Grammar(
@@ -83,6 +96,31 @@ class Grammar:
         if not self.matcher.is_error():
             return None
         return RequestError(f"structured_outputs cannot be followed: {one_line(self.matcher.get_error())}")
+
+    @property
+    def masks(self) -> list[bytes]:
+        """The mask of the next token, and then the one after each draft."""
+        return [self.mask, *(drafted.mask for drafted in self.drafted)]
+
+    def can_follow(self, draft: int) -> bool:
+        """Whether `draft` may come after the earlier drafts, and is worth a mask of its own."""
+        vocabulary = self.compiled.vocabulary
+        if self.bytewise or not 0 <= draft < 8 * len(self.mask) or draft in vocabulary.tokenizer.eos_tokens:
+            return False
+        mask = self.drafted[-1].mask if self.drafted else self.mask
+        return bool(mask[draft // 8] >> draft % 8 & 1)
+
+    def accept_drafts(self, tokens: Sequence[int]) -> None:
+        """Moves past the drafts that a step accepted, and forgets the others. `advance_grammars` must follow."""
+        drafted = self.drafted[: len(tokens)]
+        self.drafted = []
+        if not tokens:
+            return
+        self.tokens += tokens
+        if [entry.token for entry in drafted] == list(tokens):
+            self.matcher = drafted[-1].matcher
+        else:  # With forced acceptance, a step's tokens need not be its drafts.
+            self.matcher.consume_tokens(list(tokens))
 
     def recover(self) -> None:
         """Finds the mask with a new matcher. In a long answer, it may only be the old one's states that ran out."""
@@ -170,29 +208,45 @@ def advance_grammars(moves: Sequence[tuple[Grammar, int]]) -> None:
             grammar.find_bytewise_mask()
     usual = [grammar for grammar, _ in moves if not grammar.bytewise]
     if usual:
-        _find_masks(usual)
+        masks = _find_masks([grammar.matcher for grammar in usual], len(usual[0].mask))
+        for grammar, mask in zip(usual, masks, strict=True):
+            grammar.mask = mask
     for grammar, _ in moves:
         if grammar.matcher.is_error():
             grammar.recover()
+
+
+def follow_drafts(moves: Sequence[tuple[Grammar, int]]) -> None:
+    """Gives each grammar one more draft that it `can_follow`. A draft whose mask exceeds the limits is left out."""
+    matchers = []
+    for grammar, draft in moves:
+        latest = grammar.drafted[-1].matcher if grammar.drafted else grammar.matcher
+        matcher = latest.deep_copy()
+        matcher.consume_token(draft)
+        matchers.append(matcher)
+    first_grammar, _ = moves[0]
+    masks = _find_masks(matchers, len(first_grammar.mask))
+    for (grammar, draft), matcher, mask in zip(moves, matchers, masks, strict=True):
+        if not matcher.is_error():
+            grammar.drafted.append(_Drafted(token=draft, matcher=matcher, mask=mask))
 
 
 def num_mask_threads() -> int:
     return min(8, len(os.sched_getaffinity(0)))
 
 
-def _find_masks(grammars: Sequence[Grammar]) -> None:
+def _find_masks(matchers: Sequence["LLMatcher"], mask_bytes: int) -> list[bytes]:
     """Several masks are computed on several cores, and a single one on the calling thread. Both release the GIL."""
     import numpy as np
     from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 
-    masks = np.empty((len(grammars), len(grammars[0].mask) // 4), np.int32)
-    if len(grammars) == 1:
-        fill_next_token_bitmask(grammars[0].matcher, masks)
+    masks = np.empty((len(matchers), mask_bytes // 4), np.int32)
+    if len(matchers) == 1:
+        fill_next_token_bitmask(matchers[0], masks)
     else:
-        matchers = [(grammar.matcher, row) for row, grammar in enumerate(grammars)]
-        fill_next_token_bitmask_par(_executor(), matchers, masks)
-    for grammar, mask in zip(grammars, masks, strict=True):
-        grammar.mask = mask.tobytes()
+        with_rows = [(matcher, row) for row, matcher in enumerate(matchers)]
+        fill_next_token_bitmask_par(_executor(), with_rows, masks)
+    return [mask.tobytes() for mask in masks]
 
 
 @functools.cache
