@@ -322,4 +322,4 @@ def decode_attention_torch(
 ) -> None:
     used = work.splits[:, SPLIT_COUNT.value] > 0
     slots = work.splits[used, SPLIT_SLOT.value]
-    attend_slots_torch(q, cache, tokens, slots, scale, window, out, sinks)
+    attend_slots_torch(q, cache, tokens, slots, scale, window, out, sinks, work.causal)

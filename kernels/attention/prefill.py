@@ -205,6 +205,7 @@ def attend_slots_torch(
     window: int | None,
     out: Tensor,
     sinks: Tensor | None = None,
+    causal: bool = True,
 ) -> None:
     """Writes `out` for all tokens of the requests in `slots`.
 
@@ -215,7 +216,8 @@ def attend_slots_torch(
         request_tokens = (tokens.slots == slot).nonzero()[:, 0]
         for chunk in request_tokens.split(1024):
             query_positions = tokens.positions[chunk, None]
-            context_len = int(query_positions[-1]) + 1
+            last_token = chunk[-1] if causal else request_tokens[-1]
+            context_len = int(tokens.positions[last_token]) + 1
             max_distance = window or context_len
             kv_start = max(0, int(query_positions[0]) + 1 - max_distance)
             key_positions = torch.arange(kv_start, context_len, device=q.device)
@@ -228,7 +230,9 @@ def attend_slots_torch(
             queries = q[chunk].transpose(0, 1)[None]
             k = k.to(q.dtype).transpose(0, 1)[None]
             v = v.to(q.dtype).transpose(0, 1)[None]
-            mask = (key_positions <= query_positions) & (key_positions > query_positions - max_distance)
+            mask = key_positions > query_positions - max_distance
+            if causal:
+                mask &= key_positions <= query_positions
             if sinks is not None:  # A sink is one more key and value of zeros, whose score comes from the mask.
                 k = F.pad(k, (0, 0, 0, 1))
                 v = F.pad(v, (0, 0, 0, 1))

@@ -71,8 +71,12 @@ class AttentionWork(NamedTuple):
     queries: int = 1
     causal: bool = True  # Otherwise a request's queries all see its whole context, as in a block of drafts.
 
+    @property
+    def is_empty(self) -> bool:
+        return not len(self.splits) and not len(self.tiles)
+
     def emptied(self) -> "AttentionWork":
-        """Returns tables without rows. With them, a paged layer only writes its cache."""
+        """Returns tables without rows. With them, a paged layer only writes its cache, and its output is undefined."""
         return self._replace(
             splits=self.splits[:0],
             merges=self.merges[:0],

@@ -38,7 +38,7 @@ def latent_attention(
 ) -> Tensor:
     """Caches `kv` [tokens, rank + rope_dim], and attends with `q` [tokens, heads * (nope_dim + rope_dim)].
 
-    Neither has had its norm or RoPE yet. Returns [tokens, heads * value_dim].
+    Neither has had its norm or RoPE yet. Returns [tokens, heads * value_dim]. If `work` is empty, `q` is not read.
     """
     num_heads = len(layer.up)
     out = q.new_empty(len(q), num_heads * layer.value_size)
@@ -89,13 +89,10 @@ def _expanded_torch(q_nope: Tensor, q_rope: Tensor, context: Tensor, layer: MLAW
 def latent_attention_torch(
     q: Tensor, kv: Tensor, layer: MLAWeights, cache: Cache, tokens: Tokens, work: AttentionWork
 ) -> Tensor:
-    """This reference ignores `work`, so comparing it with the kernels checks the work tables too."""
+    """This reference reads no row of the work tables, so comparing it with the kernels checks those too."""
     num_heads, rank, nope_dim, _, value_dim = layer.sizes
     page_size = cache.shape[2]
     angles = layer.angles[tokens.positions]
-    q = q.unflatten(1, (num_heads, -1))
-    q_nope = q[:, :, :nope_dim]
-    q_rope = turned_torch(q[:, :, nope_dim:], angles[:, None], layer.interleaved)
     latents = rms_norm_torch(kv[:, :rank].float(), layer.norm)
     k_rope = turned_torch(kv[:, rank:], angles, layer.interleaved)
 
@@ -105,14 +102,20 @@ def latent_attention_torch(
     store_heads_torch(latents[is_token, None], cache.keys, cache.key_scales, pages, positions % page_size)
     store_heads_torch(k_rope[is_token, None], cache.values, cache.value_scales, pages, positions % page_size)
 
-    new_kv = torch.cat([latents, k_rope], 1).to(q.dtype)
     out = q.new_zeros(len(q), num_heads, value_dim)
+    if work.is_empty:
+        return out.flatten(1)
+
+    q = q.unflatten(1, (num_heads, -1))
+    q_nope = q[:, :, :nope_dim]
+    q_rope = turned_torch(q[:, :, nope_dim:], angles[:, None], layer.interleaved)
+    new_kv = torch.cat([latents, k_rope], 1).to(q.dtype)
     for slot in tokens.slots[is_token].unique().tolist():
         chunk = (tokens.slots == slot).nonzero()[:, 0]
-        is_decode = len(chunk) == 1
-        # As in the kernels, a single token reads itself back from the cache, and a longer chunk does not.
+        is_decode = len(chunk) == work.queries
+        # As in the kernels, decoding tokens read themselves back from the cache, and a prompt's chunk does not.
         first_position = int(tokens.positions[chunk[0]])
-        num_cached = first_position + 1 if is_decode else first_position
+        num_cached = first_position + len(chunk) if is_decode else first_position
         cached = torch.arange(num_cached, device=q.device)
         pages = tokens.page_table[slot, cached // page_size]
         sides = [load_heads_torch(data, scales, pages, cached % page_size) for data, scales in cache.sides]

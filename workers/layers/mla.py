@@ -61,7 +61,7 @@ class MLAAttention:
 
     def __call__(self, hidden: NormedState, step: ForwardContext, cache: Cache, tokens: Tokens) -> Tensor:
         q, kv = hidden.project(self.q_kv_proj).tensor_split([-self.cached_channels], 1)
-        if self.q_b_proj is not None:
+        if self.q_b_proj is not None and not step.work.is_empty:
             q = step.kernels.linear(q.contiguous(), self.q_b_proj, self.q_a_norm)
         kernel = step.kernels.for_role(LATENT_ATTENTION)
         return kernel(q, kv, self.weights, cache, tokens, step.work)
