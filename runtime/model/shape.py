@@ -71,9 +71,12 @@ class ModelShape(Struct, frozen=True, cache_hash=True):
     norm_offset: float = 0.0  # This is added to the stored gains of the norms.
     norms_after: bool = False  # Whether each block's result is normalized before it is added to the residual.
     overflows_float16: bool = False  # Whether the trained models' activations are too large for float16.
-    draft_layers: int = 0  # Layers that are stored after the model's own, and not run.
+    draft_layers: int = 0  # MTP layers that are stored after the model's own. Only a drafter runs them.
     nested: bool = False  # Whether this is the text model within a larger one.
     quantization: Quantization | None = None
+    # For a drafter, whose files have other names than a decoder's: each prefix in the files, and the prefix that layers
+    # ask for in its place. The first match counts. A tensor is left out if it has no match, or its match has None.
+    stored_prefixes: tuple[tuple[str, str | None], ...] = ()
 
     @property
     def task(self) -> str:

@@ -32,6 +32,28 @@ def nested_names(name: str) -> list[str]:
     ]
 
 
+def wanted_name(name: str, shape: ModelShape) -> str | None:
+    """The name by which the layers of `shape` ask for a tensor, or None if the tensor belongs to something else."""
+    if not shape.stored_prefixes:
+        return None if other_part(name, shape) else name
+    for stored_prefix, wanted_prefix in shape.stored_prefixes:
+        if name.startswith(stored_prefix):
+            return None if wanted_prefix is None else wanted_prefix + name.removeprefix(stored_prefix)
+    return None
+
+
+def stored_names(module: str, shape: ModelShape) -> list[str]:
+    """The names by which a checkpoint's config may refer to a module of `shape`."""
+    names = [] if shape.stored_prefixes else [module]
+    dotted = f"{module}."
+    for stored_prefix, wanted_prefix in shape.stored_prefixes:
+        if wanted_prefix is not None and dotted.startswith(wanted_prefix):
+            names.append((stored_prefix + dotted.removeprefix(wanted_prefix)).removesuffix("."))
+    if shape.nested:
+        names += [nested for name in names for nested in nested_names(name)]
+    return names
+
+
 def other_part(name: str, shape: ModelShape) -> str | None:
     """What a tensor belongs to, or None if it belongs to the text model."""
     layer = _LAYER.match(name)

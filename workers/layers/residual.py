@@ -12,7 +12,7 @@ them starts the first one's transfer before it turns to the second. Only attenti
 """
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -77,6 +77,11 @@ class Residual:
         if len(self.micro_batches) == 1:
             return [(self.micro_batches[0], x)]
         return zip(self.micro_batches, (x[tokens] for tokens in self.step.micro_batches), strict=True)
+
+
+class AttentionInput(Protocol):
+    def project(self, layer: Linear | Stack, /) -> Tensor:
+        """Applies a block's first linear layer to the normalized input of each of the step's tokens."""
 
 
 class NormedState(NamedTuple):

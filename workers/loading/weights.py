@@ -18,7 +18,7 @@ from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.files.headers import StoredTensor, read_header
 from hocket.runtime.model.files.pinning import PinnedWeights
 from hocket.runtime.model.shape import ModelShape
-from hocket.runtime.model.tensor_names import other_part, own_name
+from hocket.runtime.model.tensor_names import own_name, wanted_name
 from hocket.workers.loading.formats.interleaved import plain_names, with_plain_experts
 from hocket.workers.loading.formats.table import CACHE_SCALES
 from hocket.workers.loading.read_ahead import ReadAhead
@@ -74,8 +74,8 @@ class SafetensorsSource:
             header = read_header(path)
             file = safe_open(path, "pt")
             for stored_name, tensor in header.items():
-                name = own_name(stored_name)
-                if shape and other_part(name, shape):  # This leaves out a vision tower, for example.
+                name = wanted_name(own_name(stored_name), shape) if shape else own_name(stored_name)
+                if name is None:  # This leaves out a vision tower, for example.
                     continue
                 self._openers[name] = functools.partial(file.get_slice, stored_name)
                 self._tensors[name] = tensor
@@ -117,6 +117,10 @@ class SafetensorsSource:
             raise ConfigError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
         self._unread.discard(name)
         return self._openers[name]()
+
+    def skip(self, prefix: str) -> None:
+        """Marks the tensors whose names start with `prefix` as used, without reading them."""
+        self._unread = {name for name in self._unread if not name.startswith(prefix)}
 
     def module(self, matrix: TensorSlice) -> "StoredModule":
         return StoredModule(self, matrix)
@@ -199,6 +203,9 @@ class RandomSource:
 
     def has_matrix(self, name: str) -> bool:
         return True
+
+    def skip(self, prefix: str) -> None:
+        pass
 
     def fill(self, wanted: TensorSlice, out: Tensor) -> None:
         if wanted.name.endswith("bias"):

@@ -15,11 +15,11 @@ Tensors = Mapping[str, StoredTensor | None]
 
 def has_own_head(shape: ModelShape, tensors: Tensors) -> bool:
     """A head that is not downloaded yet counts as different, so that a plan has room for it."""
-    head = _module(tensors, "lm_head")
-    embedding = _module(tensors, shape.kind.embedding_module)
+    head = module_tensors(tensors, "lm_head")
+    embedding = module_tensors(tensors, shape.kind.embedding_module)
     if not embedding or not any(suffix in head for suffix in _MATRIX_SUFFIXES):
         return False
-    return not all(_are_equal(head.get(suffix), tensor) for suffix, tensor in embedding.items())
+    return not all(are_equal(head.get(suffix), tensor) for suffix, tensor in embedding.items())
 
 
 def check_one_embedding(tensors: Tensors) -> None:
@@ -27,17 +27,17 @@ def check_one_embedding(tensors: Tensors) -> None:
     shared = tensors.get("shared.weight")
     for name in ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight"):
         copy = tensors.get(name)
-        if shared and copy and not _are_equal(shared, copy):
+        if shared and copy and not are_equal(shared, copy):
             raise ConfigError(f"{name} in {copy.path} differs from shared.weight, which is not supported.")
 
 
-def _module(tensors: Tensors, module: str) -> Tensors:
+def module_tensors(tensors: Tensors, module: str) -> Tensors:
     """The tensors of that module, by what follows the module's name."""
     prefix = module + "."
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def _are_equal(first: StoredTensor | None, second: StoredTensor | None) -> bool:
+def are_equal(first: StoredTensor | None, second: StoredTensor | None) -> bool:
     if not first or not second or (first.dtype, first.shape) != (second.dtype, second.shape):
         return False
     with first.path.open("rb") as first_file, second.path.open("rb") as second_file:

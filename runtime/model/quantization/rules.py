@@ -15,7 +15,7 @@ from hocket.runtime.model.quantization.resolved import Quantization
 from hocket.runtime.model.quantization.schemes import Scheme
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.specs.tensors import ModuleKind
-from hocket.runtime.model.tensor_names import nested_names
+from hocket.runtime.model.tensor_names import stored_names
 
 HEAD = "lm_head"
 EMBEDDING = "model.embed_tokens"
@@ -93,9 +93,10 @@ class Patterns:
         return bool(self._expression.match(module, timeout=_seconds_left(deadline)))
 
 
-def resolve(config: Rules, shape: ModelShape) -> Quantization:
+def resolve(config: Rules, shape: ModelShape, outside_layers: Sequence[str] = ()) -> Quantization:
+    """`outside_layers` names the matrices that a drafter has beside its layers, its embedding and its head."""
     try:
-        modules_by_scheme, skipped = _match_modules(config, shape)
+        modules_by_scheme, skipped = _match_modules(config, shape, outside_layers)
     except TimeoutError:
         raise ConfigError(f"The quantization config's patterns take over {SECONDS:g} seconds to match.") from None
     commonest_first = sorted(modules_by_scheme, key=lambda scheme: -len(modules_by_scheme[scheme]))
@@ -109,7 +110,9 @@ def resolve(config: Rules, shape: ModelShape) -> Quantization:
     )
 
 
-def _match_modules(config: Rules, shape: ModelShape) -> tuple[dict[Scheme | None, set[str]], set[str]]:
+def _match_modules(
+    config: Rules, shape: ModelShape, outside_layers: Sequence[str]
+) -> tuple[dict[Scheme | None, set[str]], set[str]]:
     """Returns the modules of each scheme, and the modules that the skip list names."""
     deadline = time.thread_time() + SECONDS
     skip_list = Patterns(config.skipped)
@@ -120,9 +123,9 @@ def _match_modules(config: Rules, shape: ModelShape) -> tuple[dict[Scheme | None
 
     modules_by_scheme: dict[Scheme | None, set[str]] = defaultdict(set)
     skipped = set()
-    for module, kind in _modules(shape):
+    for module, kind in _modules(shape, outside_layers):
         _seconds_left(deadline)
-        names = [module, *nested_names(module)] if shape.nested else [module]
+        names = stored_names(module, shape)
         matches = (scheme for patterns, scheme in rules for name in names if patterns.match(name, kind, deadline))
         modules_by_scheme[next(matches, None)].add(module)
         if any(skip_list.match(name, kind, deadline) for name in names):
@@ -130,10 +133,12 @@ def _match_modules(config: Rules, shape: ModelShape) -> tuple[dict[Scheme | None
     return modules_by_scheme, skipped
 
 
-def _modules(shape: ModelShape) -> Iterator[tuple[str, str]]:
+def _modules(shape: ModelShape, outside_layers: Sequence[str]) -> Iterator[tuple[str, str]]:
     """The name of each matrix, in every spelling that the family has, with the pattern for its kind."""
     yield EMBEDDING, EMBEDDING
     yield HEAD, HEAD
+    for module in outside_layers:
+        yield module, DELICATE
     if 3 * sum(spec.feed_forward.num_experts for spec in shape.layer_specs) > _MOST_MODULES:
         raise ConfigError(f"A quantized model may have at most {_MOST_MODULES} matrices.")
     whole = shape.whole

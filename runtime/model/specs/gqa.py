@@ -22,9 +22,11 @@ class GQASpec(Struct, frozen=True, tag="gqa"):
     qk_norm: bool = False
     sinks: bool = False  # Whether each head has a learned score that takes part in the softmax, and has no value.
     gated: bool = False  # Whether q_proj has a gate after each query, whose sigmoid scales that head's result.
+    input_size: int | None = None  # Set if q, k and v are projected from something wider than the hidden state.
 
     def matrices(self, shard: Shard) -> list[Matrix]:
         hidden = self.hidden_size
+        inputs = self.input_size or hidden
         query_channels = self.heads * self.head_dim
         kv_channels = self.kv_heads * self.head_dim
         own_queries = channels_of(shard.heads, self.head_dim)
@@ -35,9 +37,9 @@ class GQASpec(Struct, frozen=True, tag="gqa"):
             q_outputs = 2 * query_channels
             q_rows = self._queries_then_gates(shard.heads)
         return [
-            column_parallel("self_attn.q_proj", q_outputs, hidden, *q_rows, bias=self.qkv_bias),
-            column_parallel("self_attn.k_proj", kv_channels, hidden, own_kv, bias=self.qkv_bias),
-            column_parallel("self_attn.v_proj", kv_channels, hidden, own_kv, bias=self.qkv_bias),
+            column_parallel("self_attn.q_proj", q_outputs, inputs, *q_rows, bias=self.qkv_bias),
+            column_parallel("self_attn.k_proj", kv_channels, inputs, own_kv, bias=self.qkv_bias),
+            column_parallel("self_attn.v_proj", kv_channels, inputs, own_kv, bias=self.qkv_bias),
             row_parallel("self_attn.o_proj", hidden, query_channels, own_queries, bias=self.out_bias),
         ]
 
