@@ -11,7 +11,7 @@ from hocket.kernels.activation import apply_gate
 from hocket.kernels.attention.work import AttentionWork
 from hocket.kernels.device.info import await_inputs, dependent_launch
 from hocket.kernels.gated_delta.decode import decode_delta
-from hocket.kernels.gated_delta.layer import GatedDeltaWeights, State, sizes_of
+from hocket.kernels.gated_delta.layer import GatedDeltaWeights, Log, State, sizes_of
 from hocket.kernels.gated_delta.prefill import prefill_delta
 from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.norm import rms_norm_torch
@@ -91,28 +91,36 @@ def _convolve_torch(x: Tensor, conv_weight: Tensor, conv_state: Tensor) -> Tenso
     return F.silu(acc)
 
 
-def _delta_rule_torch(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor) -> Tensor:
-    """Advances `state` [heads, value_dim, key_dim] by a block of tokens. All else is [heads, tokens, channels or 1]."""
+def _delta_rule_torch(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Advances `state` [heads, value_dim, key_dim] by a block of tokens, and returns their results and their writes.
+
+    All else is [heads, tokens, channels or 1].
+    """
     cumulative = log_decay.double().cumsum(1)
     decay_between = (cumulative - cumulative.mT).float().exp().tril()
     decay_since_start = cumulative.float().exp()
     errors = beta * (v - decay_since_start * (k @ state.mT))
     system = beta * decay_between * (k @ k.mT)
     writes = torch.linalg.solve_triangular(system, errors, upper=False, unitriangular=True)
-    out: Tensor = decay_since_start * (q @ state.mT) + (decay_between * (q @ k.mT)) @ writes
+    out = decay_since_start * (q @ state.mT) + (decay_between * (q @ k.mT)) @ writes
     state.mul_(decay_since_start[:, -1:])
     state.baddbmm_(writes.mT * decay_between[:, -1:], k)
-    return out
+    return out, writes
 
 
 def delta_net_torch(x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
-    """This reference ignores `work`, so comparing it with the kernels checks the work tables too."""
+    """This reference ignores the tables of `work`, so comparing it with the kernels checks those too."""
     key_heads, value_heads, key_dim, value_dim, channels, _, _ = sizes_of(layer, state)
     inputs, z, b, a = x.split([channels, value_heads * value_dim, value_heads, value_heads], 1)
     a_log, dt_bias = layer.rates
     betas = b.float().sigmoid()
     log_decays = -a_log.exp() * F.softplus(a.float() + dt_bias)
     out = x.new_zeros(len(x), value_heads, value_dim)
+
+    group_size = value_heads // key_heads
+    verifies = work.queries > 1
 
     slots, counts = tokens.slots[tokens.slots >= 0].unique_consecutive(return_counts=True)
     end_token = 0
@@ -124,16 +132,25 @@ def delta_net_torch(x: Tensor, layer: GatedDeltaWeights, state: State, tokens: T
         if tokens.positions[first_token] == 0:
             conv_state.zero_()
             recurrent_state.zero_()
+        if verifies:
+            conv_state = conv_state.clone()
+            recurrent_state = recurrent_state.clone()
         for start in range(first_token, end_token, 64):
             block = slice(start, min(start + 64, end_token))
             qkv = _convolve_torch(inputs[block], layer.conv_weight, conv_state)
             qk = qkv[:, : 2 * key_heads * key_dim].unflatten(1, (-1, key_dim)).transpose(0, 1)
             qk = qk * torch.rsqrt(qk.square().sum(2, keepdim=True) + 1e-6)
-            q, k = qk.repeat_interleave(value_heads // key_heads, 0).chunk(2)
+            q, k = qk.repeat_interleave(group_size, 0).chunk(2)
             v = qkv[:, -value_heads * value_dim :].unflatten(1, (value_heads, value_dim)).transpose(0, 1)
             beta = betas[block].T[..., None]
             log_decay = log_decays[block].T[..., None]
-            result = _delta_rule_torch(q * key_dim**-0.5, k, v, beta, log_decay, recurrent_state)
+            result, writes = _delta_rule_torch(q * key_dim**-0.5, k, v, beta, log_decay, recurrent_state)
+            if verifies:  # The request's few tokens are all in this block.
+                log = Log(*(logged[slot, :count] for logged in state.log))
+                log.inputs.copy_(inputs[block])
+                log.keys.copy_(k[::group_size].transpose(0, 1))
+                log.writes.copy_(writes.transpose(0, 1))
+                log.decays.copy_(log_decays[block].exp())
             gate = F.silu(z[block].float()).unflatten(1, (value_heads, value_dim))
             out[block] = rms_norm_torch(result, layer.norm).transpose(0, 1) * gate
     return out.flatten(1)

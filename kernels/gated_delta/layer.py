@@ -5,6 +5,7 @@ z gates the output. b and a have one number for each value head, and give beta, 
 the recurrent state, and the decay of that state.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -24,6 +25,23 @@ class State(NamedTuple):
     conv: Tensor  # The conv state, [slots, conv_kernel_size - 1, channels]: the last inputs, oldest first.
     # The recurrent state, [slots, value heads, key_dim, value_dim] float32. A head's matrix is stored transposed.
     recurrent: Tensor
+    log: Sequence[Tensor] = ()  # The fields of `Log`. Only an engine that verifies drafts has them.
+
+    def of_layer(self, index: int) -> "State":
+        """One layer's part, if each tensor has a first dimension for the layers."""
+        return State(self.conv[index], self.recurrent[index], [logged[index] for logged in self.log])
+
+
+class Log(NamedTuple):
+    """What it takes to apply the tokens of a verifying step to the states later. Each is [slots, tokens, ...].
+
+    A token multiplies a head's recurrent state by its decay, and then adds the outer product of its write and its key.
+    """
+
+    inputs: Tensor  # [..., channels], before the convolution
+    keys: Tensor  # [..., key heads, key_dim] float32, normalized
+    writes: Tensor  # [..., value heads, value_dim] float32
+    decays: Tensor  # [..., value heads] float32
 
 
 class GatedDeltaSizes(NamedTuple):

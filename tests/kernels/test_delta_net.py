@@ -30,7 +30,7 @@ def scene(requests, sizes, dtype, width=4):
         randn(channels, width, dtype=dtype, scale=0.5), rates, Norm(randn(value, dtype=dtype), 1e-6)
     )
     state = State(randn(slots, width - 1, channels, dtype=dtype), randn(slots, heads, key, value, dtype=torch.float32))
-    for part in state:
+    for part in state.conv, state.recurrent:
         part[sorted(set(range(slots)) - {row for row, cached, _ in requests if cached})] = torch.nan
     return layer, state, randn(sum(new for _, _, new in requests), channels + heads * (value + 2), dtype=dtype)
 
@@ -48,7 +48,7 @@ def check(requests, layer, state, x, tile=32, at_least=0.0):
     assert_close(state.recurrent[rows].flatten(0, 1), reference.recurrent[rows].flatten(0, 1), x.dtype, at_least)
     assert torch.equal(state.conv[rows].float(), reference.conv[rows])
     others = sorted(set(range(len(state.recurrent))) - set(rows))
-    assert all(part[others].isnan().all() for part in state)
+    assert all(part[others].isnan().all() for part in (state.conv, state.recurrent))
 
 
 TINY, PUBLISHED = (1, 2, 24, 20), (16, 32, 128, 128)

@@ -120,8 +120,8 @@ def test_a_snapshot_makes_a_prefix_hit_until_newer_ones_push_it_out(tiny, device
     """All slots start as NaN. There are four snapshots, and pages to spare."""
     model, start = tiny("qwen3_5_text"), States.__init__
 
-    def poisoned(self, *arguments):
-        start(self, *arguments)
+    def poisoned(self, *arguments, **keywords):
+        start(self, *arguments, **keywords)
         for tensor in self.tensors:
             tensor.fill_(torch.nan)
 

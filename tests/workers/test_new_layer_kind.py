@@ -61,6 +61,10 @@ class RunningMeanSpec(msgspec.Struct, frozen=True, tag="running_mean"):
         channels = len(shard.key_heads) * self.head_dim
         return [StateTensor(shape=(1,), float32=True), StateTensor(shape=(channels,), float32=True)]
 
+    def log_tensors(self, shard):
+        """This block keeps no log, so a model that has it cannot speculate."""
+        return None
+
     def activation_width(self, shard):
         return 2 * len(shard.key_heads) * self.head_dim
 
@@ -69,7 +73,7 @@ class RunningMeanSpec(msgspec.Struct, frozen=True, tag="running_mean"):
 
 
 def running_mean_torch(x: Tensor, state: State, tokens: Tokens) -> Tensor:
-    counts, sums = state
+    counts, sums, _ = state
     out = torch.zeros_like(x)
     for token, (slot, position) in enumerate(zip(tokens.slots.tolist(), tokens.positions.tolist(), strict=True)):
         if slot < 0:  # This token is padding.

@@ -6,12 +6,14 @@ from torch import Tensor
 
 from hocket.kernels.attention.work import AttentionWork
 from hocket.kernels.device.info import DeviceInfo
+from hocket.kernels.gated_delta.commit import commit_delta, commit_delta_torch
 from hocket.kernels.gated_delta.forward import GatedDeltaWeights, State, delta_net, delta_net_torch
 from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.norm import Norm
 from hocket.runtime.model.shard import Shard
 from hocket.runtime.model.specs.gated_delta_net import GatedDeltaNetSpec
 from hocket.workers.kernel_table import Role
+from hocket.workers.kv_cache.recurrent_states import CommitLog
 from hocket.workers.layers.parameters import ParameterLoader
 from hocket.workers.layers.protocols import RopeTables, implements_attention
 from hocket.workers.layers.residual import NormedState
@@ -25,10 +27,13 @@ class DeltaNet(Protocol):
 
 
 DELTA_NET = Role[DeltaNet]("delta_net", delta_net, delta_net_torch)
+COMMIT_DELTA = Role[CommitLog]("commit_delta", commit_delta, commit_delta_torch)
 
 
 @implements_attention
 class GatedDeltaNet:
+    commit_role = COMMIT_DELTA
+
     def __init__(self, spec: GatedDeltaNetSpec, load: ParameterLoader, shard: Shard, ropes: RopeTables) -> None:
         *in_projs, out_proj = spec.matrices(shard)
         norm_weight, conv1d, a_log, dt_bias = spec.small_tensors(shard)

@@ -82,12 +82,26 @@ class GatedDeltaNetSpec(Struct, frozen=True, tag="gated_delta_net"):
             StateTensor(shape=(heads * self.group_size, self.key_head_dim, self.value_head_dim), float32=True),
         ]
 
+    def log_tensors(self, shard: Shard) -> list[StateTensor]:
+        """A token's inputs of the convolution, its keys, its writes to the matrices, and their decays."""
+        heads = len(shard.key_heads)
+        return [
+            StateTensor(shape=(heads * self.conv_channels,), float32=False),
+            StateTensor(shape=(heads, self.key_head_dim), float32=True),
+            StateTensor(shape=(heads * self.group_size, self.value_head_dim), float32=True),
+            StateTensor(shape=(heads * self.group_size,), float32=True),
+        ]
+
     def activation_width(self, shard: Shard) -> int:
         return len(shard.key_heads) * (2 * self.conv_channels + 4 * self.group_values)
 
     def kernels(self) -> KernelChoices:
         reason = "prompts in chunks on tensor cores; one pass over the state for a token"
-        return {"delta_net": [KernelChoice("delta_net", reason)]}
+        commit_reason = "only with a drafter: folds the accepted tokens into the states of all layers at once"
+        return {
+            "delta_net": [KernelChoice("delta_net", reason)],
+            "commit_delta": [KernelChoice("commit_delta", commit_reason)],
+        }
 
     def _qkv_rows(self, heads: range) -> tuple[range, ...]:
         """The channels of those key heads, in a tensor that has all queries, then all keys, then all values."""

@@ -80,6 +80,9 @@ class GQASpec(Struct, frozen=True, tag="gqa"):
     def state_tensors(self, shard: Shard) -> list[StateTensor]:
         return []
 
+    def log_tensors(self, shard: Shard) -> list[StateTensor]:
+        return []
+
     def activation_width(self, shard: Shard) -> int:
         q_proj, k_proj, v_proj, _ = self.matrices(shard)
         return 2 * q_proj.outputs + k_proj.outputs + v_proj.outputs

@@ -86,6 +86,9 @@ class MLASpec(Struct, frozen=True, tag="mla"):
     def state_tensors(self, shard: Shard) -> list[StateTensor]:
         return []
 
+    def log_tensors(self, shard: Shard) -> list[StateTensor]:
+        return []
+
     def activation_width(self, shard: Shard) -> int:
         heads = len(shard.heads)
         queries = 3 * (self.q_lora_rank or 0) + heads * self.head_dim

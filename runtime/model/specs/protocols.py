@@ -49,7 +49,7 @@ class PageSpec(NamedTuple):
 
 
 class StateTensor(NamedTuple):
-    """One tensor of the state that a recurrent layer keeps for one request on one rank."""
+    """One tensor of the state that a recurrent layer keeps for one request on one rank, or of its log."""
 
     shape: tuple[int, ...]
     float32: bool  # Otherwise it has the model's dtype.
@@ -77,6 +77,12 @@ class AttentionSpec(BlockSpec, Protocol):
 
     def state_tensors(self, shard: Shard) -> list[StateTensor]:
         """Empty for a paged layer. All of a model's recurrent layers must have the same."""
+
+    def log_tensors(self, shard: Shard) -> list[StateTensor] | None:
+        """What a recurrent layer logs for each token of a step that verifies drafts, in place of changing its state.
+
+        It is empty for a paged layer. None says that the layer cannot take tokens back, which rules out speculation.
+        """
 
     def activation_width(self, shard: Shard) -> int:
         """The most numbers that one token has in this block at once."""
