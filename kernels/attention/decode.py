@@ -1,4 +1,4 @@
-"""Paged attention for requests with one new token, which is bound by reading the cache.
+"""Paged attention for requests with one new token, or a few that verify drafts. It is bound by reading the cache.
 
 Up to three kernels run. `_decode_prefixes` reads each common prefix once for all its requests (cascade attention),
 `_decode` reads the rest of each context in splits, and `merge.py` joins the partial results. `work.py` describes the
@@ -19,6 +19,7 @@ from hocket.kernels.attention.inner_loops import (
     cache_slot_of,
     empty_state,
     log_sum_exp,
+    query_and_head,
 )
 from hocket.kernels.attention.merge import merge_splits
 from hocket.kernels.attention.prefill import attend_slots_torch, block_readers, prefill_tile, shape_arguments, tma_reads
@@ -47,7 +48,7 @@ from hocket.kernels.attention.work import (
     tile_sizes,
 )
 from hocket.kernels.device.info import DeviceInfo, await_inputs, dependent_launch, device_info
-from hocket.kernels.device.loads import prefetch
+from hocket.kernels.device.loads import block_of, prefetch
 from hocket.kernels.gemm.tiles import Tile
 from hocket.kernels.kv_cache.dequantize import num_planes
 from hocket.kernels.kv_cache.layout import Cache, Tokens
@@ -60,18 +61,25 @@ def _decode(
     keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
     KEYS: constexpr, VALUES: constexpr, SPAN: constexpr, key_blocks: tensor, value_blocks: tensor,
     # The work.
-    page_table: tensor, splits: tensor,
+    page_table: tensor, splits: tensor, QUERIES: constexpr, CAUSAL: constexpr,
     # The results.
     out: tensor, partial_out: tensor, partial_lse: tensor,
     sinks: tensor,
     # From `shape_arguments`.
     q_stride: tensor, table_stride: tensor, scale: tensor,
     WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, PAGE_SIZE: constexpr, SM: constexpr,
-    # A block has BG query heads, BD channels and BN keys. In a quantized cache, WARPS blocks are read at once.
+    # A block has BG rows, BD channels and BN keys. `attend_quantized` runs if WARPS > 1, on so many blocks at once.
     BG: constexpr, BD: constexpr, BN: constexpr, WARPS: constexpr, TMA: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: one split of one context, for all the query heads of one KV head."""
-    kv_head = tl.program_id(0)
+    """One program: one split of one context, for BG rows of one KV head. A row is one query head of one token.
+
+    If the rows take several programs, those are neighbors in the grid, so all but one find the cache in L2.
+    """
+    ROWS: constexpr = QUERIES * GROUP
+    ROW_BLOCKS: constexpr = (ROWS + BG - 1) // BG
+    HEADS: constexpr = KV_HEADS * GROUP
+    kv_head = tl.program_id(0) // ROW_BLOCKS
+    first_row = tl.program_id(0) % ROW_BLOCKS * BG
     work = splits + tl.program_id(1) * SPLIT_COLUMNS
     token = tl.load(work + SPLIT_TOKEN).to(tl.int64)
     slot = tl.load(work + SPLIT_SLOT)
@@ -85,7 +93,7 @@ def _decode(
     if WINDOW is None:
         kv_start = tl.load(work + SPLIT_KV_START)
     else:
-        kv_start = tl.maximum(context_len - WINDOW, 0)
+        kv_start = tl.maximum(context_len - (QUERIES - 1 + WINDOW), 0)
     skipped_blocks = kv_start // BN
     num_blocks = tl.cdiv(context_len, BN) - skipped_blocks
     divisor = tl.maximum(num_splits, 1)
@@ -103,12 +111,16 @@ def _decode(
     await_inputs(PDL)
 
     if num_splits > 0:
-        in_group = tl.arange(0, BG)
+        rows = first_row + tl.arange(0, BG)
+        query, in_group = query_and_head(rows, QUERIES, GROUP)
         dims = tl.arange(0, BD)[None, :]
         heads = kv_head * GROUP + in_group
-        mask = (in_group[:, None] < GROUP) & (dims < D)
-        if KEYS is None and VALUES is None:
-            queries = tl.load(q + token * q_stride + heads[:, None] * D + dims, mask, 0)
+        mask = (rows[:, None] < ROWS) & (dims < D)
+        if WARPS == 1:
+            queries = tl.load(q + token * q_stride + query[:, None] * q_stride + heads[:, None] * D + dims, mask, 0)
+            positions = context_len - QUERIES
+            if QUERIES > 1:
+                positions += query[:, None]
             state = empty_state(BG, BD)
             if TMA:  # TMA cannot leave out unwritten cache slots, so it gets only the full blocks.
                 full_end = tl.maximum(first_block, tl.minimum(end_block, context_len // BN))
@@ -117,23 +129,24 @@ def _decode(
                     keys=key_blocks, values=value_blocks, key_scales=None, value_scales=None,
                     KEYS=None, VALUES=None, SPAN=SPAN,
                     kv_head=kv_head, pages=pages, first_block=first_block, end_block=full_end,
-                    first_masked_block=None, query_positions=context_len - 1, context_len=context_len, scale=scale,
+                    first_masked_block=None, query_positions=positions, context_len=context_len, scale=scale,
                     WINDOW=WINDOW, KV_HEADS=KV_HEADS, D=D, PAGE_SIZE=PAGE_SIZE, BN=BN,
-                    RAGGED=False, TMA=True, STAGES=None, SM=SM,
+                    RAGGED=False, TMA=True, STAGES=None, SM=SM, CAUSAL=CAUSAL,
                 )  # fmt: skip
                 first_block = full_end
             acc, row_max, row_sum = attend_blocks(
                 queries, state,
-                keys=keys, values=values, key_scales=None, value_scales=None,
-                KEYS=None, VALUES=None, SPAN=SPAN,
+                keys=keys, values=values, key_scales=key_scales, value_scales=value_scales,
+                KEYS=KEYS, VALUES=VALUES, SPAN=SPAN,
                 kv_head=kv_head, pages=pages, first_block=first_block, end_block=end_block,
-                first_masked_block=None, query_positions=context_len - 1, context_len=context_len, scale=scale,
+                first_masked_block=None, query_positions=positions, context_len=context_len, scale=scale,
                 WINDOW=WINDOW, KV_HEADS=KV_HEADS, D=D, PAGE_SIZE=PAGE_SIZE, BN=BN,
-                RAGGED=True, TMA=False, STAGES=1 if TMA else None, SM=SM,
+                RAGGED=True, TMA=False, STAGES=1 if TMA else None, SM=SM, CAUSAL=CAUSAL,
             )  # fmt: skip
         else:
             acc, row_max, row_sum = attend_quantized(
                 q + token * q_stride + kv_head * GROUP * D,
+                q_stride=q_stride, first_row=first_row, QUERIES=QUERIES, CAUSAL=CAUSAL,
                 keys=keys, values=values, key_scales=key_scales, value_scales=value_scales,
                 KEYS=KEYS, VALUES=VALUES, SPAN=SPAN,
                 kv_head=kv_head, pages=pages, first_block=first_block, end_block=end_block,
@@ -142,15 +155,17 @@ def _decode(
                 BG=BG, BN=BN, WARPS=WARPS, SM=SM,
             )  # fmt: skip
         if sinks is not None:  # Only the first split counts the sink.
-            sink = tl.load(sinks + heads, (in_group < GROUP) & (split == 0), NO_SCORE)
+            sink = tl.load(sinks + heads, (rows < ROWS) & (split == 0), NO_SCORE)
             acc, row_max, row_sum = add_sink(acc, row_max, row_sum, sink)
 
-        acc /= tl.maximum(row_sum, 1e-30)[:, None]  # A split of a short window may be empty.
+        acc /= tl.maximum(row_sum, 1e-30)[:, None]  # A query may see no key of a split.
+        out_rows = query * HEADS + heads
         if result < 0:
-            tl.store(out + (token * KV_HEADS * GROUP + heads[:, None]) * D + dims, acc, mask)
+            tl.store(out + (token * HEADS + out_rows[:, None]) * D + dims, acc, mask)
         else:
-            tl.store(partial_out + (result * KV_HEADS * GROUP + heads[:, None]) * D + dims, acc, mask)
-            tl.store(partial_lse + result * KV_HEADS * GROUP + heads, log_sum_exp(row_max, row_sum), in_group < GROUP)
+            first_result_row = result * (QUERIES * HEADS)
+            tl.store(partial_out + (first_result_row + out_rows[:, None]) * D + dims, acc, mask)
+            tl.store(partial_lse + first_result_row + out_rows, log_sum_exp(row_max, row_sum), rows < ROWS)
 
 
 @triton.jit(do_not_specialize=["num_prefix_tiles"])
@@ -215,29 +230,54 @@ def _decode_prefixes(
         num_queries = tl.load(prefix_tiles + tile * PREFIX_COLUMNS + PREFIX_NUM_QUERIES, in_table, 0)
 
 
-def decode_tile(group: int, head_dim: int, itemsize: int, tma: bool) -> Tile:
-    """Chooses `m` query heads by `n` keys by `k` channels, for a cache that is not quantized."""
-    heads = max(16, triton.next_power_of_2(group))
-    channels = max(16, triton.next_power_of_2(head_dim))
+def decode_tile(group: int, queries: int, cache: Cache, itemsize: int, tma: bool, gpu_info: DeviceInfo) -> Tile:
+    """Chooses `m` rows by `n` keys by `k` channels for `attend_blocks`."""
+    head_dim = cache.shape[3]
+    channels = block_of(head_dim)
+    rows = block_of(group * queries)
+    short_tile_rows, _ = tile_sizes(head_dim, itemsize)
+    if queries > 1 and rows >= short_tile_rows:  # So many rows are the same work as a tile of prefill.
+        return prefill_tile(short_tile_rows, cache, gpu_info)
     if channels == 256 and itemsize == 2:
-        return Tile(m=heads, n=32, k=channels, warps=4, stages=2)
+        return Tile(m=rows, n=32, k=channels, warps=4, stages=2)
     if tma:
-        return Tile(m=heads, n=128, k=channels, warps=4, stages=2)
+        return Tile(m=rows, n=128, k=channels, warps=4, stages=2)
     num_keys = 64 if channels * itemsize <= 256 else 16
-    return Tile(m=heads, n=num_keys, k=channels, warps=4, stages=3)
+    return Tile(m=rows, n=num_keys, k=channels, warps=4, stages=3)
 
 
-def quantized_decode_tile(group: int, cache: Cache, itemsize: int, single_request: bool, gpu_info: DeviceInfo) -> Tile:
-    """Gives `n` keys to each warp. More warps take longer to sum their results, which only a single request repays."""
+def quantized_decode_tile(
+    group: int, queries: int, cache: Cache, itemsize: int, single_request: bool, gpu_info: DeviceInfo
+) -> Tile | None:
+    """Chooses `m` rows by `n` keys for each warp of `attend_quantized`. Returns None if the rows are too many for it.
+
+    More warps take longer to sum their results, which only a single request repays.
+    """
     head_dim = cache.shape[3]
     slot_bytes = sum(data.shape[3] * data.itemsize for data, _ in cache.sides)
-    heads = max(8, triton.next_power_of_2(group))
+    rows = max(8, triton.next_power_of_2(group * queries))
+    if queries > 1:
+        most_rows = 16 if head_dim <= 128 else 8  # Each warp keeps the sums of all rows in its own registers.
+        if rows > 2 * most_rows:  # Each block of rows would dequantize the cache again.
+            return None
+        rows = min(rows, most_rows)
     if head_dim * itemsize > 256 or slot_bytes > 256 or not gpu_info.roomy:
         stages = 3 if slot_bytes <= 512 else 2
-        return Tile(m=heads, n=16, k=head_dim, warps=2, stages=stages)
+        return Tile(m=rows, n=16, k=head_dim, warps=2, stages=stages)
     warps = 4 if single_request else 2
     stages = 3 if slot_bytes <= 128 else 4
-    return Tile(m=heads, n=32, k=head_dim, warps=warps, stages=stages)
+    return Tile(m=rows, n=32, k=head_dim, warps=warps, stages=stages)
+
+
+def _merge_tile(num_merges: int, queries: int, channels: int, most_splits: int) -> Tile:
+    """Chooses `m` heads by `n` results by `k` channels.
+
+    A few contexts have many splits each, which are read at once. With many, starting programs is what costs.
+    """
+    if queries > 1 and num_merges > 2:
+        return Tile(m=4, n=8, k=min(channels, 128), warps=4)
+    results = triton.next_power_of_2(most_splits) if num_merges <= 16 else 8
+    return Tile(m=1, n=results, k=min(channels, max(16, 4096 // results)), warps=4)
 
 
 def decode_attention(
@@ -259,8 +299,8 @@ def decode_attention(
     num_tokens, num_heads, head_dim = q.shape
     _, kv_heads, page_size, _ = cache.shape
     gpu_info = device_info(q.device)
-    partial_lse = q.new_empty(work.results, num_heads, dtype=torch.float32)
-    partial_out = partial_lse.new_empty(work.results, num_heads, head_dim)
+    partial_lse = q.new_empty(work.results, work.queries, num_heads, dtype=torch.float32)
+    partial_out = partial_lse.new_empty(*partial_lse.shape, head_dim)
     shapes = shape_arguments(q, cache, tokens, scale, window)
     launch = dependent_launch(q.device)
 
@@ -282,19 +322,19 @@ def decode_attention(
 
     # A single request has few programs, which gain from TMA's large blocks. With more programs, each one's ragged
     # last block would cost more than that saves.
-    single_request = num_tokens == 1
+    single_request = num_tokens == work.queries
     tma = single_request and head_dim <= 128 and gpu_info.roomy and tma_reads(cache)
     group = num_heads // kv_heads
+    warp_tile = None
     if cache.quantized:
-        tile = quantized_decode_tile(group, cache, q.itemsize, single_request, gpu_info)
-        blocks_at_once = tile.warps
-    else:
-        tile = decode_tile(group, head_dim, q.itemsize, tma)
-        blocks_at_once = 1
+        warp_tile = quantized_decode_tile(group, work.queries, cache, q.itemsize, single_request, gpu_info)
+    tile = warp_tile or decode_tile(group, work.queries, cache, q.itemsize, tma, gpu_info)
+    blocks_at_once = warp_tile.warps if warp_tile else 1
     block_keys = min(tile.n, page_size)
-    _decode[kv_heads, len(work.splits)](
+    row_blocks = triton.cdiv(group * work.queries, tile.m)
+    _decode[kv_heads * row_blocks, len(work.splits)](
         q=q, **cache.kernel_arguments(), **block_readers(cache, block_keys, tma),
-        page_table=tokens.page_table, splits=work.splits,
+        page_table=tokens.page_table, splits=work.splits, QUERIES=work.queries, CAUSAL=work.causal,
         out=out, partial_out=partial_out, partial_lse=partial_lse, sinks=sinks,
         **shapes,
         BG=tile.m, BD=tile.k, BN=block_keys, WARPS=blocks_at_once, TMA=tma,
@@ -302,11 +342,7 @@ def decode_attention(
     )  # fmt: skip
 
     if len(work.merges):
-        # A few contexts have many splits each, which are read at once. With many, starting programs is what costs.
-        most_splits = triton.next_power_of_2(split_target(kv_heads, gpu_info))
-        block_results = most_splits if len(work.merges) <= 16 else 8
-        block_channels = min(tile.k, max(16, 4096 // block_results))
-        merge_tile = Tile(m=1, n=block_results, k=block_channels, warps=4)
+        merge_tile = _merge_tile(len(work.merges), work.queries, tile.k, split_target(kv_heads, gpu_info))
         merge_splits((partial_out, partial_lse), work.merges, out, merge_tile, len(work.merges), cascade=cascade)
 
 

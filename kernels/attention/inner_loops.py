@@ -26,6 +26,18 @@ def cache_slot_of(
 
 
 @triton.jit
+def query_and_head(rows: tensor, QUERIES: constexpr, HEADS: constexpr) -> tuple[tensor, tensor]:
+    """Returns what each row stands for, where a request has QUERIES tokens with HEADS consecutive rows each."""
+    if QUERIES == 1:
+        query = tl.zeros_like(rows)
+        head = rows
+    else:
+        query = rows // HEADS
+        head = rows % HEADS
+    return query, head
+
+
+@triton.jit
 def empty_state(BM: constexpr, BD: constexpr) -> tuple[tensor, tensor, tensor]:
     acc = tl.zeros((BM, BD), tl.float32)
     row_max = tl.full((BM,), NO_SCORE, tl.float32)
@@ -85,8 +97,12 @@ def _load_block(
 
 
 @triton.jit
-def _causal_mask(scores: tensor, key_positions: tensor, query_positions: tensor, WINDOW: constexpr) -> tensor:
-    visible = key_positions[None, :] <= query_positions
+def _mask_scores(
+    scores: tensor, key_positions: tensor, query_positions: tensor, context_len: tensor,
+    WINDOW: constexpr, CAUSAL: constexpr,
+) -> tensor:  # fmt: skip
+    last_visible = query_positions if CAUSAL else context_len - 1
+    visible = key_positions[None, :] <= last_visible
     if WINDOW is not None:
         visible &= key_positions[None, :] > query_positions - WINDOW
     return tl.where(visible, scores, float("-inf"))
@@ -104,7 +120,7 @@ def attend_blocks(
     first_masked_block: tensor, query_positions: tensor,
     context_len: tensor, scale: tensor,
     WINDOW: constexpr, KV_HEADS: constexpr, D: constexpr, PAGE_SIZE: constexpr, BN: constexpr,
-    RAGGED: constexpr, TMA: constexpr, STAGES: constexpr, SM: constexpr,
+    RAGGED: constexpr, TMA: constexpr, STAGES: constexpr, SM: constexpr, CAUSAL: constexpr = True,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
     """Folds blocks of BN cached tokens into `state`, for the queries `q` [BM, BD].
 
@@ -138,9 +154,9 @@ def attend_blocks(
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
         if query_positions is not None:
             if first_masked_block is None:  # noqa: SIM114 (this test is static, and the next is not)
-                scores = _causal_mask(scores, key_positions, query_positions, WINDOW)
+                scores = _mask_scores(scores, key_positions, query_positions, context_len, WINDOW, CAUSAL)
             elif block >= first_masked_block:
-                scores = _causal_mask(scores, key_positions, query_positions, WINDOW)
+                scores = _mask_scores(scores, key_positions, query_positions, context_len, WINDOW, CAUSAL)
         acc, row_max, row_sum = fold_block((acc, row_max, row_sum), scores, v, scale)
     return acc, row_max, row_sum
 
@@ -158,7 +174,8 @@ def _sum_over_warps(x: tensor) -> tensor:
 
 @triton.jit
 def attend_quantized(
-    q: tensor,
+    # The queries are BG rows from `first_row` on, as `query_and_head` counts them.
+    q: tensor, q_stride: tensor, first_row: tensor, QUERIES: constexpr, CAUSAL: constexpr,
     # The cache.
     keys: tensor, values: tensor, key_scales: tensor, value_scales: tensor,
     KEYS: constexpr, VALUES: constexpr, SPAN: constexpr,
@@ -168,7 +185,7 @@ def attend_quantized(
     WINDOW: constexpr, KV_HEADS: constexpr, GROUP: constexpr, D: constexpr, PAGE_SIZE: constexpr,
     BG: constexpr, BN: constexpr, WARPS: constexpr, SM: constexpr,
 ) -> tuple[tensor, tensor, tensor]:  # fmt: skip
-    """Returns the softmax state over blocks of a quantized cache. `q` points at the GROUP query heads of one token.
+    """Returns the softmax state over blocks of a quantized cache. `q` points at the first token's GROUP heads.
 
     Each warp takes blocks of its own, so none waits for another's scores: the first axis of every tensor is the warp.
     The cache is the left operand of both products, because a few queries waste least on the right.
@@ -178,9 +195,11 @@ def attend_quantized(
     VALUE_PLANES: constexpr = num_planes(VALUES)
     warp = tl.arange(0, WARPS)[:, None, None]
     offsets = tl.arange(0, BN)
-    heads = tl.arange(0, BG)[None, :, None]
+    rows = first_row + tl.arange(0, BG)[None, :, None]
+    query, head = query_and_head(rows, QUERIES, GROUP)
+    q_rows = q + query * q_stride + head * D
     # Adding `0 * warp` gives each warp a copy of the queries: [WARPS, BG, D].
-    queries = tl.load(q + heads * D + tl.arange(0, D)[None, None, :] + 0 * warp, heads < GROUP, 0)
+    queries = tl.load(q_rows + tl.arange(0, D)[None, None, :] + 0 * warp, rows < QUERIES * GROUP, 0)
     query_planes = split_planes(queries.to(operand_type(KEYS, DTYPE)), KEY_PLANES)
 
     accs: tl.tuple = ()  # one for each plane of the values
@@ -189,6 +208,9 @@ def attend_quantized(
         accs = accs + (zeros,)  # noqa: RUF005 (Triton cannot unpack)
     row_max = tl.full((WARPS, 1, BG), NO_SCORE, tl.float32)
     row_sum = tl.zeros((WARPS, BN, BG), tl.float32)  # It is summed over the keys only after the loop.
+    query_ends = context_len  # Each query's position, plus one.
+    if QUERIES > 1:
+        query_ends += (first_row + tl.arange(0, BG)[None, None, :]) // GROUP - (QUERIES - 1)
     kv_end = tl.minimum(context_len, end_block * BN)
     last_block = tl.maximum(end_block - 1, 0)
     next_slot = cache_slot_of(pages, tl.minimum(first_block + warp, last_block) * BN, kv_head, KV_HEADS, PAGE_SIZE)
@@ -208,8 +230,10 @@ def attend_quantized(
         scores = tl.zeros(row_sum.shape, tl.float32)
         for plane in tl.static_range(KEY_PLANES):
             scores = tl.dot(k[plane], tl.trans(query_planes[plane], 0, 2, 1), scores, input_precision="ieee")
+        if CAUSAL and QUERIES > 1:
+            visible &= start + down < query_ends
         if WINDOW is not None:
-            visible &= start + down >= context_len - WINDOW
+            visible &= start + down >= query_ends - WINDOW
         scores = tl.where(visible, scores, float("-inf"))
 
         new_max = tl.maximum(row_max, tl.max(scores, 1, keep_dims=True) * scale)

@@ -83,8 +83,8 @@ def _merge(
     partial_out: tensor, partial_lse: tensor, extra_out: tensor, extra_lse: tensor,
     # The work. Without a table of `merges` there is one merge, of the `num_stacked` results.
     merges: tensor, num_merges: tensor, out_rows: tensor, num_stacked: tensor, CASCADE: constexpr,
-    # The merged output, and optionally its lse.
-    out: tensor, out_lse: tensor, num_heads: tensor, D: constexpr,
+    # The merged output, and optionally its lse. A result's heads fill `queries` consecutive rows of it.
+    out: tensor, out_lse: tensor, num_heads: tensor, queries: tensor, D: constexpr,
     # A block has BH heads, BP partial results and BD channels.
     BH: constexpr, BP: constexpr, BD: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -111,7 +111,7 @@ def _merge(
         if extra_out is not None:
             acc, row_max, row_sum = _fold_results(acc, row_max, row_sum, last_output, last_lse)
 
-        out_head = out_row * num_heads + head
+        out_head = out_row * (num_heads // queries) + head
         tl.store(out + out_head * D + dims, acc * (1 / tl.maximum(row_sum, 1e-30)), is_head & (dims < D))
         if out_lse is not None:
             tl.store(out_lse + out_head, log_sum_exp(row_max, row_sum), is_head & (tl.program_id(1) == 0))
@@ -131,13 +131,15 @@ def merge_splits(
     """Carries out the table of `merges`, with a tile of `m` heads by `n` results by `k` channels.
 
     A merge writes `out[token]`, or else `out[out_rows[token]]`. `cascade` says whether cascade attention has run.
+    The partial outputs are [results, queries, heads, head_dim]. The heads of all queries count as a merge's heads.
     """
     partial_out, partial_lse = partial
-    _, num_heads, head_dim = partial_out.shape
+    _, queries, query_heads, head_dim = partial_out.shape
+    num_heads = queries * query_heads
     _merge[triton.cdiv(num_heads, tile.m), triton.cdiv(head_dim, tile.k), merges_at_once](
         partial_out=partial_out, partial_lse=partial_lse, extra_out=None, extra_lse=None,
         merges=merges, num_merges=len(merges), out_rows=out_rows, num_stacked=0, CASCADE=cascade,
-        out=out, out_lse=None, num_heads=num_heads, D=head_dim,
+        out=out, out_lse=None, num_heads=num_heads, queries=queries, D=head_dim,
         BH=tile.m, BP=tile.n, BD=tile.k, num_warps=tile.warps, **dependent_launch(out.device),
     )  # fmt: skip
 
@@ -161,7 +163,7 @@ def merge_results(out: Result, a: Result, b: Result | None = None) -> None:
     _merge[triton.cdiv(num_queries, tile.m), triton.cdiv(head_dim, tile.k), 1](
         partial_out=a_output, partial_lse=a_lse, extra_out=b_output, extra_lse=b_lse,
         merges=None, num_merges=1, out_rows=None, num_stacked=a_lse.numel() // num_queries, CASCADE=False,
-        out=output, out_lse=lse, num_heads=num_queries, D=head_dim,
+        out=output, out_lse=lse, num_heads=num_queries, queries=1, D=head_dim,
         BH=tile.m, BP=tile.n, BD=tile.k, num_warps=tile.warps,
         enable_fp_fusion=False, **dependent_launch(output.device),
     )  # fmt: skip

@@ -75,6 +75,8 @@ def attend_latents(
     scale: tensor, RANK: constexpr, ROPE: constexpr, PAGE_SIZE: constexpr, BN: constexpr, SM: constexpr,
     # Another engine's cache may have so many unused elements between its slots.
     LATENT_GAP: constexpr = 0, ROPE_GAP: constexpr = 0,
+    # With positions, [1, BM], a query sees no key after its own.
+    query_positions: tensor = None,
 ) -> tuple[tensor, tensor]:  # fmt: skip
     """Returns each query's weighted mean of the latents, and its log-sum-exp.
 
@@ -122,7 +124,10 @@ def attend_latents(
                 k = load_planes(latents, scales, down, visible[:, None], 1, WIDTH, CODE, SPAN, DTYPE, SM)
             for plane in tl.static_range(len(k)):
                 scores = tl.dot(k[plane], tl.trans(queries[2 * index + plane]), scores, input_precision="ieee")
-        scores = tl.where(visible[:, None], scores, float("-inf"))
+        seen = visible[:, None]
+        if query_positions is not None:
+            seen &= (start - shift + offsets)[:, None] <= query_positions
+        scores = tl.where(seen, scores, float("-inf"))
 
         new_max = tl.maximum(row_max, tl.max(scores, 0) * scale)
         weights = tl.exp2(scores * scale - new_max[None, :])

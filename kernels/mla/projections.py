@@ -22,7 +22,14 @@ _ABSORBED_TOKENS = 32  # in a block of the first product
 
 
 @triton.jit
-def _decode_token_range(splits: tensor, num_splits: tensor) -> tuple[tensor, tensor]:
+def absorbed_index(token: tensor, slot: tensor, QUERIES: constexpr) -> tensor:
+    """Returns where a token's absorbed queries lie. In a step with prompts, the slots are far fewer than the tokens."""
+    index = slot if QUERIES == 1 else token
+    return index.to(tl.int64)
+
+
+@triton.jit
+def _decode_token_range(splits: tensor, num_splits: tensor, QUERIES: constexpr) -> tuple[tensor, tensor]:
     """Returns the step's first decoding token, and the token after its last."""
     BLOCK: constexpr = 512
     offsets = tl.arange(0, BLOCK)
@@ -34,7 +41,7 @@ def _decode_token_range(splits: tensor, num_splits: tensor) -> tuple[tensor, ten
         token = tl.load(work + SPLIT_TOKEN, in_table, 0)
         used = tl.load(work + SPLIT_COUNT, in_table, 0) > 0
         first = tl.where(used, tl.minimum(first, token), first)
-        end = tl.where(used, tl.maximum(end, token + 1), end)
+        end = tl.where(used, tl.maximum(end, token + QUERIES), end)
     return tl.min(first), tl.max(end)
 
 
@@ -83,7 +90,7 @@ def _store_and_absorb(
     # The cache, from `latent_cache_arguments`.
     latents: tensor, ropes: tensor, scales: tensor, CODE: constexpr, SPAN: constexpr, PAGE_SIZE: constexpr,
     # The step's tokens and work.
-    slots: tensor, positions: tensor, page_table: tensor, splits: tensor,
+    slots: tensor, positions: tensor, page_table: tensor, splits: tensor, QUERIES: constexpr,
     num_tokens: tensor, num_splits: tensor, num_teams: tensor,
     q_stride: tensor, kv_stride: tensor, table_stride: tensor, eps: tensor,
     HEADS: constexpr, RANK: constexpr, NOPE: constexpr, ROPE: constexpr, VALUE: constexpr, INTERLEAVED: constexpr,
@@ -102,14 +109,15 @@ def _store_and_absorb(
         up_rows = tl.arange(0, block_of(NOPE))[:, None]
         dims = program % CHANNEL_BLOCKS * BN + tl.arange(0, BN)[None, :]
         weights = tl.load(up + (head * (NOPE + VALUE) + up_rows) * RANK + dims, (up_rows < NOPE) & (dims < RANK), 0)
-        first_token, end_token = _decode_token_range(splits, num_splits)
+        first_token, end_token = _decode_token_range(splits, num_splits, QUERIES)
         await_inputs(PDL)
         for start in range(first_token + team * BM, end_token, num_teams * BM):
             token = (start + tl.arange(0, BM)[:, None]).to(tl.int64)
             slot = tl.load(slots + token, token < end_token, -1).to(tl.int64)
             q_nope = load_rows(q + token * q_stride + head * (NOPE + ROPE), token < end_token, NOPE)
             product = tl.dot(q_nope, weights, input_precision="ieee")
-            tl.store(absorbed + (slot * HEADS + head) * RANK + dims, product, (slot >= 0) & (dims < RANK))
+            index = absorbed_index(token, slot, QUERIES)
+            tl.store(absorbed + (index * HEADS + head) * RANK + dims, product, (slot >= 0) & (dims < RANK))
     else:
         stored_tokens = (program - num_absorbing).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
         _store_latents(
@@ -123,7 +131,7 @@ def _store_and_absorb(
 
 @triton.jit(do_not_specialize=["num_splits"])
 def _project_values(
-    means: tensor, up: tensor, slots: tensor, splits: tensor, num_splits: tensor, out: tensor,
+    means: tensor, up: tensor, slots: tensor, splits: tensor, num_splits: tensor, QUERIES: constexpr, out: tensor,
     HEADS: constexpr, RANK: constexpr, NOPE: constexpr, ROPE: constexpr, VALUE: constexpr,
     BM: constexpr, BN: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
@@ -132,14 +140,15 @@ def _project_values(
     head = tl.program_id(1).to(tl.int64)
     rows = tl.arange(0, BM)[:, None]
     weights = load_rows(up + (head * (NOPE + VALUE) + NOPE + dims[:, None]) * RANK, dims[:, None] < VALUE, RANK)
-    first_token, end_token = _decode_token_range(splits, num_splits)
+    first_token, end_token = _decode_token_range(splits, num_splits, QUERIES)
     first_token += tl.program_id(2) * BM
     step = tl.num_programs(2) * BM
     slot = tl.load(slots + first_token + rows, first_token + rows < end_token, -1)
     await_inputs(PDL)
 
     for start in range(first_token, end_token, step):
-        latents = load_rows(means + (slot.to(tl.int64) * HEADS + head) * RANK, slot >= 0, RANK)
+        index = absorbed_index(start + rows, slot, QUERIES)
+        latents = load_rows(means + (index * HEADS + head) * RANK, slot >= 0, RANK)
         product = tl.dot(latents, tl.trans(weights), input_precision="ieee")
         out_pointers = out + ((start + rows).to(tl.int64) * HEADS + head) * VALUE + dims[None, :]
         tl.store(out_pointers, product, (slot >= 0) & (dims[None, :] < VALUE))
@@ -147,7 +156,7 @@ def _project_values(
 
 
 def _num_teams(tokens: Tokens, work: AttentionWork, num_heads: int, block_tokens: int) -> int:
-    most_decodes = min(len(tokens.slots), len(work.splits))
+    most_decodes = min(len(tokens.slots), len(work.splits) * work.queries)
     num_blocks: int = triton.cdiv(most_decodes, block_tokens)
     return min(num_blocks, max(1, 64 // num_heads))
 
@@ -155,10 +164,14 @@ def _num_teams(tokens: Tokens, work: AttentionWork, num_heads: int, block_tokens
 def store_and_absorb(
     q: Tensor, kv: Tensor, layer: MLAWeights, cache: Cache, tokens: Tokens, work: AttentionWork
 ) -> tuple[Tensor, Tensor]:
-    """Returns what it cached, [tokens, rank + rope_dim], and the absorbed decode queries, [slots, heads, rank]."""
+    """Returns what it cached, [tokens, rank + rope_dim], and the absorbed decode queries.
+
+    Those are [slots, heads, rank], or [tokens, heads, rank] in a step that verifies drafts.
+    """
     num_heads, rank, *_ = layer.sizes
     new_kv = kv.new_empty(kv.shape)
-    absorbed = q.new_empty(len(tokens.page_table), num_heads, rank)
+    num_absorbed = len(tokens.page_table) if work.queries == 1 else len(q)
+    absorbed = q.new_empty(num_absorbed, num_heads, rank)
     block_channels = min(block_of(rank), 256 // q.itemsize)
     num_teams = _num_teams(tokens, work, num_heads, _ABSORBED_TOKENS)
     num_absorbing = num_teams * num_heads * triton.cdiv(rank, block_channels)
@@ -169,7 +182,7 @@ def store_and_absorb(
         new_kv=new_kv, absorbed=absorbed, **latent_cache_arguments(cache),
         slots=tokens.slots, positions=tokens.positions, num_tokens=len(q),
         page_table=tokens.page_table, table_stride=tokens.page_table.stride(0),
-        splits=work.splits, num_splits=len(work.splits), num_teams=num_teams,
+        splits=work.splits, num_splits=len(work.splits), QUERIES=work.queries, num_teams=num_teams,
         **layer.size_arguments(), INTERLEAVED=layer.interleaved,
         BT=_STORED_TOKENS, BM=_ABSORBED_TOKENS, BN=block_channels, SM=device_info(q.device).capability,
         num_stages=2, enable_fp_fusion=not cache.quantized, **dependent_launch(q.device),
@@ -178,11 +191,12 @@ def store_and_absorb(
 
 
 def project_values(means: Tensor, layer: MLAWeights, tokens: Tokens, work: AttentionWork, out: Tensor) -> None:
-    """Writes `out` for the tokens of `work.splits`, from their weighted means of latents, [slots, heads, rank]."""
+    """Writes `out` for the tokens of `work.splits`, from their weighted means of latents, in `absorbed_index` order."""
     num_heads = len(layer.up)
     block = 64 // out.itemsize
     num_teams = _num_teams(tokens, work, num_heads, block)
     _project_values[triton.cdiv(layer.value_size, block), num_heads, num_teams](
-        means=means, up=layer.up, slots=tokens.slots, splits=work.splits, num_splits=len(work.splits), out=out,
+        means=means, up=layer.up, slots=tokens.slots, out=out,
+        splits=work.splits, num_splits=len(work.splits), QUERIES=work.queries,
         **layer.size_arguments(), BM=block, BN=block, num_stages=1, **dependent_launch(out.device),
     )  # fmt: skip
