@@ -13,6 +13,7 @@ from hocket.kernels.device.info import await_inputs, dependent_launch
 from hocket.kernels.gated_delta.decode import decode_delta
 from hocket.kernels.gated_delta.layer import GatedDeltaWeights, Log, State, sizes_of
 from hocket.kernels.gated_delta.prefill import prefill_delta
+from hocket.kernels.gated_delta.verify import verify_delta
 from hocket.kernels.kv_cache.layout import Tokens
 from hocket.kernels.norm import rms_norm_torch
 
@@ -22,6 +23,8 @@ _BLOCK_HEADS = 8
 @triton.jit
 def _finish(
     x: tensor, norm_weight: tensor, conv_state: tensor, slots: tensor, positions: tensor, out: tensor, eps: tensor,
+    # Only a step that verifies drafts has QUERIES above 1, and `Log.inputs`.
+    QUERIES: constexpr, logged_inputs: tensor, LOG_TOKENS: constexpr,
     # From `GatedDeltaSizes`.
     KEY_HEADS: constexpr, HEADS: constexpr, K: constexpr, V: constexpr,
     CHANNELS: constexpr, INPUT_SIZE: constexpr, CONV_SIZE: constexpr,
@@ -31,6 +34,7 @@ def _finish(
     """One program: the norm and the gate for BH heads of one token.
 
     A request's last token also updates BC channels of the conv state, which the earlier kernels still had to read.
+    In a step that verifies drafts, every token logs those channels instead.
     """
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BH + tl.arange(0, BH)[:, None]
@@ -49,7 +53,15 @@ def _finish(
     out_pointers = out + token * (HEADS * V) + (head * V + dims)
     value = tl.load(out_pointers, mask, 0).to(tl.float32)
     z = tl.load(x + token * INPUT_SIZE + CHANNELS + (head * V + dims), mask, 0).to(tl.float32)
-    if is_last:
+    if QUERIES > 1:
+        channels = tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
+        is_channel = (slot >= 0) & (channels < CHANNELS)
+        inputs = tl.load(x + token * INPUT_SIZE + channels, is_channel, 0)
+        tl.store(logged_inputs + (slot * LOG_TOKENS + token % QUERIES) * CHANNELS + channels, inputs, is_channel)
+        # The commit needs a conv state to move up, which a request at position 0 does not have yet.
+        history = conv_state + (slot * (CONV_SIZE - 1) + back) * CHANNELS + channels
+        tl.store(history, 0, is_channel & (back >= 0) & (position == 0))
+    elif is_last:
         channels = tl.program_id(1) * BC + tl.arange(0, BC)[None, :]
         history = conv_state + ((slot + 1) * (CONV_SIZE - 1) - 1 - back) * CHANNELS + channels
         history_mask = (back >= 0) & (channels < CHANNELS)
@@ -63,17 +75,28 @@ def _finish(
 
 
 def delta_net(x: Tensor, layer: GatedDeltaWeights, state: State, tokens: Tokens, work: AttentionWork) -> Tensor:
-    """Takes `x` [tokens, q | k | v | z | b | a] to [tokens, value heads * value_dim], and advances `state` in place."""
+    """Takes `x` [tokens, q | k | v | z | b | a] to [tokens, value heads * value_dim], and advances `state` in place.
+
+    A step that verifies drafts leaves the state as it is, and writes its log for `commit_delta`.
+    """
     sizes = sizes_of(layer, state)
     out = x.new_empty(len(x), sizes.value_heads * sizes.value_dim)
-    decode_delta(x, layer, state, tokens, work, out)
-    prefill_delta(x, layer, state, tokens, work, out)
+    logged_inputs = None
+    log_tokens = 0
+    if work.queries > 1:
+        verify_delta(x, layer, state, tokens, work.queries, out)
+        logged_inputs = Log(*state.log).inputs
+        log_tokens = logged_inputs.shape[1]
+    else:
+        decode_delta(x, layer, state, tokens, work, out)
+        prefill_delta(x, layer, state, tokens, work, out)
 
     head_blocks = triton.cdiv(sizes.value_heads, _BLOCK_HEADS)
     channels_per_program = triton.cdiv(sizes.channels, head_blocks)
     _finish[len(x), head_blocks](
         x=x, norm_weight=layer.norm.weight, eps=layer.norm.eps, conv_state=state.conv,
-        slots=tokens.slots, positions=tokens.positions, out=out, **sizes.kernel_arguments(),
+        slots=tokens.slots, positions=tokens.positions, out=out,
+        QUERIES=work.queries, logged_inputs=logged_inputs, LOG_TOKENS=log_tokens, **sizes.kernel_arguments(),
         BH=_BLOCK_HEADS, BV=triton.next_power_of_2(sizes.value_dim),
         BW=triton.next_power_of_2(sizes.conv_kernel_size - 1), BC=triton.next_power_of_2(channels_per_program),
         **dependent_launch(x.device),

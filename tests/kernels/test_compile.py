@@ -32,5 +32,5 @@ def test_every_kernel_is_launched_and_compiles_within_the_chips_limits(capabilit
     for variant in variants:
         assert variant["assembled"] or capability != 90, variant
         assert variant["shared"] <= shared_kib * 1024, variant
-        dependent = not variant["operator"] and variant["name"] not in ("_embed", "_copy")
+        dependent = not variant["operator"] and variant["name"] not in ("_embed", "_copy", "_commit")
         assert variant["waits"] == (capability >= 90 and dependent), variant
