@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from hocket.launch.supervisor import Supervisor
 from hocket.runtime.frontend.frontend import Frontend
 from hocket.runtime.frontend.text.tokenizer import Tokenizer
-from hocket.runtime.model.checkpoint import Checkpoint, open_checkpoint
+from hocket.runtime.model.checkpoint import Checkpoint, open_checkpoint, warn_of_unused_drafter
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.options import EngineOptions
 from hocket.runtime.protocol.deployment import Deployment, Job
@@ -46,6 +46,7 @@ def start_engine(
                     shape=checkpoint.shape,
                     weights=checkpoint.weights,
                     key=secrets.token_bytes(32),
+                    speculation=checkpoint.speculation if job == "serve" else None,
                     job=job,
                     replica=index,
                     uses_grpc=options.replicas > 1,
@@ -99,6 +100,11 @@ def _log_startup(frontend: Frontend) -> None:
         length_limited_by = "--max-num-batched-tokens"
     log.info("%s: %s on %s, %s, %s", options.model, ranks, workers[0].device, plan.dtype, capacity)
 
+    speculation = frontend.checkpoint.speculation
+    if speculation and plan.drafter:
+        log.info("Speculative decoding: %s, with up to %d drafts.", speculation.spec.method, speculation.max_drafts)
+    if plan.no_drafter_reason:
+        warn_of_unused_drafter(plan.no_drafter_reason)
     if left_out := frontend.checkpoint.left_out:
         log.warning("Only the text model is loaded, without the checkpoint's %s.", " and ".join(left_out))
     if plan.num_slots < min(options.max_num_seqs, options.max_num_batched_tokens):

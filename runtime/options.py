@@ -14,6 +14,7 @@ import msgspec
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.parallel_layout import ParallelLayout
+from hocket.runtime.speculative_config import SpeculativeConfig, parse_speculative_config
 
 MOST_RANKS = 1024
 MOST_REPLICAS = 256
@@ -113,6 +114,11 @@ class EngineOptions:
         2, "2 schedules a step while the previous one runs; each further pipeline stage adds one"
     )
 
+    # Speculative decoding
+    speculative_config: SpeculativeConfig | None = _option(  # noqa: RUF009 (it is frozen)
+        None, 'a drafter, as in {"method": "ngram"} or {"model": NAME}; by default, any MTP layers of the model'
+    )
+
     # Failures
     step_timeout: float | None = _option(
         None,
@@ -153,6 +159,9 @@ class EngineOptions:
             )
         if self.host_cache_gib and not self.enable_prefix_caching:
             raise ConfigError("--host-cache-gib holds prefixes, so it needs prefix caching.")
+        is_forced = self.speculative_config and self.speculative_config.synthetic_acceptance_length
+        if is_forced and self.load_format != "dummy":
+            raise ConfigError("synthetic_acceptance_length gives wrong text, so it needs --load-format dummy.")
         if not _LAYER_LIST.fullmatch(self.kv_cache_8bit_layers or ""):
             raise ConfigError("--kv-cache-8bit-layers takes numbers with commas between them, such as 0,-1.")
 
@@ -248,6 +257,8 @@ def plain_option(name: str, value: Any) -> Any:
     """Turns other common spellings into the option's own: torch.float16 or "half" for a dtype, or a list of layers."""
     if name == "kv_cache_8bit_layers" and isinstance(value, list | tuple):
         return ",".join(str(layer) for layer in value)
+    if name == "speculative_config" and value is not None:
+        return parse_speculative_config(value)
     if name == "dtype":
         dtype = str(value).removeprefix("torch.")
         return _DTYPE_ALIASES.get(dtype, dtype)

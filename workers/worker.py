@@ -3,12 +3,14 @@
 import functools
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 
 from hocket.kernels.device.info import enter_device
 from hocket.kernels.device.precompile import warm_up
 from hocket.runtime.errors import ConfigError, EngineError
+from hocket.runtime.model.drafters.speculation import Speculation
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.planning.memory import GRAPH_BYTES_A_LAYER
@@ -27,14 +29,23 @@ from hocket.runtime.protocol.worker_messages import (
 from hocket.workers.context import WorkerContext
 from hocket.workers.control import ControlTarget, run_control_call
 from hocket.workers.device import free_bytes
+from hocket.workers.drafters.loading import open_drafter
+from hocket.workers.drafters.protocol import Drafter
 from hocket.workers.kv_cache.host import check_host_cache_fits
 from hocket.workers.loading.weights import SafetensorsSource, Weights, open_source
+from hocket.workers.models.decoder import Decoder
 from hocket.workers.models.protocol import Model
 from hocket.workers.runners.results import PendingResult
 from hocket.workers.runners.runner import Runner
 from hocket.workers.runners.table import AnyModel, model_class_for, runner_for
 
 MARGIN_BYTES = 256 * 2**20  # This much memory is left free for the kernels that cuBLAS and torch load late.
+
+
+class _LoadedShard(NamedTuple):
+    model: AnyModel
+    drafter: Drafter | None  # Only the last stage has one.
+    weight_bytes: int  # Those of both.
 
 
 class _Inbox:
@@ -48,7 +59,7 @@ class _Inbox:
         message: Message = self._overtaken.popleft() if self._overtaken else self._channel.receive()
         return message
 
-    def await_masks(self) -> list[bytes]:
+    def await_masks(self) -> list[list[bytes]]:
         while True:
             message = self._channel.receive()
             if isinstance(message, StepMasks):
@@ -101,10 +112,12 @@ def _start(worker: WorkerContext, inbox: _Inbox) -> tuple[Model, Runner]:
     options = worker.deployment.options
     load_weights: LoadWeights = worker.channel.receive()
     plan = load_weights.plan
+    speculation = worker.deployment.speculation if plan.drafter else None
     _check_memory(worker, plan)
     try:
-        model, weight_bytes = _load_model(worker, plan)
-        runner = runner_for(model, plan, options, worker.groups, inbox.await_masks)
+        model, drafter, weight_bytes = _load_shard(worker, plan, speculation)
+        drafting = {"speculation": speculation, "drafter": drafter} if speculation else {}
+        runner = runner_for(model, plan, options, worker.groups, inbox.await_masks, **drafting)
         if worker.device.type == "cuda":
             compiling = functools.partial(worker.progress, "Compiling kernels")
             warm_up(runner.warm_up_steps, worker.device, compiling, worker.barrier)
@@ -141,27 +154,43 @@ def _room_for_cache(worker: WorkerContext, plan: EnginePlan, num_layers: int) ->
     spare_bytes -= memory.activations + memory.graphs + MARGIN_BYTES
     if plan.shares_pages and plan.graph_tokens:
         spare_bytes -= GRAPH_BYTES_A_LAYER * num_layers  # The graphs with cascade attention are captured later.
-    return spare_bytes // memory.token
+    return spare_bytes // memory.token - plan.spare_tokens
 
 
-def _load_model(worker: WorkerContext, plan: EnginePlan) -> tuple[AnyModel, int]:
-    """Returns this rank's shard of the model, and the bytes of its weights."""
+def _load_shard(worker: WorkerContext, plan: EnginePlan, speculation: Speculation | None) -> _LoadedShard:
+    """Loads this rank's slices of the model and of the drafter."""
     shape = worker.deployment.shape
     dtype = getattr(torch, plan.dtype)
     model_class = model_class_for(shape)
-    shard = shard_model(shape, worker.deployment.options.parallel)[worker.rank]
+    parallel = worker.deployment.options.parallel
+    shard = shard_model(shape, parallel)[worker.rank]
+    positions = plan.max_model_len + plan.lookahead
     total_bytes = plan.memory[worker.rank].weights
 
     def progress(loaded_bytes: int) -> None:
         worker.progress("Loading weights", min(loaded_bytes, total_bytes), total_bytes)
 
-    with open_source(worker.deployment.weights, shape) as source:
+    with (
+        open_source(worker.deployment.weights, shape) as source,
+        open_drafter(speculation if shard.last else None, shape) as drafter_loader,
+    ):
         if isinstance(source, SafetensorsSource):
             # A dry run of the whole model checks every name and shape, before any time goes into reading.
             (whole_model,) = shard_model(shape, ParallelLayout())
-            model_class(Weights(source, torch.device("meta"), dtype), shape, whole_model, 0)
+            meta_weights = Weights(source, torch.device("meta"), dtype)
+            meta_model = model_class(meta_weights, shape, whole_model, 0)
             source.check_all_used()
+            if drafter_loader:
+                assert isinstance(meta_model, Decoder)
+                drafter_loader.check(meta_model, meta_weights)
             source.start_reading_ahead(shard.layers)
         weights = Weights(source, worker.device, dtype, progress, plan.eight_bit)
-        model = model_class(weights, shape, shard, plan.max_model_len)
-    return model, weights.bytes
+        model = model_class(weights, shape, shard, positions)
+        if not drafter_loader:
+            return _LoadedShard(model=model, drafter=None, weight_bytes=weights.bytes)
+
+        assert isinstance(model, Decoder)
+        drafter, drafter_bytes = drafter_loader.load(
+            model, weights, parallel, worker.rank, positions, lambda done: progress(weights.bytes + done)
+        )
+    return _LoadedShard(model=model, drafter=drafter, weight_bytes=weights.bytes + drafter_bytes)

@@ -9,6 +9,7 @@ import msgspec
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.options import EngineOptions, ServerOptions, plain_option
+from hocket.runtime.speculative_config import SpeculativeConfig, parse_speculative_config
 
 if TYPE_CHECKING:
     from yaml import Node
@@ -87,6 +88,8 @@ def _parse_value(node: "Node", field: dataclasses.Field[Any], where: str) -> Any
     """Converts a node to its option's type. `where` starts the message of any error."""
     from yaml import SequenceNode
 
+    if field.name == "speculative_config":
+        return _parse_speculative_config(node, where)
     if field.name in _LIST_OPTIONS and isinstance(node, SequenceNode):
         if not node.value and field.name == "api_key":
             raise ConfigError(f"{where} is an empty list. Give at least one key.")
@@ -103,6 +106,24 @@ def _parse_value(node: "Node", field: dataclasses.Field[Any], where: str) -> Any
         return msgspec.convert(plain_option(field.name, text), field.type, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(f"{where} is invalid: {error}.") from None
+
+
+def _parse_speculative_config(node: "Node", where: str) -> SpeculativeConfig:
+    """Takes nested keys, or the flag's JSON as text."""
+    from yaml import MappingNode
+
+    if not isinstance(node, MappingNode):
+        return parse_speculative_config(_scalar_text(node, where))
+    values = {}
+    for key_node, value_node in node.value:
+        key = _scalar_text(key_node, where).replace("-", "_")
+        if key in values:
+            raise ConfigError(f"{where} has {key} twice. Keep one of them.")
+        if _is_null(value_node):
+            continue
+        text = _scalar_text(value_node, f"{where}.{key}")
+        values[key] = _BOOLEAN_WORDS.get(text.lower(), text) if key == "adaptive" else text
+    return parse_speculative_config(values)
 
 
 def _scalar_text(node: "Node", where: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from hocket.launch.cli.config import ENGINE_OPTIONS, read_config
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.options import EngineOptions, parse_options
+from hocket.runtime.speculative_config import SpeculativeConfig
 
 MODEL_HELP = "a name on the Hugging Face hub, or a folder"
 
@@ -70,6 +71,8 @@ def _argparse_settings(annotation: Any) -> dict[str, Any]:
         annotation = typing.get_args(annotation)[0]  # `X | None` is parsed as X.
     if annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
+    if annotation is SpeculativeConfig:
+        return {"action": StoreOnce, "metavar": "JSON"}
     if typing.get_origin(annotation) is Literal:
         choices = typing.get_args(annotation)
         return {"type": type(choices[0]), "choices": choices}

@@ -19,6 +19,7 @@ from hocket.runtime.frontend.text.tokenizer import Tokenizer
 from hocket.runtime.model.cache_layout import context_length
 from hocket.runtime.model.checkpoint import Checkpoint, open_decoder
 from hocket.runtime.options import EngineOptions
+from hocket.runtime.speculative_config import SpeculativeConfig
 
 log = logging.getLogger("hocket")
 VERSION = 1
@@ -77,6 +78,8 @@ def evaluate(
     if options.skip_tokenizer_init:
         raise ConfigError("hocket eval needs the tokenizer. Drop --skip-tokenizer-init.")
     text = read_text(path, max_tokens)
+    # Only prompts run, so a drafter would have nothing to do.
+    options = dataclasses.replace(options, speculative_config=SpeculativeConfig(method="none"))
     ref_options = reference_options(options, reference)
     checkpoint = open_decoder(options, "eval")
     ref_checkpoint = open_decoder(ref_options, "eval") if ref_options else None

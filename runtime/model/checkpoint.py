@@ -10,8 +10,11 @@ from msgspec.structs import replace
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.cache_layout import context_length
 from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.drafters.opening import RequestedDrafter, Target, automatic_speculation
+from hocket.runtime.model.drafters.speculation import Speculation
 from hocket.runtime.model.families.table import read_shape, text_config
 from hocket.runtime.model.files.location import Location, locate
+from hocket.runtime.model.files.model_config import QUANTIZATION_FILES, with_quantization_file
 from hocket.runtime.model.files.pinning import PinnedWeights, pin_weights
 from hocket.runtime.model.files.tied_head import check_one_embedding, has_own_head
 from hocket.runtime.model.files.weight_files import INDEX, fetch_weights, indexed_files, stored_tensors
@@ -26,9 +29,7 @@ from hocket.runtime.options import EngineOptions
 log = logging.getLogger("hocket")
 
 GENERATION_CONFIG = "generation_config.json"
-# Some tools describe the quantization in a file of their own, which implies the method.
-_QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
-_CONFIG_FILES = ["config.json", GENERATION_CONFIG, INDEX, *_QUANTIZATION_FILES, *POOLING_FILES]
+_CONFIG_FILES = ["config.json", GENERATION_CONFIG, INDEX, *QUANTIZATION_FILES, *POOLING_FILES]
 _TOKENIZER_FILES = [
     "*token*.json",
     "vocab.json",
@@ -40,6 +41,7 @@ _TOKENIZER_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 _DECODER_ONLY_OPTIONS = ("quantization", "kv_cache_dtype", "key_cache_dtype", "value_cache_dtype", "host_cache_gib")
+_DRAFT_LAYERS = "draft layers"
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,20 @@ class Checkpoint:
     sampling_defaults: dict[str, Any]
     left_out: tuple[str, ...] = ()  # What it holds beside the text model, such as a vision tower.
     weights: PinnedWeights | None = None  # None with --load-format dummy.
+    speculation: Speculation | None = None
 
 
-def open_checkpoint(options: EngineOptions) -> Checkpoint:
-    """Reads the config first, so that no weights are downloaded for a model that cannot run."""
+def open_checkpoint(options: EngineOptions, for_plan: bool = False) -> Checkpoint:
+    """Reads the config first, so that no weights are downloaded for a model that cannot run.
+
+    With `for_plan` none are downloaded at all.
+    """
     small_files = _CONFIG_FILES if options.skip_tokenizer_init else _CONFIG_FILES + _TOKENIZER_FILES
     location = locate(options.model, small_files)
     folder = Path(location.folder)
     config = ConfigFile.read(folder / "config.json")
-    shape = read_shape(_with_quantization_file(config, folder))
+    full_config = with_quantization_file(config, folder)
+    shape = read_shape(full_config)
     if isinstance(shape.kind, PoolingKind):
         if location.partial:
             location.fetch(POOLING_FILES)  # The vectors depend on these files, so this raises and names any it lacks.
@@ -73,20 +80,42 @@ def open_checkpoint(options: EngineOptions) -> Checkpoint:
     context_length(shape, options)  # This raises if the cache's options do not suit the model.
     eos_ids = eos_token_ids(config, text_config(config), generation)
     defaults = sampling_defaults(generation)
+    requested = None
+    if options.speculative_config and options.speculative_config.method != "none":
+        requested = RequestedDrafter(options, options.speculative_config, Target(shape, full_config, folder))
 
-    weights = None if options.load_format == "dummy" else pin_weights(location, fetch_weights(location))
+    is_dummy = options.load_format == "dummy"
+    weights = None if is_dummy or for_plan else pin_weights(location, fetch_weights(location))
     tensors = stored_tensors(folder)
     check_one_embedding(tensors)
     if shape.tied_head and has_own_head(shape, tensors):
         shape = replace(shape, tied_head=False)
+
+    parts = other_parts(tensors, shape)
+    speculation = None
+    if requested:
+        speculation = requested.with_weights(shape, tensors, weights)
+    elif _DRAFT_LAYERS in parts and not (is_dummy or options.speculative_config or shape.has_encoder):
+        try:
+            speculation = automatic_speculation(Target(shape, full_config, folder), tensors, weights)
+        except ConfigError as error:
+            warn_of_unused_drafter(str(error))
+            parts = tuple(part for part in parts if part != _DRAFT_LAYERS)
+    if speculation or options.speculative_config:  # They are in use, or the user has chosen otherwise.
+        parts = tuple(part for part in parts if part != _DRAFT_LAYERS)
     return Checkpoint(
         folder=folder,
         shape=shape,
         eos_token_ids=eos_ids,
         sampling_defaults=defaults,
-        left_out=other_parts(tensors, shape) if weights else (),
+        left_out=parts if weights else (),
         weights=weights,
+        speculation=speculation,
     )
+
+
+def warn_of_unused_drafter(reason: str) -> None:
+    log.warning("The model runs without the checkpoint's draft layers. %s", reason)
 
 
 def open_decoder(options: EngineOptions, command: str) -> Checkpoint:
@@ -117,15 +146,4 @@ def _generation_config(location: Location, config: ConfigFile) -> ConfigFile:
         return ConfigFile.read(path)
     if location.partial:
         log.warning("The hub is out of reach, and its cache has no %s of %s.", GENERATION_CONFIG, location.model)
-    return config
-
-
-def _with_quantization_file(config: ConfigFile, folder: Path) -> ConfigFile:
-    """The config, with a `quantization_config` from a separate file if it has none of its own."""
-    if config.values.get("quantization_config"):
-        return config
-    for name, method in _QUANTIZATION_FILES.items():
-        if (folder / name).exists():
-            section = {"quant_method": method} | ConfigFile.read(folder / name).values
-            return ConfigFile(f"{config.name} with {name}", config.values | {"quantization_config": section})
     return config

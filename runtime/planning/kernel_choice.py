@@ -23,10 +23,18 @@ _ON_A_CPU = "a CPU runs the torch references"
 
 
 def choose_kernels(
-    shape: ModelShape, hardware: Hardware, dtype: str, all_to_all: bool, activations: str
+    shape: ModelShape,
+    hardware: Hardware,
+    dtype: str,
+    all_to_all: bool,
+    activations: str,
+    more: KernelChoices | None = None,
 ) -> KernelChoices:
-    """`all_to_all` is whether tokens travel between dp ranks, and `activations` is --quantize-activations."""
-    choices = shape.kind.kernels(shape, all_to_all)
+    """`all_to_all` is whether tokens travel between dp ranks, and `activations` is --quantize-activations.
+
+    `more` has the roles that a drafter calls beside those of its layers.
+    """
+    choices = shape.kind.kernels(shape, all_to_all) | (more or {})
     choices["dense"] = for_dense_weights(hardware.capability, dtype)
     if shape.logits:
         choices["head"] = choices["dense"]
@@ -35,6 +43,11 @@ def choose_kernels(
         codes = eight_bit_codes(hardware, activations)
         if any(is_eight_bit(scheme, codes) for scheme in shape.quantization.schemes):
             choices |= for_eight_bits(choices, hardware, always=activations == "on")
+    return for_device(choices, hardware)
+
+
+def for_device(choices: KernelChoices, hardware: Hardware) -> KernelChoices:
+    """A GPU runs these kernels, and a CPU their torch references."""
     if hardware.kind == "cpu":
         return {role: [_torch_reference(role_choices[-1])] for role, role_choices in choices.items()}
     return choices

@@ -10,6 +10,7 @@ from hocket.runtime.model.quantization.layer_schemes import model_schemes
 from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.shard import Shard
+from hocket.runtime.model.specs.protocols import StateTensor
 from hocket.runtime.planning.hardware import is_eight_bit
 
 MIB = 2**20
@@ -35,6 +36,7 @@ class RankMemory(Struct, frozen=True):
     token: int  # One token in the KV cache.
     quantized: bool = False
     states: int = 0  # How much of `rows` the recurrent layers take, with their snapshots.
+    drafter_weights: int = 0  # How much of `weights` the drafter takes.
 
     @property
     def fixed(self) -> int:
@@ -60,10 +62,12 @@ def moe_layer_count(shape: ModelShape, shard: Shard) -> int:
 
 def request_state_bytes(shape: ModelShape, shard: Shard, itemsize: int) -> int:
     """What one request keeps in all of a rank's recurrent layers."""
-    layer_bytes = 0
-    for tensor in shape.state_tensors(shard):
-        layer_bytes += math.prod(tensor.shape) * (_FLOAT32_BYTES if tensor.float32 else itemsize)
+    layer_bytes = state_bytes(shape.state_tensors(shard), itemsize)
     return len(shape.recurrent_layers.intersection(shard.layers)) * layer_bytes
+
+
+def state_bytes(tensors: list[StateTensor], itemsize: int) -> int:
+    return sum(math.prod(tensor.shape) * (_FLOAT32_BYTES if tensor.float32 else itemsize) for tensor in tensors)
 
 
 def weight_count(shape: ModelShape, shard: Shard) -> int:

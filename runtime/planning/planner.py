@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.cache_layout import CacheLayout, cache_layout, context_length
+from hocket.runtime.model.drafters.speculation import Speculation, check_layout
 from hocket.runtime.model.quantization.schemes import Code
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
 from hocket.runtime.model.specs.protocols import KernelChoices
 from hocket.runtime.options import EngineOptions
-from hocket.runtime.planning import traffic
+from hocket.runtime.planning import drafting, traffic
 from hocket.runtime.planning.hardware import GIB, Hardware, eight_bit_codes
 from hocket.runtime.planning.kernel_choice import choose_kernels, choose_page_copy
 from hocket.runtime.planning.memory import GRAPH_TOKENS, EngineSizes, RankMemory, rank_memory
@@ -52,14 +53,20 @@ class EnginePlan(Struct, frozen=True):
     snapshots: int = 0  # How many saved recurrent states there is room for. A cached prefix resumes from one.
     prefix_caching: bool = True
     drafter: DrafterPlan | None = None
+    no_drafter_reason: str | None = None  # Why the checkpoint's own MTP layers are not used.
 
     @property
     def lookahead(self) -> int:
         return self.drafter.lookahead if self.drafter else 0
 
     @property
+    def spare_tokens(self) -> int:
+        """What the cache holds beyond `cache_tokens`, for the drafts of a request that fills it."""
+        return drafting.spare_tokens(self.lookahead, self.cache.page_size)
+
+    @property
     def pages(self) -> int:
-        return self.cache_tokens // self.cache.page_size * len(self.cache.windows)
+        return (self.cache_tokens + self.spare_tokens) // self.cache.page_size * len(self.cache.windows)
 
     @property
     def host_pages(self) -> int:
@@ -75,19 +82,29 @@ class EnginePlan(Struct, frozen=True):
 
 
 def make_plan(
-    shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions, mapped: bool = True
+    shape: ModelShape,
+    hardware: Sequence[Hardware],
+    options: EngineOptions,
+    mapped: bool = True,
+    speculation: Speculation | None = None,
 ) -> EnginePlan:
     """`hardware` has an entry for each rank, with that rank's share of the memory.
 
-    `mapped` is whether the GPUs of each tp group can map each other's memory.
+    `mapped` is whether the GPUs of each tp group can map each other's memory. A drafter that nobody asked for is left
+    out if the model would not start with it, or would take shorter requests.
     """
     _check_devices(hardware)
-    slots = min(options.max_num_seqs, options.max_num_batched_tokens)
-    while True:
-        plan = _plan_with_slots(shape, hardware, options, mapped, slots)
-        if slots == 1 or not _states_crowd_cache(plan, hardware, options):
-            return fit_cache(plan, options, plan.cache_tokens)
-        slots = slots * 3 // 4
+    if not (speculation and speculation.automatic):
+        return _fitted_plan(shape, hardware, options, mapped, speculation)
+    plain = _fitted_plan(shape, hardware, options, mapped, None)
+    try:
+        plan = _fitted_plan(shape, hardware, options, mapped, speculation)
+    except ConfigError as error:
+        return replace(plain, no_drafter_reason=f"They do not fit: {error}")
+    if plan.max_model_len < plain.max_model_len:
+        reason = f"To make room for them, use --max-model-len {plan.max_model_len}."
+        return replace(plain, no_drafter_reason=reason)
+    return plan
 
 
 def choose_dtype(shape: ModelShape, hardware: Hardware, options: EngineOptions) -> str:
@@ -136,8 +153,29 @@ def _check_devices(hardware: Sequence[Hardware]) -> None:
             raise ConfigError(f"{device.name} is sm_{device.capability}, and the kernels need sm_80. Try --device cpu.")
 
 
+def _fitted_plan(
+    shape: ModelShape,
+    hardware: Sequence[Hardware],
+    options: EngineOptions,
+    mapped: bool,
+    speculation: Speculation | None,
+) -> EnginePlan:
+    """The plan with as many slots as leave room for a cache."""
+    slots = min(options.max_num_seqs, options.max_num_batched_tokens)
+    while True:
+        plan = _plan_with_slots(shape, hardware, options, mapped, speculation, slots)
+        if slots == 1 or not _states_crowd_cache(plan, hardware, options):
+            return fit_cache(plan, options, plan.cache_tokens)
+        slots = slots * 3 // 4
+
+
 def _plan_with_slots(
-    shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions, mapped: bool, slots: int
+    shape: ModelShape,
+    hardware: Sequence[Hardware],
+    options: EngineOptions,
+    mapped: bool,
+    speculation: Speculation | None,
+    slots: int,
 ) -> EnginePlan:
     """A plan whose cache takes all the memory that is left, which may be less than none."""
     device = hardware[0]
@@ -155,7 +193,7 @@ def _plan_with_slots(
     # What an encoder makes of a token depends on the whole prompt, so a common prefix saves nothing.
     prefix_caching = options.enable_prefix_caching and not shape.has_encoder
     sizes = EngineSizes(
-        max_model_len=max_model_len,
+        max_model_len=max_model_len + (speculation.lookahead if speculation else 0),
         slots=slots,
         step_tokens=step_tokens,
         graph_tokens=min(longest_graph, padded_tokens) if graphs else 0,
@@ -167,6 +205,17 @@ def _plan_with_slots(
     eight_bit = eight_bit_codes(device, options.quantize_activations)
     shards = shard_model(shape, parallel)
     memory = [rank_memory(shape, shard, parallel, dtype, sizes, gpu, eight_bit) for shard in shards]
+    drafter = None
+    if speculation:
+        check_layout(speculation.spec, shape, parallel)
+        drafter = DrafterPlan(
+            lookahead=speculation.lookahead,
+            verified_tokens=drafting.verified_tokens(speculation, sizes),
+            kernels=drafting.drafter_kernels(speculation, shape, device, options, dtype, sizes.peer_tokens),
+            cache=drafting.drafter_cache(speculation, sizes.cache),
+        )
+        more_memory = drafting.SpeculationMemory(speculation, shape, parallel, dtype, sizes, gpu)
+        memory = [more_memory.add_to(memory[rank], rank, shard) for rank, shard in enumerate(shards)]
     tokens_that_fit = []
     for rank, rank_device in zip(memory, hardware, strict=True):
         check_weights_fit(rank, rank_device.memory_bytes, rank_device.name, options)
@@ -178,8 +227,14 @@ def _plan_with_slots(
         kernels["all_reduce"] = traffic.choose_all_reduce(shape, options, dtype, sizes.peer_tokens)
     if host_tokens:
         kernels["copy_pages"] = [choose_page_copy(device)]
+    if speculation:
+        kernels |= drafting.verification_kernels(device)
 
     wants_cascade = gpu and options.enable_shared_attention and prefix_caching and slots > 1
+    if (
+        speculation and speculation.spec.runs_whole_steps
+    ):
+        wants_cascade = False  # Its work lists suit only the target's heads.
     has_full_attention = None in sizes.cache.windows
     return EnginePlan(
         dtype=dtype,
@@ -199,6 +254,7 @@ def _plan_with_slots(
         eight_bit=eight_bit,
         snapshots=sizes.snapshots,
         prefix_caching=prefix_caching,
+        drafter=drafter,
     )
 
 

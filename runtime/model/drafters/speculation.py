@@ -1,12 +1,16 @@
 """An engine's speculative decoding, once --speculative-config and the checkpoints have been read."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.drafters.spec import DrafterSpec
 from hocket.runtime.model.drafters.table import AnyDrafter
 from hocket.runtime.model.files.pinning import PinnedWeights
-
-MAX_DRAFTS = 15  # Decode attention takes up to 16 queries of a request.
+from hocket.runtime.model.parallel_layout import ParallelLayout
+from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.shard import Shard
+from hocket.runtime.model.sharding import shard_model
 
 
 class Speculation(Struct, frozen=True):
@@ -15,6 +19,7 @@ class Speculation(Struct, frozen=True):
     adaptive: bool = True  # Whether the number of drafts follows the load and the acceptance.
     forced_acceptance: float | None = None  # For benchmarks: the mean tokens a step that `max_drafts` drafts yield.
     weights: PinnedWeights | None = None  # The drafter's. None stands for random weights, or for none at all.
+    automatic: bool = False  # Whether nobody asked for it, so that the plan may go without it.
 
     @property
     def spec(self) -> DrafterSpec:
@@ -35,3 +40,24 @@ class Speculation(Struct, frozen=True):
         The step in flight and the next one may each accept all their drafts, and then the drafter goes further.
         """
         return 2 * self.max_drafts + max(self.max_drafts + 1, self.spec.block_size or 0)
+
+
+def drafter_shard(spec: DrafterSpec, parallel: ParallelLayout, rank: int) -> Shard:
+    """A rank's slice of the spec's shape. The last stage holds all of a drafter's layers."""
+    assert spec.shape
+    by_expert = parallel.by_expert and spec.shape.experts is not None
+    one_stage = replace(parallel, pp_size=1, by_expert=by_expert)
+    try:
+        shards = shard_model(spec.shape, one_stage)
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("the model's", "the drafter's")) from None
+    return shards[rank % parallel.ranks_per_stage]
+
+
+def check_layout(spec: DrafterSpec, target: ModelShape, parallel: ParallelLayout) -> None:
+    """Raises if the drafter cannot be split among the ranks of a stage."""
+    if not spec.shape:
+        return
+    if spec.shape.experts and parallel.dp_size > 1 and not target.experts:
+        raise ConfigError("With --dp, a drafter may have experts only if the model has. Use --replicas in its place.")
+    drafter_shard(spec, parallel, rank=0)

@@ -1,7 +1,11 @@
 """The methods of drafting: each one's spec, and the class that runs it."""
 
-from hocket.runtime.model.drafters.draft_model import DraftModelSpec
+from collections.abc import Callable, Collection
+
+from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.drafters.draft_model import DraftModelSpec, read_draft_model
 from hocket.runtime.model.drafters.ngram import NgramSpec
+from hocket.runtime.model.shape import ModelShape
 
 # msgspec needs this union to decode a drafter in another process.
 AnyDrafter = NgramSpec | DraftModelSpec
@@ -10,4 +14,11 @@ AnyDrafter = NgramSpec | DraftModelSpec
 DRAFTER_CLASSES: dict[type[AnyDrafter], str] = {
     NgramSpec: "hocket.workers.drafters.ngram:NgramDrafter",
     DraftModelSpec: "hocket.workers.drafters.draft_model:ModelDrafter",
+}
+
+# For each method that has weights of its own, what reads its config. The last argument has the names of the drafter's
+# tensors, or None if those are not known. A reader raises if the drafter does not fit, and that of MTP returns None for
+# a checkpoint without such layers.
+READERS: dict[str, Callable[[ModelShape, ConfigFile, Collection[str] | None], AnyDrafter | None]] = {
+    "draft_model": read_draft_model,
 }
