@@ -231,9 +231,7 @@ def _plan_with_slots(
         kernels |= drafting.verification_kernels(device)
 
     wants_cascade = gpu and options.enable_shared_attention and prefix_caching and slots > 1
-    if (
-        speculation and speculation.spec.runs_whole_steps
-    ):
+    if speculation and speculation.spec.runs_whole_steps:
         wants_cascade = False  # Its work lists suit only the target's heads.
     has_full_attention = None in sizes.cache.windows
     return EnginePlan(

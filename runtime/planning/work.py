@@ -29,6 +29,7 @@ class StepLoad(NamedTuple):
     prefill_tokens: float = 0
     prefill_context: float = 0  # The tokens that each prompt token attends to.
     fill: float = 1  # The average dp rank's tokens, as a fraction of this one's.
+    queries: int = 1  # The decode tokens of each request, which share one read of its cache and its state.
 
     @property
     def tokens(self) -> float:
@@ -108,12 +109,19 @@ class RankWork:
         """All dp ranks are padded to the longest one's tokens, and padding goes to no expert."""
         decode_keys = load.decode_tokens * self._keys_attended(load.decode_context)
         prefill_keys = load.prefill_tokens * self._keys_attended(load.prefill_context)
+        attention_flops = prefill_keys * self._prefill_flops_per_key + decode_keys * self._decode_flops_per_key
+        state_bytes = load.decode_tokens / load.queries * self._state_bytes
+        if load.queries > 1:
+            # Reading the cache hides the arithmetic of one query, but not that of several.
+            draft_keys = decode_keys * (1 - 1 / load.queries)
+            attention_flops += 0 if self._decode_flops_per_key else draft_keys * self._prefill_flops_per_key
+            state_bytes *= 3 / 2  # A state is read to verify drafts, and then read and written to commit them.
         return Work(
             weight_bytes=self._weight_bytes(load.tokens, load.fill),
             gemm_flops=self._gemm_flops(load.tokens, load.prefill_tokens, load.fill),
-            cache_numbers=decode_keys * self._numbers_per_key,
-            attention_flops=prefill_keys * self._prefill_flops_per_key + decode_keys * self._decode_flops_per_key,
-            state_bytes=load.decode_tokens * self._state_bytes,
+            cache_numbers=decode_keys / load.queries * self._numbers_per_key,
+            attention_flops=attention_flops,
+            state_bytes=state_bytes,
         )
 
     def activations(self, load: StepLoad) -> float:

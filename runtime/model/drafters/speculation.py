@@ -42,13 +42,17 @@ class Speculation(Struct, frozen=True):
         return 2 * self.max_drafts + max(self.max_drafts + 1, self.spec.block_size or 0)
 
 
-def drafter_shard(spec: DrafterSpec, parallel: ParallelLayout, rank: int) -> Shard:
-    """A rank's slice of the spec's shape. The last stage holds all of a drafter's layers."""
+def drafter_layout(spec: DrafterSpec, parallel: ParallelLayout) -> ParallelLayout:
+    """The ranks of the last stage, which hold all of a drafter's layers."""
     assert spec.shape
-    by_expert = parallel.by_expert and spec.shape.experts is not None
-    one_stage = replace(parallel, pp_size=1, by_expert=by_expert)
+    return replace(parallel, pp_size=1, by_expert=parallel.by_expert and spec.shape.experts is not None)
+
+
+def drafter_shard(spec: DrafterSpec, parallel: ParallelLayout, rank: int) -> Shard:
+    """A rank's slice of the spec's shape."""
+    assert spec.shape
     try:
-        shards = shard_model(spec.shape, one_stage)
+        shards = shard_model(spec.shape, drafter_layout(spec, parallel))
     except ConfigError as error:
         raise ConfigError(str(error).replace("the model's", "the drafter's")) from None
     return shards[rank % parallel.ranks_per_stage]
