@@ -208,7 +208,7 @@ def _timed(compute: Callable[[list[tuple[Grammar, int]]], None], moves: list[tup
 def _can_follow(choice: Choice, drafts: list[int], depth: int) -> bool:
     """Whether all the drafts before `drafts[depth]` have their masks, and that one can have its own."""
     grammar = _grammar_of(choice)
-    return len(grammar.drafted) == depth < len(drafts) and grammar.can_follow(drafts[depth])
+    return depth < len(drafts) and len(grammar.masks) == 1 + depth and grammar.can_follow(drafts[depth])
 
 
 def _grammar_of(choice: Choice) -> Grammar:

@@ -48,6 +48,11 @@ class _Compiled:
         """It never computes a mask, so the limits of a mask do not apply to it."""
         return self._matcher(initial_lexer_fuel=_BYTEWISE_LEXER_FUEL)
 
+    @functools.cached_property
+    def draft_matcher(self) -> "LLMatcher":
+        """See `DraftMasks`."""
+        return self._matcher()
+
     def _matcher(self, **limits: int) -> "LLMatcher":
         from llguidance import LLMatcher
 
@@ -55,13 +60,31 @@ class _Compiled:
         return LLMatcher(self.vocabulary.tokenizer, grammar, log_level=0, limits=parser_limits(**limits))
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Drafted:
-    """Where a grammar would be if a draft, and those before it, were accepted."""
+class DraftMasks:
+    """The masks after one answer's drafts.
 
-    token: int
-    matcher: "LLMatcher"
-    mask: bytes
+    Copies of a matcher share its lexer, and a mask that exceeds the limits leaves that lexer in an error for good. So
+    drafts are tried on a matcher that was built apart from the answer's own. An error there only ends these masks.
+    """
+
+    def __init__(self, start: "LLMatcher") -> None:
+        self.masks: list[bytes] = []
+        self._behind = start.deep_copy()  # It takes only the answer's tokens.
+        self._num_consumed = 0
+        self._ahead = self._behind  # While there are masks, this is a copy that has also taken their drafts.
+
+    @property
+    def has_failed(self) -> bool:
+        return self._ahead.is_error()
+
+    def consume(self, answer: list[int], draft: int) -> "LLMatcher":
+        """Returns a matcher that stands after `draft`, which follows the answer and the drafts that have masks."""
+        if not self.masks:
+            self._behind.consume_tokens(answer[self._num_consumed :])
+            self._num_consumed = len(answer)
+            self._ahead = self._behind.deep_copy()
+        self._ahead.consume_token(draft)
+        return self._ahead
 
 
 @dataclass(kw_only=True)
@@ -70,9 +93,6 @@ class Grammar:
 
     A mask takes a walk over the whole vocabulary, which can exceed llguidance's limits in mid-answer. The answer then
     goes on `bytewise`, in tokens of a single byte, which are few enough to be tried one by one.
-
-    Each draft is tried on a copy of the matcher, and an accepted draft's copy becomes the matcher. llguidance's own
-    rollback would not do: it cannot undo an error, and it keeps lexer states that change when the limits are reached.
     """
 
     compiled: _Compiled
@@ -80,7 +100,7 @@ class Grammar:
     mask: bytes  # for the next token, as in StepMasks
     tokens: list[int] = field(default_factory=list)
     bytewise: bool = False
-    drafted: list[_Drafted] = field(default_factory=list)  # the drafts after `tokens` that have masks, in order
+    draft_masks: DraftMasks | None = None  # It is made for the first draft.
 
     def copy(self) -> "Grammar":
         return Grammar(
@@ -100,27 +120,24 @@ class Grammar:
     @property
     def masks(self) -> list[bytes]:
         """The mask of the next token, and then the one after each draft."""
-        return [self.mask, *(drafted.mask for drafted in self.drafted)]
+        return [self.mask, *self.draft_masks.masks] if self.draft_masks else [self.mask]
 
     def can_follow(self, draft: int) -> bool:
-        """Whether `draft` may come after the earlier drafts, and is worth a mask of its own."""
-        vocabulary = self.compiled.vocabulary
-        if self.bytewise or not 0 <= draft < 8 * len(self.mask) or draft in vocabulary.tokenizer.eos_tokens:
+        """Whether `draft` may come after the drafts that have masks, and can get a mask of its own."""
+        if self.bytewise or (self.draft_masks and self.draft_masks.has_failed):
             return False
-        mask = self.drafted[-1].mask if self.drafted else self.mask
+        mask = self.masks[-1]
+        if not 0 <= draft < 8 * len(mask) or draft in self.compiled.vocabulary.tokenizer.eos_tokens:
+            return False
         return bool(mask[draft // 8] >> draft % 8 & 1)
 
-    def accept_drafts(self, tokens: Sequence[int]) -> None:
+    def accept_drafts(self, tokens: list[int]) -> None:
         """Moves past the drafts that a step accepted, and forgets the others. `advance_grammars` must follow."""
-        drafted = self.drafted[: len(tokens)]
-        self.drafted = []
-        if not tokens:
-            return
-        self.tokens += tokens
-        if [entry.token for entry in drafted] == list(tokens):
-            self.matcher = drafted[-1].matcher
-        else:  # With forced acceptance, a step's tokens need not be its drafts.
-            self.matcher.consume_tokens(list(tokens))
+        if self.draft_masks:
+            self.draft_masks.masks.clear()
+        if tokens:
+            self.tokens += tokens
+            self.matcher.consume_tokens(tokens)
 
     def recover(self) -> None:
         """Finds the mask with a new matcher. In a long answer, it may only be the old one's states that ran out."""
@@ -151,10 +168,13 @@ class Grammar:
 class Grammars:
     """Compiles constraints for one model. Most requests have none, so nothing is loaded before the first that does."""
 
-    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, vocab_size: int, eos: Collection[int], with_drafts: bool = False
+    ) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos = sorted(eos)
+        self._with_drafts = with_drafts
         self._loading = threading.Lock()
         self._trials = GrammarTrials()
         self._compiled = functools.lru_cache(64)(self._compile)
@@ -178,6 +198,8 @@ class Grammars:
         grammar = Grammar(compiled=compiled, matcher=compiled.matcher, mask=compiled.mask)
         if error := grammar.error:
             raise error
+        if self._with_drafts:  # This takes too long to be left to a step.
+            compiled.draft_matcher.compute_bitmask()
         return grammar
 
     @functools.cached_property
@@ -218,17 +240,18 @@ def advance_grammars(moves: Sequence[tuple[Grammar, int]]) -> None:
 
 def follow_drafts(moves: Sequence[tuple[Grammar, int]]) -> None:
     """Gives each grammar one more draft that it `can_follow`. A draft whose mask exceeds the limits is left out."""
+    followers = []
     matchers = []
     for grammar, draft in moves:
-        latest = grammar.drafted[-1].matcher if grammar.drafted else grammar.matcher
-        matcher = latest.deep_copy()
-        matcher.consume_token(draft)
-        matchers.append(matcher)
+        if grammar.draft_masks is None:
+            grammar.draft_masks = DraftMasks(grammar.compiled.draft_matcher)
+        followers.append(grammar.draft_masks)
+        matchers.append(grammar.draft_masks.consume(grammar.tokens, draft))
     first_grammar, _ = moves[0]
     masks = _find_masks(matchers, len(first_grammar.mask))
-    for (grammar, draft), matcher, mask in zip(moves, matchers, masks, strict=True):
-        if not matcher.is_error():
-            grammar.drafted.append(_Drafted(token=draft, matcher=matcher, mask=mask))
+    for follower, mask in zip(followers, masks, strict=True):
+        if not follower.has_failed:
+            follower.masks.append(mask)
 
 
 def num_mask_threads() -> int:
