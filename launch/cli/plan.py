@@ -10,10 +10,11 @@ import msgspec
 
 from hocket.launch.cli.config import ENGINE_OPTIONS
 from hocket.launch.cli.flags import add_engine_flags, engine_options, flag_of
+from hocket.launch.cli.plan_drafter import describe_drafter
 from hocket.launch.cli.plan_tables import MEMORY, SPLITS, print_plan
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.cache_layout import context_length
-from hocket.runtime.model.checkpoint import open_checkpoint
+from hocket.runtime.model.checkpoint import Checkpoint, open_checkpoint, warn_of_unused_drafter
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.shard import Shard
@@ -27,6 +28,7 @@ from hocket.runtime.planning.limits import Limits
 from hocket.runtime.planning.memory import RankMemory
 from hocket.runtime.planning.planner import EnginePlan
 from hocket.runtime.planning.steady_state import Workload
+from hocket.runtime.speculative_config import parse_speculative_config
 
 VERSION = 1
 USUAL_PROMPT = 1024
@@ -78,7 +80,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise ConfigError(f"{flag_of(name)} must be from {flag.least} to {flag.most}, not {value}.")
     defaults = {name: getattr(EngineOptions, name) for name in _SEARCHED_OPTIONS if getattr(arguments, name) is None}
     options = engine_options(argparse.Namespace(**vars(arguments) | defaults))
-    options = dataclasses.replace(options, load_format="dummy", skip_tokenizer_init=True)
+    options = dataclasses.replace(options, skip_tokenizer_init=True)
     needed = options.replicas * options.parallel.ranks
     gpus = arguments.gpus or needed
     if gpus < needed:
@@ -102,7 +104,8 @@ def _report(arguments: argparse.Namespace, options: EngineOptions, cluster: Clus
     The details are for the layout that the flags name, if that takes all the GPUs and fits. Otherwise they are for the
     best one.
     """
-    shape = open_checkpoint(options).shape
+    checkpoint = open_checkpoint(options, for_plan=True)
+    shape = checkpoint.shape
     fixed = Fixed(*(getattr(arguments, name) for name in _SEARCHED_OPTIONS))
     workload = _workload(arguments, context_length(shape, options))
     can_rank = cluster.gpu.flops is not None and not shape.has_encoder
@@ -115,7 +118,7 @@ def _report(arguments: argparse.Namespace, options: EngineOptions, cluster: Clus
     details = None
     if flag_options.parallel.ranks == replica_gpus or not can_rank:
         try:
-            details = _details(shape, flag_options, cluster)
+            details = _details(checkpoint, flag_options, cluster)
         except ConfigError:
             if not (can_rank and arguments.gpus):  # There is no other layout to fall back on.
                 raise
@@ -125,7 +128,7 @@ def _report(arguments: argparse.Namespace, options: EngineOptions, cluster: Clus
     try:
         if shape.has_encoder:
             raise ConfigError("Speeds are not modelled for a model with an encoder. Add GPUs with --replicas.")
-        candidates = rank_layouts(shape, options, fixed, cluster, workload)
+        candidates = rank_layouts(shape, options, fixed, cluster, workload, checkpoint.speculation)
     except ConfigError as error:
         asked_for_speeds = any(getattr(arguments, name) for name in Workload._fields)
         if not details or asked_for_speeds:
@@ -133,7 +136,7 @@ def _report(arguments: argparse.Namespace, options: EngineOptions, cluster: Clus
         no_layouts_reason = str(error)
 
     if not details:
-        details = _details(shape, with_parallel_layout(options, candidates[0].parallel), cluster)
+        details = _details(checkpoint, with_parallel_layout(options, candidates[0].parallel), cluster)
     return details | {
         "cluster": {name: getattr(cluster, name) for name in Cluster._field_defaults},
         "workload": workload._asdict(),
@@ -152,6 +155,8 @@ def _shared_flags(arguments: argparse.Namespace) -> list[str]:
             continue
         if isinstance(value, bool):
             flags.append(flag_of(name if value else f"no_{name}"))
+        elif name == "speculative_config":
+            flags.append(f"{flag_of(name)}={parse_speculative_config(value).to_json()}")
         else:
             flags.append(f"{flag_of(name)}={value}")
     return flags
@@ -203,16 +208,20 @@ def _describe_candidate(candidate: Candidate) -> dict[str, Any]:
     }
 
 
-def _details(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> dict[str, Any]:
+def _details(checkpoint: Checkpoint, options: EngineOptions, cluster: Cluster) -> dict[str, Any]:
     """The plan of one replica with these options."""
+    shape = checkpoint.shape
+    speculation = checkpoint.speculation
     parallel = options.parallel
     hardware = cluster.gpu
     if hardware.kind == "cpu":  # All ranks of all replicas share the host's memory.
         rank_bytes = hardware.memory_bytes // parallel.ranks // options.replicas
         hardware = msgspec.structs.replace(hardware, memory_bytes=rank_bytes)
-    plan = plan_on(shape, options, cluster._replace(gpu=hardware))
+    plan = plan_on(shape, options, cluster._replace(gpu=hardware), speculation)
+    if plan.no_drafter_reason:
+        warn_of_unused_drafter(plan.no_drafter_reason)
     ranks = zip(shard_model(shape, parallel), plan.memory, strict=True)
-    return {
+    details = {
         "version": VERSION,
         "model": options.model,
         "hardware": msgspec.to_builtins(hardware),
@@ -231,6 +240,9 @@ def _details(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> dic
         "kernels": msgspec.to_builtins(plan.kernels),
         "decode_limits": _decode_limits(shape, options, hardware, plan),
     }
+    if speculation and plan.drafter:
+        details["drafter"] = describe_drafter(speculation, shape, parallel, plan, cluster)
+    return details
 
 
 def _describe_cache_formats(plan: EnginePlan) -> list[dict[str, Any]]:

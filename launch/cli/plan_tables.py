@@ -17,9 +17,11 @@ _MOST_ROWS = 8
 def print_plan(plan: dict[str, Any]) -> None:
     _print_summary(plan)
     _print_ranks(plan["ranks"])
-    _print_kernels(plan["kernels"])
+    _print_kernels("Kernels", plan["kernels"])
     if plan["decode_limits"]:
         _print_decode_limits(plan)
+    if "drafter" in plan:
+        _print_drafter(plan["drafter"])
     if plan["layouts"]:
         _print_layouts(plan)
     else:
@@ -92,7 +94,7 @@ def _ranks_label(ranks: Sequence[int]) -> str:
     return span if consecutive else f"{len(ranks)} of {span}"
 
 
-def _print_kernels(kernels: dict[str, list[dict[str, Any]]]) -> None:
+def _print_kernels(title: str, kernels: dict[str, list[dict[str, Any]]]) -> None:
     rows = []
     for role, choices in kernels.items():
         least = 1
@@ -100,7 +102,7 @@ def _print_kernels(kernels: dict[str, list[dict[str, Any]]]) -> None:
             most = choice["most_tokens"]
             rows.append([role, _tokens_label(least, most), choice["kernel"], choice["source"], choice["reason"]])
             least = (most or 0) + 1
-    print_table("Kernels", ["role", "tokens a step", "kernel", "source", "reason"], rows)
+    print_table(title, ["role", "tokens a step", "kernel", "source", "reason"], rows)
 
 
 def _tokens_label(least: int, most: int | None) -> str:
@@ -118,6 +120,20 @@ def _print_decode_limits(plan: dict[str, Any]) -> None:
     print_table(title, ["requests", "context", "tokens/s"], rows)
 
 
+def _print_drafter(drafter: dict[str, Any]) -> None:
+    how_many = "up to" if drafter["adaptive"] else "exactly"
+    print(f"\nThe drafter is {drafter['method']}, with {how_many} {drafter['num_speculative_tokens']} drafts a step.")
+    if drafter["layers"]:
+        weights = drafter["memory_bytes"]["weights"] / GIB
+        cache = drafter["memory_bytes"]["cache"] / GIB
+        print(f"Of a rank's memory above, it takes {weights:.2f} GiB of the weights and {cache:.2f} GiB of the cache.")
+    _print_kernels("The drafter's kernels", drafter["kernels"])
+    if drafter["speeds"]:
+        title = f"Decoding, modelled on the assumption that {drafter['assumed_acceptance']:.0%} of drafts are right"
+        rows = [[f"{value:,.0f}" for value in speed.values()] for speed in drafter["speeds"]]
+        print_table(title, ["requests", "context", "drafts", "tokens/s", "without the drafter"], rows)
+
+
 def _print_layouts(plan: dict[str, Any]) -> None:
     hardware = plan["hardware"]
     cluster = plan["cluster"]
@@ -126,6 +142,8 @@ def _print_layouts(plan: dict[str, Any]) -> None:
     title += f" for prompts of {workload['prompt_tokens']:,} tokens and answers of {workload['answer_tokens']:,}"
     if workload["max_ms_per_token"]:
         title += f", within {workload['max_ms_per_token']:g} ms a token"
+    if "drafter" in plan:
+        title += ", without drafts"
     rows = [
         [
             f"{layout['replicas']:,}",

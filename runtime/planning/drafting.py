@@ -25,7 +25,7 @@ _FLOAT32_BYTES = 4
 
 def verified_tokens(speculation: Speculation, sizes: EngineSizes) -> int:
     """The most tokens in a step that verifies drafts, or in a pass of the drafter."""
-    request_tokens = max(1 + speculation.max_drafts, speculation.spec.block_size or 0)
+    request_tokens = speculation.request_tokens(speculation.max_drafts)
     limit = min(sizes.step_tokens, sizes.graph_tokens or sizes.step_tokens, MOST_VERIFIED_TOKENS)
     if limit < request_tokens:
         raise ConfigError(
@@ -63,15 +63,13 @@ def drafter_kernels(
     spec = speculation.spec
     all_to_all = traffic.exchanges(target, options)
     own = generation_kernels() | spec.kernels(all_to_all)
+    del own["sample"]
     own["sample_draft"] = [KernelChoice("sample_draft", "samples with the noise that the target will use")]
     if not spec.shape:
-        choices = for_device(own, hardware)
-    else:
-        choices = choose_kernels(spec.shape, hardware, dtype, all_to_all, options.quantize_activations, own)
-    del choices["sample"]
-    if not spec.shape:
-        return choices
+        return for_device(own, hardware)
 
+    choices = choose_kernels(spec.shape, hardware, dtype, all_to_all, options.quantize_activations, own)
+    choices.pop("sample", None)
     if target.quantization:  # The drafter may share the target's head.
         target_choices = choose_kernels(target, hardware, dtype, all_to_all, options.quantize_activations)
         choices["packed_head"] = target_choices["packed_head"]
@@ -159,8 +157,9 @@ class SpeculationMemory:
         return replace(
             memory,
             weights=memory.weights + weights,
-            drafter_weights=weights,
             rows=memory.rows + states + rope_tables,
             activations=max(memory.activations, as_a_model.activations),  # It runs after the target.
             token=memory.token + as_a_model.token,
+            drafter_weights=weights,
+            drafter_token=as_a_model.token,
         )

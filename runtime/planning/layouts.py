@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from hocket.runtime.errors import ConfigError
+from hocket.runtime.model.drafters.speculation import Speculation
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.sharding import shard_model
@@ -56,15 +57,26 @@ def with_parallel_layout(options: EngineOptions, parallel: ParallelLayout) -> En
     )
 
 
-def plan_on(shape: ModelShape, options: EngineOptions, cluster: Cluster) -> EnginePlan:
+def plan_on(
+    shape: ModelShape, options: EngineOptions, cluster: Cluster, speculation: Speculation | None = None
+) -> EnginePlan:
     hardware = [cluster.gpu] * options.parallel.ranks
-    return make_plan(shape, hardware, options, mapped=cluster.in_one_node(options.parallel.tp_size))
+    mapped = cluster.in_one_node(options.parallel.tp_size)
+    return make_plan(shape, hardware, options, mapped=mapped, speculation=speculation)
 
 
 def rank_layouts(
-    shape: ModelShape, options: EngineOptions, fixed: Fixed, cluster: Cluster, workload: Workload
+    shape: ModelShape,
+    options: EngineOptions,
+    fixed: Fixed,
+    cluster: Cluster,
+    workload: Workload,
+    speculation: Speculation | None = None,
 ) -> list[Candidate]:
-    """The layouts that fit, fastest first. If there is none, the error says what it would take."""
+    """The layouts that fit, fastest first. If there is none, the error says what it would take.
+
+    A drafter counts with its memory, and the speeds are those without drafts.
+    """
     if not cluster.gpu.flops:
         raise ConfigError(f"No rates are known for {cluster.gpu.name}. To rank layouts, name a GPU with --gpu.")
     request_length = workload.prompt_tokens + workload.answer_tokens
@@ -76,7 +88,7 @@ def rank_layouts(
     for tp_in_one_node in (True, False):
         layouts = [parallel for parallel in all_layouts if cluster.in_one_node(parallel.tp_size) == tp_in_one_node]
         candidates = []
-        for parallel, plan in _fitting(shape, options, layouts, cluster, request_length):
+        for parallel, plan in _fitting(shape, options, layouts, cluster, request_length, speculation):
             speed = SteadyState(Costs(shape, parallel, plan, cluster), parallel, plan, workload)
             requests = speed.most_requests(options.page_size, max_ms)
             if not requests:
@@ -98,7 +110,7 @@ def rank_layouts(
         raise ConfigError(
             f"--max-ms-per-token is {max_ms:g}, and the quickest layout takes {quickest_ms:.4g} (modelled)."
         )
-    raise _too_few_gpus(shape, options, fixed, cluster, request_length)
+    raise _too_few_gpus(shape, options, fixed, cluster, request_length, speculation)
 
 
 def _layouts(shape: ModelShape, fixed: Fixed, cluster: Cluster) -> Iterator[ParallelLayout]:
@@ -140,7 +152,12 @@ def _model_bytes(shape: ModelShape, options: EngineOptions, cluster: Cluster) ->
 
 
 def _fitting(
-    shape: ModelShape, options: EngineOptions, layouts: Iterable[ParallelLayout], cluster: Cluster, request_length: int
+    shape: ModelShape,
+    options: EngineOptions,
+    layouts: Iterable[ParallelLayout],
+    cluster: Cluster,
+    request_length: int,
+    speculation: Speculation | None,
 ) -> Iterator[tuple[ParallelLayout, EnginePlan]]:
     """Those of the layouts that hold the model and a request of that length, each with its plan."""
     usable_bytes = cluster.gpu.memory_bytes * options.gpu_memory_utilization
@@ -149,7 +166,7 @@ def _fitting(
         if parallel.ranks <= gpus_for_weights:
             continue
         try:
-            plan = plan_on(shape, with_parallel_layout(options, parallel), cluster)
+            plan = plan_on(shape, with_parallel_layout(options, parallel), cluster, speculation)
         except ConfigError:
             continue
         if plan.max_model_len >= request_length:
@@ -157,11 +174,16 @@ def _fitting(
 
 
 def _too_few_gpus(
-    shape: ModelShape, options: EngineOptions, fixed: Fixed, cluster: Cluster, request_length: int
+    shape: ModelShape,
+    options: EngineOptions,
+    fixed: Fixed,
+    cluster: Cluster,
+    request_length: int,
+    speculation: Speculation | None,
 ) -> ConfigError:
     def fits(gpus: int) -> bool:
         larger = cluster._replace(gpus=gpus)
-        return any(_fitting(shape, options, _layouts(shape, fixed, larger), larger, request_length))
+        return any(_fitting(shape, options, _layouts(shape, fixed, larger), larger, request_length, speculation))
 
     shard_model(shape, fixed.smallest)  # This raises its own error if no number of GPUs would help.
     gpu = cluster.gpu

@@ -37,6 +37,7 @@ class RankMemory(Struct, frozen=True):
     quantized: bool = False
     states: int = 0  # How much of `rows` the recurrent layers take, with their snapshots.
     drafter_weights: int = 0  # How much of `weights` the drafter takes.
+    drafter_token: int = 0  # How much of `token` it takes.
 
     @property
     def fixed(self) -> int:

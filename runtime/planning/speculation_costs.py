@@ -1,6 +1,7 @@
 """How long a decode step takes with each number of drafts. The controller compares these, so only ratios matter."""
 
 import dataclasses
+import functools
 
 from msgspec.structs import replace
 
@@ -23,6 +24,9 @@ _PASS_LAYERS = 1.0
 _VERIFY_LAYERS = 1.0
 _LOOKUP_LAYERS = 0.5
 _CACHE_WRITE_LAYERS = 0.4  # A layer that only computes keys and values.
+
+_CONTEXT_BITS = 5  # Contexts that agree in their highest bits share one cached result.
+_CACHED_RESULTS = 4096
 
 
 class SpeculationCosts:
@@ -47,6 +51,7 @@ class SpeculationCosts:
             )
         self._layer_seconds = achieved.batch_layer_seconds
         self._target = Costs(shape, parallel, plan, cluster, achieved)
+        self._cached_seconds = functools.lru_cache(_CACHED_RESULTS)(self._step_seconds)
         self._drafter: Costs | None = None
         if self._spec.shape:
             own_plan = replace(plan, kernels=plan.drafter.kernels, cache=plan.drafter.cache, overlap_tokens=None)
@@ -55,6 +60,13 @@ class SpeculationCosts:
 
     def step_seconds(self, num_requests: int, context: float, num_drafts: int) -> float:
         """A step of one dp rank that verifies `num_drafts` drafts of each request, and proposes as many."""
+        return self._cached_seconds(num_requests, _rounded(context), num_drafts)
+
+    def plain_seconds(self, num_requests: int, context: float) -> float:
+        """A step of an engine that has no drafter."""
+        return self._target.step_seconds(StepLoad(num_requests, _rounded(context)))
+
+    def _step_seconds(self, num_requests: int, context: int, num_drafts: int) -> float:
         queries = 1 + num_drafts
         tokens = num_requests * queries
         seconds = self._target.step_seconds(StepLoad(tokens, context, queries=queries))
@@ -112,6 +124,11 @@ class _Observing:
 
     def seconds(self, tokens: int) -> float:
         return self.fixed_seconds + max(self.reading_seconds, tokens * self.token_seconds)
+
+
+def _rounded(context: float) -> int:
+    dropped_bits = max(0, int(context).bit_length() - _CONTEXT_BITS)
+    return int(context) >> dropped_bits << dropped_bits
 
 
 def _with_rates(hardware: Hardware, dtype: str) -> Hardware:

@@ -33,13 +33,17 @@ class Speculation(Struct, frozen=True):
             return [self.max_drafts]
         return [count for count in (1, 3, 7) if count < self.max_drafts] + [self.max_drafts]
 
+    def request_tokens(self, num_drafts: int) -> int:
+        """The tokens of one request in a step with that many drafts, or in the drafter's pass if that has more."""
+        return max(1 + num_drafts, self.spec.block_size or 0)
+
     @property
     def lookahead(self) -> int:
         """How many positions a request may write beyond the tokens that the controller counts on.
 
         The step in flight and the next one may each accept all their drafts, and then the drafter goes further.
         """
-        return 2 * self.max_drafts + max(self.max_drafts + 1, self.spec.block_size or 0)
+        return 2 * self.max_drafts + self.request_tokens(self.max_drafts)
 
 
 def drafter_layout(spec: DrafterSpec, parallel: ParallelLayout) -> ParallelLayout:
