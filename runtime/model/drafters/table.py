@@ -4,16 +4,21 @@ from collections.abc import Callable, Collection
 
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.drafters.draft_model import DraftModelSpec, read_draft_model
+from hocket.runtime.model.drafters.eagle3 import DeepEagle3Spec, Eagle3Spec
+from hocket.runtime.model.drafters.mtp import MTPSpec
 from hocket.runtime.model.drafters.ngram import NgramSpec
 from hocket.runtime.model.shape import ModelShape
 
 # msgspec needs this union to decode a drafter in another process.
-AnyDrafter = NgramSpec | DraftModelSpec
+AnyDrafter = NgramSpec | DraftModelSpec | MTPSpec | Eagle3Spec | DeepEagle3Spec
 
 # The classes are named and not imported, because they need torch.
 DRAFTER_CLASSES: dict[type[AnyDrafter], str] = {
     NgramSpec: "hocket.workers.drafters.ngram:NgramDrafter",
     DraftModelSpec: "hocket.workers.drafters.draft_model:ModelDrafter",
+    MTPSpec: "hocket.workers.drafters.mtp:MTPDrafter",
+    Eagle3Spec: "hocket.workers.drafters.eagle3:Eagle3Drafter",
+    DeepEagle3Spec: "hocket.workers.drafters.eagle3:Eagle3Drafter",
 }
 
 # For each method that has weights of its own, what reads its config. The last argument has the names of the drafter's

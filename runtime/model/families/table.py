@@ -54,6 +54,13 @@ FAMILIES: dict[str, Callable[[ConfigFile], ModelShape]] = {
     "XLMRobertaForMaskedLM": bert.roberta,
     "XLMRobertaForSequenceClassification": bert.roberta,
 }
+# `speculators` stores an MTP layer with the config of its text model, which has a model_type and no architecture.
+MTP_LAYER_TYPES: dict[str, Callable[[ConfigFile], ModelShape]] = {
+    "qwen3": qwen.qwen3,
+    "qwen3_next": qwen_next.qwen3_next,
+    "qwen3_5_text": qwen_next.qwen3_5,
+    "qwen3_5_moe_text": qwen_next.qwen3_5_moe,
+}
 # In a model with a vision tower, the outer config has the last word on these keys.
 _OUTER_KEYS = ("architectures", "tie_word_embeddings", "quantization_config")
 
