@@ -15,7 +15,7 @@ from hocket.runtime.model.specs.gqa import GQASpec
 from hocket.workers.kernel_table import Role
 from hocket.workers.layers.parameters import ParameterLoader
 from hocket.workers.layers.protocols import RopeTables, WorkSizes, implements_attention
-from hocket.workers.layers.residual import NormedState
+from hocket.workers.layers.residual import AttentionInput
 from hocket.workers.step import ForwardContext
 
 
@@ -59,7 +59,7 @@ class GQAAttention:
         self.scale = spec.scale
         self.window = spec.window
 
-    def __call__(self, hidden: NormedState, step: ForwardContext, cache: Cache, tokens: Tokens) -> Tensor:
+    def __call__(self, hidden: AttentionInput, step: ForwardContext, cache: Cache, tokens: Tokens) -> Tensor:
         kernels = step.kernels
         qkv = hidden.project(self.qkv_proj)
         gates = None
@@ -67,6 +67,8 @@ class GQAAttention:
             gates = qkv[:, -self.gate_channels :]
             qkv = qkv[:, : -self.gate_channels]
         q = kernels.rope(qkv, self.rope, cache, tokens)  # This also writes the keys and values to the cache.
+        if step.work.is_empty:
+            return q.new_empty(q.shape).flatten(1)
         # Each kernel fills in its own tokens: those of prompts, and those that decode.
         prefill = kernels.for_role(PREFILL_ATTENTION)
         decode = kernels.for_role(DECODE_ATTENTION)
