@@ -136,6 +136,9 @@ def gemv_tile(rows: int, depth: int, itemsize: int, gpu_info: DeviceInfo) -> Til
         # slice for the whole row. Earlier ones are 4% faster with the rule.
         return Tile(m=1, n=4, k=depth, warps=8)
     k = min(1024, triton.next_power_of_2(depth))
+    if depth <= 256 and rows >= 16384:
+        # This is a low-rank projection to a vocabulary. Two of its rows are too little work to repay a program's start.
+        return Tile(m=1, n=32, k=k, warps=4)
     return Tile(m=1, n=2, k=k, warps=max(1, k // 256))
 
 
@@ -436,7 +439,7 @@ def cublas_gemm(x: Tensor, layer: Linear, norm: Norm | None = None, add_to: Tens
     """Multiplies many tokens with cuBLAS, between our norm and our gate. A quantized weight is dequantized first."""
     x = _prepare_input(x, layer.weight, norm)
     weight = dequantize(layer.weight) if isinstance(layer.weight, QuantizedMatrix) else layer.weight
-    if add_to is not None and layer.bias is None and not layer.gate:
+    if add_to is not None and add_to.dtype == x.dtype and layer.bias is None and not layer.gate:
         return add_to.addmm_(x, weight.T, alpha=layer.scale)
     if layer.float32 and x.dtype != torch.float32:
         out = torch.mm(x, weight.T, out_dtype=torch.float32)
