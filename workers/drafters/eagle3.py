@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from hocket.kernels.gemm.linear import Linear, Stack
+from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.norm import Norm
 from hocket.runtime.model.drafters.eagle3 import Eagle3Spec
 from hocket.workers.drafters.next_token import NextTokenInput
 from hocket.workers.drafters.protocol import DraftBatch, DrafterParts
 from hocket.workers.drafters.vocabulary import DraftHead, load_embedding
 from hocket.workers.kernel_table import Kernels
+from hocket.workers.layers.gqa import GQAAttention
 from hocket.workers.layers.parameters import ParameterLoader, rope_angles
-from hocket.workers.layers.residual import Residual
+from hocket.workers.layers.residual import AttentionInput, Residual
 from hocket.workers.models.decoder import DecoderLayer
 from hocket.workers.step import ForwardContext
 
@@ -48,6 +50,20 @@ class _FeatureMixer:
         return kernels.linear(features, self._fc, None)
 
 
+class _CacheWriter:
+    """Computes and caches only the keys and values of the last layer."""
+
+    def __init__(self, attention: GQAAttention, query_channels: int) -> None:
+        self._rope = attention.rope
+        self._proj = qkv = attention.qkv_proj
+        # A dense matrix can leave out the queries' rows without a copy. A quantized one computes the queries too.
+        if isinstance(qkv, Linear) and isinstance(qkv.weight, Tensor):
+            self._proj = Linear(qkv.weight[query_channels:], None if qkv.bias is None else qkv.bias[query_channels:])
+
+    def __call__(self, hidden: AttentionInput, step: ForwardContext) -> None:
+        step.kernels.rope(hidden.project(self._proj), self._rope, *_pages(step, -1))
+
+
 class Eagle3Drafter:
     """A token's state is the result of `fc`, or for a draft that of the last layer."""
 
@@ -62,6 +78,8 @@ class Eagle3Drafter:
             DecoderLayer(layer, load.within(f"model.layers.{number}."), parts.shard, ropes)
             for number, layer in enumerate(shape.layer_specs)
         ]
+        self._first_attention = _attention_of(self._layers[0])
+        self._write_last_cache = _CacheWriter(_attention_of(self._layers[-1]), len(parts.shard.heads) * shape.head_dim)
         self._input = NextTokenInput(
             embedding=load_embedding(spec.vocabulary, shape, parts),
             embedding_norm=self._layers[0].attention_norm,
@@ -74,14 +92,13 @@ class Eagle3Drafter:
         embedded = self._input.embed(step)
         states = self._mix_features(features, step.kernels)
         # Nothing reads the last layer's results, so it only writes its keys and values.
-        last = self._layers[-1]
-        cache_only = step._replace(work=step.work.emptied())
-        if len(self._layers) == 1:
-            joined = self._input.join(embedded, states, step)
-            last.attention(_JoinedInput(joined, step.kernels), cache_only, *step.caches[-1])
+        *earlier, last = self._layers
+        hidden: AttentionInput
+        if earlier:
+            hidden = self._run_layers(step, embedded, states.clone(), earlier).normed_by(last.attention_norm)
         else:
-            residual = self._run_layers(step, embedded, states.clone(), self._layers[:-1])
-            last.attention(residual.normed_by(last.attention_norm), cache_only, *step.caches[-1])
+            hidden = _JoinedInput(self._input.join(embedded, states, step), step.kernels)
+        self._write_last_cache(hidden, step)
         return states
 
     def propose(self, batch: DraftBatch, states: Tensor, num_drafts: int) -> None:
@@ -99,10 +116,21 @@ class Eagle3Drafter:
         """`states` become the residual stream, and so are updated in place."""
         first, *others = layers
         joined = self._input.join(embedded, states, step, overwrite=self._spec.norm_before_residual)
-        attended = first.attention(_JoinedInput(joined, step.kernels), step, *step.caches[0])
+        attended = self._first_attention(_JoinedInput(joined, step.kernels), step, *_pages(step, 0))
         residual = Residual(states, step)
         residual.add_projected(attended, first.attention.out_proj)
         first.mlp(residual.normed_by(first.mlp_norm), None)
         for layer, (cache, tokens) in zip(others, step.caches[1:], strict=False):
             layer(residual, step, cache, tokens)
         return residual
+
+
+def _attention_of(layer: DecoderLayer) -> GQAAttention:
+    assert isinstance(layer.attention, GQAAttention)
+    return layer.attention
+
+
+def _pages(step: ForwardContext, layer: int) -> tuple[Cache, Tokens]:
+    cache, tokens = step.caches[layer]
+    assert isinstance(cache, Cache)
+    return cache, tokens

@@ -105,7 +105,8 @@ def read_mtp(target: ModelShape, config: ConfigFile, tensor_names: Collection[st
         config = text_config(config)
         model = target
         prefixes = _after_the_last_layer(target) if target.draft_layers else _IN_ITS_OWN_MODULE
-        announced = target.draft_layers or config.get("mtp_num_hidden_layers|num_nextn_predict_layers", int, 0)
+        usual_count = 1 if target.recurrent_layers else 0  # Some hybrids have the layer, and no key for it.
+        announced = target.draft_layers or config.get("mtp_num_hidden_layers", int, usual_count)
         if tensor_names is None and not announced:
             return None
 
@@ -118,7 +119,7 @@ def read_mtp(target: ModelShape, config: ConfigFile, tensor_names: Collection[st
             return None
         # Some tools leave the layer unquantized, and do not say so in the config.
         may_be_quantized = any(_SIGN_OF_QUANTIZATION.search(name) for name in own_names)
-    absent(layer_config(config), "mtp_use_dedicated_embeddings", "mtp_hidden_states_first")
+    absent(layer_config(config), "mtp_use_dedicated_embeddings", "mtp_hidden_states_first", "mtp_per_layer_config")
 
     shape = replace(
         model,

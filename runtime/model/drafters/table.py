@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.drafters.dflash import DFlashSpec, DSparkSpec, read_dflash
 from hocket.runtime.model.drafters.draft_model import DraftModelSpec, read_draft_model
-from hocket.runtime.model.drafters.eagle3 import DeepEagle3Spec, Eagle3Spec
-from hocket.runtime.model.drafters.mtp import MTPSpec
+from hocket.runtime.model.drafters.eagle3 import DeepEagle3Spec, Eagle3Spec, read_eagle3
+from hocket.runtime.model.drafters.mtp import MTPSpec, read_mtp
 from hocket.runtime.model.drafters.ngram import NgramSpec
 from hocket.runtime.model.shape import ModelShape
 
@@ -29,6 +29,8 @@ DRAFTER_CLASSES: dict[type[AnyDrafter], str] = {
 # a checkpoint without such layers.
 READERS: dict[str, Callable[[ModelShape, ConfigFile, Collection[str] | None], AnyDrafter | None]] = {
     "draft_model": read_draft_model,
+    "mtp": read_mtp,
+    "eagle3": read_eagle3,
     "dflash": read_dflash,
     "dspark": read_dflash,
 }
