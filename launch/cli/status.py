@@ -49,6 +49,10 @@ def print_status(status: dict[str, Any]) -> None:
 
     header = ["replica", "state", "running", "waiting", "cache used", "cache hits", "tokens", "preemptions", "restarts"]
     print_table("Replicas", header, [_replica_row(replica) for replica in status["replicas"]])
+    if status["drafter"]:
+        title = terminal_safe(f"Speculative decoding ({status['drafter']})")
+        header = ["replica", "drafted", "accepted", "acceptance", "tokens a step"]
+        print_table(title, header, [_acceptance_row(replica) for replica in status["replicas"]])
     header = ["replica", "rank", "node", "pid", "device", "memory"]
     print_table("Workers", header, [_worker_row(worker) for worker in status["workers"]])
 
@@ -65,6 +69,21 @@ def _replica_row(replica: dict[str, Any]) -> list[str]:
         f"{cache_usage:.0%}",
         f"{cache_hit_rate:.0%}",
         *(f"{replica[name]:,}" for name in ("generated_tokens", "preemptions", "restarts")),
+    ]
+
+
+def _acceptance_row(replica: dict[str, Any]) -> list[str]:
+    """The tokens a step are the mean of one request, over the steps in which it had drafts."""
+    drafted = replica["draft_tokens"]
+    accepted = replica["accepted_draft_tokens"]
+    acceptance_rate = accepted / (drafted or 1)
+    tokens_per_step = 1 + accepted / (replica["drafts"] or 1)
+    return [
+        str(replica["replica"]),
+        f"{drafted:,}",
+        f"{accepted:,}",
+        f"{acceptance_rate:.0%}",
+        f"{tokens_per_step:.2f}",
     ]
 
 

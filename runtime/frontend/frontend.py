@@ -47,6 +47,8 @@ class Frontend:
         self.checkpoint = checkpoint
         self.tokenizer = tokenizer
         self.ready = readies[0]
+        # A checkpoint's own drafter is not used if the plan has no room for it.
+        self.speculation = checkpoint.speculation if any(ready.plan.drafter for ready in readies) else None
         self.max_model_len = min(ready.plan.max_model_len for ready in readies)
         self.replicas = [Replica(index, ready) for index, ready in enumerate(readies)]
         self.failure: str | None = None  # why the front end has closed for good

@@ -98,7 +98,8 @@ class InputProcessor:
         if tokenizer and tokenizer.tokenizer.eos_token_id is not None:
             eos_token_ids.add(tokenizer.tokenizer.eos_token_id)
         self._eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < self._vocab_size)
-        self._grammars = Grammars(tokenizer, self._vocab_size, self._eos_token_ids)
+        has_drafter = checkpoint.speculation is not None
+        self._grammars = Grammars(tokenizer, self._vocab_size, self._eos_token_ids, with_drafts=has_drafter)
 
     def close(self) -> None:
         self._grammars.close()

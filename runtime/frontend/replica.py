@@ -7,6 +7,7 @@ from hocket.runtime.frontend.choice import Choice, Stream
 from hocket.runtime.frontend.link import ControllerLink
 from hocket.runtime.protocol.controller_service import FromClient
 from hocket.runtime.protocol.frontend_messages import Outputs, Ready, Stats, WorkerInfo
+from hocket.runtime.speculative_config import MAX_DRAFTS
 
 
 @dataclass(eq=False)
@@ -28,6 +29,9 @@ class Replica:
     cached_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    # Entry i counts the drafts that were the i-th of their request in a step, and those of them that were accepted.
+    drafted: list[int] = field(default_factory=lambda: [0] * MAX_DRAFTS)
+    accepted: list[int] = field(default_factory=lambda: [0] * MAX_DRAFTS)
 
     @property
     def num_slots(self) -> int:
@@ -66,6 +70,11 @@ class Replica:
         self.preemptions += outputs.stats.preemptions - self.stats.preemptions
         self.generated_tokens += len(outputs.ids)
         self.stats = outputs.stats
+        if outputs.acceptance is not None:
+            for position, count in enumerate(outputs.acceptance.drafted):
+                self.drafted[position] += count
+            for position, count in enumerate(outputs.acceptance.accepted):
+                self.accepted[position] += count
 
     def prefix_cache_pages(self, page_size: int) -> int:
         """How many pages the prefix cache can hold, on the devices and in host memory."""

@@ -167,7 +167,7 @@ class Reply(CancelOnDisconnect):
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
         }
-        if self._service.frontend.ready.plan.drafter:
+        if self._service.frontend.speculation:
             usage["completion_tokens_details"] = {"accepted_prediction_tokens": self._accepted_draft_tokens}
         return usage
 

@@ -118,7 +118,7 @@ class StructuredOutputs(_message.Message):
     def __init__(self, json: _Optional[str] = ..., regex: _Optional[str] = ..., choice: _Optional[_Iterable[str]] = ..., json_object: bool = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("index", "text", "token_ids", "logprobs", "finish_reason", "stop_string", "stop_token_id", "usage", "prompt_token_ids", "prompt_logprobs")
+    __slots__ = ("index", "text", "token_ids", "logprobs", "finish_reason", "stop_string", "stop_token_id", "usage", "prompt_token_ids", "prompt_logprobs", "num_accepted_draft_tokens")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -129,6 +129,7 @@ class GenerateResponse(_message.Message):
     USAGE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    NUM_ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     index: int
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -139,7 +140,8 @@ class GenerateResponse(_message.Message):
     usage: Usage
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[TokenLogprobs]
-    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[str] = ..., stop_string: _Optional[str] = ..., stop_token_id: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ...) -> None: ...
+    num_accepted_draft_tokens: int
+    def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[str] = ..., stop_string: _Optional[str] = ..., stop_token_id: _Optional[int] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., num_accepted_draft_tokens: _Optional[int] = ...) -> None: ...
 
 class TokenLogprobs(_message.Message):
     __slots__ = ("tokens",)
@@ -238,14 +240,16 @@ class GetModelRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "max_model_len", "vocab_size")
+    __slots__ = ("name", "max_model_len", "vocab_size", "drafter")
     NAME_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    DRAFTER_FIELD_NUMBER: _ClassVar[int]
     name: str
     max_model_len: int
     vocab_size: int
-    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ...) -> None: ...
+    drafter: str
+    def __init__(self, name: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., drafter: _Optional[str] = ...) -> None: ...
 
 class GetExpertLoadRequest(_message.Message):
     __slots__ = ()
@@ -269,9 +273,9 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("model", "healthy", "held", "replicas", "workers")
+    __slots__ = ("model", "healthy", "held", "replicas", "workers", "drafter")
     class Replica(_message.Message):
-        __slots__ = ("replica", "state", "restarts", "last_failure", "controller_pid", "running", "waiting", "used_pages", "pages", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions")
+        __slots__ = ("replica", "state", "restarts", "last_failure", "controller_pid", "running", "waiting", "used_pages", "pages", "prompt_tokens", "cached_tokens", "generated_tokens", "preemptions", "drafts", "draft_tokens", "accepted_draft_tokens")
         REPLICA_FIELD_NUMBER: _ClassVar[int]
         STATE_FIELD_NUMBER: _ClassVar[int]
         RESTARTS_FIELD_NUMBER: _ClassVar[int]
@@ -285,6 +289,9 @@ class Status(_message.Message):
         CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
         GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
         PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+        DRAFTS_FIELD_NUMBER: _ClassVar[int]
+        DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+        ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
         replica: int
         state: str
         restarts: int
@@ -298,7 +305,10 @@ class Status(_message.Message):
         cached_tokens: int
         generated_tokens: int
         preemptions: int
-        def __init__(self, replica: _Optional[int] = ..., state: _Optional[str] = ..., restarts: _Optional[int] = ..., last_failure: _Optional[str] = ..., controller_pid: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., used_pages: _Optional[int] = ..., pages: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+        drafts: int
+        draft_tokens: int
+        accepted_draft_tokens: int
+        def __init__(self, replica: _Optional[int] = ..., state: _Optional[str] = ..., restarts: _Optional[int] = ..., last_failure: _Optional[str] = ..., controller_pid: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., used_pages: _Optional[int] = ..., pages: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., drafts: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ...) -> None: ...
     class Worker(_message.Message):
         __slots__ = ("replica", "rank", "node", "pid", "device", "memory_used_bytes", "memory_bytes")
         REPLICA_FIELD_NUMBER: _ClassVar[int]
@@ -321,9 +331,11 @@ class Status(_message.Message):
     HELD_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTER_FIELD_NUMBER: _ClassVar[int]
     model: str
     healthy: bool
     held: int
     replicas: _containers.RepeatedCompositeFieldContainer[Status.Replica]
     workers: _containers.RepeatedCompositeFieldContainer[Status.Worker]
-    def __init__(self, model: _Optional[str] = ..., healthy: bool = ..., held: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[Status.Replica, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[Status.Worker, _Mapping]]] = ...) -> None: ...
+    drafter: str
+    def __init__(self, model: _Optional[str] = ..., healthy: bool = ..., held: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[Status.Replica, _Mapping]]] = ..., workers: _Optional[_Iterable[_Union[Status.Worker, _Mapping]]] = ..., drafter: _Optional[str] = ...) -> None: ...

@@ -163,6 +163,7 @@ class GrpcServer:
             name=self._service.model_name,
             max_model_len=self._service.max_model_len,
             vocab_size=self._service.frontend.checkpoint.shape.vocab_size,
+            drafter=_drafter_name(self._service),
         )
 
     async def _get_expert_load(self, data: bytes, context: Any) -> pb.ExpertLoad:
@@ -172,10 +173,20 @@ class GrpcServer:
 
     async def _get_status(self, data: bytes, context: Any) -> pb.Status:
         service = self._service
-        status = pb.Status(model=service.model_name, healthy=service.healthy, held=service.frontend.held)
+        status = pb.Status(
+            model=service.model_name,
+            healthy=service.healthy,
+            held=service.frontend.held,
+            drafter=_drafter_name(service),
+        )
         for replica in service.frontend.replicas:
             _add_replica(status, replica)
         return status
+
+
+def _drafter_name(service: Service) -> str:
+    speculation = service.frontend.speculation
+    return speculation.spec.method if speculation else ""
 
 
 def _add_replica(status: pb.Status, replica: Replica) -> None:
@@ -193,6 +204,9 @@ def _add_replica(status: pb.Status, replica: Replica) -> None:
         cached_tokens=replica.cached_tokens,
         generated_tokens=replica.generated_tokens,
         preemptions=replica.preemptions,
+        drafts=replica.drafted[0],
+        draft_tokens=sum(replica.drafted),
+        accepted_draft_tokens=sum(replica.accepted),
     )
     for worker, used_bytes in replica.workers:
         status.workers.add(

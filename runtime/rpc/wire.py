@@ -136,6 +136,8 @@ def _set_fields(message: Any) -> dict[str, Any]:
 
 def encode_delta(delta: Delta) -> pb.GenerateResponse:
     response = pb.GenerateResponse(index=delta.index, text=delta.text, token_ids=delta.token_ids)
+    if delta.num_accepted_draft_tokens:
+        response.num_accepted_draft_tokens = delta.num_accepted_draft_tokens
     if delta.logprobs:
         response.logprobs.extend(map(_encode_logprobs, delta.logprobs))
     if delta.prompt_token_ids:
@@ -170,6 +172,7 @@ def decode_delta(response: pb.GenerateResponse) -> Delta:
         usage=usage,
         prompt_token_ids=list(response.prompt_token_ids) or None,
         prompt_logprobs=[_decode_logprobs(entry) or None for entry in response.prompt_logprobs] or None,
+        num_accepted_draft_tokens=response.num_accepted_draft_tokens,
     )
 
 

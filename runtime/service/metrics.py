@@ -78,6 +78,8 @@ class Metrics:
         yield GaugeMetricFamily("hocket_requests_held", "Requests that wait for a replica", self._frontend.held)
         yield from self._device_memory()
         yield from self._for_gateways()
+        if speculation := self._frontend.speculation:
+            yield from self._acceptance(speculation.max_drafts)
 
     def _by_replica(
         self, family_type: type[GaugeMetricFamily | CounterMetricFamily], series: list[_ReplicaSeries]
@@ -117,6 +119,31 @@ class Metrics:
             block_size=str(frontend.options.page_size),
             num_gpu_blocks=str(num_pages),
         )
+
+    def _acceptance(self, max_drafts: int) -> Iterator[Metric]:
+        """In vLLM's names, a draft is all that one request brings to one step. Here every counted token is verified."""
+        replicas = self._frontend.replicas
+        drafted = [sum(replica.drafted[position] for replica in replicas) for position in range(max_drafts)]
+        accepted = [sum(replica.accepted[position] for replica in replicas) for position in range(max_drafts)]
+        totals = [
+            ("drafts", "Times that a step verified drafts of a request", drafted[0]),
+            ("draft_tokens", "Tokens that were drafted for a step", sum(drafted)),
+            ("verified_tokens", "Drafted tokens that a step verified", sum(drafted)),
+            ("accepted_tokens", "Drafted tokens that a step accepted", sum(accepted)),
+        ]
+        for name, description, total in totals:
+            family = CounterMetricFamily(f"vllm:spec_decode_num_{name}", description, labels=["model_name"])
+            family.add_metric([self._model_name], total)
+            yield family
+        for outcome, counts in (("verified", drafted), ("accepted", accepted)):
+            family = CounterMetricFamily(
+                f"vllm:spec_decode_num_{outcome}_tokens_per_pos",
+                f"Drafted tokens that a step {outcome}, by their position in the draft",
+                labels=["model_name", "position"],
+            )
+            for position, count in enumerate(counts):
+                family.add_metric([self._model_name, str(position)], count)
+            yield family
 
     def _vllm_gauge(self, name: str, description: str, value: float, **labels: str) -> Metric:
         family = GaugeMetricFamily(f"vllm:{name}", description, labels=["model_name", *labels])

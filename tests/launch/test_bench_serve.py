@@ -132,6 +132,16 @@ def test_figures_come_from_completed_requests_and_goodput_from_those_within_ever
     assert medians == pytest.approx(dict(ttft=100, tpot=100, itl=200, e2el=400))
 
 
+def test_tokens_a_step_count_the_decode_steps_of_a_server_with_a_drafter():
+    def tokens_per_step(*accepted):
+        outcomes = [Outcome(0.0, 7, [0.1], 0.5, 7, accepted_draft_tokens=count) for count in accepted]
+        return summarize(outcomes, None, None, {}, 0).tokens_per_step
+
+    assert tokens_per_step(3, 4) == 12 / 5  # After their first tokens, the answers took three steps and two.
+    assert tokens_per_step(0, 0) == 1
+    assert tokens_per_step(None, None) is None
+
+
 def test_arrivals_are_poisson_and_the_same_however_many_generators_share_them():
     def times(generators):
         return sorted(due for share in deal(5000 * [None], generators, 50, None, 0) for due, _ in share.requests)

@@ -37,6 +37,14 @@ def test_status_gives_the_share_of_the_cache_in_use_also_where_there_is_none(cap
     assert capsys.readouterr().out.splitlines()[4].split() == ["0", "serving", "0", "0", share, "40%", "0", "0", "0"]
 
 
+def test_status_gives_the_acceptance_of_a_drafter(capsys):
+    replicas = [dict(drafts=400, draft_tokens=1200, accepted_draft_tokens=300), dict(replica=1)]
+    print_status(decode_status(pb.Status(model="m", drafter="ngram", replicas=replicas)))
+    _, table = capsys.readouterr().out.split("Speculative decoding (ngram)\n")
+    rows = [line.split() for line in table.splitlines()[1:3]]
+    assert rows == [["0", "1,200", "300", "25%", "1.75"], ["1", "0", "0", "0%", "1.00"]]
+
+
 def assert_one_line(done, message):
     assert (done.returncode, done.stdout) == (2, "")
     (line,) = done.stderr.splitlines()

@@ -3,14 +3,16 @@
 import argparse
 import dataclasses
 import importlib
+import json
 import random
 import statistics
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from hocket.launch.bench.acceptance import tokens_per_step
 from hocket.launch.bench.report.publish import publish
 from hocket.launch.bench.report.report import Figure, add_output_flag, output_name
 from hocket.launch.cli.flags import add_engine_flags, engine_options
@@ -32,6 +34,11 @@ WORKLOADS: dict[str, Requests] = {
     # Two primes scatter these lengths over 100 to 1024.
     "mixed": [(100 + 7919 * n % 925, 100 + 104729 * n % 925) for n in range(256)],
 }
+
+
+class _Run(NamedTuple):
+    seconds: float
+    num_accepted_drafts: int
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -88,6 +95,8 @@ def given_options(options: EngineOptions) -> dict[str, Any]:
         value = getattr(options, field.name)
         if value != field.default or field.name in ("max_num_seqs", "gpu_memory_utilization"):
             given[field.name] = value
+    if options.speculative_config:  # Both engines take it as a dict.
+        given["speculative_config"] = json.loads(options.speculative_config.to_json())
     return given
 
 
@@ -97,7 +106,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.runs < 1:
         raise ConfigError("--runs must be at least 1.")
     output = output_name(arguments)
-    shape = open_decoder(options, "bench offline").shape
+    checkpoint = open_decoder(options, "bench offline")
+    shape = checkpoint.shape
+    # vLLM's results do not count accepted drafts.
+    counts_drafts = checkpoint.speculation is not None and arguments.engine == "hocket"
     workloads = _choose_workloads(arguments.only, context_length(shape, options))
     model_name = Path(options.model).resolve().name
     rng = random.Random(0)
@@ -114,7 +126,7 @@ def run(arguments: argparse.Namespace) -> None:
     cache = cache_layout(shape, options)
     limits = Limits(shape, options.parallel, hardware, dtype, options.quantize_activations, cache, options.replicas)
 
-    def time_once(requests: Requests) -> float:
+    def run_once(requests: Requests) -> _Run:
         prompt_lens, output_lens = zip(*requests, strict=True)
         # Every run has new random prompts, so the prefix cache never hits.
         prompts = [{"prompt_token_ids": rng.choices(range(shape.vocab_size), k=length)} for length in prompt_lens]
@@ -127,37 +139,41 @@ def run(arguments: argparse.Namespace) -> None:
         seconds = time.perf_counter() - start
         if tuple(len(result.outputs[0].token_ids) for result in results) != output_lens:
             raise ConfigError("Answers were cut short, because the cache is too small for this workload.")
-        return seconds
+        num_accepted = sum(result.outputs[0].num_accepted_draft_tokens for result in results) if counts_drafts else 0
+        return _Run(seconds=seconds, num_accepted_drafts=num_accepted)
 
-    def median_time(requests: Requests, runs: int) -> float:
-        return statistics.median(time_once(requests) for _ in range(runs))
-
-    def measure(name: str, requests: Requests) -> Figure:
+    def measure(name: str, requests: Requests) -> list[Figure]:
         prompt_lens, output_lens = zip(*requests, strict=True)
-        time_once([(prompt_len, warm_up_tokens(output_len)) for prompt_len, output_len in requests])
-        runs = 1 if name == "mixed" else arguments.runs
-        seconds = median_time(requests, runs)
+        run_once([(prompt_len, warm_up_tokens(output_len)) for prompt_len, output_len in requests])
+        num_runs = 1 if name == "mixed" else arguments.runs
+        runs = [run_once(requests) for _ in range(num_runs)]
+        seconds = statistics.median(run.seconds for run in runs)
         num_tokens = sum(prompt_lens) if name == "prefill" else sum(output_lens)
         roofline_seconds = limits.answer_seconds(requests)
         if name == "long":
             # This workload times decoding alone, so the prefill and its one token are taken off.
-            seconds -= median_time([(prompt_lens[0], 1)], runs)
+            seconds -= statistics.median(run_once([(prompt_lens[0], 1)]).seconds for _ in range(num_runs))
             num_tokens -= 1
         else:
             roofline_seconds += limits.prefill_seconds(prompt_lens)
-        return Figure(
+        speed = Figure(
             subject=model_name,
             workload=name,
             value=num_tokens / seconds,
             unit="tokens/s",
             limit=num_tokens / roofline_seconds if roofline_seconds else None,
         )
+        mean_tokens = tokens_per_step(output_lens * num_runs, sum(run.num_accepted_drafts for run in runs))
+        if not counts_drafts or mean_tokens is None:
+            return [speed]
+        acceptance = Figure(subject=model_name, workload=f"{name} acceptance", value=mean_tokens, unit="tokens/step")
+        return [speed, acceptance]
 
-    time_once([(128, 1)])
+    run_once([(128, 1)])
     startup_seconds = time.perf_counter() - started
     figures = [Figure(subject=model_name, workload="first token after start", value=startup_seconds, unit="s")]
     for name, requests in tqdm(workloads.items(), "Measuring", leave=False, disable=None):
-        figures.append(measure(name, requests))
+        figures += measure(name, requests)
     publish(
         output,
         benchmark="offline",

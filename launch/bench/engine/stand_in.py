@@ -66,7 +66,7 @@ def _main() -> None:
         "vocab_size": checkpoint.shape.vocab_size,
         "max_position_embeddings": checkpoint.shape.max_positions,
     }
-    tiny = dataclasses.replace(checkpoint, shape=llama(ConfigFile("The stand-in", config)))
+    tiny = dataclasses.replace(checkpoint, shape=llama(ConfigFile("The stand-in", config)), speculation=None)
     with start_engine(orders.options, tiny, "bench frontend") as frontend:
         for thread in os.listdir("/proc/self/task"):  # Threads that start later inherit the affinity.
             with contextlib.suppress(ProcessLookupError):  # The thread has just ended.

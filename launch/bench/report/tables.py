@@ -35,6 +35,7 @@ def _throughput_cells(point: Point) -> dict[str, str]:
         "output tokens/s": format_number(point.output_throughput),
         "prompt tokens/s": format_number(point.prompt_tokens / point.duration) if point.prompt_tokens else "",
         "cached": _percent(point.cached_tokens, point.prompt_tokens),
+        "tokens a step": _number_or_blank(point.tokens_per_step),
     }
 
 

@@ -35,6 +35,7 @@ class Outcome(msgspec.Struct):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     failure: tuple[str, str] | None = None  # The kind of failure, and the server's message.
+    accepted_draft_tokens: int | None = None  # It is None unless the server reports that it has a drafter.
 
 
 class Failed(Exception):

@@ -17,6 +17,7 @@ from hocket.runtime.sampling_params import SamplingParams
 class GrpcSender(AsyncClient):
     def __init__(self, target: Target) -> None:
         self._target = target
+        self._has_drafter = False
         url = urlsplit(target.url)
         tls: str | bool = False
         if url.scheme == "grpcs":
@@ -28,16 +29,19 @@ class GrpcSender(AsyncClient):
             model = await self._call(pb.Model, None)
         if self._target.model not in (None, model.name):
             raise Failed("NOT_FOUND", f"This server's only model is {model.name}.")
+        self._has_drafter = bool(model.drafter)
         return "hocket over gRPC", model.name
 
     async def send(self, request: Request, outcome: Outcome, clock: Clock) -> None:
         """Reads the messages as they are: making a Delta of each would slow a generator down."""
         params = SamplingParams(max_tokens=request.max_tokens, **self._target.sampling)
         response = pb.GenerateResponse()  # After the loop, this is the stream's last message.
+        accepted_draft_tokens = 0
         with _errors_as_failures(), contextlib.ExitStack() as stack:
             call = self._generate(wire.encode_request(request.prompt, params))
             stack.callback(call.cancel)
             async for response in call:
+                accepted_draft_tokens += response.num_accepted_draft_tokens
                 # An answer with no tokens at all still needs a time for its first token.
                 if response.token_ids or (response.finish_reason and not outcome.arrivals):
                     outcome.arrivals.append(clock())
@@ -46,6 +50,8 @@ class GrpcSender(AsyncClient):
         outcome.prompt_tokens = response.usage.prompt_tokens
         outcome.cached_tokens = response.usage.cached_tokens
         outcome.output_tokens = response.usage.completion_tokens
+        if self._has_drafter:
+            outcome.accepted_draft_tokens = accepted_draft_tokens
 
 
 @contextlib.contextmanager

@@ -31,14 +31,19 @@ class _Choice(msgspec.Struct, gc=False):
         return any(value for name, value in delta.items() if name != "role")
 
 
-class _Details(msgspec.Struct):
+class _PromptDetails(msgspec.Struct):
     cached_tokens: int | None = None
+
+
+class _CompletionDetails(msgspec.Struct):
+    accepted_prediction_tokens: int | None = None
 
 
 class _Usage(msgspec.Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+    completion_tokens_details: _CompletionDetails | None = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
@@ -141,6 +146,8 @@ def _record_event(data: bytes, outcome: Outcome, now: float) -> str | None:
         outcome.prompt_tokens = usage.prompt_tokens
         outcome.output_tokens = usage.completion_tokens
         outcome.cached_tokens = details.cached_tokens if details else None
+        if usage.completion_tokens_details:
+            outcome.accepted_draft_tokens = usage.completion_tokens_details.accepted_prediction_tokens
     if not chunk.choices:
         return None
     choice = chunk.choices[0]

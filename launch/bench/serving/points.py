@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
+from hocket.launch.bench.acceptance import tokens_per_step
 from hocket.launch.bench.serving.exchange import Outcome
 
 LATENCIES = {
@@ -34,6 +35,7 @@ class Point(msgspec.Struct, frozen=True):
     cached_tokens: int | None
     latency_ms: dict[str, dict[str, float]]
     generator_lag_ms: float
+    tokens_per_step: float | None = None  # It is None unless the server reports accepted drafts.
 
     @property
     def load(self) -> str:
@@ -84,6 +86,13 @@ def _total(counts: list[int | None]) -> int | None:
     return sum(reported) if reported else None
 
 
+def _tokens_per_step(completed: Sequence[Outcome]) -> float | None:
+    num_accepted = _total([outcome.accepted_draft_tokens for outcome in completed])
+    if num_accepted is None:
+        return None
+    return tokens_per_step([output_tokens(outcome) for outcome in completed], num_accepted)
+
+
 def summarize(
     outcomes: Sequence[Outcome], rate: float | None, concurrency: int | None, slo: Mapping[str, float], lag: float
 ) -> Point:
@@ -115,4 +124,5 @@ def summarize(
         cached_tokens=_total([outcome.cached_tokens for outcome in completed]),
         latency_ms=latency_ms,
         generator_lag_ms=1e3 * lag,
+        tokens_per_step=_tokens_per_step(completed),
     )
