@@ -102,7 +102,8 @@ def _log_startup(frontend: Frontend) -> None:
 
     speculation = frontend.checkpoint.speculation
     if speculation and plan.drafter:
-        log.info("Speculative decoding: %s, with up to %d drafts.", speculation.spec.method, speculation.max_drafts)
+        how_many = f"{'up to' if speculation.adaptive else 'exactly'} {speculation.max_drafts}"
+        log.info("Speculative decoding: %s, with %s drafts a step.", speculation.spec.method, how_many)
     if plan.no_drafter_reason:
         warn_of_unused_drafter(plan.no_drafter_reason)
     if left_out := frontend.checkpoint.left_out:

@@ -53,7 +53,10 @@ class RequestedDrafter:
             folder = Path(self._location.folder)
             self._drafter_config = with_quantization_file(ConfigFile.read(folder / "config.json"), folder)
             self._method = _choose_method(config.method, self._drafter_config)
-        speculation = _speculation(self._read(target.shape, tensor_names=None), config, target.shape)
+        names = None
+        if self._method == "mtp" and not self._location and options.load_format != "dummy":
+            names = stored_tensors(target.folder) or None  # Not every config announces its MTP layers.
+        speculation = _speculation(self._read(target.shape, names), config, target.shape)
         check_layout(speculation.spec, target.shape, options.parallel)
         if self._location and self._method == "draft_model":
             check_tokenizers(target.folder, Path(self._location.folder))
