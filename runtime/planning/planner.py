@@ -91,14 +91,15 @@ def make_plan(
     """`hardware` has an entry for each rank, with that rank's share of the memory.
 
     `mapped` is whether the GPUs of each tp group can map each other's memory. A drafter that nobody asked for is left
-    out if the model would not start with it, or would take shorter requests.
+    out unless the model can take as many requests with it, and as long ones.
     """
     _check_devices(hardware)
     if not (speculation and speculation.automatic):
         return _fitted_plan(shape, hardware, options, mapped, speculation)
     plain = _fitted_plan(shape, hardware, options, mapped, None)
     try:
-        plan = _fitted_plan(shape, hardware, options, mapped, speculation)
+        plan = _plan_with_slots(shape, hardware, options, mapped, speculation, plain.num_slots)
+        plan = fit_cache(plan, options, plan.cache_tokens)
     except ConfigError as error:
         return replace(plain, no_drafter_reason=f"They do not fit: {error}")
     if plan.max_model_len < plain.max_model_len:

@@ -3,20 +3,28 @@
 import json
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from hocket import ConfigError
+from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.drafters.draft_model import DraftModelSpec
 from hocket.runtime.model.drafters.ngram import NgramSpec
 from hocket.runtime.model.drafters.speculation import Speculation
 from hocket.runtime.model.families.table import read_shape
-from hocket.runtime.options import EngineOptions
+from hocket.runtime.model.sharding import shard_model
+from hocket.runtime.options import EngineOptions, parse_options
 from hocket.runtime.planning.hardware import GIB, PROFILES, Hardware
 from hocket.runtime.planning.planner import make_plan
 from hocket.runtime.planning.speculation_costs import SpeculationCosts
+from hocket.workers.drafters.loading import open_drafter
+from hocket.workers.loading.weights import Weights, open_source
+from hocket.workers.models.decoder import Decoder
 from support import configs
+from support.block_drafters import block_drafter
 from support.commands import hocket_in_process
+from support.drafters import write_eagle3, write_mtp
 
 H100 = PROFILES["h100"]
 
@@ -45,6 +53,28 @@ def test_only_the_last_stage_holds_a_draft_model_and_its_cache():
     assert (first.weights, first.token) == (plain[0].weights, plain[0].token)
     assert last.weights - plain[1].weights == 2 * 596_049_920  # These are the parameters of Qwen3-0.6B.
     assert last.token - plain[1].token == 28 * 8 * 2 * 128 * 2
+
+
+@pytest.mark.parametrize("method", ["mtp", "eagle3", "dspark"])
+def test_the_plan_knows_the_bytes_that_the_last_stage_loads(tmp_path, method):
+    writers = dict(
+        mtp=lambda: write_mtp(tmp_path, "deepseek_v3"),
+        eagle3=lambda: write_eagle3(tmp_path, num_hidden_layers=6),
+        dspark=lambda: block_drafter("dspark", tmp_path),
+    )
+    model, config = writers[method]()
+    for layout in ({}, dict(tensor_parallel_size=2, pipeline_parallel_size=2)):
+        options = parse_options(model, speculative_config=config, dtype="bfloat16", **layout)
+        checkpoint = open_checkpoint(options)
+        shape = checkpoint.shape
+        parallel = options.parallel
+        rank = parallel.ranks - 1
+        with open_source(checkpoint.weights, shape) as source, open_drafter(checkpoint.speculation, shape) as loader:
+            weights = Weights(source, torch.device("cpu"), torch.bfloat16)
+            target = Decoder(weights, shape, shard_model(shape, parallel)[rank], positions=0)
+            _, drafter_bytes = loader.load(target, weights, parallel, rank, positions=0)
+        plan = make_plan(shape, [H100] * parallel.ranks, options, speculation=checkpoint.speculation)
+        assert plan.memory[rank].weights == weights.bytes + drafter_bytes
 
 
 def test_a_cache_of_a_given_size_keeps_it_and_has_room_for_the_last_drafts():

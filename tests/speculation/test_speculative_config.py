@@ -11,6 +11,8 @@ from hocket.launch.cli.flags import add_engine_flags, engine_options
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.options import parse_options
 from support import configs
+from support.block_drafters import block_drafter
+from support.drafters import write_eagle3, write_mtp
 
 SYNTHETIC = dict(method="ngram", rejection_sample_method="synthetic")
 
@@ -92,6 +94,28 @@ def test_what_the_model_cannot_give_is_refused(tmp_path):
         speculation_of(target, dict(num_speculative_tokens=1))
     with pytest.raises(ConfigError, match="yields at most 3 tokens"):
         speculation_of(target, SYNTHETIC | dict(num_speculative_tokens=2, synthetic_acceptance_length=3.5))
+
+
+def test_the_method_follows_from_the_drafters_config(tmp_path):
+    target, config = write_eagle3(tmp_path / "eagle3", num_hidden_layers=6)
+    assert speculation_of(target, dict(model=config["model"])).spec.method == "eagle3"
+    with pytest.raises(ConfigError, match="for the method eagle3, not draft_model"):
+        speculation_of(target, config | dict(method="draft_model"))
+
+    target, config = block_drafter("dspark", tmp_path / "dspark")
+    speculation = speculation_of(target, dict(model=config["model"]))
+    assert (speculation.spec.method, speculation.max_drafts) == ("dspark", speculation.spec.block_size)
+    with pytest.raises(ConfigError, match="a block of this drafter yields"):
+        speculation_of(target, config | dict(num_speculative_tokens=15))
+
+
+def test_mtp_layers_need_no_flag_and_can_be_turned_off(tmp_path):
+    model, _ = write_mtp(tmp_path, "qwen3_next")
+    checkpoint = open_checkpoint(parse_options(model))
+    assert checkpoint.speculation.automatic
+    assert not checkpoint.left_out
+    for options in (dict(load_format="dummy"), dict(speculative_config=dict(method="none"))):
+        assert open_checkpoint(parse_options(model, **options)).speculation is None
 
 
 def test_a_draft_model_may_pad_its_vocabulary_but_not_have_other_tokens(tmp_path):

@@ -8,7 +8,10 @@ from msgspec.structs import replace
 
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.drafters.dflash import DFlashSpec
 from hocket.runtime.model.drafters.draft_model import DraftModelSpec, check_tokenizers
+from hocket.runtime.model.drafters.eagle3 import is_eagle3
+from hocket.runtime.model.drafters.layers import speculators_method
 from hocket.runtime.model.drafters.ngram import NgramSpec, read_ngram
 from hocket.runtime.model.drafters.speculation import Speculation, check_layout
 from hocket.runtime.model.drafters.table import READERS, AnyDrafter
@@ -90,7 +93,7 @@ class RequestedDrafter:
 
 def automatic_speculation(target: Target, tensors: Tensors, weights: PinnedWeights | None) -> Speculation | None:
     """The checkpoint's own MTP layers, if its files hold any. Raises if they cannot be read."""
-    drafter = READERS["mtp"](target.shape, target.config, tensors) if "mtp" in READERS else None
+    drafter = READERS["mtp"](target.shape, target.config, tensors)
     if not drafter:
         return None
     return replace(_speculation(drafter, SpeculativeConfig(), target.shape), weights=weights, automatic=True)
@@ -109,17 +112,14 @@ def _choose_method(wanted: str | None, config: ConfigFile) -> str:
 
 def _described_method(config: ConfigFile) -> str | None:
     """The method that a drafter's config shows, or None if it looks like that of an ordinary model."""
-    named: str | None = config.get("speculators_model_type", str, None)
-    if named:
+    if named := speculators_method(config):
         return named
     architectures = " ".join(config.get("architectures", list[str], [])).lower()
     if "dspark" in architectures or "markov_rank" in config.values:
         return "dspark"
     if "dflash" in architectures or config.values.keys() & {"dflash_config", "target_layer_ids"}:
         return "dflash"
-    if "eagle3" in architectures or "draft_vocab_size" in config.values:
-        return "eagle3"
-    return None
+    return "eagle3" if is_eagle3(config) else None
 
 
 def _speculation(drafter: AnyDrafter, config: SpeculativeConfig, target: ModelShape) -> Speculation:
@@ -141,7 +141,7 @@ def _speculation(drafter: AnyDrafter, config: SpeculativeConfig, target: ModelSh
 def _max_drafts(drafter: AnyDrafter, wanted: int | None) -> int:
     if isinstance(drafter, NgramSpec):
         return wanted or USUAL_NGRAM_DRAFTS
-    if drafter.block_size is None:
+    if not isinstance(drafter, DFlashSpec):
         return wanted or USUAL_DRAFTS
     if wanted and wanted > drafter.max_drafts:
         raise ConfigError(
