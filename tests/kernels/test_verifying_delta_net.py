@@ -75,7 +75,8 @@ def decode_one_by_one(x, layer, state, slot, position):
     [
         (REFERENCES, (2, 6, 24, 20, 4), [(4, [2, 1]), (16, [16, 5]), (3, [1, 3]), (1, [1, 1])], torch.float32),
         (KERNELS, (2, 4, 24, 20, 4), [(3, [2, 1]), (2, [1, 2]), (1, [1, 1])], torch.float32),
-        (KERNELS, (1, 1, 16, 40, 3), [(5, [5, 3])], torch.float32),
+        (KERNELS, (1, 1, 16, 40, 3), [(6, [6, 3])], torch.float32),
+        (KERNELS, (1, 1, 16, 16, 6), [(9, [2, 9])], torch.float32),
         on_gpu(KERNELS, (16, 48, 128, 128, 4), [(4, [2, 1]), (4, [4, 3]), (1, [1, 1])], torch.bfloat16),
         on_gpu(KERNELS, (16, 48, 128, 128, 4), [(16, [16, 5]), (7, [1, 7])], torch.bfloat16),
     ],
