@@ -1,12 +1,14 @@
 """Samples each request's next token from its logits, without sorting them and without changing them.
 
-The order is: logit bias, the ban on stop tokens, penalties, temperature, min-p, top-k, top-p. A score is a logit after
-the first three. Three kernels run:
+The order is: logit bias, penalties, the ban on stop tokens, a grammar mask, temperature, min-p, top-k, top-p. A score
+is a logit after the first four. Three kernels run:
 
 1. `_cutoff` reduces min-p, top-k and top-p to one cutoff on the score. Ties with the cutoff stay in.
 2. `_best_in_blocks` adds Gumbel noise and finds the best token of each block of the vocabulary. The noise is a hash
    of the request's seed, the position and the token id, so neither the rest of the batch nor sharding changes it.
 3. `_commit` picks the best of the blocks, and appends it to the request's tokens.
+
+Speculative decoding shares the first two, and samples at positions that follow drafts. Penalties count those drafts.
 """
 
 from typing import NamedTuple
@@ -34,7 +36,8 @@ SEED_LOW = constexpr(1)  # the two halves of the noise's 64-bit seed
 SEED_HIGH = constexpr(2)
 MAY_STOP_AT = constexpr(3)  # the first position that may hold a stop token
 ADJUSTED = constexpr(4)  # 1 if the request has a bias, a penalty or a ban, and else 0
-INT_COLUMNS = constexpr(5)
+CONSTRAINED = constexpr(5)  # 1 if the request has grammar masks, and else 0
+INT_COLUMNS = constexpr(6)
 
 # The bits of an entry of `SamplingStates.counts`.
 IN_PROMPT = constexpr(1 << 30)
@@ -52,7 +55,19 @@ class SamplingStates(NamedTuple):
     ints: Tensor  # [slots, INT_COLUMNS] int32
     counts: Tensor  # [slots, vocab_size] int32: the token counts, with the flags IN_PROMPT and IS_STOP
     bias: Tensor  # [slots, vocab_size] float32
-    ids: Tensor  # [slots, positions] int32: each request's tokens
+    # [slots, 1 + most drafts, bytes] uint8: the grammar mask for the next token, and the one after each draft.
+    masks: Tensor
+    ids: Tensor  # [slots, positions] int32: each request's tokens, and after the newest one its drafts
+    lengths: Tensor  # [slots] int32: the position of the newest token, or 0 until a request has sampled
+    num_drafts: Tensor  # [slots] int32
+
+
+class BlockWinners(NamedTuple):
+    """The best token of each block of the vocabulary, after noise. All are [rows of logits, blocks]."""
+
+    scores: Tensor
+    token_ids: Tensor
+    finite: Tensor | None  # Whether all logits of the block are finite.
 
 
 def plain_states(
@@ -73,35 +88,55 @@ def plain_states(
         ints=ints,
         counts=ints.new_empty(1).expand(num_slots, vocab_size),
         bias=floats.new_empty(1).expand(num_slots, vocab_size),
+        masks=ints.new_empty(1, dtype=torch.uint8).expand(num_slots, 1, 1),
         ids=ints.new_empty(num_slots, 1),
+        lengths=ints.new_empty(num_slots),
+        num_drafts=ints.new_empty(num_slots),
     )
 
 
 @triton.jit
-def _load_scores(
-    logits: tensor, floats: tensor, ints: tensor, counts: tensor, bias: tensor,
-    slot: tensor, position: tensor, token_ids: tensor, VOCAB: constexpr,
-) -> tensor:  # fmt: skip
-    """Returns one request's logits for `token_ids`, with its bias, its penalties and its ban on stop tokens."""
+def _locate_row(
+    row: tensor, slots: tensor, positions: tensor, queries: tensor, first_draft: tensor
+) -> tuple[tensor, tensor, tensor]:
+    """Returns the slot of a row of logits, the position that it samples, and how many drafts precede that."""
+    request = row // queries
+    num_drafts = (first_draft + row % queries).to(tl.int32)
+    slot = tl.load(slots + request).to(tl.int64)
+    position = tl.load(positions + request) + 1 + num_drafts
+    return slot, position, num_drafts
+
+
+@triton.jit
+def _load_scores(logits: tensor, request: tl.tuple, token_ids: tensor, VOCAB: constexpr, MASKED: constexpr) -> tensor:
+    """Returns one row's scores for `token_ids`. `request` starts with pointers to its slot's state."""
+    floats, ints, counts, bias, mask, ids, position, num_drafts = request
     in_vocab = token_ids < VOCAB
     scores = tl.load(logits + token_ids, in_vocab, _NEG_INF).to(tl.float32)
-    if tl.load(ints + slot * INT_COLUMNS + ADJUSTED) != 0:
-        entry = tl.load(counts + slot * VOCAB + token_ids, in_vocab, 0)
+    is_constrained = tl.load(ints + CONSTRAINED) != 0
+    if tl.load(ints + ADJUSTED) != 0:
+        entry = tl.load(counts + token_ids, in_vocab, 0)
+        for draft_position in range(position - num_drafts, position):
+            entry += (token_ids == tl.load(ids + draft_position)).to(tl.int32)
         count = entry & COUNT_BITS
-        settings = floats + slot * FLOAT_COLUMNS
-        repetition = tl.load(settings + REPETITION_PENALTY)
-        scores += tl.load(bias + slot * VOCAB + token_ids, in_vocab, 0)
+        repetition = tl.load(floats + REPETITION_PENALTY)
+        scores += tl.load(bias + token_ids, in_vocab, 0)
 
         penalized = tl.where(scores > 0, scores / repetition, scores * repetition)
         has_appeared = (entry & (IN_PROMPT | COUNT_BITS)) != 0
         scores = tl.where(has_appeared, penalized, scores)
-        frequency = count * tl.load(settings + FREQUENCY_PENALTY)
-        presence = tl.minimum(count, 1) * tl.load(settings + PRESENCE_PENALTY)
+        frequency = count * tl.load(floats + FREQUENCY_PENALTY)
+        presence = tl.minimum(count, 1) * tl.load(floats + PRESENCE_PENALTY)
         scores -= frequency + presence
 
         is_stop = (entry & IS_STOP) != 0
-        too_early = position < tl.load(ints + slot * INT_COLUMNS + MAY_STOP_AT)
+        too_early = position < tl.load(ints + MAY_STOP_AT)
         scores = tl.where(is_stop & too_early, _NEG_INF, scores)
+    if MASKED:  # noqa: SIM102 (this test is static, and the next is not)
+        if is_constrained:
+            mask_bytes = tl.load(mask + token_ids // 8, in_vocab, 0).to(tl.int32)
+            is_allowed = ((mask_bytes >> (token_ids % 8)) & 1) != 0
+            scores = tl.where(is_allowed, scores, _NEG_INF)
     return scores
 
 
@@ -143,34 +178,42 @@ def _highest_cutoff(
     return tl.where(found == 0, _NEG_INF, _nth_float(found))
 
 
-@triton.jit
+_UNSPECIALIZED = ["queries", "first_draft", "masks_stride", "mask_stride", "ids_stride"]
+
+
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
 def _cutoff(
-    logits: tensor, logits_stride: tensor, slots: tensor, positions: tensor,
+    logits: tensor, logits_stride: tensor, slots: tensor, positions: tensor, queries: tensor, first_draft: tensor,
     # The fields of `SamplingStates`.
     floats: tensor, ints: tensor, counts: tensor, bias: tensor,
-    # A request's row of `scratch` has room for VOCAB candidates, and then for BLOCK maxima.
+    masks: tensor, masks_stride: tensor, mask_stride: tensor, ids: tensor, ids_stride: tensor,
+    # A row of `scratch` has room for VOCAB candidates, and then for BLOCK maxima.
     scratch: tensor, cutoffs: tensor,
-    VOCAB: constexpr, BLOCK: constexpr, PDL: constexpr,
+    VOCAB: constexpr, BLOCK: constexpr, MASKED: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: one request's cutoff. Two passes over the logits leave a few candidates for the search."""
-    request = tl.program_id(0).to(tl.int64)
+    """One program: one row's cutoff. Two passes over the logits leave a few candidates for the search."""
+    row = tl.program_id(0).to(tl.int64)
     offsets = tl.arange(0, BLOCK)
     await_inputs(PDL)
-    slot = tl.load(slots + request).to(tl.int64)
-    position = tl.load(positions + request) + 1
-    temperature = tl.load(floats + slot * FLOAT_COLUMNS + TEMPERATURE, slot >= 0, 0)
-    top_p = tl.load(floats + slot * FLOAT_COLUMNS + TOP_P, slot >= 0, 1)
-    min_p = tl.load(floats + slot * FLOAT_COLUMNS + MIN_P, slot >= 0, 0)
-    top_k = tl.load(ints + slot * INT_COLUMNS + TOP_K, slot >= 0, 0)
-    logits += request * logits_stride
-    candidates = scratch + request * (VOCAB + BLOCK)
+    slot, position, num_drafts = _locate_row(row, slots, positions, queries, first_draft)
+    floats += slot * FLOAT_COLUMNS
+    ints += slot * INT_COLUMNS
+    mask = masks + slot * masks_stride + num_drafts * mask_stride
+    ids += slot * ids_stride
+    request = (floats, ints, counts + slot * VOCAB, bias + slot * VOCAB, mask, ids, position, num_drafts)
+    temperature = tl.load(floats + TEMPERATURE, slot >= 0, 0)
+    top_p = tl.load(floats + TOP_P, slot >= 0, 1)
+    min_p = tl.load(floats + MIN_P, slot >= 0, 0)
+    top_k = tl.load(ints + TOP_K, slot >= 0, 0)
+    logits += row * logits_stride
+    candidates = scratch + row * (VOCAB + BLOCK)
 
     cutoff = tl.full((), _NEG_INF, tl.float32)
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
         # The first pass finds the highest score at each offset of a block.
         maxima = tl.full((BLOCK,), _NEG_INF, tl.float32)
         for start in range(0, VOCAB, BLOCK):
-            scores = _load_scores(logits, floats, ints, counts, bias, slot, position, start + offsets, VOCAB)
+            scores = _load_scores(logits, request, start + offsets, VOCAB, MASKED)
             maxima = tl.maximum(maxima, scores)
         max_score = tl.max(maxima)
         inv_temperature = 1 / temperature
@@ -190,7 +233,7 @@ def _cutoff(
             num_candidates = 0
             weights = tl.zeros((BLOCK,), tl.float32)
             for start in range(0, VOCAB, BLOCK):
-                scores = _load_scores(logits, floats, ints, counts, bias, slot, position, start + offsets, VOCAB)
+                scores = _load_scores(logits, request, start + offsets, VOCAB, MASKED)
                 weights += tl.where(scores >= cutoff, tl.exp((scores - max_score) * inv_temperature), 0)
                 keep = ((scores >= tl.maximum(cutoff, floor)) & (scores > _NEG_INF)).to(tl.int32)
                 tl.store(candidates + num_candidates + tl.cumsum(keep) - 1, scores, keep != 0)
@@ -206,7 +249,7 @@ def _cutoff(
                 wanted = tl.maximum(top_p * total_weight, 0.5)
                 top_p_cutoff = _highest_cutoff(candidates, num_candidates, wanted, max_score, inv_temperature, BLOCK)
                 cutoff = tl.maximum(cutoff, top_p_cutoff)
-    tl.store(cutoffs + request, cutoff)
+    tl.store(cutoffs + row, cutoff)
 
 
 @triton.jit
@@ -227,68 +270,120 @@ def _exponential_noise(seed_low: tensor, seed_high: tensor, position: tensor, to
     return tl.where(u < 2.0**-7, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_UNSPECIALIZED)
 def _best_in_blocks(
-    logits: tensor, logits_stride: tensor, slots: tensor, positions: tensor,
+    logits: tensor, logits_stride: tensor, slots: tensor, positions: tensor, queries: tensor, first_draft: tensor,
     # The fields of `SamplingStates`.
     floats: tensor, ints: tensor, counts: tensor, bias: tensor,
+    masks: tensor, masks_stride: tensor, mask_stride: tensor, ids: tensor, ids_stride: tensor,
     cutoffs: tensor,
-    # The results, each [requests, blocks]. `finite` may be None.
+    # The fields of `BlockWinners`.
     best_scores: tensor, best_ids: tensor, finite: tensor,
-    VOCAB: constexpr, BLOCK: constexpr, PDL: constexpr,
+    VOCAB: constexpr, BLOCK: constexpr, MASKED: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: the best of BLOCK tokens for one request, after noise."""
+    """One program: the best of BLOCK tokens for one row, after noise."""
     block = tl.program_id(0)
-    request = tl.program_id(1).to(tl.int64)
+    row = tl.program_id(1).to(tl.int64)
     token_ids = block * BLOCK + tl.arange(0, BLOCK)
     await_inputs(PDL)
-    slot = tl.load(slots + request).to(tl.int64)
-    position = tl.load(positions + request) + 1
+    slot, position, num_drafts = _locate_row(row, slots, positions, queries, first_draft)
     if slot >= 0:
-        request_logits = logits + request * logits_stride
-        scores = _load_scores(request_logits, floats, ints, counts, bias, slot, position, token_ids, VOCAB)
-        temperature = tl.load(floats + slot * FLOAT_COLUMNS + TEMPERATURE)
+        floats += slot * FLOAT_COLUMNS
+        ints += slot * INT_COLUMNS
+        mask = masks + slot * masks_stride + num_drafts * mask_stride
+        ids += slot * ids_stride
+        request = (floats, ints, counts + slot * VOCAB, bias + slot * VOCAB, mask, ids, position, num_drafts)
+        row_logits = logits + row * logits_stride
+        scores = _load_scores(row_logits, request, token_ids, VOCAB, MASKED)
+        temperature = tl.load(floats + TEMPERATURE)
         if temperature > 0:
-            seed_low = tl.load(ints + slot * INT_COLUMNS + SEED_LOW).to(tl.uint32)
-            seed_high = tl.load(ints + slot * INT_COLUMNS + SEED_HIGH).to(tl.uint32)
+            seed_low = tl.load(ints + SEED_LOW).to(tl.uint32)
+            seed_high = tl.load(ints + SEED_HIGH).to(tl.uint32)
             noise = _exponential_noise(seed_low, seed_high, position, token_ids)
-            kept = scores >= tl.load(cutoffs + request)
+            kept = scores >= tl.load(cutoffs + row)
             scores = tl.where(kept, scores - temperature * tl.log(noise), _NEG_INF)
 
         best_score = tl.max(scores)
-        result = request * tl.num_programs(0) + block
+        result = row * tl.num_programs(0) + block
         tl.store(best_scores + result, best_score)
         tl.store(best_ids + result, tl.min(tl.where(scores == best_score, token_ids, VOCAB)))
         if finite is not None:
-            magnitudes = tl.abs(tl.load(request_logits + token_ids, token_ids < VOCAB, 0))
+            magnitudes = tl.abs(tl.load(row_logits + token_ids, token_ids < VOCAB, 0))
             tl.store(finite + result, tl.min((magnitudes < float("inf")).to(tl.int32)))
+
+
+def block_winners(
+    logits: Tensor,
+    state: SamplingStates,
+    slots: Tensor,
+    positions: Tensor,
+    check_finite: bool,
+    first_draft: int = 0,
+    masked: bool = True,
+) -> BlockWinners:
+    """Each request has equally many rows of `logits`, for consecutive positions.
+
+    Its first row samples the token that follows its entry of `positions` and then `first_draft` drafts.
+    """
+    num_rows, vocab_size = logits.shape
+    block = min(2048, triton.next_power_of_2(vocab_size))
+    num_blocks = triton.cdiv(vocab_size, block)
+    scratch = state.floats.new_empty(num_rows, vocab_size + block)
+    cutoffs = state.floats.new_empty(num_rows)
+    best_scores = cutoffs.new_empty(num_rows, num_blocks)
+    best_ids = state.ids.new_empty(num_rows, num_blocks)
+    finite = state.ids.new_empty(num_rows, num_blocks) if check_finite else None
+
+    common = dict(
+        logits=logits, logits_stride=logits.stride(0), slots=slots, positions=positions,
+        queries=num_rows // len(slots), first_draft=first_draft,
+        floats=state.floats, ints=state.ints, counts=state.counts, bias=state.bias,
+        masks=state.masks, masks_stride=state.masks.stride(0), mask_stride=state.masks.stride(1),
+        ids=state.ids, ids_stride=state.ids.stride(0),
+        cutoffs=cutoffs, VOCAB=vocab_size, BLOCK=block, MASKED=masked, **dependent_launch(logits.device),
+    )  # fmt: skip
+    _cutoff[(num_rows,)](**common, scratch=scratch, num_warps=8)
+    _best_in_blocks[num_blocks, num_rows](**common, best_scores=best_scores, best_ids=best_ids, finite=finite)
+    return BlockWinners(scores=best_scores, token_ids=best_ids, finite=finite)
+
+
+@triton.jit
+def overall_winner(
+    best_scores: tensor, best_ids: tensor, entries: tensor, is_entry: tensor, VOCAB: constexpr, AXIS: constexpr
+) -> tensor:
+    """Returns the best of those entries of `BlockWinners`. Even NaN logits give an id inside the vocabulary."""
+    scores = tl.load(best_scores + entries, is_entry, _NEG_INF)
+    candidates = tl.load(best_ids + entries, is_entry, VOCAB)
+    winners = tl.where(scores == tl.max(scores, AXIS, keep_dims=True), candidates, VOCAB)
+    return tl.minimum(tl.min(winners, AXIS), VOCAB - 1)
 
 
 @triton.jit
 def _commit(
-    # The results of `_best_in_blocks`.
+    # The fields of `BlockWinners`.
     best_scores: tensor, best_ids: tensor, finite: tensor,
     # The fields of `SamplingStates`.
-    ints: tensor, counts: tensor, ids: tensor, ids_stride: tensor,
+    ints: tensor, counts: tensor, ids: tensor, ids_stride: tensor, lengths: tensor, num_drafts: tensor,
     slots: tensor, positions: tensor, out: tensor, checked: tensor,
     VOCAB: constexpr, NUM_BLOCKS: constexpr, BLOCK: constexpr, PDL: constexpr,
 ) -> None:  # fmt: skip
-    """One program: one request's winner, appended to its tokens. Even NaN logits give an id inside the vocabulary."""
+    """One program: one request's winner, appended to its tokens."""
     request = tl.program_id(0)
     blocks = tl.arange(0, BLOCK)
     await_inputs(PDL)
     slot = tl.load(slots + request).to(tl.int64)
     if slot >= 0:
+        entries = request * NUM_BLOCKS + blocks
         is_block = blocks < NUM_BLOCKS
-        scores = tl.load(best_scores + request * NUM_BLOCKS + blocks, is_block, _NEG_INF)
-        candidates = tl.load(best_ids + request * NUM_BLOCKS + blocks, is_block, VOCAB)
-        winners = tl.where(scores == tl.max(scores), candidates, VOCAB)
-        token_id = tl.minimum(tl.min(winners), VOCAB - 1)
+        token_id = overall_winner(best_scores, best_ids, entries, is_block, VOCAB, AXIS=0)
         tl.store(out + request, token_id)
         if finite is not None:
-            all_finite = tl.min(tl.load(finite + request * NUM_BLOCKS + blocks, is_block, 1))
+            all_finite = tl.min(tl.load(finite + entries, is_block, 1))
             tl.store(checked + request, tl.where(all_finite != 0, token_id, NO_TOKEN))
-        tl.store(ids + slot * ids_stride + tl.load(positions + request) + 1, token_id)
+        position = tl.load(positions + request) + 1
+        tl.store(ids + slot * ids_stride + position, token_id)
+        tl.store(lengths + slot, position)
+        tl.store(num_drafts + slot, 0)
         if tl.load(ints + slot * INT_COLUMNS + ADJUSTED) != 0:
             tl.atomic_add(counts + slot * VOCAB + token_id, 1, sem="relaxed")
 
@@ -301,64 +396,71 @@ def sample(
     Later steps index with those tokens, so they always lie in the vocabulary. `checked` gets them too, but NO_TOKEN
     where a logit was not finite.
     """
-    num_requests, vocab_size = logits.shape
-    block = min(2048, triton.next_power_of_2(vocab_size))
-    num_blocks = triton.cdiv(vocab_size, block)
-    scratch = state.floats.new_empty(num_requests, vocab_size + block)
-    cutoffs = state.floats.new_empty(num_requests)
-    best_scores = cutoffs.new_empty(num_requests, num_blocks)
-    best_ids = out.new_empty(num_requests, num_blocks)
-    finite = None if checked is None else checked.new_empty(num_requests, num_blocks)
-
-    launch = dependent_launch(logits.device)
-    common = dict(
-        logits=logits, logits_stride=logits.stride(0), slots=slots, positions=positions,
-        floats=state.floats, ints=state.ints, counts=state.counts, bias=state.bias,
-        cutoffs=cutoffs, VOCAB=vocab_size, BLOCK=block, **launch,
-    )  # fmt: skip
-    _cutoff[(num_requests,)](**common, scratch=scratch, num_warps=8)
-    _best_in_blocks[num_blocks, num_requests](**common, best_scores=best_scores, best_ids=best_ids, finite=finite)
+    winners = block_winners(logits, state, slots, positions, check_finite=checked is not None)
+    num_requests, num_blocks = winners.scores.shape
     _commit[(num_requests,)](
-        best_scores=best_scores, best_ids=best_ids, finite=finite,
+        best_scores=winners.scores, best_ids=winners.token_ids, finite=winners.finite,
         ints=state.ints, counts=state.counts, ids=state.ids, ids_stride=state.ids.stride(0),
+        lengths=state.lengths, num_drafts=state.num_drafts,
         slots=slots, positions=positions, out=out, checked=checked,
-        VOCAB=vocab_size, NUM_BLOCKS=num_blocks, BLOCK=triton.next_power_of_2(num_blocks), num_warps=1, **launch,
+        VOCAB=logits.shape[1], NUM_BLOCKS=num_blocks, BLOCK=triton.next_power_of_2(num_blocks),
+        num_warps=1, **dependent_launch(logits.device),
     )  # fmt: skip
 
 
 def sample_torch(
     logits: Tensor, state: SamplingStates, slots: Tensor, positions: Tensor, out: Tensor, checked: Tensor | None = None
 ) -> None:
-    next_positions = (positions + 1).tolist()
-    for request, (slot, position) in enumerate(zip(slots.tolist(), next_positions, strict=True)):
+    for request, (slot, newest) in enumerate(zip(slots.tolist(), positions.tolist(), strict=True)):
         if slot < 0:
             continue
-        temperature, top_p, min_p, repetition, frequency, presence = state.floats[slot].tolist()
-        top_k, seed_low, seed_high, may_stop_at, adjusted = state.ints[slot].tolist()
-        scores = logits[request].float()
-        entries = state.counts[slot]
-        if adjusted:
-            scores = scores + state.bias[slot]
-            counts = entries & COUNT_BITS.value
-            has_appeared = (entries & (IN_PROMPT.value | COUNT_BITS.value)) != 0
-            penalized = torch.where(scores > 0, scores / repetition, scores * repetition)
-            scores = torch.where(has_appeared, penalized, scores)
-            scores = scores - (counts * frequency + counts.clamp(max=1) * presence)
-            if position < may_stop_at:
-                scores = scores.masked_fill((entries & IS_STOP.value) != 0, -torch.inf)
-        if temperature > 0:
-            token_ids = torch.arange(len(scores), device=scores.device)
-            noise = _gumbel_torch(seed_low, seed_high, position, token_ids)
-            cutoff = _cutoff_torch(scores, temperature, top_k, top_p, min_p)
-            scores = torch.where(scores >= cutoff, scores + temperature * noise, -torch.inf)
-
-        token_id = int(scores.argmax())
+        token_id = pick_torch(logits[request], state, slot, newest)
         out[request] = token_id
-        state.ids[slot, position] = token_id
-        if adjusted:
-            entries[token_id] += 1
+        append_torch(state, slot, newest, [token_id])
         if checked is not None:
             checked[request] = token_id if logits[request].isfinite().all() else NO_TOKEN.value
+
+
+def pick_torch(
+    logits: Tensor, state: SamplingStates, slot: int, newest: int, num_drafts: int = 0, masked: bool = True
+) -> int:
+    """Samples the token that follows position `newest` and then `num_drafts` drafts, from one row of logits."""
+    temperature, top_p, min_p, repetition, frequency, presence = state.floats[slot].tolist()
+    top_k, seed_low, seed_high, may_stop_at, adjusted, constrained = state.ints[slot].tolist()
+    position = newest + 1 + num_drafts
+    scores = logits.float()
+    token_ids = torch.arange(len(scores), device=scores.device)
+    if adjusted:
+        drafts = state.ids[slot, newest + 1 : position]
+        entries = state.counts[slot] + (token_ids == drafts[:, None]).sum(0)
+        scores = scores + state.bias[slot]
+        counts = entries & COUNT_BITS.value
+        has_appeared = (entries & (IN_PROMPT.value | COUNT_BITS.value)) != 0
+        penalized = torch.where(scores > 0, scores / repetition, scores * repetition)
+        scores = torch.where(has_appeared, penalized, scores)
+        scores = scores - (counts * frequency + counts.clamp(max=1) * presence)
+        if position < may_stop_at:
+            scores = scores.masked_fill((entries & IS_STOP.value) != 0, -torch.inf)
+    if masked and constrained:
+        mask_bytes = state.masks[slot, num_drafts, token_ids // 8]
+        is_allowed = (mask_bytes >> (token_ids % 8)) & 1
+        scores = scores.masked_fill(is_allowed == 0, -torch.inf)
+    if temperature > 0:
+        noise = _gumbel_torch(seed_low, seed_high, position, token_ids)
+        cutoff = _cutoff_torch(scores, temperature, top_k, top_p, min_p)
+        scores = torch.where(scores >= cutoff, scores + temperature * noise, -torch.inf)
+    return int(scores.argmax())
+
+
+def append_torch(state: SamplingStates, slot: int, newest: int, token_ids: list[int]) -> None:
+    """Makes the tokens final, after position `newest`. Any drafts are void from then on."""
+    is_adjusted = bool(state.ints[slot, ADJUSTED.value])
+    for position, token_id in enumerate(token_ids, newest + 1):
+        state.ids[slot, position] = token_id
+        if is_adjusted:
+            state.counts[slot, token_id] += 1
+    state.lengths[slot] = newest + len(token_ids)
+    state.num_drafts[slot] = 0
 
 
 def _cutoff_torch(scores: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> float:

@@ -20,6 +20,8 @@ from hocket.kernels.quant.activations import QuantizedActivations
 from hocket.kernels.quant.matrix import Weight
 from hocket.kernels.quant.prologue import Prologue
 from hocket.kernels.sampling import SamplingStates
+from hocket.kernels.speculation.placement import Placed
+from hocket.kernels.speculation.verify import Verified
 
 
 class Embed(Protocol):
@@ -119,6 +121,29 @@ class Sample(Protocol):
         checked: Tensor | None = None,
         /,
     ) -> None: ...
+
+
+class PlaceTokens(Protocol):
+    def __call__(self, lengths: Tensor, batch: Placed, offset: int, /) -> None: ...
+
+
+class VerifyDrafts(Protocol):
+    def __call__(
+        self,
+        logits: Tensor,
+        state: SamplingStates,
+        slots: Tensor,
+        positions: Tensor,
+        out: Verified,
+        forced: Tensor | None = None,
+        /,
+    ) -> None: ...
+
+
+class SampleDraft(Protocol):
+    def __call__(
+        self, logits: Tensor, state: SamplingStates, slots: Tensor, positions: Tensor, index: int, /
+    ) -> Tensor: ...
 
 
 class CopyPages(Protocol):

@@ -42,6 +42,9 @@ from hocket.kernels.norm import Norm, layer_norm, layer_norm_torch, rms_norm, rm
 from hocket.kernels.quant.matrix import QuantizedMatrix
 from hocket.kernels.quant.prologue import Prologue
 from hocket.kernels.sampling import sample, sample_torch
+from hocket.kernels.speculation.placement import place_tokens, place_tokens_torch
+from hocket.kernels.speculation.sample_draft import sample_draft, sample_draft_torch
+from hocket.kernels.speculation.verify import verify_drafts, verify_drafts_torch
 
 Signature = TypeVar("Signature")
 
@@ -100,6 +103,11 @@ class Kernels(NamedTuple):
     norm: signatures.RMSNorm = _one_of(rms_norm, rms_norm_torch)
     layer_norm: signatures.LayerNorm = _one_of(layer_norm, layer_norm_torch)
     sample: signatures.Sample = _one_of(sample, sample_torch)
+
+    # Speculative decoding.
+    place_tokens: signatures.PlaceTokens = _one_of(place_tokens, place_tokens_torch)
+    verify_drafts: signatures.VerifyDrafts = _one_of(verify_drafts, verify_drafts_torch)
+    sample_draft: signatures.SampleDraft = _one_of(sample_draft, sample_draft_torch)
 
     # Linear layers. "packed" weights are quantized and activations are not. In "eight_bit" both are.
     dense: signatures.Gemm = _one_of(gemv, skinny_gemm, cublas_gemm, linear_torch)

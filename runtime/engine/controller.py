@@ -9,6 +9,7 @@ from hocket.runtime.engine.watchdog import SlowestStep, Watchdog
 from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.planning.planner import EnginePlan, fit_cache, make_plan
 from hocket.runtime.planning.slowest_step import slowest_step_seconds
+from hocket.runtime.planning.speculation_costs import SpeculationCosts
 from hocket.runtime.protocol.frontend_messages import Cancel, Masks, Outputs, Ready, Submit, WorkerInfo
 from hocket.runtime.protocol.worker_messages import (
     Allocate,
@@ -21,7 +22,9 @@ from hocket.runtime.protocol.worker_messages import (
     StepPlan,
     StepResult,
 )
+from hocket.runtime.scheduler.draft_policy import DraftPolicy
 from hocket.runtime.scheduler.generation import MAX_SCORED_TOKENS, GenerationScheduler
+from hocket.runtime.scheduler.page_tables import NO_LOOKAHEAD, Lookahead
 from hocket.runtime.scheduler.pooling import PoolingScheduler
 from hocket.runtime.scheduler.replica_scheduler import ReplicaScheduler
 from hocket.runtime.scheduler.scheduler import Scheduler
@@ -115,10 +118,11 @@ def _start_workers(connections: WorkerConnections) -> tuple[EnginePlan, int]:
     shape = connections.deployment.shape
     options = connections.deployment.options
     hardware = _hardware_by_rank(connections)
-    plan = make_plan(shape, hardware, options)
+    speculation = connections.deployment.speculation
+    plan = make_plan(shape, hardware, options, speculation=speculation)
     joined = connections.join(plan.dtype, plan.peer_tokens)
     if joined.unmapped:
-        plan = make_plan(shape, hardware, options, mapped=False)
+        plan = make_plan(shape, hardware, options, mapped=False, speculation=speculation)
 
     connections.broadcast(LoadWeights(plan))
     loaded = connections.gather(Loaded)
@@ -165,6 +169,14 @@ def _make_scheduler(connections: WorkerConnections, plan: EnginePlan, tile_token
     options = connections.deployment.options
     parallel = options.parallel
     max_steps_in_flight = options.most_steps_in_flight
+    lookahead = NO_LOOKAHEAD
+    draft_policy = None
+    speculation = connections.deployment.speculation
+    if plan.drafter and speculation:
+        lookahead = Lookahead(positions=plan.lookahead, hashed_tokens=int(speculation.spec.reads_next_token))
+        hardware = connections.hellos[0].hardware
+        costs = SpeculationCosts(connections.deployment.shape, parallel, plan, hardware, speculation)
+        draft_policy = DraftPolicy(speculation, plan, parallel.pp_size, costs.step_seconds)
     schedulers: list[Scheduler]
     if connections.deployment.shape.task == "generate":
         schedulers = [
@@ -178,6 +190,7 @@ def _make_scheduler(connections: WorkerConnections, plan: EnginePlan, tile_token
                 num_host_pages=plan.host_pages,
                 num_snapshots=plan.snapshots,
                 scored_tokens=MAX_SCORED_TOKENS[connections.hellos[0].hardware.kind],
+                lookahead=lookahead,
             )
             for _ in range(parallel.dp_size)
         ]
@@ -190,6 +203,7 @@ def _make_scheduler(connections: WorkerConnections, plan: EnginePlan, tile_token
         pp_size=parallel.pp_size,
         max_steps_in_flight=max_steps_in_flight,
         tile_tokens=tile_tokens if has_collectives else None,
+        draft_policy=draft_policy,
     )
 
 

@@ -26,6 +26,7 @@ from hocket.runtime.planning.memory import GRAPH_TOKENS, EngineSizes, RankMemory
 class DrafterPlan(Struct, frozen=True):
     """What speculative decoding adds to a plan."""
 
+    max_drafts: int
     lookahead: int  # Page tables, token ids and RoPE tables have room for this many positions beyond max_model_len.
     verified_tokens: int  # The most tokens, with padding, in a step that verifies drafts or in a pass of the drafter.
     kernels: KernelChoices  # For the drafter's own passes.
@@ -54,6 +55,10 @@ class EnginePlan(Struct, frozen=True):
     prefix_caching: bool = True
     drafter: DrafterPlan | None = None
     no_drafter_reason: str | None = None  # Why the checkpoint's own MTP layers are not used.
+
+    @property
+    def max_drafts(self) -> int:
+        return self.drafter.max_drafts if self.drafter else 0
 
     @property
     def lookahead(self) -> int:
@@ -210,6 +215,7 @@ def _plan_with_slots(
     if speculation:
         check_layout(speculation.spec, shape, parallel)
         drafter = DrafterPlan(
+            max_drafts=speculation.max_drafts,
             lookahead=speculation.lookahead,
             verified_tokens=drafting.verified_tokens(speculation, sizes),
             kernels=drafting.drafter_kernels(speculation, shape, device, options, dtype, sizes.peer_tokens),

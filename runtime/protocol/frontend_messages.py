@@ -144,6 +144,7 @@ class Acceptance(Struct, array_like=True, gc=False):
 
     drafted: list[int]  # How many requests had such a draft.
     accepted: list[int]  # How many of those drafts were accepted.
+    num_requests: int = 0  # This includes those for which the drafter had found no draft.
 
 
 class Outputs(Message):

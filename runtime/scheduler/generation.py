@@ -5,6 +5,9 @@ gets as many of them as the step's token budget allows.
 
 Workers run steps strictly in order. So a page counts as written once its step is scheduled, and a slot or a page can go
 to another request while a step that uses it is still in flight.
+
+With a drafter, a step may give a request several tokens. It is scheduled as if it gave one, and the count is corrected
+when the step retires. Meanwhile the request holds pages for the most that it could have gained.
 """
 
 import math
@@ -12,11 +15,11 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from hocket.runtime.protocol.frontend_messages import Outputs, Stats
-from hocket.runtime.protocol.worker_messages import NewSlot, PromptSpan, StepPlan, StepResult
+from hocket.runtime.protocol.frontend_messages import Acceptance, Outputs, Stats
+from hocket.runtime.protocol.worker_messages import NO_DRAFT, NOT_FINITE, NewSlot, PromptSpan, StepPlan, StepResult
 from hocket.runtime.scheduler.fair_queue import FairQueue, turn_size
 from hocket.runtime.scheduler.page_pool import PagePool
-from hocket.runtime.scheduler.page_tables import PageTables
+from hocket.runtime.scheduler.page_tables import NO_LOOKAHEAD, Lookahead, PageTables
 from hocket.runtime.scheduler.request import Request, RequestState
 from hocket.runtime.scheduler.scheduler import PipelineSlot, PrefixHit
 from hocket.runtime.scheduler.snapshots import Snapshots
@@ -50,6 +53,7 @@ class GenerationScheduler:
         num_host_pages: int = 0,
         num_snapshots: int = 0,
         scored_tokens: int = MAX_SCORED_TOKENS["cpu"],
+        lookahead: Lookahead = NO_LOOKAHEAD,
     ) -> None:
         """`step_tokens` must be at least `num_slots`, so that all running requests can decode in one step.
 
@@ -60,7 +64,9 @@ class GenerationScheduler:
         self._scored_tokens = scored_tokens
         self._pool = PagePool(num_pages, num_host_pages)
         self._snapshots = Snapshots(range(num_slots, num_slots + num_snapshots)) if num_snapshots else None
-        self._tables = PageTables(self._pool, page_size, step_tokens, windows, prefix_caching, self._snapshots)
+        self._tables = PageTables(
+            self._pool, page_size, step_tokens, windows, prefix_caching, self._snapshots, lookahead
+        )
         self._free_slots = list(reversed(range(num_slots)))
         self._queue = FairQueue[Request](turn_size(num_slots))
         self._waiting = self._queue.waiting
@@ -147,6 +153,11 @@ class GenerationScheduler:
             outputs.prompt_states[in_flight.scored_requests[index].id] = states
         for index, logprobs in result.logprobs.items():
             outputs.logprobs[sampled[index].id] = logprobs
+        for index, drafts in result.drafts.items():
+            outputs.drafts[sampled[index].id] = drafts
+        if len(token_ids) > len(sampled):
+            self._retire_drafts(sampled, token_ids, outputs)
+            return outputs
         if min(token_ids, default=0) < 0:
             self._fail_non_finite(sampled, token_ids, outputs)
 
@@ -266,8 +277,8 @@ class GenerationScheduler:
         # After a chunk of prefill, the next step must first release the pages that fell behind a sliding window.
         must_slide = step.counts[-1] > 1 and self._tables.has_sliding_window
         if sampling.logprobs is None and not sampling.constrained and not must_slide:
-            end_of_page = math.ceil(request.num_tokens / self._page_size) * self._page_size
-            request.steady_until = min(request.max_num_tokens, end_of_page + 1)
+            most_tokens = self._tables.most_tokens_held(request.num_tokens)
+            request.steady_until = min(request.max_num_tokens, most_tokens + 1)
         step.samples.append(len(step.slots) - 1)
         in_flight.sampled_requests.append(request)
         request.num_tokens += 1
@@ -401,6 +412,40 @@ class GenerationScheduler:
         step.new_slots.append(new_slot)
 
     # Results, and requests that leave their slots.
+
+    def _retire_drafts(self, sampled: list[Request], token_ids: list[int], outputs: Outputs) -> None:
+        """Takes in a step that verified drafts. Tokens after a request's stop token or its last one are dropped."""
+        queries = len(token_ids) // len(sampled)
+        acceptance = Acceptance(drafted=[0] * (queries - 1), accepted=[0] * (queries - 1))
+        for index, request in enumerate(sampled):
+            if request.state is RequestState.FINISHED:
+                continue
+            entries = token_ids[index * queries : (index + 1) * queries]
+            num_kept = self._append_tokens(request, entries, outputs)
+            acceptance.num_requests += 1
+            for draft in range(queries - 1 - entries.count(NO_DRAFT)):
+                acceptance.drafted[draft] += 1
+            for draft in range(num_kept - 1):
+                acceptance.accepted[draft] += 1
+            if logprobs := outputs.logprobs.get(request.id):
+                logprobs.rows = logprobs.rows[: len(logprobs.rows) // queries * num_kept]
+        outputs.acceptance = acceptance
+
+    def _append_tokens(self, request: Request, entries: list[int], outputs: Outputs) -> int:
+        """Gives a request the tokens among its entries of a StepResult, until it finishes. Returns how many."""
+        for num_kept, token in enumerate(entries):
+            if token == NOT_FINITE:
+                self._fail_non_finite([request], [token], outputs)
+            if token < 0 or request.state is RequestState.FINISHED:
+                return num_kept
+            if num_kept:  # Scheduling the step counted on only one token.
+                request.num_tokens += 1
+            request.token_ids.append(token)
+            outputs.ids.append(request.id)
+            outputs.token_ids.append(token)
+            if len(request.token_ids) >= request.review_at or token in request.sampling.stop_token_ids:
+                self._publish_and_check_stop(request, outputs)
+        return len(entries)
 
     def _publish_and_check_stop(self, request: Request, outputs: Outputs) -> None:
         """Publishes the request's full pages, and checks whether it has finished.

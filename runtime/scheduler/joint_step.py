@@ -20,6 +20,7 @@ def joint_step(steps: Sequence[StepPlan], tile_tokens: int, num_shared_tokens: i
         tokens=max(sum(step.counts) for step in steps),
         tiles=max(_num_prefill_tiles(step, tile_tokens) for step in steps),
         shares_pages=num_shared_tokens >= LEAST_SHARED_TOKENS,
+        samples=max(len(step.samples) for step in steps),
     )
 
 

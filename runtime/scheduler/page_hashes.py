@@ -12,16 +12,22 @@ _NO_PARENT = bytes(_HASH_BYTES)
 
 
 def extend_hashes(
-    hashes: list[bytes], token_ids: Sequence[int], page_size: int, num_pages: int, extra_keys: Sequence[ExtraKey] = ()
+    hashes: list[bytes],
+    token_ids: Sequence[int],
+    page_size: int,
+    num_pages: int,
+    extra_keys: Sequence[ExtraKey] = (),
+    tokens_after: int = 0,
 ) -> list[bytes]:
     """Appends to `hashes` until it covers the first `num_pages` pages, and returns it.
 
     A page's hash covers the hash of the page before it, its own tokens, and the extra keys that begin within it.
+    It also covers `tokens_after` more tokens, for a cache whose entries depend on those.
     """
     for start in range(len(hashes) * page_size, num_pages * page_size, page_size):
         stop = start + page_size
         parent = hashes[-1] if hashes else _NO_PARENT
-        content = parent + array("i", token_ids[start:stop]).tobytes()
+        content = parent + array("i", token_ids[start : stop + tokens_after]).tobytes()
         for key in extra_keys:
             if start <= key.first_token < stop:
                 # With its length in front, one key cannot be mistaken for two.

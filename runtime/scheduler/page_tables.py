@@ -7,6 +7,7 @@ token's position divided by the page size, to a page of the pool.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from hocket.runtime.model.cache_layout import window_pages
 from hocket.runtime.protocol.inputs import ExtraKey
@@ -17,6 +18,16 @@ from hocket.runtime.scheduler.snapshots import Snapshots
 
 # This many tokens are copied to or from the host beside one step, which takes about as long as a step of decoding.
 COPIED_TOKENS = 1024
+
+
+class Lookahead(NamedTuple):
+    """How far a drafter makes a request's pages reach beyond its tokens."""
+
+    positions: int = 0  # A request holds pages for this many more positions than it is known to have.
+    hashed_tokens: int = 0  # A page's contents depend on this many tokens after its end.
+
+
+NO_LOOKAHEAD = Lookahead()
 
 
 @dataclass(slots=True)
@@ -41,6 +52,7 @@ class PageTables:
         windows: Sequence[int | None],
         prefix_caching: bool,
         snapshots: Snapshots | None = None,
+        lookahead: Lookahead = NO_LOOKAHEAD,
     ) -> None:
         self.has_sliding_window = any(windows)
         self._pool = pool
@@ -49,8 +61,9 @@ class PageTables:
         self._windows = windows
         self._prefix_caching = prefix_caching
         self._snapshots = snapshots
+        self._lookahead = lookahead
         # A table with a sliding window holds at most this many pages at once.
-        self._max_held = [window_pages(window, step_tokens, page_size) for window in windows]
+        self._max_held = [window_pages(window, step_tokens + lookahead.positions, page_size) for window in windows]
 
     @property
     def num_used_pages(self) -> int:
@@ -67,7 +80,7 @@ class PageTables:
             return 0
         num_cached = 0
         run_lengths = [0] * len(self._windows)  # For each table, how many pages in a row were found up to here.
-        for num_pages in range(1, num_tokens // self._page_size + 1):
+        for num_pages in range(1, self._num_hashable_pages(pages, num_tokens) + 1):
             is_complete = True
             for table, window in enumerate(self._windows):
                 if self._hash(pages, table, num_pages - 1) in self._pool:
@@ -101,7 +114,7 @@ class PageTables:
         for num_pages in (pages.num_matched, num_full_pages):
             boundary = num_pages * self._page_size
             if start < boundary <= stop:
-                extend_hashes(pages.hashes, pages.token_ids, self._page_size, num_pages, pages.extra_keys)
+                self._extend_hashes(pages, num_pages)
                 self._snapshots.want(pages.hashes[num_pages - 1], slot)
                 return boundary
         return stop
@@ -151,9 +164,14 @@ class PageTables:
             entries.append((table, index, page))
         return entries
 
+    def most_tokens_held(self, num_tokens: int) -> int:
+        """Returns how long a request of `num_tokens` can grow before it needs another page."""
+        ahead = self._lookahead.positions
+        return math.ceil((num_tokens + ahead) / self._page_size) * self._page_size - ahead
+
     def publish(self, pages: RequestPages, num_computed_tokens: int) -> None:
         """Offers the pages that have become full to the prefix cache."""
-        num_full = num_computed_tokens // self._page_size
+        num_full = self._num_hashable_pages(pages, num_computed_tokens)
         if not self._prefix_caching or num_full <= pages.num_published:
             return
         for table, entries in enumerate(pages.tables):
@@ -218,7 +236,7 @@ class PageTables:
 
     def _table_ends(self, start: int, num_tokens: int) -> list[int]:
         """Returns how long each table must be for a step that computes from position `start` on."""
-        num_pages = math.ceil(num_tokens / self._page_size)
+        num_pages = math.ceil((num_tokens + self._lookahead.positions) / self._page_size)
         return [
             min(num_pages, self._first_visible(window, start) + max_held) if max_held else num_pages
             for window, max_held in zip(self._windows, self._max_held, strict=True)
@@ -234,8 +252,16 @@ class PageTables:
             if first <= index
         ]
 
+    def _num_hashable_pages(self, pages: RequestPages, num_tokens: int) -> int:
+        """Returns how many pages within `num_tokens` are full, and have all the tokens that their hashes cover."""
+        return min(num_tokens, len(pages.token_ids) - self._lookahead.hashed_tokens) // self._page_size
+
+    def _extend_hashes(self, pages: RequestPages, num_pages: int) -> None:
+        tokens_after = self._lookahead.hashed_tokens
+        extend_hashes(pages.hashes, pages.token_ids, self._page_size, num_pages, pages.extra_keys, tokens_after)
+
     def _hash(self, pages: RequestPages, table: int, index: int) -> bytes:
         """The pool holds the pages of all tables, so it knows a page by its hash and its table's number."""
         if index >= len(pages.hashes):
-            extend_hashes(pages.hashes, pages.token_ids, self._page_size, index + 1, pages.extra_keys)
+            self._extend_hashes(pages, index + 1)
         return pages.hashes[index] + bytes([table])

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from hocket.runtime.protocol.frontend_messages import NewRequest, Outputs, Stats
 from hocket.runtime.protocol.worker_messages import StepMasks, StepPlan, StepResult
+from hocket.runtime.scheduler.draft_policy import DraftPolicy
 from hocket.runtime.scheduler.joint_step import joint_step
 from hocket.runtime.scheduler.request import Request, RequestState
 from hocket.runtime.scheduler.scheduler import PipelineSlot, Scheduler
@@ -21,7 +22,12 @@ LOAD_SLACK = 1
 
 class ReplicaScheduler:
     def __init__(
-        self, schedulers: Sequence[Scheduler], pp_size: int, max_steps_in_flight: int, tile_tokens: int | None = None
+        self,
+        schedulers: Sequence[Scheduler],
+        pp_size: int,
+        max_steps_in_flight: int,
+        tile_tokens: int | None = None,
+        draft_policy: DraftPolicy | None = None,
     ) -> None:
         """`schedulers` are by dp rank.
 
@@ -31,6 +37,7 @@ class ReplicaScheduler:
         self._pp_size = pp_size
         self._max_steps_in_flight = max_steps_in_flight
         self._tile_tokens = tile_tokens
+        self._draft_policy = draft_policy
         self._num_scheduled = 0
         self._num_retired = [0] * len(schedulers)  # by dp rank
         # For each step whose grammar masks have not been sent: the requests that need one, by dp rank.
@@ -93,6 +100,8 @@ class ReplicaScheduler:
         self._num_retired[dp_rank] += 1
         outputs = self._schedulers[dp_rank].retire(result)
         outputs.stats = self.stats
+        if self._draft_policy and outputs.acceptance:
+            self._draft_policy.record(outputs.acceptance)
         return outputs
 
     def _choose_scheduler(self, request: Request) -> Scheduler:
@@ -116,10 +125,10 @@ class ReplicaScheduler:
     def _complete(self, planned: list[StepPlan | None], ready: int) -> list[StepPlan]:
         """Gives idle dp ranks an empty step, and fills in what the steps of all dp ranks have in common."""
         steps = [step or scheduler.schedule_idle() for step, scheduler in zip(planned, self._schedulers, strict=True)]
-        joint = None
-        if self._tile_tokens:
-            num_shared_tokens = max(scheduler.num_shared_tokens for scheduler in self._schedulers)
-            joint = joint_step(steps, self._tile_tokens, num_shared_tokens)
+        num_shared_tokens = max(scheduler.num_shared_tokens for scheduler in self._schedulers)
+        joint = joint_step(steps, self._tile_tokens, num_shared_tokens) if self._tile_tokens else None
+        if self._draft_policy:
+            self._draft_policy.set_draft_counts(steps, num_shared_tokens)
         for step in steps:
             step.number = self._num_scheduled
             step.needs_tokens_through = ready

@@ -73,7 +73,7 @@ def test_a_mask_draws_what_logits_of_minus_infinity_draw(vocabulary, allowed):
     settings = SETTINGS[:-1] * (4 if GPU else 1)
     logits = randn(len(settings) + 1, vocabulary, dtype=torch.float32, scale=2)
     bits = torch.rand(len(settings) + 1, vocabulary).argsort(1) < allowed
-    masks = [row.tobytes() for row in np.packbits(bits[:-1].numpy(), axis=1, bitorder="little")]
+    masks = [[row.tobytes()] for row in np.packbits(bits[:-1].numpy(), axis=1, bitorder="little")]
     got, _ = draw(sample, logits, [each | {"constrained": True} for each in settings], masks=masks)
     expected, _ = draw(sample_torch, logits.masked_fill(~bits.to(DEVICE), -torch.inf), settings)
     assert got.tolist() == expected.tolist() and all(bits[row, token] for row, token in enumerate(got.tolist()))

@@ -22,6 +22,7 @@ from hocket.runtime.planning import traffic
 from hocket.runtime.planning.memory import GRAPH_TOKENS
 from hocket.runtime.planning.planner import make_plan
 from hocket.workers.runners.batch import BatchLayout
+from hocket.workers.runners.speculative import GraphKey
 from support.threads import threaded_llm
 
 PATIENCE = 120  # Seconds that a rank waits for its peers.
@@ -35,6 +36,15 @@ class Call(NamedTuple):
     dtype: torch.dtype
     shape: tuple  # An all-to-all leaves out the rows, which are compared for each pair of ranks.
     graph: tuple | None  # The graph's key and its place among the rank's captures. None outside graphs.
+
+
+def comparable(key):
+    """The room in a layout's work lists follows from a rank's share of the heads, so it may differ between ranks."""
+    if isinstance(key, GraphKey):
+        return key._replace(layout=comparable(key.layout))
+    if isinstance(key, BatchLayout):
+        return key._replace(splits=0, merges=0, prefix_tiles=min(key.prefix_tiles, 1))
+    return key
 
 
 class RecordedGraphs:
@@ -54,9 +64,7 @@ class RecordedGraphs:
 
     def replay(self, key):
         number, run = self._graphs[key]
-        if isinstance(key, BatchLayout):  # The room in these lists follows from a rank's share of the heads.
-            key = key._replace(splits=0, merges=0, prefix_tiles=min(key.prefix_tiles, 1))
-        _thread.graph = (key, number)
+        _thread.graph = (comparable(key), number)
         try:
             return run()
         finally:
@@ -167,6 +175,8 @@ def plan_with_graphs(shape, hardware, options, **more):
     padded = traffic.padded_tokens(options, plan.num_slots, graphs=True) if traffic.exchanges(shape, options) else None
     padded = padded or plan.step_tokens
     shares_pages = plan.prefix_caching and None in plan.cache.windows and shape.pages.supports_cascade
+    if plan.drafter and more["speculation"].spec.runs_whole_steps:
+        shares_pages = False
     graph_tokens = min(plan.step_tokens if shape.kind.graphs_every_step else GRAPH_TOKENS, padded)
     return replace(plan, padded_tokens=padded, graph_tokens=graph_tokens, shares_pages=shares_pages)
 

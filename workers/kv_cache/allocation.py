@@ -9,6 +9,8 @@ from torch import Tensor
 
 from hocket.kernels.kv_cache.layout import CODES, Cache
 from hocket.runtime.model.cache_layout import CacheFormat, CacheLayout
+from hocket.runtime.model.shape import ModelShape
+from hocket.runtime.model.shard import Shard
 from hocket.workers.models.protocol import GenerativeModel
 
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
@@ -43,16 +45,22 @@ def cache_tensors(
 
 
 def allocate_cache(model: GenerativeModel, layout: CacheLayout, num_pages: int) -> CacheMemory:
-    num_kv_heads = len(model.shard.kv_heads)
-    key_size, value_size = model.shape.cached_sizes
+    return allocate_shard_cache(model.shape, model.shard, model.dtype, model.device, layout, num_pages)
+
+
+def allocate_shard_cache(
+    model_shape: ModelShape, shard: Shard, dtype: torch.dtype, device: torch.device, layout: CacheLayout, num_pages: int
+) -> CacheMemory:
+    num_kv_heads = len(shard.kv_heads)
+    key_size, value_size = model_shape.cached_sizes
     by_format = {}
-    for cache_format, num_buffers in layout.buffers(model.shard.layers).items():
+    for cache_format, num_buffers in layout.buffers(shard.layers).items():
         shape = (num_buffers, num_pages, num_kv_heads, layout.page_size, key_size)
-        by_format[cache_format] = cache_tensors(cache_format, shape, model.dtype, model.device, value_size)
+        by_format[cache_format] = cache_tensors(cache_format, shape, dtype, device, value_size)
 
     layers = {}
     next_buffer = collections.Counter[tuple[CacheFormat, int]]()  # by format and page table
-    for layer in model.shard.layers:
+    for layer in shard.layers:
         if layer not in layout.tables:
             continue  # A recurrent layer has no pages.
         cache_format = layout.formats[layer]
@@ -61,7 +69,7 @@ def allocate_cache(model: GenerativeModel, layout: CacheLayout, num_pages: int) 
         next_buffer[cache_format, table] += 1
         keys, values, key_scales, value_scales = (None if x is None else x[buffer] for x in by_format[cache_format])
         assert keys is not None and values is not None
-        frame = torch.zeros(2, num_kv_heads, key_size, device=model.device) if cache_format.rotated else None
+        frame = torch.zeros(2, num_kv_heads, key_size, device=device) if cache_format.rotated else None
         layers[layer] = Cache(keys, values, key_scales, value_scales, frame)
     tensors = [x for of_format in by_format.values() for x in of_format if x is not None]
     return CacheMemory(layers=layers, tensors=tensors)

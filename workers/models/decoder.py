@@ -7,6 +7,7 @@ from hocket.kernels.gated_delta.forward import State
 from hocket.kernels.gemm.linear import Linear
 from hocket.kernels.kv_cache.layout import Cache, Tokens
 from hocket.kernels.norm import Norm
+from hocket.runtime.model.drafters.spec import AFTER_FINAL_NORM
 from hocket.runtime.model.quantization.layer_schemes import model_schemes
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.model.shard import Shard
@@ -74,12 +75,19 @@ class Decoder(GenerativeModel):
 
     def forward(self, step: ForwardContext, incoming: Tensor) -> Tensor:
         residual = self.embedding(step) if self.shard.first else Residual(incoming.clone(), step)
-        for layer, (cache, tokens) in zip(self.layers, step.caches, strict=True):
+        any_norm = self.layers[-1].attention_norm  # Pending all-reduces are finished by a norm's kernel.
+        for number, layer, (cache, tokens) in zip(self.shard.layers, self.layers, step.caches, strict=True):
+            if number in step.features:
+                step.features[number].copy_(residual.settled(any_norm))
             layer(residual, step, cache, tokens)
-        if self.shard.last:
-            return residual.normalized(self.norm)
-        # Pending all-reduces are finished by a norm kernel, so any norm will do here.
-        return residual.settled(self.layers[-1].attention_norm)
+        if not self.shard.last:
+            return residual.settled(any_norm)
+        if self.shape.layers in step.features:
+            step.features[self.shape.layers].copy_(residual.settled(any_norm))
+        hidden = residual.normalized(self.norm)
+        if AFTER_FINAL_NORM in step.features:
+            step.features[AFTER_FINAL_NORM].copy_(hidden)
+        return hidden
 
     def logits(self, hidden: Tensor, kernels: Kernels, tp_group: Group) -> Tensor:
         return gathered_logits(hidden, self.head, self.shape.vocab_size, kernels, tp_group)

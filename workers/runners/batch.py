@@ -33,7 +33,9 @@ from hocket.kernels.attention.work import (
     split_contexts,
     tile_chunks,
 )
+from hocket.kernels.speculation.placement import Placed
 from hocket.runtime.planning.memory import GRAPH_TOKENS
+from hocket.runtime.protocol.graph_sizes import decode_graph_sizes, mixed_graph_sizes
 from hocket.runtime.protocol.worker_messages import JointStep, NewPage, StepPlan
 from hocket.workers.runners.cascade import CascadePlanner
 
@@ -72,10 +74,6 @@ class Batch(NamedTuple):
     slots: Tensor
     positions: Tensor
     work: AttentionWork
-
-
-def _sizes_up_to(largest: int, ladder: list[int]) -> list[int]:
-    return [size for size in ladder if size < largest] + [largest]
 
 
 @functools.lru_cache(256)
@@ -124,9 +122,8 @@ class Batcher:
         self._cascade = cascade
 
         # A step is padded to the next of these sizes: the first list if it only decodes, and otherwise the second.
-        self.decode_sizes = _sizes_up_to(num_slots, [1, 2, 4, 8, *range(16, 256, 16), *range(256, num_slots, 64)])
-        mixed_ladder = [16, 32, 64, *range(128, 1024, 128), *range(1024, 2048, 256)]
-        mixed_sizes = _sizes_up_to(min(step_tokens, graph_tokens), mixed_ladder)
+        self.decode_sizes = decode_graph_sizes(num_slots)
+        mixed_sizes = mixed_graph_sizes(min(step_tokens, graph_tokens))
         self._decode_layouts = [self._graph_layout(size, 0) for size in self.decode_sizes]
         self._mixed_layouts = [self._graph_layout(size, GRAPH_CHUNKS) for size in mixed_sizes if size > 1]
         self.graph_layouts = self._decode_layouts + self._mixed_layouts
@@ -217,10 +214,19 @@ class Batcher:
         layout = self.layout(num_requests, num_chunks=0)
         return layout._replace(tokens=num_requests * queries, queries=queries, in_graph=for_graph)
 
+    def load_verifying(self, step: StepPlan, for_graph: bool) -> BatchLayout:
+        """Uploads a step that verifies drafts. It is padded as in `load`."""
+        if self._cascade:
+            self._cascade.apply(step)
+        num_requests = step.joint.samples if step.joint else len(step.slots)
+        layout = self.layout_for_drafts(num_requests, 1 + step.num_drafts, for_graph)
+        self.load_drafts(layout, step.slots, step.starts, step.new_pages)
+        return layout
+
     def load_drafts(
         self, layout: BatchLayout, slots: Sequence[int], starts: Sequence[int], new_pages: Sequence[NewPage] = ()
     ) -> None:
-        """Uploads a step in which each request has `layout.queries` tokens, from its start on, and samples."""
+        """Uploads a batch in which each request has `layout.queries` tokens, from its start on, and samples."""
         queries = layout.queries
         request_slots, first_positions = np.array([slots, starts], np.int32)
         first_tokens = np.arange(len(slots), dtype=np.int32) * queries
@@ -255,6 +261,18 @@ class Batcher:
             num_results += num_cascade_results
         work = AttentionWork(**work_lists, results=num_results, tile_tokens=layout.tile_tokens, queries=layout.queries)
         return Batch(slots=views["slots"], positions=views["positions"], work=work)
+
+    def placed(self, layout: BatchLayout) -> Placed:
+        batch = self.views(layout)
+        num_requests = layout.tokens // layout.queries
+        return Placed(
+            slots=batch.slots,
+            positions=batch.positions,
+            splits=batch.work.splits,
+            sample_slots=self.sample_slots[:num_requests],
+            sample_positions=self.sample_positions[:num_requests],
+            queries=layout.queries,
+        )
 
     def write_new_pages(self, page_tables: Tensor, layout: BatchLayout) -> None:
         """Copies the uploaded entries into the page tables. It runs on the device, so that a graph can capture it."""

@@ -6,7 +6,7 @@ a GPU, the forward pass of a short step is one CUDA graph, and the sampling is a
 
 import bisect
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ from hocket.workers.kv_cache.calibration import calibration_step, measuring_rope
 from hocket.workers.kv_cache.host import HostCache
 from hocket.workers.kv_cache.recurrent_states import States
 from hocket.workers.layers.lookup import attention_work_sizes
+from hocket.workers.layers.protocols import WorkSizes
 from hocket.workers.models.protocol import GenerativeModel
 from hocket.workers.runners.batch import Batcher, BatchLayout
 from hocket.workers.runners.cascade import cascade_planner_for
@@ -39,7 +40,8 @@ from hocket.workers.staging import upload
 from hocket.workers.step import ForwardContext, kernels_for, micro_batches_for
 
 # Blocks until the grammar masks of the current step have arrived, and returns them.
-AwaitMasks = Callable[[], list[bytes]]
+AwaitMasks = Callable[[], list[list[bytes]]]
+GraphJobs = list[tuple[Hashable, Callable[[], Tensor | None]]]  # The key of each graph, and what it captures.
 
 
 class DecoderRunner:
@@ -62,14 +64,14 @@ class DecoderRunner:
         self._device = model.device
         self._requests = RequestStates(
             num_slots=plan.num_slots,
-            max_model_len=plan.max_model_len,
+            max_model_len=plan.max_model_len + plan.lookahead,
             page_size=options.page_size,
             vocab_size=model.shape.vocab_size if self._shard.last else 0,
             device=self._device,
             num_tables=len(plan.cache.windows),
+            max_drafts=plan.max_drafts,
         )
-        shape = model.shape
-        work_sizes = attention_work_sizes(shape, self._shard, model.dtype.itemsize, device_info(self._device))
+        work_sizes = self._work_sizes()
         self.tile_tokens = work_sizes.tile_sizes[0]
         self._batcher = Batcher(
             num_slots=plan.num_slots,
@@ -87,15 +89,22 @@ class DecoderRunner:
         hidden_size = model.shape.hidden_size
         num_incoming = 0 if self._shard.first else plan.step_tokens
         self._incoming = torch.zeros(num_incoming, hidden_size, dtype=model.dtype, device=self._device)
-        self._last_hidden = torch.zeros(plan.num_slots, hidden_size, dtype=model.dtype, device=self._device)
-        self._sampled = torch.zeros(plan.num_slots, dtype=torch.int32, device=self._device)
+        max_samples = max(plan.num_slots, plan.drafter.verified_tokens if plan.drafter else 0)
+        self._last_hidden = torch.zeros(max_samples, hidden_size, dtype=model.dtype, device=self._device)
+        self._sampled = torch.zeros(max_samples, dtype=torch.int32, device=self._device)
         # The controller gets the same tokens, but with NO_TOKEN where the logits were not finite.
-        self._reported = torch.zeros(plan.num_slots, dtype=torch.int32, device=self._device)
+        self._reported = torch.zeros(max_samples, dtype=torch.int32, device=self._device)
 
         self._graphs: Graphs | None = None
         self._host_cache: HostCache | None = None
         self.cache = allocate_cache(model, plan.cache, num_pages=1)  # The warm-up needs no more.
-        self.recurrent_states = States(model, plan.num_slots + plan.snapshots)
+        self.recurrent_states = States(
+            model,
+            num_slots=plan.num_slots + plan.snapshots,
+            num_request_slots=plan.num_slots,
+            max_queries=1 + plan.max_drafts,
+            kernels=kernels_for(plan, 1),
+        )
 
     def warm_up_steps(self) -> None:
         """The largest of these steps also sends as many tokens to other ranks as any step can."""
@@ -120,17 +129,12 @@ class DecoderRunner:
     def allocate_cache(self, num_pages: int) -> None:
         self.cache = allocate_cache(self._model, self._plan.cache, num_pages)
         copy_pages = kernels_for(self._plan, 1).copy_pages  # The plan has this kernel only with a host cache.
-        if copy_pages and self.cache.tensors:
-            self._host_cache = HostCache(self.cache.tensors, self._plan.host_pages, copy_pages)
+        tensors = self._paged_tensors()
+        if copy_pages and tensors:
+            self._host_cache = HostCache(tensors, self._plan.host_pages, copy_pages)
 
     def capture_graphs(self, progress: ReportProgress) -> int:
-        """A sampling graph's key is its number of requests, and a forward graph's key is its BatchLayout."""
-        jobs: list[tuple[BatchLayout | int, Callable[[], Tensor]]] = []
-        if self._shard.last:
-            for count in reversed(self._batcher.decode_sizes):
-                jobs.append((count, functools.partial(self._sample, count)))
-        for layout in sorted(self._batcher.graph_layouts, reverse=True):
-            jobs.append((layout, functools.partial(self._forward, layout)))
+        jobs = self._graph_jobs()
         graphs = Graphs()
         for done, (key, run) in enumerate(jobs, 1):
             graphs.capture(key, run)
@@ -141,25 +145,54 @@ class DecoderRunner:
     def run(self, step: StepPlan) -> PendingResult:
         if self._host_cache:
             self._host_cache.begin_step(step.copies)
-        self._pipeline.take_tokens(step, self._requests.sampling.ids)
+        self._pipeline.take_tokens(step, self._requests)
         self._update_requests(step)
-        layout = self._batcher.load(step, for_graph=self._graphs is not None)
-        graphs = self._graphs if layout.in_graph else None
-        if graphs and layout not in graphs:
-            # Graphs with cascade attention are captured at their first use, since many workloads never need them.
-            graphs.capture(layout, functools.partial(self._forward, layout))
+        layout = self._load_batch(step)
+        self._capture_if_new(layout, functools.partial(self._forward, layout), layout.in_graph)
 
-        self._pipeline.receive_hidden(self._incoming[: layout.tokens])
+        self._receive_inputs(step, layout)
         self.recurrent_states.copy(step.restores)
-        hidden = graphs.replay(layout) if graphs else self._forward(layout)
+        hidden: Tensor = self._graphs.replay(layout) if self._graphs and layout.in_graph else self._forward(layout)
         self.recurrent_states.copy(step.saves)
 
         if self._shard.last:
-            return self._finish_step(step, hidden)
-        self._pipeline.send_hidden(hidden)
+            return self._finish_step(step, layout, hidden)
+        self._send_outputs(layout, hidden)
         if self._shard.first:
-            self._pipeline.expect_tokens(step, self._device)
+            self._pipeline.expect_tokens(step, self._requests)
         return PendingResult()
+
+    def _work_sizes(self) -> WorkSizes:
+        model = self._model
+        return attention_work_sizes(model.shape, self._shard, model.dtype.itemsize, device_info(self._device))
+
+    def _paged_tensors(self) -> list[Tensor]:
+        """The tensors that hold the pages' contents."""
+        return self.cache.tensors
+
+    def _graph_jobs(self) -> GraphJobs:
+        """A sampling graph's key is its number of requests, and a forward graph's key is its BatchLayout."""
+        jobs: GraphJobs = []
+        if self._shard.last:
+            for count in reversed(self._batcher.decode_sizes):
+                jobs.append((count, functools.partial(self._sample, count)))
+        for layout in sorted(self._batcher.graph_layouts, reverse=True):
+            jobs.append((layout, functools.partial(self._forward, layout)))
+        return jobs
+
+    def _capture_if_new(self, key: Hashable, run: Callable[[], Tensor | None], in_graph: bool) -> None:
+        """Graphs that many workloads never need, such as those with cascade attention, are captured at first use."""
+        if self._graphs and in_graph and key not in self._graphs:
+            self._graphs.capture(key, run)
+
+    def _load_batch(self, step: StepPlan) -> BatchLayout:
+        return self._batcher.load(step, for_graph=self._graphs is not None)
+
+    def _receive_inputs(self, step: StepPlan, layout: BatchLayout) -> None:
+        self._pipeline.receive_hidden(self._incoming[: layout.tokens])
+
+    def _send_outputs(self, layout: BatchLayout, hidden: Tensor) -> None:
+        self._pipeline.send_hidden(hidden)
 
     def _warm_up_sizes(self) -> list[int]:
         """Returns the powers of two, and each size at which the plan changes its kernels, largest first."""
@@ -218,20 +251,24 @@ class DecoderRunner:
             context = context._replace(kernels=context.kernels._replace(rope=rope))
         hidden = self._model.forward(context, self._incoming[: layout.tokens])
         if self._shard.last:
-            max_samples = min(layout.tokens, self._plan.num_slots)
-            indices = self._batcher.sample_tokens[:max_samples]
-            torch.index_select(hidden, 0, indices, out=self._last_hidden[:max_samples])
+            self._keep_for_sampling(hidden, layout)
         return hidden
 
-    def _finish_step(self, step: StepPlan, hidden: Tensor) -> PendingResult:
+    def _keep_for_sampling(self, hidden: Tensor, layout: BatchLayout) -> None:
+        max_samples = min(layout.tokens, self._plan.num_slots)
+        indices = self._batcher.sample_tokens[:max_samples]
+        torch.index_select(hidden, 0, indices, out=self._last_hidden[:max_samples])
+
+    def _finish_step(self, step: StepPlan, layout: BatchLayout, hidden: Tensor) -> PendingResult:
         """Does the last stage's work after the forward pass, and starts to download the results."""
         result = PendingResult()
         self._score_prompts(step, hidden, result)
         if step.masked:
             assert self._await_masks is not None
             self._requests.mask(step.masked, self._await_masks())
+        self._sample_step(step, layout, result)
         if step.samples:
-            self._sample_step(step, result)
+            self._pipeline.send_tokens(self._requests, self._batcher.sample_slots[: len(step.samples)])
         result.mark(self._device)
         return result
 
@@ -252,19 +289,26 @@ class DecoderRunner:
         chunks = zip(states.split(SCORED_AT_ONCE), next_tokens.split(SCORED_AT_ONCE), strict=True)
         return [PendingLogprobs.of(self._logits(chunk), chosen, span.top) for chunk, chosen in chunks]
 
-    def _sample_step(self, step: StepPlan, result: PendingResult) -> None:
+    def _sample_step(self, step: StepPlan, layout: BatchLayout, result: PendingResult) -> None:
         count = len(step.samples)
+        if not count:
+            return
         if self._graphs is None:
             logits = self._sample(count)
         else:
             sizes = self._batcher.decode_sizes
             logits = self._graphs.replay(sizes[bisect.bisect_left(sizes, count)])
-        self._pipeline.send_tokens(self._sampled[:count])
-        result.token_ids = download(self._reported[:count])
+        self._download_samples(step, logits, result)
+
+    def _download_samples(self, step: StepPlan, logits: Tensor, result: PendingResult) -> None:
+        queries = 1 + step.num_drafts  # Each request has this many rows of logits.
+        result.token_ids = download(self._reported[: len(step.samples) * queries])
         result.num_alternatives = step.logprobs
+        result.rows_per_sample = queries
         if step.logprobs:
             top = max(step.logprobs.values())
-            chunks = upload(list(step.logprobs), np.int64, self._device).split(SCORED_AT_ONCE)
+            rows = [index * queries + query for index in step.logprobs for query in range(queries)]
+            chunks = upload(rows, np.int64, self._device).split(SCORED_AT_ONCE)
             result.logprobs = [PendingLogprobs.of(logits[chunk], self._sampled[chunk], top) for chunk in chunks]
 
     def _sample(self, count: int) -> Tensor:

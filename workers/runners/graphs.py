@@ -1,6 +1,7 @@
 """CUDA graphs that share one pool of memory."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ class Graphs:
     """Because they share memory, a graph's result lasts only until the next replay of any of them."""
 
     def __init__(self) -> None:
-        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
@@ -20,7 +21,7 @@ class Graphs:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._graphs
 
-    def capture(self, key: Hashable, run: Callable[[], Tensor]) -> None:
+    def capture(self, key: Hashable, run: Callable[[], Tensor | None]) -> None:
         """Callers capture their largest graph first, so that the others fit in the memory that it used."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream):
@@ -28,9 +29,10 @@ class Graphs:
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             result = run()
             graph.capture_end()
-        self._graphs[key] = (graph, _unowned(result))
+        self._graphs[key] = (graph, None if result is None else _unowned(result))
 
-    def replay(self, key: Hashable) -> Tensor:
+    def replay(self, key: Hashable) -> Any:
+        """Returns what the captured function returned."""
         graph, result = self._graphs[key]
         graph.replay()
         return result

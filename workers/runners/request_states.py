@@ -1,5 +1,6 @@
 """The running requests' state on the device. Each request has a slot, which the steps keep up to date."""
 
+import itertools
 import math
 
 import numpy as np
@@ -9,8 +10,6 @@ from torch import Tensor
 from hocket.kernels.sampling import FLOAT_COLUMNS, IN_PROMPT, INT_COLUMNS, IS_STOP, SamplingStates
 from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
 from hocket.workers.staging import staged, upload
-
-_MASKS_AT_ONCE = 32  # This bounds the memory that unpacking grammar masks takes.
 
 
 class RequestStates:
@@ -22,13 +21,15 @@ class RequestStates:
         vocab_size: int,
         device: torch.device,
         num_tables: int = 1,
+        max_drafts: int = 0,
     ) -> None:
-        """A pipeline stage that does not sample passes a `vocab_size` of 0."""
+        """A pipeline stage that does not sample passes a `vocab_size` of 0.
+
+        With drafts, `max_model_len` must include the positions that they may reach.
+        """
         self._device = device
         self._vocab_size = vocab_size
-        # By slot, the token ids and values of a constrained request's logit_bias, which each mask overwrites.
-        self._logit_biases: dict[int, tuple[Tensor, Tensor]] = {}
-        self._bit_values = upload(1 << np.arange(8), np.uint8, device)
+        self._draft_offsets = torch.arange(1 + max_drafts, device=device)  # from a request's newest token
         # With a multiple of 4 entries, every page table starts at a multiple of 16 bytes, as the first does.
         table_length = math.ceil(max_model_len / (4 * page_size)) * 4
         # These two have one more slot, the last, which takes the writes of padding.
@@ -39,7 +40,10 @@ class RequestStates:
             ints=torch.zeros(num_slots, INT_COLUMNS.value, dtype=torch.int32, device=device),
             counts=torch.empty(num_slots, vocab_size, dtype=torch.int32, device=device),
             bias=torch.empty(num_slots, vocab_size, device=device),
+            masks=torch.zeros(num_slots, 1 + max_drafts, math.ceil(vocab_size / 8), dtype=torch.uint8, device=device),
             ids=torch.empty(num_slots, max_model_len, dtype=torch.int32, device=device),
+            lengths=torch.zeros(num_slots, dtype=torch.int32, device=device),
+            num_drafts=torch.zeros(num_slots, dtype=torch.int32, device=device),
         )
 
     def apply(self, step: StepPlan) -> None:
@@ -52,19 +56,37 @@ class RequestStates:
             self.page_tables[slots, tables, indices] = pages
 
     def mask(self, slots: list[int], masks: list[list[bytes]]) -> None:
-        """Turns grammar masks into a bias of minus infinity, so that the sampling kernel need not know of them."""
-        bias = self.sampling.bias
-        live = [(slot, own[0]) for slot, own in zip(slots, masks, strict=True) if own]
-        for start in range(0, len(live), _MASKS_AT_ONCE):
-            chunk_slots, chunk_masks = zip(*live[start : start + _MASKS_AT_ONCE], strict=True)
-            packed = upload(bytearray().join(chunk_masks), np.uint8, self._device).view(len(chunk_slots), -1, 1)
-            bits = (packed & self._bit_values).flatten(1)
-            allowed = bits[:, : self._vocab_size] != 0
-            bias[upload(chunk_slots, np.int64, self._device)] = torch.where(allowed, 0.0, -torch.inf)
-        for slot, _ in live:
-            if slot in self._logit_biases:
-                token_ids, values = self._logit_biases[slot]
-                bias[slot].index_add_(0, token_ids, values)
+        """Uploads a step's grammar masks. A draft can be accepted only if there is a mask for the token after it."""
+        state = self.sampling
+        _, masks_per_slot, mask_bytes = state.masks.shape
+        rows: list[int] = []
+        for slot, own in zip(slots, masks, strict=True):
+            rows += range(slot * masks_per_slot, slot * masks_per_slot + len(own))
+        if not rows:
+            return
+        packed = upload(bytearray().join(itertools.chain(*masks)), np.uint8, self._device).view(len(rows), -1)
+        state.masks.flatten(0, 1)[upload(rows, np.int64, self._device)] = packed[:, :mask_bytes]
+        if masks_per_slot > 1:
+            device_slots = upload(slots, np.int64, self._device)
+            with_masks = upload([max(len(own) - 1, 0) for own in masks], np.int32, self._device)
+            state.num_drafts[device_slots] = state.num_drafts[device_slots].minimum(with_masks)
+
+    def newest_tokens(self, slots: Tensor) -> Tensor:
+        """Returns a row for each slot: the position of its newest token, that token, and its drafts, padded with -1."""
+        state = self.sampling
+        lengths = state.lengths[slots, None]
+        token_ids = state.ids[slots[:, None], lengths + self._draft_offsets]
+        exists = self._draft_offsets <= state.num_drafts[slots, None]
+        return torch.cat([lengths, token_ids.where(exists, -1)], 1)
+
+    def empty_newest_tokens(self, num_requests: int) -> Tensor:
+        return self.sampling.ids.new_empty(num_requests, 1 + len(self._draft_offsets))
+
+    def set_newest_tokens(self, slots: Tensor, rows: Tensor) -> None:
+        """Takes over what `newest_tokens` returned on another pipeline stage."""
+        lengths = rows[:, 0]
+        self.sampling.lengths[slots] = lengths
+        self.sampling.ids[slots[:, None], lengths[:, None] + self._draft_offsets] = rows[:, 1:]
 
     def _start_requests(self, new_slots: list[NewSlot]) -> None:
         for new in new_slots:
@@ -74,6 +96,8 @@ class RequestStates:
         ints = [_int_settings(new) for new in new_slots]
         self.sampling.floats[slots] = upload(floats, np.float32, self._device)
         self.sampling.ints[slots] = upload(ints, np.int32, self._device)
+        self.sampling.lengths.index_fill_(0, slots, 0)
+        self.sampling.num_drafts.index_fill_(0, slots, 0)
 
     def _start_request(self, new: NewSlot) -> None:
         device = self._device
@@ -83,13 +107,7 @@ class RequestStates:
             entries = self.page_tables[new.slot, table, : len(pages)]
             entries.copy_(staged(pages, np.int32, device), non_blocking=True)
 
-        sampling = new.sampling
-        self._logit_biases.pop(new.slot, None)
-        if sampling.constrained and sampling.logit_bias:
-            token_ids = upload(list(sampling.logit_bias), np.int64, device)
-            values = upload(list(sampling.logit_bias.values()), np.float32, device)
-            self._logit_biases[new.slot] = (token_ids, values)
-        if self._vocab_size and _adjusts_logits(sampling):
+        if self._vocab_size and _adjusts_logits(new.sampling):
             self._upload_adjustments(new)
 
     def _upload_adjustments(self, new: NewSlot) -> None:
@@ -109,7 +127,7 @@ class RequestStates:
 def _adjusts_logits(sampling: Sampling) -> bool:
     """Whether the sampling kernel must read the request's token counts and bias."""
     has_penalty = sampling.repetition_penalty != 1 or sampling.frequency_penalty != 0 or sampling.presence_penalty != 0
-    return has_penalty or bool(sampling.logit_bias) or sampling.min_tokens > 0 or sampling.constrained
+    return has_penalty or bool(sampling.logit_bias) or sampling.min_tokens > 0
 
 
 def _float_settings(sampling: Sampling) -> tuple[float, ...]:
@@ -128,4 +146,4 @@ def _int_settings(new: NewSlot) -> tuple[int, ...]:
     """Returns a row of `SamplingStates.ints`."""
     sampling = new.sampling
     first_stop_position = new.prompt_length + sampling.min_tokens
-    return (sampling.top_k, *sampling.noise_key, first_stop_position, _adjusts_logits(sampling))
+    return (sampling.top_k, *sampling.noise_key, first_stop_position, _adjusts_logits(sampling), sampling.constrained)

@@ -1,5 +1,6 @@
 """A step's results on their way to the host, which reads them while the next step runs."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -45,6 +46,9 @@ class PendingResult:
     logprobs: list[PendingLogprobs] = field(default_factory=list)  # in chunks
     prompt_logprobs: list[list[PendingLogprobs]] = field(default_factory=list)  # by prompt span, in chunks
     prompt_states: dict[int, Tensor] = field(default_factory=dict)  # by prompt span, or by bundle
+    rows_per_sample: int = 1  # A step that verifies drafts has logprobs for each of a request's positions.
+    newest_tokens: Tensor | None = None  # From `RequestStates.newest_tokens`, for the samples in `with_drafts`.
+    with_drafts: list[int] = field(default_factory=list)
     done: torch.cuda.Event | None = None
 
     def mark(self, device: torch.device) -> None:
@@ -58,21 +62,27 @@ class PendingResult:
             self.done.synchronize()
         result = StepResult(token_ids=[] if self.token_ids is None else self.token_ids.tolist())
         rows = (row for chunk in self.logprobs for row in chunk.read())
-        for (index, top), row in zip(self.num_alternatives.items(), rows, strict=True):
-            result.logprobs[index] = _narrowed(row, 1 + top)
+        for index, top in self.num_alternatives.items():
+            result.logprobs[index] = _narrowed(list(itertools.islice(rows, self.rows_per_sample)), 1 + top)
+        if self.newest_tokens is not None:
+            for index, (_, _, *drafts) in zip(self.with_drafts, self.newest_tokens.tolist(), strict=True):
+                result.drafts[index] = [draft for draft in drafts if draft >= 0]
         result.prompt_logprobs = [_joined(chunks) for chunks in self.prompt_logprobs]
         for index, states in self.prompt_states.items():
             result.prompt_states[index] = states.view(torch.uint8).numpy().tobytes()
         return result
 
 
-def _narrowed(row: NDArray[np.int32], width: int) -> LogprobRows:
-    """Cuts a row down to `width` tokens. A step's rows are all as wide as its most demanding request wants them."""
-    full_width = len(row) // 2
+def _narrowed(rows: list[NDArray[np.int32]], width: int) -> LogprobRows:
+    """Cuts rows down to `width` tokens. A step's rows are all as wide as its most demanding request wants them."""
+    full_width = len(rows[0]) // 2
     width = min(width, full_width)
-    rank_and_ids = row[: 1 + width]
-    logprobs = row[1 + full_width : 1 + full_width + width]
-    return LogprobRows(width=width, rows=rank_and_ids.tobytes() + logprobs.tobytes())
+    packed = b""
+    for row in rows:
+        rank_and_ids = row[: 1 + width]
+        logprobs = row[1 + full_width : 1 + full_width + width]
+        packed += rank_and_ids.tobytes() + logprobs.tobytes()
+    return LogprobRows(width=width, rows=packed)
 
 
 def _joined(chunks: list[PendingLogprobs]) -> LogprobRows:
