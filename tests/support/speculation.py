@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 
 from hocket import SamplingParams
 from hocket.runtime.scheduler.draft_policy import DraftPolicy
+from hocket.workers.runners.speculative import SpeculativeRunner
+from support.block_drafters import block_drafter
 from support.checkpoints import write_tiny
 from support.drafters import write_eagle3, write_mtp
 from support.oracle import random_prompts
@@ -39,11 +41,19 @@ def write_draft_model(folder, family, **changes):
     return target, dict(method="draft_model", model=str(drafter))
 
 
-WRITERS = dict(ngram=write_ngram, draft_model=write_draft_model, eagle3=write_eagle3, mtp=write_mtp)
+WRITERS = dict(
+    ngram=write_ngram,
+    draft_model=write_draft_model,
+    eagle3=write_eagle3,
+    mtp=write_mtp,
+    dflash=lambda folder, _: block_drafter("dflash", folder),
+    dspark=lambda folder, _: block_drafter("dspark", folder),
+)
+# With these limits, `answers` has chunked prefill, prefix hits and preemption.
+SMALL = dict(dtype="float32", page_size=16, kv_cache_tokens=112, max_num_batched_tokens=32, max_num_seqs=8)
 
 
 def answers(llm, max_tokens=30):
-    """With small limits on the engine, this has chunked prefill, prefix hits, and preemption."""
     long, *short = random_prompts(70, 5, 16, 14, 31)
     calls = [
         ([long], SETTINGS[:1]),
@@ -65,6 +75,18 @@ def assert_same_answers(results, expected_results, tolerance=2e-4):
             for entry, expected_entry in zip(output.logprobs or (), expected.logprobs or (), strict=True):
                 assert entry.keys() == expected_entry.keys()
                 assert all(abs(entry[token].logprob - expected_entry[token].logprob) < tolerance for token in entry)
+
+
+def poisoning_caches():
+    """For an engine whose workers are threads. Whatever reads a cache slot that was never written gets a NaN."""
+    allocate = SpeculativeRunner.allocate_cache
+
+    def poisoned(runner, num_pages):
+        allocate(runner, num_pages)
+        for tensor in runner._paged_tensors():
+            tensor.view(torch.uint8).fill_(255)
+
+    return mock.patch.object(SpeculativeRunner, "allocate_cache", poisoned)
 
 
 def recording_acceptance():

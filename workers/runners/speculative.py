@@ -158,9 +158,9 @@ class SpeculativeRunner(DecoderRunner):
     def _receive_inputs(self, step: StepPlan, layout: BatchLayout) -> None:
         extras = self._passed_between_stages(layout, boundary=self._shard.layers.start)
         self._pipeline.receive_hidden(self._incoming[: layout.tokens], *extras)
+        self._place_tokens(layout)
         if self.recurrent_states.layers:
             self._commit_recurrent_states(step)
-        self._place_tokens(layout)
 
     def _send_outputs(self, layout: BatchLayout, hidden: Tensor) -> None:
         self._pipeline.send_hidden(hidden, *self._passed_between_stages(layout, boundary=self._shard.layers.stop))
@@ -182,7 +182,7 @@ class SpeculativeRunner(DecoderRunner):
             self._uncommitted -= pending
         if step.num_drafts:
             slots = self._batcher.sample_slots[: len(step.slots)]
-            self._verified_from[slots] = lengths[slots]
+            self._verified_from[slots] = self._batcher.sample_positions[: len(step.slots)]
             self._uncommitted.update(step.slots)
 
     def _place_tokens(self, layout: BatchLayout) -> None:
