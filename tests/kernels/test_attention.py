@@ -71,7 +71,7 @@ def test_pages_past_two_billion_numbers_are_read():
 @every_dtype
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "turning", "norm"),
-    [(9, 3, 24, 24, False), (32, 4, 128, 128, True), (3, 1, 256, 64, True)],
+    [(9, 3, 24, 24, False), (32, 4, 128, 128, True), (3, 1, 256, 64, True), (0, 2, 32, 32, True)],
 )
 def test_rope_and_the_cache_write_match_the_reference(heads, kv_heads, size, turning, norm, dtype):
     cache, tokens, _ = scene([(14, 4), (31, 1)], kv_heads, size, 16, dtype)
@@ -79,7 +79,9 @@ def test_rope_and_the_cache_write_match_the_reference(heads, kv_heads, size, tur
     rope = Rope(randn(40, turning, dtype=torch.float32), Norm(randn(2, size, dtype=dtype), 0.1) if norm else None)
     reference = exact(cache)
     expected = rope_and_store_torch(exact(qkv), exact(rope), reference, tokens)
-    assert_close(rope_and_store(qkv, rope, cache, tokens)[live], expected[live], dtype)
+    queries = rope_and_store(qkv, rope, cache, tokens)
+    if heads:  # A block drafter caches keys and values that have no queries.
+        assert_close(queries[live], expected[live], dtype)
     for got, wanted in zip(cache[:2], reference[:2], strict=True):
         assert torch.equal(got.isnan(), wanted.isnan())
         assert_close(got.nan_to_num().flatten(0, 2), wanted.nan_to_num().flatten(0, 2), dtype)

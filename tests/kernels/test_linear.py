@@ -23,7 +23,7 @@ def check(kernel, tokens, outputs, inputs, dtype, norm=False, bias=False, add=Fa
         randn(tokens, inputs, dtype=dtype, scale=2),
         layer,
         Norm(randn(inputs, dtype=dtype), 0.01) if norm else None,
-        randn(tokens, outputs, dtype=dtype) if add else None,
+        randn(tokens, outputs, dtype=torch.float32 if layer.float32 else dtype) if add else None,
     )
     expected, got = linear_torch(*map(exact, arguments)), kernel(*arguments)
     assert got.dtype == (torch.float32 if layer.float32 else dtype)
@@ -45,6 +45,11 @@ def check(kernel, tokens, outputs, inputs, dtype, norm=False, bias=False, add=Fa
 )
 def test_every_fusion_matches_the_reference_on_ragged_shapes(kernel, tokens, outputs, inputs, fusion, dtype):
     check(kernel, tokens, outputs, inputs, dtype, **FUSIONS[fusion])
+
+
+@pytest.mark.parametrize(("kernel", "tokens"), [on_gpu(gemv, 1), on_gpu(skinny_gemm, 5), on_gpu(cublas_gemm, 70)])
+def test_a_low_rank_bias_is_added_to_float32_logits(kernel, tokens):
+    check(kernel, tokens, 151936 + 5, 256, torch.bfloat16, add=True, float32=True)
 
 
 @pytest.mark.parametrize(("kernel", "tokens"), [on_gpu(gemv, 1), on_gpu(skinny_gemm, 16), on_gpu(skinny_gemm, 31)])
