@@ -95,7 +95,7 @@ class DFlashDrafter(Drafter):
 
     def _by_draft(self, by_token: Tensor, first: int, num_drafts: int) -> Tensor:
         """Takes `num_drafts` rows of each block, and orders them by draft. For one request, this copies nothing."""
-        blocks = by_token.unflatten(0, (-1, self._spec.block_size))
+        blocks = by_token.view(-1, self._spec.block_size, *by_token.shape[1:])
         return blocks[:, first : first + num_drafts].transpose(0, 1).contiguous().flatten(0, 1)
 
 
