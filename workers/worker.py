@@ -1,6 +1,7 @@
 """A worker's job: it loads its shard of the model, and then runs whatever steps the controller sends."""
 
 import functools
+import gc
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -29,7 +30,7 @@ from hocket.runtime.protocol.worker_messages import (
 from hocket.workers.context import WorkerContext
 from hocket.workers.control import ControlTarget, run_control_call
 from hocket.workers.device import free_bytes
-from hocket.workers.drafters.loading import open_drafter
+from hocket.workers.drafters.loading import UnreadableDrafterError, open_drafter
 from hocket.workers.drafters.protocol import Drafter
 from hocket.workers.kv_cache.host import check_host_cache_fits
 from hocket.workers.loading.weights import SafetensorsSource, Weights, open_source
@@ -108,33 +109,50 @@ def _check_peers(worker: WorkerContext) -> None:
 
 
 def _start(worker: WorkerContext, inbox: _Inbox) -> tuple[Model, Runner]:
-    """Answers the controller's LoadWeights and Allocate."""
+    """Answers the controller's LoadWeights and Allocate. A second LoadWeights has a plan without the drafter."""
     options = worker.deployment.options
-    load_weights: LoadWeights = worker.channel.receive()
-    plan = load_weights.plan
-    speculation = worker.deployment.speculation if plan.drafter else None
-    _check_memory(worker, plan)
+    message: LoadWeights | Allocate = worker.channel.receive()
     try:
-        model, drafter, weight_bytes = _load_shard(worker, plan, speculation)
-        drafting = {"speculation": speculation, "drafter": drafter} if speculation else {}
-        runner = runner_for(model, plan, options, worker.groups, inbox.await_masks, **drafting)
-        if worker.device.type == "cuda":
-            compiling = functools.partial(worker.progress, "Compiling kernels")
-            warm_up(runner.warm_up_steps, worker.device, compiling, worker.barrier)
-            torch.cuda.empty_cache()
-        worker.barrier()  # Ranks that share memory must measure it at the same time.
-        room = _room_for_cache(worker, plan, num_layers=len(model.shard.layers))
-        worker.channel.send(Loaded(room=room, weight_bytes=weight_bytes))
-
-        allocate: Allocate = worker.channel.receive()
+        while isinstance(message, LoadWeights):
+            started = _load_and_warm_up(worker, inbox, message.plan)
+            message = worker.channel.receive()
+            if isinstance(message, LoadWeights):
+                started = None
+                gc.collect()
+                torch.cuda.empty_cache()
+        assert started
+        model, runner = started
         capturing = functools.partial(worker.progress, "Capturing graphs")
-        num_graphs = runner.prepare(allocate.pages, worker.barrier, capturing)
+        num_graphs = runner.prepare(message.pages, worker.barrier, capturing)
     except torch.OutOfMemoryError:
         raise ConfigError(
             f"{options.model} does not fit in the free memory of {worker.hardware.name}. Try a larger --tp, or a lower "
             "--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization."
         ) from None
     worker.channel.send(Allocated(graphs=num_graphs, tile_tokens=runner.tile_tokens))
+    return model, runner
+
+
+def _load_and_warm_up(worker: WorkerContext, inbox: _Inbox, plan: EnginePlan) -> tuple[Model, Runner] | None:
+    """Answers one LoadWeights. It returns None if a drafter that nobody asked for cannot be read."""
+    options = worker.deployment.options
+    speculation = worker.deployment.speculation if plan.drafter else None
+    _check_memory(worker, plan)
+    try:
+        model, drafter, weight_bytes = _load_shard(worker, plan, speculation)
+    except UnreadableDrafterError as error:
+        if not (speculation and speculation.automatic):
+            raise ConfigError(f"The drafter cannot be loaded. {error}") from None
+        worker.channel.send(Loaded(room=0, weight_bytes=0, drafter_error=str(error)))
+        return None
+    runner = runner_for(model, plan, options, worker.groups, inbox.await_masks, speculation, drafter)
+    if worker.device.type == "cuda":
+        compiling = functools.partial(worker.progress, "Compiling kernels")
+        warm_up(runner.warm_up_steps, worker.device, compiling, worker.barrier)
+        torch.cuda.empty_cache()
+    worker.barrier()  # Ranks that share memory must measure it at the same time.
+    room = _room_for_cache(worker, plan, num_layers=len(model.shard.layers))
+    worker.channel.send(Loaded(room=room, weight_bytes=weight_bytes))
     return model, runner
 
 
@@ -170,9 +188,11 @@ def _load_shard(worker: WorkerContext, plan: EnginePlan, speculation: Speculatio
     def progress(loaded_bytes: int) -> None:
         worker.progress("Loading weights", min(loaded_bytes, total_bytes), total_bytes)
 
+    # Every rank checks an automatic drafter, so that all of them agree on whether to go on.
+    opens_drafter = shard.last or (speculation and speculation.automatic)
     with (
         open_source(worker.deployment.weights, shape) as source,
-        open_drafter(speculation if shard.last else None, shape) as drafter_loader,
+        open_drafter(speculation if opens_drafter else None, shape) as drafter_loader,
     ):
         if isinstance(source, SafetensorsSource):
             # A dry run of the whole model checks every name and shape, before any time goes into reading.
@@ -186,7 +206,7 @@ def _load_shard(worker: WorkerContext, plan: EnginePlan, speculation: Speculatio
             source.start_reading_ahead(shard.layers)
         weights = Weights(source, worker.device, dtype, progress, plan.eight_bit)
         model = model_class(weights, shape, shard, positions)
-        if not drafter_loader:
+        if not (drafter_loader and shard.last):
             return _LoadedShard(model=model, drafter=None, weight_bytes=weights.bytes)
 
         assert isinstance(model, Decoder)

@@ -7,7 +7,7 @@ import msgspec
 from hocket.runtime.engine.connections import FRONTEND, WorkerConnections
 from hocket.runtime.engine.watchdog import SlowestStep, Watchdog
 from hocket.runtime.planning.hardware import Hardware
-from hocket.runtime.planning.planner import EnginePlan, fit_cache, make_plan
+from hocket.runtime.planning.planner import EnginePlan, fit_cache, lack_of_room, make_plan
 from hocket.runtime.planning.slowest_step import slowest_step_seconds
 from hocket.runtime.planning.speculation_costs import SpeculationCosts
 from hocket.runtime.protocol.frontend_messages import Cancel, Masks, Outputs, Ready, Submit, WorkerInfo
@@ -126,6 +126,13 @@ def _start_workers(connections: WorkerConnections) -> tuple[EnginePlan, int]:
 
     connections.broadcast(LoadWeights(plan))
     loaded = connections.gather(Loaded)
+    if plan.drafter and speculation and speculation.automatic:
+        room = min(reply.room for reply in loaded.values())
+        if reason := loaded[0].drafter_error or lack_of_room(plan, options, room):
+            plain = make_plan(shape, hardware, options, mapped=not joined.unmapped)
+            plan = msgspec.structs.replace(plain, no_drafter_reason=reason)
+            connections.broadcast(LoadWeights(plan))
+            loaded = connections.gather(Loaded)
     plan = fit_cache(plan, options, min(reply.room for reply in loaded.values()))
 
     connections.broadcast(Allocate(plan.pages))

@@ -104,13 +104,23 @@ def make_plan(
     plain = _fitted_plan(shape, hardware, options, mapped, None)
     try:
         plan = _plan_with_slots(shape, hardware, options, mapped, speculation, plain.num_slots)
-        plan = fit_cache(plan, options, plan.cache_tokens)
     except ConfigError as error:
         return replace(plain, no_drafter_reason=f"They do not fit: {error}")
-    if plan.max_model_len < plain.max_model_len:
-        reason = f"To make room for them, use --max-model-len {plan.max_model_len}."
+    plan = replace(plan, max_model_len=plain.max_model_len)
+    if reason := lack_of_room(plan, options, plan.cache_tokens):
         return replace(plain, no_drafter_reason=reason)
-    return plan
+    return fit_cache(plan, options, plan.cache_tokens)
+
+
+def lack_of_room(plan: EnginePlan, options: EngineOptions, room: int) -> str | None:
+    """Why an automatic drafter must go, if only `room` tokens of cache fit beside it. None means that it can stay."""
+    try:
+        longest = fit_cache(plan, options, room).max_model_len
+    except ConfigError as error:
+        return f"They do not fit: {error}"
+    if longest < plan.max_model_len:
+        return f"To make room for them, use --max-model-len {longest}."
+    return None
 
 
 def choose_dtype(shape: ModelShape, hardware: Hardware, options: EngineOptions) -> str:

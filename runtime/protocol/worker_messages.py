@@ -75,6 +75,7 @@ class Progress(Message):
 class Loaded(Message):
     room: int  # The memory that is still free holds this many tokens of KV cache.
     weight_bytes: int
+    drafter_error: str | None = None  # Why an automatic drafter cannot be read. Nothing has been loaded then.
 
 
 class Allocate(Message):

@@ -4,6 +4,7 @@ import contextlib
 import pkgutil
 from collections.abc import Callable, Iterator
 
+from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.drafters.speculation import Speculation, drafter_shard
 from hocket.runtime.model.drafters.table import DRAFTER_CLASSES
 from hocket.runtime.model.parallel_layout import ParallelLayout
@@ -11,6 +12,10 @@ from hocket.runtime.model.shape import ModelShape
 from hocket.workers.drafters.protocol import Drafter, DrafterClass, DrafterParts
 from hocket.workers.loading.weights import RandomSource, SafetensorsSource, Weights, open_source
 from hocket.workers.models.decoder import Decoder
+
+
+class UnreadableDrafterError(ConfigError):
+    """A drafter's tensors are not those that its config describes."""
 
 
 class DrafterLoader:
@@ -23,9 +28,13 @@ class DrafterLoader:
 
     def check(self, target: Decoder, target_weights: Weights) -> None:
         """Checks every name and shape, without reading any weights. `target` is whole, and on the meta device."""
-        if isinstance(self._source, SafetensorsSource):
+        if not isinstance(self._source, SafetensorsSource):
+            return
+        try:
             self.load(target, target_weights, ParallelLayout(), rank=0, positions=0)
             self._source.check_all_used()
+        except ConfigError as error:
+            raise UnreadableDrafterError(str(error)) from None
 
     def load(
         self,

@@ -11,6 +11,8 @@ from hocket import ConfigError
 from hocket.launch.bench.engine.offline import WORKLOADS
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.decoding import decode_kind
+from hocket.runtime.model.drafters.draft_model import DraftModelSpec
+from hocket.runtime.model.drafters.speculation import Speculation
 from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.model.shape import ModelShape
@@ -53,7 +55,10 @@ def test_plans_name_every_kernel_and_only_a_cpus_names_torch_references():
         families = configs.DEEPSEEK_V2_LITE, configs.QWEN35_4B, configs.BERT_BASE, configs.T5_BASE
         others = (shape_of(each) for each in families)
         plans += [make_plan(model, [device], EngineOptions("m")) for model in others]
-        roles = [(role, choice.kernel) for plan in plans for role in plan.kernels for choice in plan.kernels[role]]
+        speculation = Speculation(DraftModelSpec(shape_of(configs.QWEN3_06B)), max_drafts=3)
+        drafting = make_plan(shape_of(configs.QWEN35_4B), [device], EngineOptions("m"), speculation=speculation)
+        tables = [plan.kernels for plan in (*plans, drafting, drafting.drafter)]
+        roles = [(role, choice.kernel) for table in tables for role in table for choice in table[role]]
         assert [(role, kernel) for role, kernel in roles if kernel not in every_role[role]] == []
         assert {role for role, _ in roles} == set(every_role)
         return {kernel for _, kernel in roles}
