@@ -17,7 +17,7 @@ _EMBEDDING_STD = {"qwen3_next": 45, "qwen3_5_text": 45, "qwen3_5_moe_text": 45}
 _USUAL_EMBEDDING_STD = 10
 
 
-def write_mtp(folder, family, predictable=True, **changes):
+def write_mtp(folder, family, **changes):
     """A checkpoint with an MTP layer under the names that the family publishes. Its weights mimic one of the layers."""
     is_qwen = family.startswith("qwen")
     write_tiny(folder, family, **changes)
@@ -42,17 +42,15 @@ def write_mtp(folder, family, predictable=True, **changes):
         _, found, within_layer = name.partition(f".layers.{mimicked}.")
         if found:
             tensors[layer + within_layer] = random(*tensor.shape, mean=tensor.mean(), std=tensor.std())
-    for norm in (embedding_norm, state_norm, final_norm):
-        tensors[norm] = random(hidden_size, mean=1, std=0.3)
+    tensors[state_norm] = random(hidden_size, mean=1, std=0.3)
     tensors[projection] = random(hidden_size, 2 * hidden_size)
 
     embedding = _named(tensors, "embed_tokens.weight")
-    if predictable:
-        std = _EMBEDDING_STD.get(family, _USUAL_EMBEDDING_STD)
-        embedding *= std / embedding.std()
-        tensors[embedding_norm].fill_(0 if is_qwen else 1)  # Qwen adds 1 to its stored gains.
-        tensors[projection][:, :hidden_size] = std * torch.eye(hidden_size)
-        tensors[final_norm] = _named(tensors, "model.norm.weight").clone()
+    std = _EMBEDDING_STD.get(family, _USUAL_EMBEDDING_STD)
+    embedding *= std / embedding.std()
+    tensors[embedding_norm] = random(hidden_size, mean=0 if is_qwen else 1, std=0.02)  # Qwen adds 1 to its gains.
+    tensors[projection][:, :hidden_size] = std * torch.eye(hidden_size)
+    tensors[final_norm] = _named(tensors, "model.norm.weight") + random(hidden_size, std=0.02)
     if not is_qwen:
         tensors[f"{layer}embed_tokens.weight"] = embedding.clone()
         tensors[f"{layer}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
