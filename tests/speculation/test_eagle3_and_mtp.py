@@ -13,12 +13,14 @@ from transformers.modeling_layers import MtpModel
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.checkpoint import open_checkpoint
 from hocket.runtime.options import EngineOptions
+from hocket.runtime.speculative_config import SpeculativeConfig
 from hocket.workers.drafters.eagle3 import Eagle3Drafter
 from hocket.workers.drafters.mtp import MTPDrafter
 from support.checkpoints import edited
 from support.drafters import write_mtp
 from support.engines import cpu_llm
 from support.oracle import generate, greedy, random_prompts
+from support.threads import threaded_llm
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "drafters"
 DRAFTS = 3
@@ -166,8 +168,8 @@ def test_an_fp8_mtp_layer_with_an_unquantized_projection_gives_the_logits_of_its
 
 
 def spec_of(model, drafter, **options):
-    options = EngineOptions(str(model), skip_tokenizer_init=True, speculative_config=drafter, **options)
-    return open_checkpoint(options).speculation.spec
+    options |= dict(skip_tokenizer_init=True, speculative_config=SpeculativeConfig(**drafter))
+    return open_checkpoint(EngineOptions(str(model), **options)).speculation.spec
 
 
 def test_quantizing_at_load_applies_to_an_mtp_layer_but_not_to_its_projection():
@@ -213,5 +215,4 @@ def test_a_d2t_of_ids_in_place_of_offsets_is_refused(tmp_path):
     tensors = load_file(tmp_path / "model.safetensors")
     save_file(tensors | dict(d2t=tensors["d2t"] + torch.arange(50)), tmp_path / "model.safetensors")
     with pytest.raises(ConfigError, match="must hold offsets"):
-        with cpu_llm(FIXTURES / "llama", skip_tokenizer_init=True, speculative_config=drafter):
-            pass
+        threaded_llm(FIXTURES / "llama", skip_tokenizer_init=True, speculative_config=drafter)

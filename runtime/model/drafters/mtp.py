@@ -12,6 +12,7 @@ from typing import ClassVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hocket.runtime.errors import ConfigError
 from hocket.runtime.model.config_file import ConfigFile, absent, choice
 from hocket.runtime.model.drafters.layers import check_fits, layer_config, speculators_method
 from hocket.runtime.model.drafters.next_token import next_token_kernels
@@ -112,10 +113,8 @@ def read_mtp(target: ModelShape, config: ConfigFile, tensor_names: Collection[st
 
     may_be_quantized = True
     if tensor_names is not None:
-        stored_prefixes = tuple(stored for stored, wanted in prefixes if wanted)
-        own_names = [name for name in tensor_names if name.startswith(stored_prefixes)]
-        projection = next(stored for stored, wanted in prefixes if wanted == "eh_proj.")
-        if not any(name.startswith(projection) for name in own_names):
+        own_names = _stored_layer(tensor_names, prefixes)
+        if not own_names:
             return None
         # Some tools leave the layer unquantized, and do not say so in the config.
         may_be_quantized = any(_SIGN_OF_QUANTIZATION.search(name) for name in own_names)
@@ -133,6 +132,16 @@ def read_mtp(target: ModelShape, config: ConfigFile, tensor_names: Collection[st
     if rules:
         shape = replace(shape, quantization=resolve(rules, shape, outside_layers=["eh_proj"]))
     return MTPSpec(shape)
+
+
+def _stored_layer(tensor_names: Collection[str], prefixes: Prefixes) -> list[str]:
+    """The names of the layer's tensors. Raises if the files hold only some of its modules."""
+    needed = tuple(stored for stored, wanted in prefixes if wanted)
+    own_names = [name for name in tensor_names if name.startswith(needed)]
+    missing = [prefix for prefix in needed if not any(name.startswith(prefix) for name in own_names)]
+    if own_names and missing:
+        raise ConfigError(f"The checkpoint's MTP layer lacks {missing[0].removesuffix('.')}.")
+    return own_names
 
 
 def _mtp_layer(model: ModelShape) -> LayerSpec:
