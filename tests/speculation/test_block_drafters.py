@@ -17,6 +17,7 @@ from hocket.workers.drafters.dflash import DFlashDrafter
 from hocket.workers.drafters.dspark import DSparkDrafter
 from support.block_drafters import BLOCK_DRAFTERS, FIXTURES, TARGET, drafter_folder
 from support.engines import cpu_llm
+from support.layouts import layout
 from support.oracle import generate
 from support.tensors import ints
 
@@ -46,9 +47,14 @@ def recording(drafter_class, records):
 
 
 @pytest.mark.parametrize(
-    ("name", "tp_size"), [*((name, 1) for name in BLOCK_DRAFTERS), ("speculators-dspark-pruned", 2)]
+    ("name", "ranks"),
+    [
+        *((name, "") for name in BLOCK_DRAFTERS),
+        ("speculators-dspark-pruned", "tp2"),
+        pytest.param("dflash", "tp3 pp2", marks=pytest.mark.slow),
+    ],
 )
-def test_every_blocks_logits_are_those_of_the_reference(name, tp_size, tmp_path):
+def test_every_blocks_logits_are_those_of_the_reference(name, ranks, tmp_path):
     folder = drafter_folder(name, tmp_path)
     recorded = load_file(folder / "expected.bin")
     prompt = recorded["prompt"].tolist()
@@ -61,11 +67,11 @@ def test_every_blocks_logits_are_those_of_the_reference(name, tp_size, tmp_path)
         cpu_llm(
             str(TARGET),
             speculative_config={"model": str(folder), "adaptive": False},
-            tensor_parallel_size=tp_size,
             dtype="float32",
             skip_tokenizer_init=True,
             max_num_batched_tokens=20,  # The prompt takes two steps.
             kv_cache_tokens=512,
+            **layout(ranks),
         ) as llm,
     ):
         (alone,) = generate(llm, [prompt], max_tokens=len(answer))
