@@ -46,7 +46,7 @@ PLANS = [
     (configs.DEEPSEEK_V2_LITE, ""),
     (configs.QWEN35_35B, "--tp 2"),
     (configs.QWEN3_8B | {"quantization_config": configs.FP8_BLOCKS}, "--kv-cache-dtype int8"),
-    (configs.QWEN3_8B, '--speculative-config {"method":"ngram"}'),
+    (configs.QWEN35_35B, '--speculative-config {"method":"ngram"}'),
     (configs.BERT_BASE, ""),
     (configs.T5_BASE, ""),
 ]

@@ -10,7 +10,7 @@ from hocket.kernels.gated_delta.layer import Log, State
 
 
 @triton.jit(do_not_specialize=["state_slots", "log_slots"], do_not_specialize_on_alignment=["slots", "counts"])
-def _commit(
+def _commit_states(
     conv_state: tensor, recurrent_state: tensor, state_slots: tensor,
     # From `Log`.
     inputs: tensor, keys: tensor, writes: tensor, decays: tensor, log_slots: tensor, LOG_TOKENS: constexpr,
@@ -69,7 +69,7 @@ def commit_delta(states: State, slots: Tensor, counts: Tensor) -> None:
     _, _, history, channels = states.conv.shape
     block_rows = min(32, triton.next_power_of_2(value_dim))
     num_blocks = value_heads * triton.cdiv(value_dim, block_rows)
-    _commit[num_blocks, num_layers, len(slots)](
+    _commit_states[num_blocks, num_layers, len(slots)](
         conv_state=states.conv, recurrent_state=states.recurrent, state_slots=state_slots,
         **log._asdict(), log_slots=log_slots, LOG_TOKENS=log_tokens, slots=slots, counts=counts,
         KEY_HEADS=key_heads, HEADS=value_heads, K=key_dim, V=value_dim, CHANNELS=channels, CONV_SIZE=history + 1,

@@ -47,12 +47,14 @@ def drafter_cache(speculation: Speculation, target_cache: CacheLayout) -> CacheL
     return replace(target_cache, formats=dict.fromkeys(layers, CacheFormat()), tables=dict.fromkeys(layers, 0))
 
 
-def verification_kernels(hardware: Hardware) -> KernelChoices:
+def verification_kernels(target: ModelShape, hardware: Hardware) -> KernelChoices:
     """The roles that the target's steps gain."""
     choices = {
         "place_tokens": [KernelChoice("place_tokens", "takes positions from lengths that are on the device")],
         "verify_drafts": [KernelChoice("verify_drafts", "samples every position, and keeps the drafts that agree")],
     }
+    for layer in target.distinct_layers:
+        choices |= layer.attention.commit_kernels()
     return for_device(choices, hardware)
 
 

@@ -245,7 +245,7 @@ def _plan_with_slots(
     if host_tokens:
         kernels["copy_pages"] = [choose_page_copy(device)]
     if speculation:
-        kernels |= drafting.verification_kernels(device)
+        kernels |= drafting.verification_kernels(shape, device)
 
     wants_cascade = gpu and options.enable_shared_attention and prefix_caching and slots > 1
     if speculation and speculation.spec.runs_whole_steps:

@@ -71,6 +71,9 @@ class RunningMeanSpec(msgspec.Struct, frozen=True, tag="running_mean"):
     def kernels(self):
         return {"running_mean": [KernelChoice("running_mean", "one pass over the tokens")]}
 
+    def commit_kernels(self):
+        return {}
+
 
 def running_mean_torch(x: Tensor, state: State, tokens: Tokens) -> Tensor:
     counts, sums, _ = state

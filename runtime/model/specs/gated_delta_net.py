@@ -97,11 +97,11 @@ class GatedDeltaNetSpec(Struct, frozen=True, tag="gated_delta_net"):
 
     def kernels(self) -> KernelChoices:
         reason = "prompts in chunks on tensor cores; one pass over the state for a token"
-        commit_reason = "only with a drafter: folds the accepted tokens into the states of all layers at once"
-        return {
-            "delta_net": [KernelChoice("delta_net", reason)],
-            "commit_delta": [KernelChoice("commit_delta", commit_reason)],
-        }
+        return {"delta_net": [KernelChoice("delta_net", reason)]}
+
+    def commit_kernels(self) -> KernelChoices:
+        reason = "folds the accepted tokens into the states of all layers at once"
+        return {"commit_delta": [KernelChoice("commit_delta", reason)]}
 
     def _qkv_rows(self, heads: range) -> tuple[range, ...]:
         """The channels of those key heads, in a tensor that has all queries, then all keys, then all values."""

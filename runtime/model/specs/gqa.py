@@ -87,6 +87,9 @@ class GQASpec(Struct, frozen=True, tag="gqa"):
         q_proj, k_proj, v_proj, _ = self.matrices(shard)
         return 2 * q_proj.outputs + k_proj.outputs + v_proj.outputs
 
+    def commit_kernels(self) -> KernelChoices:
+        return {}
+
     def kernels(self) -> KernelChoices:
         choices = {
             "rope": [KernelChoice("rope_and_store", "head norms, rotation and the cache write in one pass")],

@@ -96,6 +96,9 @@ class MLASpec(Struct, frozen=True, tag="mla"):
         absorbed = heads * (self.cached_channels + self.kv_lora_rank)
         return queries + 2 * self.cached_channels + 2 * expanded + absorbed
 
+    def commit_kernels(self) -> KernelChoices:
+        return {}
+
     def kernels(self) -> KernelChoices:
         return {"latent_attention": [KernelChoice("latent_attention", "reads each cached vector once for all heads")]}
 

@@ -90,6 +90,9 @@ class AttentionSpec(BlockSpec, Protocol):
     def kernels(self) -> KernelChoices:
         """The kernels that this block calls, apart from norms and matrix products."""
 
+    def commit_kernels(self) -> KernelChoices:
+        """The kernel that applies a recurrent layer's log to its state. Only a plan with a drafter has it."""
+
 
 @runtime_checkable
 class FeedForwardSpec(BlockSpec, Protocol):
