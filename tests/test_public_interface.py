@@ -72,7 +72,8 @@ def assert_pinned(tmp_path):
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    with threaded_llm(tiny()) as llm:
+    """With a drafter, the metrics have all their series."""
+    with threaded_llm(tiny(), speculative_config={"method": "ngram"}) as llm:
         yield llm
 
 
