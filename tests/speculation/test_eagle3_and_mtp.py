@@ -24,6 +24,8 @@ from support.threads import threaded_llm
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "drafters"
 DRAFTS = 3
+# transformers takes the classes of an MTP layer from the model's last layer.
+ENDS_IN_ATTENTION = dict(num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
 
 
 @pytest.fixture
@@ -138,9 +140,9 @@ def expected_of_transformers(folder, count=16):
     ("family", "changes", "layout"),
     [
         ("deepseek_v3", {}, {}),
-        ("glm4_moe", {}, {}),
-        pytest.param("qwen3_next", dict(mlp_only_layers=[]), {}, marks=pytest.mark.slow),
-        pytest.param("qwen3_5_text", {}, {}, marks=pytest.mark.slow),
+        pytest.param("glm4_moe", {}, {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_next", ENDS_IN_ATTENTION | dict(mlp_only_layers=[]), {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", ENDS_IN_ATTENTION, {}, marks=pytest.mark.slow),
         pytest.param(
             "deepseek_v3", {}, dict(tensor_parallel_size=2, enable_expert_parallel=True), marks=pytest.mark.slow
         ),

@@ -167,7 +167,7 @@ def test_an_absent_field_means_what_it_means_to_transformers(encoder, family):
     model = tiny_model(family) if family in FAMILIES else reference(encoder(family))
     values = saved_values(model)
     wrong = []
-    for name in values.keys() - NOT_SETTINGS - {"num_nextn_predict_layers"}:  # Those layers never run.
+    for name in values.keys() - NOT_SETTINGS - {"num_nextn_predict_layers"}:  # Only a drafter runs those layers.
         lacking = {key: value for key, value in values.items() if key != name}
         ours = reading(lacking)
         if isinstance(ours, str) or not (completed := transformers_config(model, lacking)):
