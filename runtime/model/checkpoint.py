@@ -91,24 +91,27 @@ def open_checkpoint(options: EngineOptions, for_plan: bool = False) -> Checkpoin
     if shape.tied_head and has_own_head(shape, tensors):
         shape = replace(shape, tied_head=False)
 
-    parts = other_parts(tensors, shape)
+    left_out = list(other_parts(tensors, shape))
+    has_draft_layers = _DRAFT_LAYERS in left_out
+    is_settled = options.speculative_config is not None  # Whether nothing remains to be said of the draft layers.
     speculation = None
     if requested:
         speculation = requested.with_weights(shape, tensors, weights)
-    elif _DRAFT_LAYERS in parts and not (is_dummy or options.speculative_config or shape.has_encoder):
+    elif has_draft_layers and not (is_settled or is_dummy or shape.has_encoder):
         try:
             speculation = automatic_speculation(Target(shape, full_config, folder), tensors, weights)
+            is_settled = speculation is not None
         except ConfigError as error:
             warn_of_unused_drafter(str(error))
-            parts = tuple(part for part in parts if part != _DRAFT_LAYERS)
-    if speculation or options.speculative_config:  # They are in use, or the user has chosen otherwise.
-        parts = tuple(part for part in parts if part != _DRAFT_LAYERS)
+            is_settled = True
+    if has_draft_layers and is_settled:
+        left_out.remove(_DRAFT_LAYERS)
     return Checkpoint(
         folder=folder,
         shape=shape,
         eos_token_ids=eos_ids,
         sampling_defaults=defaults,
-        left_out=parts if weights else (),
+        left_out=tuple(left_out) if weights else (),
         weights=weights,
         speculation=speculation,
     )
