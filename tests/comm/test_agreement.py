@@ -7,6 +7,7 @@ can show this. A feature that adds a collective, a graph or a kind of step adds 
 import graphlib
 import itertools
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,9 +15,11 @@ import torch
 
 from hocket import SamplingParams
 from hocket.kernels.attention.cascade import CascadeFinder
+from hocket.runtime.scheduler.draft_policy import DraftPolicy
 from support.collectives import Fabric, RecordedGraphs, recorded_llm
 from support.layouts import layout, slow
 from support.oracle import generate, greedy, random_prompts
+from support.speculation import WRITERS
 
 SIZES = dict(dtype="float32", page_size=16, kv_cache_tokens=1024, max_num_seqs=32, max_num_batched_tokens=160)
 
@@ -86,6 +89,24 @@ def test_ranks_agree_under_random_loads(tiny, family, name):
         layouts = [graph for graph in fabric.graphs() if isinstance(graph, tuple)]
         assert None in fabric.graphs()
         assert {graph.tiles > 0 for graph in layouts} == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("method", "family", "name"),
+    [("mtp", "deepseek_v3", "dp2 off"), slow("draft_model", "qwen3_moe", "tp2 dp2 pp2 on")],
+)
+def test_ranks_agree_on_the_drafters_passes_too(tmp_path, monkeypatch, method, family, name):
+    model, config = WRITERS[method](tmp_path, family)
+    rng = random.Random(name)
+    policy_rng = random.Random(0)
+    monkeypatch.setattr(DraftPolicy, "_best_count", lambda _policy, counts, *_: policy_rng.choice(counts))
+    config |= dict(num_speculative_tokens=3)
+    with recorded_llm(model, speculative_config=config, **SIZES, **layout(name)) as (llm, fabric):
+        for lengths in ([5], [1, 7, 30, 7, 120]):
+            settings = [replace(random_settings(rng), max_tokens=12) for _ in lengths]
+            llm.generate([{"prompt_token_ids": ids} for ids in random_prompts(*lengths)], settings, use_tqdm=False)
+    proposals = {graph.num_drafts for graph in fabric.graphs() if getattr(graph, "job", None) == "propose"}
+    assert proposals == {1, 3}
 
 
 def test_tp_ranks_take_one_graph_though_sharing_pays_only_on_some(tiny, monkeypatch):

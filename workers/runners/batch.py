@@ -259,7 +259,9 @@ class Batcher:
         if layout.prefix_tiles:
             _, num_cascade_results = self._cascade_room(layout)
             num_results += num_cascade_results
-        work = AttentionWork(**work_lists, results=num_results, tile_tokens=layout.tile_tokens, queries=layout.queries)
+        work = AttentionWork(
+            **work_lists, results=num_results, tile_tokens=layout.tile_tokens, queries=layout.queries, causal=True
+        )
         return Batch(slots=views["slots"], positions=views["positions"], work=work)
 
     def placed(self, layout: BatchLayout) -> Placed:

@@ -32,7 +32,7 @@ from hocket.workers.staging import staged, upload
 from hocket.workers.step import ForwardContext, kernels_for
 
 # Beyond this many requests, a verifying step needs no kernel that is new.
-LARGEST_WARM_UP = 32
+LARGEST_WARM_UP = 64
 
 
 class GraphKey(NamedTuple):
@@ -206,10 +206,10 @@ class SpeculativeRunner(DecoderRunner):
             self._last_hidden[: layout.tokens] = hidden
 
     def _sample_step(self, step: StepPlan, layout: BatchLayout, result: PendingResult) -> None:
-        """A dp rank that samples nothing still runs the drafter, whose experts may serve the other dp ranks."""
+        """A dp rank that samples nothing runs the same graphs, since the drafter's experts may serve the others."""
         if not step.num_drafts:
             super()._sample_step(step, layout, result)
-        elif step.samples:
+        else:
             self._force_acceptance(step)
             logits = self._run(GraphKey("verify", layout), functools.partial(self._verify, layout), layout.in_graph)
             self._download_samples(step, logits, result)
