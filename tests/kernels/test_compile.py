@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 HOPPER_ONLY = {"streamed_product", "_copied_matmul"}
+ORDINARY_LAUNCHES = {"_embed", "_copy", "_commit_states", "_place_tokens", "_write_masks", "_ngram_lookup"}
 
 
 @pytest.mark.slow
@@ -32,5 +33,5 @@ def test_every_kernel_is_launched_and_compiles_within_the_chips_limits(capabilit
     for variant in variants:
         assert variant["assembled"] or capability != 90, variant
         assert variant["shared"] <= shared_kib * 1024, variant
-        dependent = not variant["operator"] and variant["name"] not in ("_embed", "_copy", "_commit")
+        dependent = not variant["operator"] and variant["name"] not in ORDINARY_LAUNCHES
         assert variant["waits"] == (capability >= 90 and dependent), variant

@@ -24,6 +24,9 @@ from hocket.kernels.device.precompile import missing_variants
 from hocket.launch.bench.kernels.operators import table
 from hocket.launch.bench.kernels.operators.case import Inputs
 from hocket.runtime.model.config_file import ConfigFile
+from hocket.runtime.model.drafters.ngram import NgramSpec
+from hocket.runtime.model.drafters.speculation import Speculation
+from hocket.runtime.model.drafters.table import READERS
 from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.model.quantization.at_load import quantize_at_load
 from hocket.runtime.model.sharding import shard_model
@@ -31,10 +34,20 @@ from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning.hardware import Hardware, eight_bit_codes
 from hocket.runtime.planning.planner import make_plan
 from hocket.runtime.protocol.worker_messages import NewSlot, Sampling, StepPlan
-from hocket.workers.loading.weights import Weights
+from hocket.workers.drafters.loading import open_drafter
+from hocket.workers.loading.weights import RandomSource, Weights
 from hocket.workers.runners import results
 from hocket.workers.runners.table import model_class_for, runner_for
-from support.configs import BERT_BASE, DEEPSEEK_V2_LITE, GPT_OSS_20B, QWEN3_30B, QWEN35_35B, T5_BASE, two_layers
+from support.configs import (
+    BERT_BASE,
+    DEEPSEEK_V2_LITE,
+    GPT_OSS_20B,
+    QWEN3_8B,
+    QWEN3_30B,
+    QWEN35_35B,
+    T5_BASE,
+    two_layers,
+)
 from support.layouts import layout
 from support.lowering import Compiler
 
@@ -60,6 +73,18 @@ FAMILIES = [
     dict(config=two_layers(QWEN35_35B)),
     dict(config=BERT_BASE | dict(num_hidden_layers=1)),
     dict(config=T5_BASE | dict(num_layers=1)),
+]
+
+QWEN3_LAYER = QWEN3_8B | dict(model_type="qwen3", hidden_size=2048, num_hidden_layers=1)
+DSPARK = dict(
+    speculators_model_type="dspark", transformer_layer_config=QWEN3_LAYER, block_size=8,
+    aux_hidden_state_layer_ids=[0, 1], draft_vocab_size=32000, markov_rank=256, mask_token_id=151669,
+)  # fmt: skip
+# Each drafter is a method, its config unless it needs none of its own, and its number of drafts.
+SPECULATING = [
+    dict(drafter=("dspark", DSPARK, 7)),
+    dict(drafter=("mtp", None, 3), config=two_layers(QWEN35_35B), kv_cache_dtype="int4"),
+    dict(drafter=("ngram", None, 3), config=two_layers(DEEPSEEK_V2_LITE)),
 ]
 
 
@@ -93,7 +118,22 @@ def serve(runner):
             runner._sample(len(counts))
 
 
-def make_runner(capability, options, stored, config):
+def speculate(runner):
+    """Verifies and proposes drafts at every size that has a graph, which goes beyond the sizes of the warm-up."""
+    num_drafts = runner._speculation.max_drafts
+    for num_requests in runner._graph_sizes(num_drafts):
+        runner._warm_up_drafts(num_requests, num_drafts)
+
+
+def read_speculation(shape, config, method, own_config, num_drafts):
+    if method == "ngram":
+        spec = NgramSpec(lookup_min=2, lookup_max=5)
+    else:
+        spec = READERS[method](shape, ConfigFile("config", own_config or config), None)
+    return Speculation(spec, max_drafts=num_drafts, adaptive=False)
+
+
+def make_runner(capability, options, stored, config, drafter):
     config = config | (dict(quantization_config=stored) if stored else {})
     if stored or options.quantization:
         config["num_experts"] = 16  # which are packed one by one
@@ -103,7 +143,8 @@ def make_runner(capability, options, stored, config):
         options.parallel,
         getattr(torch, options.dtype),
     )
-    plan = make_plan(shape, [hardware] * parallel.ranks, options)
+    speculation = read_speculation(shape, config, *drafter) if drafter else None
+    plan = make_plan(shape, [hardware] * parallel.ranks, options, speculation=speculation)
     groups = Groups(Silent(0, parallel.tp_size), Silent(0, parallel.dp_size))
     sizes = plan.peer_tokens, shape.hidden_size, dtype
     memory = torch.empty(symmetric_buffer_bytes(parallel.tp_size, *sizes), dtype=torch.uint8, device="meta")
@@ -112,14 +153,20 @@ def make_runner(capability, options, stored, config):
     )
     source, codes = SimpleNamespace(has_matrix=bool, fill=lambda *_: None), eight_bit_codes(hardware, "auto")
     weights = Weights(source, torch.device("meta"), dtype, eight_bit=codes)
-    model = model_class_for(shape)(weights, shape, shard_model(shape, parallel)[0], plan.max_model_len)
-    return runner_for(model, plan, options, groups)
+    positions = plan.max_model_len + plan.lookahead
+    model = model_class_for(shape)(weights, shape, shard_model(shape, parallel)[0], positions)
+    if not speculation:
+        return runner_for(model, plan, options, groups)
+    with mock.patch.object(RandomSource, "fill"), open_drafter(speculation, shape) as loader:
+        loaded_drafter, _ = loader.load(model, weights, parallel, 0, positions)
+    return runner_for(model, plan, options, groups, speculation=speculation, drafter=loaded_drafter)
 
 
-def rehearsed(capability, stored=None, config=CONFIG, **options):
-    runner = make_runner(capability, EngineOptions("model", **options), stored, config)
+def rehearsed(capability, stored=None, config=CONFIG, drafter=None, **options):
+    runner = make_runner(capability, EngineOptions("model", **options), stored, config, drafter)
     variants = missing_variants(runner.warm_up_steps)
-    assert set(missing_variants(partial(serve, runner))) <= set(variants), "a step would compile while serving"
+    served = missing_variants(partial(speculate if drafter else serve, runner))
+    assert set(served) <= set(variants), "a step would compile while serving"
     return variants
 
 
@@ -132,13 +179,15 @@ def run_operators(dtype):
 
 def kind(variant):
     """Beyond one rank in 16 bits, one variant is compiled for each kernel, code, and least and greatest tile,
-    and for the widest heads."""
+    for the widest heads, and for attention with several queries."""
     kernel, data = variant[0], json.loads(variant[1])
     constants = {
         kernel.arg_names[key[0]]: value for key, value in zip(data["constant_keys"], data["constant_vals"], strict=True)
     }
     code = constants.get("CODE") or constants.get("KEYS")
-    return kernel, code, code and constants.get("BM", 0) > 32, constants.get("D") == 256
+    verifies = kernel.__name__ in ("_decode", "_latent_decode") and constants["QUERIES"] > 1
+    sees_block = constants.get("CAUSAL") is False
+    return kernel, code, code and constants.get("BM", 0) > 32, constants.get("D") == 256, verifies, sees_block
 
 
 def main(capability, shared_bytes, dtype):
@@ -155,7 +204,7 @@ def main(capability, shared_bytes, dtype):
     )
     results.download = lambda x: x
     alone, sharded = (rehearsed(capability, dtype=dtype, **layout(name)) for name in ("", "tp4 dp3"))
-    quantized = [rehearsed(capability, dtype=dtype, **each) for each in QUANTIZED + FAMILIES]
+    quantized = [rehearsed(capability, dtype=dtype, **each) for each in QUANTIZED + FAMILIES + SPECULATING]
     logits = Logits(*(torch.empty(n, 2048, dtype=getattr(torch, dtype), device="meta") for n in (300, 151936)))
     targets = torch.empty(300, dtype=torch.int64, device="meta")
     scoring = missing_variants(lambda: cross_entropy(logits, logits, targets))
