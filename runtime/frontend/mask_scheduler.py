@@ -2,7 +2,8 @@
 
 A step samples nothing until all its masks have come. So each step has a time budget for them, which the cheapest get
 first. A choice whose masks are known to be slow, or that the budget did not reach, leaves its replica. A background
-thread computes its mask, and it is then submitted again from its last token.
+thread computes its mask, and it is then submitted again from its last token. A choice whose mask has failed
+goes the same way, since its grammar needs a new lexer, which takes too long to build under the lock.
 
 Masks are computed in chunks, on several cores, and only the time of a whole chunk can be measured. The members of a
 chunk that was slow go into smaller chunks in the next step, until the slow one is alone.
@@ -55,17 +56,13 @@ class MaskScheduler:
         ordinary = [choice for choice in choices if not choice.mask_cost.is_slow]
 
         computed, unreached, seconds_left = self._compute_within_budget(ordinary)
-        self._defer(replica, unreached)
+        failed = [choice for choice in computed if _grammar_of(choice).error]
+        self._defer(replica, unreached + failed)
+        computed = [choice for choice in computed if choice not in failed]
         if drafts:
             self._follow_drafts(computed, drafts, min(seconds_left, DRAFT_MASKS_SECONDS))
 
-        masks = {}
-        for choice in computed:
-            grammar = _grammar_of(choice)
-            masks[choice.id] = grammar.masks
-            error = grammar.error
-            if error:
-                self._dispatcher.fail([choice.stream], error)
+        masks = {choice.id: _grammar_of(choice).masks for choice in computed}
         if masks:
             replica.send(Masks(masks))
 
@@ -177,8 +174,12 @@ class MaskScheduler:
 
     def _compute_in_background(self, choice: Choice) -> HocketError | None:
         try:
-            self._compute([choice])
-            return _grammar_of(choice).error
+            grammar = _grammar_of(choice)
+            if len(grammar.tokens) < len(choice.answer):  # A choice whose mask failed in a step has taken its tokens.
+                self._compute([choice])
+            if grammar.error:
+                grammar.recover()
+            return grammar.error
         except Exception as error:  # If the thread ended, all detached choices would wait for ever.
             log.exception("A grammar's mask could not be computed.")
             return EngineError(f"The mask of this request's grammar could not be computed: {error!r}")

@@ -10,13 +10,13 @@ from support.checkpoints import EOS, byte_level_tokenizer
 class Vocabulary:
     """The tiny tokenizer, with `tags` as further tokens."""
 
-    def __init__(self, folder, tags=(), template=None):
+    def __init__(self, folder, tags=(), template=None, with_drafts=False):
         tokenizer = byte_level_tokenizer()
         tokenizer.add_tokens(list(tags))
         tokenizer.chat_template = template or tokenizer.chat_template
         tokenizer.save_pretrained(folder)
         self.tokenizer = Tokenizer(folder)
-        self.grammars = Grammars(self.tokenizer, len(tokenizer), [EOS])
+        self.grammars = Grammars(self.tokenizer, len(tokenizer), [EOS], with_drafts=with_drafts)
 
     def admits(self, grammar, *pieces):
         """Whether the masks let the model write `pieces`, which are tokenized one by one, and end there."""
@@ -26,8 +26,7 @@ class Vocabulary:
             if token not in allowed_tokens(grammar):
                 return False
             if token != EOS:
-                advance_grammars([(grammar, token)])
-                assert grammar.error is None
+                advance(grammar, token)
         return True
 
     def random_answer(self, grammar, generator, max_tokens):
@@ -37,11 +36,17 @@ class Vocabulary:
             token = int(generator.choice(allowed_tokens(grammar)))
             if token == EOS:
                 return self.tokenizer.decode(grammar.tokens)
-            advance_grammars([(grammar, token)])
-            assert grammar.error is None
+            advance(grammar, token)
         return None
 
 
 def allowed_tokens(grammar):
     bits = np.unpackbits(np.frombuffer(grammar.mask, np.uint8), bitorder="little")
     return np.flatnonzero(bits)
+
+
+def advance(grammar, token):
+    advance_grammars([(grammar, token)])
+    if grammar.error:
+        grammar.recover()
+    assert grammar.error is None

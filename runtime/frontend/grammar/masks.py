@@ -1,4 +1,9 @@
-"""Which tokens may come next in a constrained answer, by llguidance."""
+"""Which tokens may come next in a constrained answer, by llguidance.
+
+Copies of a matcher share its lexer, even those from `deep_copy`. That makes a copy cheap, and each answer finds the
+states that earlier ones have built. But a lexer that has once exceeded its limits is *exhausted*: it fails in every
+copy, for good. Only a matcher that is built from the grammar's source has a new lexer.
+"""
 
 import functools
 import os
@@ -17,8 +22,8 @@ from hocket.runtime.structured_outputs import StructuredOutputsParams
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# All that the lexer of an answer in single bytes may spend, before it is built anew.
-_BYTEWISE_LEXER_FUEL = 50_000_000
+# What an answer's own lexer may spend outside masks: on the answer so far, and on trying single bytes.
+_OWN_LEXER_FUEL = 50_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,22 +41,41 @@ class _Vocabulary:
 class _Compiled:
     """A grammar at its start. Requests share it, and advance only copies of its matchers."""
 
-    def __init__(self, content: Content | None, source: str, vocabulary: _Vocabulary) -> None:
+    def __init__(self, content: Content | None, source: str, vocabulary: _Vocabulary, with_drafts: bool) -> None:
         self.content = content
         self.vocabulary = vocabulary
         self._source = source
-        self.matcher = self._matcher()
+        self._renewing = threading.Lock()
+        self.matcher = self._shared_matcher()
         self.mask = self.matcher.compute_bitmask()[: vocabulary.mask_bytes]
+        self.draft_matcher = self._shared_matcher() if with_drafts else None  # See `DraftMasks`.
+        self._first_token = _first_text_token(self.mask, vocabulary)
 
-    @functools.cached_property
-    def bytewise_matcher(self) -> "LLMatcher":
-        """It never computes a mask, so the limits of a mask do not apply to it."""
-        return self._matcher(initial_lexer_fuel=_BYTEWISE_LEXER_FUEL)
+    def start(self) -> "Grammar":
+        """The grammar for a new request. An exhausted lexer is replaced first, which takes as long as compiling."""
+        with self._renewing:
+            if self.is_exhausted(self.matcher):
+                self.matcher = self._shared_matcher()
+            if self.draft_matcher and self.is_exhausted(self.draft_matcher):
+                self.draft_matcher = self._shared_matcher()
+            return Grammar(compiled=self, matcher=self.matcher, mask=self.mask)
 
-    @functools.cached_property
-    def draft_matcher(self) -> "LLMatcher":
-        """See `DraftMasks`."""
-        return self._matcher()
+    def is_exhausted(self, start: "LLMatcher") -> bool:
+        """`start` stands before the first token. A matcher notices an exhausted lexer only when it takes a token."""
+        if self._first_token is None:
+            return False
+        probe = start.deep_copy()
+        probe.consume_token(self._first_token)
+        return probe.is_error()
+
+    def own_matcher(self) -> "LLMatcher":
+        """A matcher with a new lexer, for one answer alone."""
+        return self._matcher(initial_lexer_fuel=_OWN_LEXER_FUEL)
+
+    def _shared_matcher(self) -> "LLMatcher":
+        matcher = self._matcher()
+        matcher.compute_bitmask()  # A lexer's first mask takes too long to be left to a step.
+        return matcher
 
     def _matcher(self, **limits: int) -> "LLMatcher":
         from llguidance import LLMatcher
@@ -63,8 +87,8 @@ class _Compiled:
 class DraftMasks:
     """The masks after one answer's drafts.
 
-    Copies of a matcher share its lexer, and a mask that exceeds the limits leaves that lexer in an error for good. So
-    drafts are tried on a matcher that was built apart from the answer's own. An error there only ends these masks.
+    A draft that is never accepted must not exhaust the answers' lexer, so drafts are tried on a matcher that was built
+    apart. An error there only ends the drafts' masks of the answers under way, whose drafts are then rejected.
     """
 
     def __init__(self, start: "LLMatcher") -> None:
@@ -100,6 +124,7 @@ class Grammar:
     mask: bytes  # for the next token, as in StepMasks
     tokens: list[int] = field(default_factory=list)
     bytewise: bool = False
+    own_start: "LLMatcher | None" = None  # After `recover`, this has the lexer of `matcher`, before the first token.
     draft_masks: DraftMasks | None = None  # It is made for the first draft.
 
     def copy(self) -> "Grammar":
@@ -109,13 +134,18 @@ class Grammar:
             mask=self.mask,
             tokens=list(self.tokens),
             bytewise=self.bytewise,
+            own_start=self.own_start,
         )
 
     @property
     def error(self) -> RequestError | None:
-        if not self.matcher.is_error():
-            return None
-        return RequestError(f"structured_outputs cannot be followed: {one_line(self.matcher.get_error())}")
+        """Why there is no valid mask. It is final only right after `recover`."""
+        if self.matcher.is_error():
+            return RequestError(f"structured_outputs cannot be followed: {one_line(self.matcher.get_error())}")
+        # When single bytes are tried, an exhausted lexer refuses them and reports nothing.
+        if self.bytewise and self.own_start and self.compiled.is_exhausted(self.own_start):
+            return RequestError("structured_outputs is too complex to follow in an answer this long. Simplify it.")
+        return None
 
     @property
     def masks(self) -> list[bytes]:
@@ -140,13 +170,16 @@ class Grammar:
             self.matcher.consume_tokens(tokens)
 
     def recover(self) -> None:
-        """Finds the mask with a new matcher. In a long answer, it may only be the old one's states that ran out."""
+        """Finds the mask after an `error`, with a new lexer. This takes as long as compiling, or longer.
+
+        The old lexer may have been exhausted by another answer, or by the states that it had gathered.
+        """
         if not self.bytewise:
-            self._replay(self.compiled.matcher)
+            self._replay()
             self.mask = self.matcher.compute_bitmask()[: len(self.mask)]
             self.bytewise = self.matcher.is_error()
         if self.bytewise:
-            self._replay(self.compiled.bytewise_matcher)
+            self._replay()
             self.find_bytewise_mask()
 
     def find_bytewise_mask(self) -> None:
@@ -160,8 +193,9 @@ class Grammar:
             mask[token // 8] |= 1 << token % 8
         self.mask = bytes(mask)
 
-    def _replay(self, start: "LLMatcher") -> None:
-        self.matcher = start.deep_copy()
+    def _replay(self) -> None:
+        self.own_start = self.compiled.own_matcher()
+        self.matcher = self.own_start.deep_copy()
         self.matcher.consume_tokens(self.tokens)
 
 
@@ -184,23 +218,20 @@ class Grammars:
     ) -> Grammar:
         """The result is shared: advance only its copies. `known` is a grammar of this constraint, in any framing."""
         if known:
-            return self._compiled(known.compiled.content, framing)
-        return self._compiled(Content.of(constraint) if constraint else None, framing)
+            return self._compiled(known.compiled.content, framing).start()
+        return self._compiled(Content.of(constraint) if constraint else None, framing).start()
 
     def close(self) -> None:
         self._trials.close()
 
-    def _compile(self, content: Content | None, framing: Framing) -> Grammar:
+    def _compile(self, content: Content | None, framing: Framing) -> _Compiled:
         with self._loading:
             vocabulary = self._vocabulary
         source = self._trials.source(content, framing, vocabulary.special_tokens)
-        compiled = _Compiled(content, source, vocabulary)
-        grammar = Grammar(compiled=compiled, matcher=compiled.matcher, mask=compiled.mask)
-        if error := grammar.error:
+        compiled = _Compiled(content, source, vocabulary, self._with_drafts)
+        if error := Grammar(compiled=compiled, matcher=compiled.matcher, mask=compiled.mask).error:
             raise error
-        if self._with_drafts:  # This takes too long to be left to a step.
-            compiled.draft_matcher.compute_bitmask()
-        return grammar
+        return compiled
 
     @functools.cached_property
     def _vocabulary(self) -> _Vocabulary:
@@ -222,7 +253,7 @@ class Grammars:
 
 
 def advance_grammars(moves: Sequence[tuple[Grammar, int]]) -> None:
-    """Gives each grammar its token and finds its next mask. Afterwards any of them may have an `error`."""
+    """Gives each grammar its token and finds its next mask. One that then has an `error` must `recover`."""
     for grammar, token in moves:
         grammar.tokens.append(token)
         grammar.matcher.consume_token(token)
@@ -233,9 +264,6 @@ def advance_grammars(moves: Sequence[tuple[Grammar, int]]) -> None:
         masks = _find_masks([grammar.matcher for grammar in usual], len(usual[0].mask))
         for grammar, mask in zip(usual, masks, strict=True):
             grammar.mask = mask
-    for grammar, _ in moves:
-        if grammar.matcher.is_error():
-            grammar.recover()
 
 
 def follow_drafts(moves: Sequence[tuple[Grammar, int]]) -> None:
@@ -244,6 +272,7 @@ def follow_drafts(moves: Sequence[tuple[Grammar, int]]) -> None:
     matchers = []
     for grammar, draft in moves:
         if grammar.draft_masks is None:
+            assert grammar.compiled.draft_matcher
             grammar.draft_masks = DraftMasks(grammar.compiled.draft_matcher)
         followers.append(grammar.draft_masks)
         matchers.append(grammar.draft_masks.consume(grammar.tokens, draft))
@@ -256,6 +285,15 @@ def follow_drafts(moves: Sequence[tuple[Grammar, int]]) -> None:
 
 def num_mask_threads() -> int:
     return min(8, len(os.sched_getaffinity(0)))
+
+
+def _first_text_token(mask: bytes, vocabulary: _Vocabulary) -> int | None:
+    """The lowest token that the mask allows, and that does not end an answer."""
+    bits = int.from_bytes(mask, "little")
+    for token in vocabulary.tokenizer.eos_tokens:
+        bits &= ~(1 << token)
+    lowest_bit = bits & -bits
+    return lowest_bit.bit_length() - 1 if bits else None
 
 
 def _find_masks(matchers: Sequence["LLMatcher"], mask_bytes: int) -> list[bytes]:

@@ -16,10 +16,9 @@ import pytest
 from hocket import RequestError, StructuredOutputsParams
 from hocket.runtime.frontend.grammar import trial
 from hocket.runtime.frontend.grammar.framing import Framing
-from hocket.runtime.frontend.grammar.masks import advance_grammars
 from hocket.runtime.http.bodies import Function
 from hocket.runtime.http.tools import calls_schema
-from support.grammars import Vocabulary, allowed_tokens
+from support.grammars import Vocabulary, advance, allowed_tokens
 
 
 @pytest.fixture(scope="module")
@@ -107,7 +106,7 @@ def test_an_answer_whose_masks_exceed_the_limits_goes_on_in_single_bytes(tmp_pat
     vocabulary.grammars.close()
     generator = np.random.default_rng(0)
     while not grammar.bytewise:
-        advance_grammars([(grammar, int(generator.choice(allowed_tokens(grammar))))])
+        advance(grammar, int(generator.choice(allowed_tokens(grammar))))
     answer = vocabulary.random_answer(grammar, generator, max_tokens=1000)
     assert re.fullmatch("[^\n!]{1,210}!é", answer)  # Python would backtrack without end on the regex itself.
 

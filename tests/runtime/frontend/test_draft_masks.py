@@ -20,7 +20,7 @@ from support.grammars import Vocabulary, allowed_tokens
 
 @pytest.fixture(scope="module")
 def vocabulary(tmp_path_factory):
-    vocabulary = Vocabulary(tmp_path_factory.mktemp("text"))
+    vocabulary = Vocabulary(tmp_path_factory.mktemp("text"), with_drafts=True)
     yield vocabulary
     vocabulary.grammars.close()
 
@@ -92,7 +92,7 @@ def test_masks_equal_those_without_drafts(vocabulary, monkeypatch, constraint):
 
 def test_a_draft_whose_mask_exceeds_the_limits_leaves_the_grammar_unharmed(tmp_path, monkeypatch):
     monkeypatch.setattr(trial, "STEP_LEXER_FUEL", 20_000)
-    vocabulary = Vocabulary(tmp_path)
+    vocabulary = Vocabulary(tmp_path, with_drafts=True)
     steps = Steps(monkeypatch, vocabulary, {"regex": r"0(1[a-k]+|2([^\n!]{1,20} ?){1,10}!)"})
     vocabulary.grammars.close()
     zero, one, two, a = tokens_of(vocabulary, "012a")
