@@ -210,7 +210,10 @@ def simulate(setting, workload, requests, steps=2000):
             loads = [load_of(step) for step in plans]
             widest = max(loads, key=lambda load: load.tokens)
             fill = np.mean([load.tokens for load in loads]) / widest.tokens
-            now, seconds = ends[plans[0].ready], costs.step_seconds(widest._replace(fill=fill)) / parallel.pp_size
+            now, seconds = (
+                ends[plans[0].needs_tokens_through],
+                costs.step_seconds(widest._replace(fill=fill)) / parallel.pp_size,
+            )
             for stage in range(parallel.pp_size):
                 now = free[stage] = max(now, free[stage]) + seconds
             ends.append(now)

@@ -159,7 +159,7 @@ def test_a_small_request_waits_for_no_large_check(server, llm, assert_served):
     def is_large(prompt, params):
         return len(prompt.get("prompt") or "") > 1000
 
-    with blocked(llm._frontend, "accept", is_large) as calls, contextlib.ExitStack() as connections:
+    with blocked(llm._frontend.input_processor, "accept", is_large) as calls, contextlib.ExitStack() as connections:
         for _ in range(40):  # more than Python's default pool has threads on any machine
             connections.enter_context(posted(server, dict(prompt="a" * 2**20)))
         wait_for(lambda: server.service._num_arriving == 40)
