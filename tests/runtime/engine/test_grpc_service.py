@@ -149,7 +149,7 @@ def test_long_messages_pass_no_proxy_and_wait_for_no_reader(service, connect, mo
         masks = Masks({1: [bytes(2**23)]})  # gRPC's default limit is half of this.
         link.send(masks)
         assert receive(service) == [masks]
-    sent = [Outputs(prompt_states={1: [bytes(2**23)]}), *(Outputs([1], [token]) for token in range(1000))]
+    sent = [Outputs(prompt_states={1: bytes(2**23)}), *(Outputs([1], [token]) for token in range(1000))]
     for outputs in sent:
         service.send(outputs)
     assert list(itertools.islice(messages_of(link), len(sent))) == sent
