@@ -59,4 +59,4 @@ def cascade_planner_for(model: GenerativeModel, plan: EnginePlan) -> CascadePlan
         page_size=plan.cache.page_size,
         cost=cost,
     )
-    return CascadePlanner(finder, plan.num_slots, plan.max_model_len)
+    return CascadePlanner(finder, plan.num_slots, plan.max_model_len + plan.lookahead)
