@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from hocket.runtime.scheduler.draft_policy import DraftPolicy
+from support.collectives import recorded_llm
 from support.engines import cpu_llm
 from support.layouts import layout, slow
 from support.oracle import assert_greedy, generate, random_prompts
@@ -86,11 +87,24 @@ def test_a_page_is_reused_only_before_the_token_that_the_drafter_read_with_it(tm
     assert (forked.num_cached_tokens, same.num_cached_tokens) == (cached_tokens, 32)
 
 
-def test_a_request_may_fill_the_whole_context_and_the_whole_cache(tmp_path):
-    target, config = WRITERS["draft_model"](tmp_path, "llama")
+@pytest.mark.parametrize("method", ["draft_model", "eagle3"])
+def test_a_request_may_fill_the_whole_context_and_the_whole_cache(tmp_path, method):
+    target, config = WRITERS[method](tmp_path, "qwen3")
     (prompt,) = random_prompts(20)
     options = SMALL | dict(kv_cache_tokens=32, max_model_len=32)
-    with cpu_llm(target, speculative_config=config | dict(num_speculative_tokens=15, adaptive=False), **options) as llm:
+    config |= dict(num_speculative_tokens=15, adaptive=False)
+    with recorded_llm(target, speculative_config=config, **options) as (llm, _):  # It plans cascade attention too.
         (result,) = generate(llm, [prompt], max_tokens=12)
     assert_greedy(target, prompt, result.outputs[0].token_ids, 12)
     assert result.outputs[0].num_accepted_draft_tokens > 0
+
+
+def test_a_quantized_cache_gives_the_answers_that_it_gives_without_a_drafter(tmp_path):
+    target, config = WRITERS["eagle3"](tmp_path, "qwen3", head_dim=64)
+    results = []
+    for speculative_config in (dict(method="none"), config | dict(adaptive=False)):
+        with cpu_llm(target, speculative_config=speculative_config, kv_cache_dtype="int8", **SMALL) as llm:
+            results.append(generate(llm, random_prompts(5, 19), max_tokens=16, temperature=1.0, seed=0))
+    plain, speculative = results
+    assert_same_answers(speculative, plain)
+    assert 0 < speculative[0].outputs[0].num_accepted_draft_tokens < 11
