@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import gc
 import itertools
 import json
 import logging
@@ -13,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -30,9 +32,11 @@ from hocket.launch.bench.serving import serve
 from hocket.launch.bench.serving.datasets import Dataset
 from hocket.launch.bench.serving.exchange import Outcome, Request
 from hocket.launch.bench.serving.generator import deal
+from hocket.launch.bench.serving.openai_sender import OpenAiSender
 from hocket.launch.bench.serving.points import summarize
 from hocket.runtime.rpc import inference_pb2 as pb
 from support import http
+from support.commands import hocket_in_process
 from support.processes import HOCKET, ROOT, hocket, serving, wait_for
 from support.threads import threaded_llm
 
@@ -352,6 +356,33 @@ def test_an_interrupted_sweep_keeps_its_finished_loads_and_is_shown_beside_other
     shown = hocket("bench", "show", tmp_path / "run.json", *others, "--output", tmp_path / "all")
     assert shown.stdout.count(table) == 2 and "batch16" in shown.stdout, shown.stderr
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("run.png", "all.png"))
+
+
+def sigterm_in_a_task():
+    signal.raise_signal(signal.SIGTERM)
+
+
+def sigterm_in_a_finalizer():
+    weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)
+
+
+@pytest.mark.parametrize("interrupt", [sigterm_in_a_task, sigterm_in_a_finalizer])
+def test_sigterm_ends_a_sweep_quietly_whatever_code_it_interrupts(mock, tmp_path, monkeypatch, caplog, interrupt):
+    send = OpenAiSender.send
+
+    async def interrupting_send(*arguments):
+        if len(mock.bodies) == 1:
+            interrupt()
+        await send(*arguments)
+
+    monkeypatch.setattr(OpenAiSender, "send", interrupting_send)
+    monkeypatch.setattr("hocket.launch.bench.report.plot.plot", lambda reports, path: None)
+    flags = "--num-prompts=1", "--num-warmups=0", "--max-concurrency", 1, 2, "--output", tmp_path / "run"
+    done = hocket_in_process("bench", "serve", "--base-url", mock.url, *SMALL, *flags)
+    gc.collect()  # asyncio logs a task's lost exception when the task is freed.
+    assert done.returncode == 128 + signal.SIGTERM
+    assert "Traceback" not in caplog.text
+    assert len(read_report(tmp_path / "run.json").points) == 1
 
 
 @pytest.mark.parametrize(
