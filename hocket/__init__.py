@@ -16,10 +16,12 @@ from hocket.runtime.outputs import (
     ScoringRequestOutput,
     Usage,
 )
+from hocket.runtime.prompts import TextPrompt, TokensPrompt
 from hocket.runtime.sampling_params import SamplingParams
 from hocket.runtime.structured_outputs import StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from hocket.launch.async_llm import AsyncLLM
     from hocket.launch.llm import LLM
     from hocket.runtime.rpc.client import AsyncClient, Client
 
@@ -27,6 +29,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncClient",
+    "AsyncLLM",
     "Client",
     "CompletionOutput",
     "ConfigError",
@@ -44,9 +47,16 @@ __all__ = [
     "ScoringOutput",
     "ScoringRequestOutput",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "Usage",
 ]
-_LAZY = {"LLM": "hocket.launch.llm", "Client": "hocket.runtime.rpc.client", "AsyncClient": "hocket.runtime.rpc.client"}
+_LAZY = {
+    "LLM": "hocket.launch.llm",
+    "AsyncLLM": "hocket.launch.async_llm",
+    "Client": "hocket.runtime.rpc.client",
+    "AsyncClient": "hocket.runtime.rpc.client",
+}
 
 
 def __getattr__(name: str) -> Any:

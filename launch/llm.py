@@ -13,23 +13,21 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
+from hocket.launch import llm_calls
 from hocket.launch.cli.config import ENGINE_OPTIONS, read_config
 from hocket.launch.engine import start_engine
-from hocket.runtime.errors import HocketError, RequestError
-from hocket.runtime.frontend.batches import checking_order, naming_prompt
-from hocket.runtime.frontend.bundles import Task, pooled, vectors_of
+from hocket.launch.llm_calls import ParamsOfPrompts, Prompts
+from hocket.runtime.errors import HocketError
+from hocket.runtime.frontend.bundles import Task
 from hocket.runtime.frontend.chat.messages import Messages
 from hocket.runtime.frontend.choice import Stream
-from hocket.runtime.frontend.input_processor import Prompt, TokenizedRequest
+from hocket.runtime.frontend.input_processor import TokenizedRequest
 from hocket.runtime.options import parse_options
 from hocket.runtime.outputs import (
     Delta,
-    EmbeddingOutput,
     EmbeddingRequestOutput,
     RequestOutput,
-    ScoringOutput,
     ScoringRequestOutput,
     join_deltas,
 )
@@ -55,15 +53,12 @@ class LLM:
         self._finalizer = weakref.finalize(self, _close_unless_forked, engine, os.getpid())
 
     def generate(
-        self,
-        prompts: Prompt | Sequence[Prompt],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
-        *,
-        use_tqdm: bool = True,
+        self, prompts: Prompts, sampling_params: ParamsOfPrompts = None, *, use_tqdm: bool = True, **vllm_arguments: Any
     ) -> list[RequestOutput]:
         """Returns one result for each prompt, in order. If any prompt is invalid, none is run."""
-        prompts = _as_list(prompts)
-        requests = self._tokenize(prompts, sampling_params)
+        listed = llm_calls.listed_prompts(prompts)
+        params = llm_calls.copied_params(self._frontend, sampling_params, len(listed), vllm_arguments)
+        requests = llm_calls.tokenize(self._frontend, listed, params)
         # Each choice reports its end here, as None or as an error.
         endings: queue.SimpleQueue[HocketError | None] = queue.SimpleQueue()
 
@@ -83,7 +78,7 @@ class LLM:
         num_choices = sum(request.params.n for request in requests)
         try:
             self._frontend.submit(streams)
-            with _progress_bar("Generating", num_choices, use_tqdm) as progress:
+            with llm_calls.progress_bar("Generating", num_choices, use_tqdm) as progress:
                 for _ in range(num_choices):
                     error = endings.get()
                     if error:
@@ -99,43 +94,41 @@ class LLM:
     def chat(
         self,
         messages: Messages | Sequence[Messages],
-        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        sampling_params: ParamsOfPrompts = None,
         *,
         use_tqdm: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        **vllm_arguments: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list of them, through the model's chat template."""
-        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        conversations: Sequence[Any] = messages if is_batch else [messages]
-        shared = {"chat_template_kwargs": chat_template_kwargs, "cache_salt": cache_salt}
-        prompts = [{"messages": conversation, **shared} for conversation in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        prompts = llm_calls.chat_prompts(
+            messages,
+            chat_template_kwargs=chat_template_kwargs,
+            cache_salt=cache_salt,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+        )
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, **vllm_arguments)
 
     def embed(
-        self, prompts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
+        self, prompts: Prompts, *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
     ) -> list[EmbeddingRequestOutput]:
         """Returns one result for each prompt, in order. `truncate_prompt_tokens=-1` cuts them to fit the model."""
-        prompts = _as_list(prompts)
-        # The results are made empty and filled later, because the garbage collector walks through every new list.
-        results = [
-            EmbeddingRequestOutput(request_id="", outputs=EmbeddingOutput([]), prompt_token_ids=[]) for _ in prompts
-        ]
-        bundles = self._run_bundles("embed", prompts, truncate_prompt_tokens, use_tqdm)
-        for result, (request_id, token_ids, vector) in zip(results, _unbundle(bundles), strict=True):
-            result.request_id = request_id
-            result.prompt_token_ids += token_ids
-            result.outputs.embedding += vector
-        return results
+        listed = llm_calls.listed_prompts(prompts)
+        bundles = self._run_bundles("embed", listed, truncate_prompt_tokens, use_tqdm)
+        return llm_calls.embedding_results(bundles, len(listed))
 
     def embed_array(
-        self, prompts: Prompt | Sequence[Prompt], *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
+        self, prompts: Prompts, *, truncate_prompt_tokens: int | None = None, use_tqdm: bool = True
     ) -> NDArray[np.float32]:
         """Returns the vectors of `embed` as the rows of one array, which is quicker and an eighth of the size."""
-        prompts = _as_list(prompts)
-        bundles = self._run_bundles("embed", prompts, truncate_prompt_tokens, use_tqdm)
-        arrays = [vectors_of(bundle) for bundle in bundles]
-        return np.concatenate(arrays) if arrays else np.empty((0, 0), np.float32)
+        listed = llm_calls.listed_prompts(prompts)
+        return llm_calls.embedding_array(self._run_bundles("embed", listed, truncate_prompt_tokens, use_tqdm))
 
     def score(
         self,
@@ -147,16 +140,8 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[ScoringRequestOutput]:
         """Scores each document, in order: against the only query, or against the query with the same index."""
-        queries = [queries] if isinstance(queries, str) else list(queries)
-        documents = [documents] if isinstance(documents, str) else list(documents)
-        if len(queries) not in (1, len(documents)):
-            raise RequestError(f"There are {len(queries)} queries and {len(documents)} documents.")
-        pairs = list(zip(itertools.cycle(queries), documents))
-        bundles = self._run_bundles("rerank", pairs, truncate_prompt_tokens, use_tqdm)
-        return [
-            ScoringRequestOutput(request_id=request_id, outputs=ScoringOutput(vector[0]), prompt_token_ids=token_ids)
-            for request_id, token_ids, vector in _unbundle(bundles)
-        ]
+        pairs = llm_calls.scored_pairs(queries, documents)
+        return llm_calls.scoring_results(self._run_bundles("rerank", pairs, truncate_prompt_tokens, use_tqdm))
 
     def get_tokenizer(self) -> Any:
         """Returns the tokenizer of transformers, or None with `skip_tokenizer_init`."""
@@ -179,26 +164,11 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _tokenize(
-        self, prompts: list[Prompt], sampling_params: SamplingParams | Sequence[SamplingParams] | None
-    ) -> list[TokenizedRequest]:
-        if sampling_params is None:
-            sampling_params = self.get_default_sampling_params()
-        if not isinstance(sampling_params, Sequence):
-            sampling_params = [sampling_params] * len(prompts)
-        if len(sampling_params) != len(prompts):
-            raise RequestError(f"There are {len(prompts)} prompts and {len(sampling_params)} sampling_params.")
-        requests: dict[int, TokenizedRequest] = {}
-        for index in checking_order(prompts, self._frontend.max_model_len):
-            with naming_prompt(index, len(prompts)):
-                requests[index] = self._frontend.input_processor.accept(prompts[index], sampling_params[index])
-        return [requests[index] for index in range(len(prompts))]
-
     def _run_bundles(self, task: Task, inputs: Sequence[Any], truncate: int | None, use_tqdm: bool) -> Iterator[Stream]:
         """Yields the finished bundles, in order. While the caller unpacks them, later ones run or are tokenized."""
         bundles = self._frontend.bundles(task, inputs, truncate)
         running: deque[_RunningBundle] = deque()
-        progress = _progress_bar("Encoding", len(inputs), use_tqdm)
+        progress = llm_calls.progress_bar("Encoding", len(inputs), use_tqdm)
 
         def tokenize_some() -> list[TokenizedRequest]:
             return list(itertools.islice(bundles, _BUNDLES_PER_SUBMIT))
@@ -241,22 +211,6 @@ class _RunningBundle:
         output = self._output.get()
         if isinstance(output, HocketError):
             raise output
-
-
-def _as_list(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
-    return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-
-
-def _progress_bar(description: str, total: int, use_tqdm: bool) -> Any:
-    # With `disable=None`, tqdm shows the bar only on a terminal.
-    return tqdm(desc=description, total=total, leave=False, disable=None if use_tqdm else True)
-
-
-def _unbundle(bundles: Iterator[Stream]) -> Iterator[tuple[str, list[int], list[float]]]:
-    """Yields the request id, the token ids and the vector of each text in these finished bundles."""
-    for bundle in bundles:
-        for index, (token_ids, vector) in enumerate(pooled([bundle])):
-            yield f"{bundle.number}-{index}", token_ids, vector.tolist()
 
 
 def _close_unless_forked(engine: contextlib.ExitStack, owner_pid: int) -> None:

@@ -4,12 +4,13 @@ import math
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from hocket.runtime.entries import bounded
 from hocket.runtime.errors import RequestError
 from hocket.runtime.structured_outputs import StructuredOutputsParams
+from hocket.runtime.vllm_arguments import REFUSED_SAMPLING_FIELDS
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 128
@@ -60,14 +61,19 @@ _NUMBERS = {
     "repetition_penalty": _Number(float, 1e-6, 1e6),
     "logprobs": _Number(int, 0, MAX_LOGPROBS, optional=True),
     "prompt_logprobs": _Number(int, 0, MAX_LOGPROBS, optional=True),
+    "truncate_prompt_tokens": _Number(int, minimum=-1, optional=True),
 }
 _TOKEN_ID = _Number(int)
 _BIAS = _Number(float, -100, 100)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class SamplingParams:
-    """See docs/sampling.md. Values are checked here, and token ids when a request is sent to a model."""
+    """See docs/sampling.md. A value is checked whenever it is set, and token ids when a request is sent to a model.
+
+    Fields that depend on each other are checked by the constructor and by `clone`, so they can change in any order.
+    A request runs with a clone.
+    """
 
     n: int = 1
     max_tokens: int | None = 16
@@ -89,29 +95,75 @@ class SamplingParams:
     detokenize: bool = True
     skip_special_tokens: bool = True
     structured_outputs: StructuredOutputsParams | None = None
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: int | None = None
+
+    # The rest are vLLM's, and are not applied. `best_of` may repeat `n`, and vllm_arguments.py has the others' rules.
+    best_of: Any = field(default=None, repr=False)
+    flat_logprobs: Any = field(default=False, repr=False)
+    output_kind: Any = field(default=None, repr=False)
+    output_text_buffer_length: Any = field(default=0, repr=False)
+    routed_experts_prompt_start: Any = field(default=0, repr=False)
+    skip_clone: Any = field(default=False, repr=False)
+    spaces_between_special_tokens: Any = field(default=True, repr=False)
+    stream_interval: Any = field(default=None, repr=False)
+    allowed_token_ids: Any = field(default=None, repr=False)
+    bad_words: Any = field(default=None, repr=False)
+    extra_args: Any = field(default=None, repr=False)
+    guided_decoding: Any = field(default=None, repr=False)
+    logits_processors: Any = field(default=None, repr=False)
+    logprob_token_ids: Any = field(default=None, repr=False)
+    prompt_logprob_start: Any = field(default=None, repr=False)
+    prompt_logprob_token_ids: Any = field(default=None, repr=False)
+    repetition_detection: Any = field(default=None, repr=False)
+    skip_reading_prefix_cache: Any = field(default=None, repr=False)
+    thinking_token_budget: Any = field(default=None, repr=False)
+    trace_decode_token_ids: Any = field(default=None, repr=False)
+    watermarking: Any = field(default=None, repr=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in self.__dataclass_fields__:
+            raise AttributeError(f"SamplingParams has no field {name!r}.")
+        super().__setattr__(name, _checked_value(name, value))
 
     def __post_init__(self) -> None:
-        checked = {name: number.check(name, getattr(self, name)) for name, number in _NUMBERS.items()}
-        checked["logit_bias"] = _checked_logit_bias(self.logit_bias)
-        checked["stop_token_ids"] = [
-            _TOKEN_ID.check("Each of stop_token_ids", token)
-            for token in _checked_list("stop_token_ids", self.stop_token_ids)
-        ]
-        checked["stop"] = _checked_stops(self.stop)
-        if checked["stop"] and not self.detokenize:
+        if self.stop and not self.detokenize:
             raise RequestError("stop needs the text: set detokenize=True, or use stop_token_ids.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}).")
-        if self.seed is not None:
-            checked["seed"] = _signed_seed(checked["seed"])
-        if self.top_p == 0:
+        if self.structured_outputs is not None and (self.ignore_eos or self.min_tokens):
+            raise RequestError("structured_outputs decides where an answer ends. Drop ignore_eos and min_tokens.")
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("best_of is not supported, unless it equals n.")
+
+    def clone(self) -> Self:
+        """Returns a copy that has passed all checks, with its own `stop`, `stop_token_ids` and `logit_bias`."""
+        return replace(self)
+
+
+def _checked_value(name: str, value: Any) -> Any:
+    """Returns what a field stores for this value. Lists and mappings are copied."""
+    if name in _NUMBERS:
+        value = _NUMBERS[name].check(name, value)
+    elif name in REFUSED_SAMPLING_FIELDS:
+        REFUSED_SAMPLING_FIELDS[name].check(name, value)
+        return None
+    match name:
+        case "logit_bias":
+            return _checked_logit_bias(value)
+        case "stop":
+            return _checked_stops(value)
+        case "stop_token_ids":
+            return [_TOKEN_ID.check("Each of stop_token_ids", token) for token in _checked_list(name, value)]
+        case "seed" if value is not None:
+            return _signed_seed(value)
+        case "structured_outputs" if value is not None:
+            return StructuredOutputsParams.of(value)
+        case "top_p" if value == 0:
             raise RequestError("top_p must be above 0. For the likeliest token, set temperature to 0.")
-        if self.structured_outputs is not None:
-            checked["structured_outputs"] = StructuredOutputsParams.of(self.structured_outputs)
-            if self.ignore_eos or self.min_tokens:
-                raise RequestError("structured_outputs decides where an answer ends. Drop ignore_eos and min_tokens.")
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)  # The class is frozen.
+        case "truncate_prompt_tokens" if value == 0:
+            raise RequestError("truncate_prompt_tokens must be at least 1, or -1 for as many as fit.")
+    return value
 
 
 def _signed_seed(seed: int) -> int | None:

@@ -119,6 +119,9 @@ def describe_class(name, cls):
         bases = [base.__name__ for base in cls.__mro__[1:-3]]  # All end in Exception, BaseException and object.
         yield f"{name} is an exception with the bases {bases}"
         return
+    if issubclass(cls, dict):
+        yield from (f"{name} is a dict with the key {key}" for key in cls.__annotations__)
+        return
     yield f"{name}{signature_of(cls)}"
     fields = [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     protocols = ("__enter__", "__exit__", "__aenter__", "__aexit__")

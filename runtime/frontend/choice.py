@@ -117,7 +117,7 @@ class Choice:
         if self._detokenizer and self._stop_strings:
             self._write_text_until_stop(delta, self._detokenizer, self._stop_strings)
         elif self._detokenizer:
-            _write_text(delta, self._detokenizer)
+            _write_text(delta, self._detokenizer, self._params.include_stop_str_in_output)
         # From here on, a stop string may have cut `delta.token_ids` short.
         if drafted:
             delta.num_accepted_draft_tokens = bisect.bisect_left(drafted, len(delta.token_ids))
@@ -148,10 +148,11 @@ class Choice:
     def _write_text_until_stop(self, delta: Delta, detokenizer: Detokenizer, stop_strings: StopStrings) -> None:
         """Fills in the text a token at a time. A stop string ends the choice, and drops the tokens after its own."""
         tokens = delta.token_ids
+        include_stop = self._params.include_stop_str_in_output
         for count, token in enumerate(tokens, 1):
             is_last = count == len(tokens)
             is_stop_token = is_last and delta.finish_reason == "stop"
-            text = "" if is_stop_token else detokenizer.add(token)
+            text = "" if is_stop_token and not include_stop else detokenizer.add(token)
             if is_last and delta.finish_reason:
                 text += detokenizer.flush()
             may_stop = len(self.answer) + count > self._params.min_tokens
@@ -160,15 +161,18 @@ class Choice:
             if stop_string is not None:
                 delta.finish_reason = "stop"
                 delta.stop_reason = stop_string
+                if include_stop:
+                    delta.text += stop_string
                 del tokens[count:]
                 break
         if delta.finish_reason:
             delta.text += stop_strings.held
 
 
-def _write_text(delta: Delta, detokenizer: Detokenizer) -> None:
-    """Fills in the text. A stop token adds none."""
-    tokens = delta.token_ids[:-1] if delta.finish_reason == "stop" else delta.token_ids
+def _write_text(delta: Delta, detokenizer: Detokenizer, include_stop: bool) -> None:
+    """Fills in the text. A stop token adds none, unless `include_stop` is set."""
+    drops_stop_token = delta.finish_reason == "stop" and not include_stop
+    tokens = delta.token_ids[:-1] if drops_stop_token else delta.token_ids
     if tokens:
         delta.text = detokenizer.add(*tokens)
     if delta.finish_reason:

@@ -29,6 +29,9 @@ GREEDY_BELOW = 1e-3  # A lower temperature counts as 0.
 # These limit products of sizes that are each fine alone, and together would stall every other request.
 MAX_COPIED_IDS = 2**23
 MAX_PROMPT_LOGPROBS = 2**21
+# A prompt is tokenized whole before it is truncated. It may fill this many contexts, or else have this many tokens.
+MAX_CONTEXTS_TO_TRUNCATE = 8
+MAX_TOKENS_TO_TRUNCATE = 2**17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +133,10 @@ class InputProcessor:
         # answer's header, which the model would otherwise write itself.
         has_bare_constraint = params.structured_outputs is not None and not asked_framing(prompt)
         # A chat's text comes back with the guards of control_tokens.py, which escape what users wrote.
-        guarded_text, token_ids = self._tokenize(prompt, has_bare_constraint)
+        if params.truncate_prompt_tokens is None:
+            guarded_text, token_ids = self._tokenize(prompt, has_bare_constraint)
+        else:
+            guarded_text, token_ids = self._tokenize_truncated(prompt, has_bare_constraint, self._num_kept(params))
         if not token_ids:
             raise RequestError("The prompt is empty.")
         room = self._room_for_answer(MESSAGES if is_chat else PROMPT, len(token_ids), params.min_tokens)
@@ -165,27 +171,71 @@ class InputProcessor:
             continues_text=not self._has_encoder and _continues_text(prompt, params),
         )
 
-    def _tokenize(self, prompt: Prompt, has_bare_constraint: bool) -> tuple[str | None, list[int]]:
-        """Returns the prompt's text and its ids. A chat's text is guarded, as chat/control_tokens.py describes."""
+    def _num_kept(self, params: SamplingParams) -> int:
+        """Returns how many tokens `truncate_prompt_tokens` keeps. With -1, they leave room for the answer."""
+        if params.truncate_prompt_tokens and params.truncate_prompt_tokens > 0:
+            return params.truncate_prompt_tokens
+        answer_len = params.max_tokens or max(1, params.min_tokens)
+        num_kept = self._max_model_len - len(self._decoder_start_ids) - answer_len
+        if num_kept < 1:
+            raise RequestError(
+                f"truncate_prompt_tokens of -1 leaves no prompt beside an answer of {answer_len} tokens, in a context "
+                f"of {self._max_model_len}. Lower max_tokens."
+            )
+        return min(num_kept, self._max_num_batched_tokens) if self._has_encoder else num_kept
+
+    def _tokenize_truncated(
+        self, prompt: Prompt, has_bare_constraint: bool, num_kept: int
+    ) -> tuple[str | None, list[int]]:
+        """Keeps the prompt's last tokens. A plain text also keeps the special tokens around it, such as BOS."""
+        max_len = max(MAX_CONTEXTS_TO_TRUNCATE * self._max_model_len, MAX_TOKENS_TO_TRUNCATE)
+        try:
+            text, token_ids = self._tokenize(prompt, has_bare_constraint, max_len)
+        except ContextLengthError:
+            amount = f"more than {max_len} tokens, which is too many for truncate_prompt_tokens"
+            raise too_long(self._max_model_len, PROMPT, amount) from None
+        form, _ = prompt_form(prompt)
+        if len(token_ids) <= num_kept or form != "prompt" or not self._tokenizer:
+            return text, token_ids[-num_kept:]
+
+        placeholder = -1
+        frame = self._tokenizer.with_special_tokens([placeholder])
+        num_special = len(frame) - 1
+        if num_kept <= num_special:
+            raise RequestError(f"truncate_prompt_tokens must leave room beside the {num_special} special tokens.")
+        end = len(token_ids) - (num_special - frame.index(placeholder))
+        kept = token_ids[end - (num_kept - num_special) : end]
+        return self._tokenizer.decode(kept), self._tokenizer.with_special_tokens(kept)
+
+    def _tokenize(
+        self, prompt: Prompt, has_bare_constraint: bool, max_len: int | None = None
+    ) -> tuple[str | None, list[int]]:
+        """Returns the prompt's text and its ids. A chat's text is guarded, as chat/control_tokens.py describes.
+
+        A prompt is refused if it is surely longer than `max_len`, which is by default the context's length.
+        """
         form, content = prompt_form(prompt)
         if form == "prompt_token_ids":
-            self._room_for_answer(PROMPT, operator.length_hint(content))  # This refuses a long list before reading it.
+            num_tokens = operator.length_hint(content)
+            if max_len is None or num_tokens > max_len:
+                self._room_for_answer(PROMPT, num_tokens)  # This refuses a long list before reading it.
             return None, checked_ids(form, content, self._vocab_size)
         if not self._tokenizer:
             raise RequestError(f"{form} needs the tokenizer, which was skipped. Send prompt_token_ids.")
 
+        max_len = max_len or self._max_model_len
         if form == "messages" and not isinstance(prompt, str):
             template = self._tokenizer.chat_template
             template_kwargs = prompt.get("chat_template_kwargs")
-            chat = template.render(content, template_kwargs, self._max_model_len, constrained=has_bare_constraint)
-            token_ids = template.encode(chat, self._max_model_len)
+            chat = template.render(content, template_kwargs, max_len, constrained=has_bare_constraint)
+            token_ids = template.encode(chat, max_len)
             return chat.guarded, checked_ids("The tokenized prompt", token_ids, self._vocab_size)
 
         if not isinstance(content, str):
             raise RequestError(f"prompt must be a string, not {type(content).__name__}.")
         if not content:
             return content, []
-        token_ids = self._tokenizer.encode(content, self._max_model_len, add_special_tokens=True)
+        token_ids = self._tokenizer.encode(content, max_len, add_special_tokens=True)
         return content, checked_ids("The tokenized prompt", token_ids, self._vocab_size)
 
     def _room_for_answer(self, subject: str, num_prompt_tokens: int, min_tokens: int = 0) -> int:

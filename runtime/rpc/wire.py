@@ -103,6 +103,12 @@ def _encode_sampling(params: Any) -> dict[str, Any]:
         sampling_args = {name: getattr(checked, name) for name in params}
     else:
         raise RequestError("sampling_params must be SamplingParams, or a mapping with some of its fields.")
+    for name in ("include_stop_str_in_output", "truncate_prompt_tokens"):
+        if sampling_args.get(name):
+            raise RequestError(f"{name} is not supported over gRPC. Use HTTP.")
+    # The other fields that the message lacks are vLLM's, and ask for nothing.
+    message_fields = pb.Sampling.DESCRIPTOR.fields_by_name
+    sampling_args = {name: value for name, value in sampling_args.items() if name in message_fields}
     constraint = sampling_args.get("structured_outputs")
     if constraint:
         schema = None if constraint.json is None else constraint.schema

@@ -200,9 +200,9 @@ BAD_PROMPTS = [
     ("z" * 600, "601 tokens"),
     ("z" * 10**7, "maximum context length is 512 tokens.* characters"),
     ("a\ud800", "not valid Unicode"),
-    ({"prompt": "a", "prompt_token_ids": [1]}, "exactly one"),
+    ({"prompt": "a", "messages": []}, "exactly one"),
     ({"prompt": 5}, "must be a string"),
-    ([5], "exactly one"),
+    ([None], "exactly one"),
 ]
 
 

@@ -57,7 +57,7 @@ def test_no_field_of_openais_client_is_passed_over(kind, parameters):
         (ChatBody, "watermarking", True, False),
         (CompletionBody, "allowed_token_ids", [], None),
         (CompletionBody, "logprob_token_ids", [0], []),
-        (CompletionBody, "truncate_prompt_tokens", 0, None),
+        (CompletionBody, "truncation_side", "right", "left"),
         (CompletionBody, "vllm_xargs", {"a": 1}, {}),
         (EmbeddingBody, "add_special_tokens", False, True),
         (EmbeddingBody, "embed_dtype", "float16", "float32"),
