@@ -8,6 +8,7 @@ import sys
 from typing import NoReturn
 
 import hocket
+from hocket.launch.batch import command as run_batch
 from hocket.launch.bench import command as bench
 from hocket.launch.cli import chat, generate, plan, serve, status
 from hocket.launch.cli.flags import parse_flags
@@ -18,6 +19,7 @@ from hocket.runtime.errors import EngineError, HocketError
 COMMANDS = {
     "generate": (generate, "stream an answer to each prompt"),
     "serve": (serve, "serve a model over gRPC and HTTP"),
+    "run-batch": (run_batch, "answer a file of requests in OpenAI's batch format"),
     "status": (status, "show a running server's replicas and workers"),
     "chat": (chat, "talk with a running server's model"),
     "plan": (plan, "choose a layout for a cluster, and show its sharding, memory and kernels, without running"),
