@@ -13,6 +13,7 @@ import signal
 import socket
 import ssl
 
+from hocket import __version__
 from hocket.launch.cli.api_keys import server_keys
 from hocket.launch.cli.config import ENGINE_OPTIONS
 from hocket.launch.cli.flags import (
@@ -155,6 +156,7 @@ async def serve(frontend: Frontend, options: EngineOptions, server: ServerOption
         certfile=server.ssl_certfile,
         keyfile=server.ssl_keyfile,
         allowed_origins=server.allowed_origins,
+        version=__version__,
     )
     gc.freeze()  # A full collection would walk all that was imported, and stall every stream meanwhile.
     gc.set_threshold(50_000)  # By default, each step's deltas would start a collection.

@@ -225,7 +225,14 @@ class RerankBody(PoolingBody, kw_only=True):
     return_documents: bool = True
 
 
-_ROUTED = CompletionBody, ChatBody, EmbeddingBody, RerankBody
+class ScoreBody(PoolingBody, kw_only=True):
+    queries: str | list[str] | None = None
+    documents: str | list[str] | None = None
+    text_1: str | list[str] | None = None  # vLLM's earlier name for queries
+    text_2: str | list[str] | None = None  # and for documents
+
+
+_ROUTED = CompletionBody, ChatBody, EmbeddingBody, RerankBody, ScoreBody
 FIELDS = {name for body in _ROUTED for name in (*body.__struct_fields__, *body.UNSUPPORTED)}
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)

@@ -10,10 +10,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hocket.runtime.frontend.callers import ANYONE
-from hocket.runtime.http.failures import failure
+from hocket.runtime.http.failures import failure, is_anthropic_path
 from hocket.runtime.service.service import Service
 
-OPEN_PATHS = ("/health", "/metrics")
+OPEN_PATHS = ("/health", "/ping", "/metrics")
 # A name that no DNS server can point at another machine, with any port.
 _FIXED_HOST = re.compile(r"(([\w.-]+\.)?localhost|[0-9.]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
 
@@ -24,7 +24,8 @@ def guarded(routes: ASGIApp, service: Service, allowed_origins: Sequence[str]) -
     async def check_key(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in OPEN_PATHS or scope["user"] is not None:
             return await routes(scope, receive, send)
-        await failure(HTTPException(401, "Send the API key, as `Authorization: Bearer KEY`."))(scope, receive, send)
+        header = "x-api-key: KEY" if is_anthropic_path(scope["path"]) else "Authorization: Bearer KEY"
+        await failure(HTTPException(401, f"Send the API key, as `{header}`."), scope["path"])(scope, receive, send)
 
     # CORS comes before the key, because a preflight carries none, and a page must be able to read a 401.
     admitted: ASGIApp = check_key
@@ -41,10 +42,12 @@ def guarded(routes: ASGIApp, service: Service, allowed_origins: Sequence[str]) -
     async def check_page(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         scope["user"] = service.authenticate(headers.get("authorization"))
+        if scope["user"] is None and "x-api-key" in headers:  # Anthropic's clients send their key here.
+            scope["user"] = service.authenticate(f"Bearer {headers['x-api-key']}")
         if not _is_foreign_page(scope, headers, allowed_origins):
             return await admitted(scope, receive, send)
         refusal = HTTPException(403, "This web page may not call the server. Add its origin to --allowed-origins.")
-        await failure(refusal)(scope, receive, send)
+        await failure(refusal, scope["path"])(scope, receive, send)
 
     return check_page
 
@@ -70,5 +73,5 @@ def _is_foreign_page(scope: Scope, headers: Headers, allowed_origins: Sequence[s
     if has_key or host_is_fixed or own_origins & set(allowed_origins):
         return False
     is_browser = headers.get("user-agent", "").startswith("Mozilla/") or "referer" in headers
-    reads_data = scope["method"] == "GET" and scope["path"] != "/health"
+    reads_data = scope["method"] == "GET" and scope["path"] not in ("/health", "/ping")
     return is_browser and reads_data and ipaddress.ip_address(scope["server"][0]).is_loopback

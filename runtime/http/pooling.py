@@ -1,8 +1,9 @@
-"""The routes /v1/embeddings and /v1/rerank."""
+"""The routes /v1/embeddings, /v1/rerank and /v1/score."""
 
 import base64
 import functools
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from hocket.runtime.errors import RequestError
 from hocket.runtime.frontend.bundles import pooled, ranked
 from hocket.runtime.frontend.choice import Stream
-from hocket.runtime.http.bodies import EmbeddingBody, RerankBody, listed_prompts
+from hocket.runtime.http.bodies import EmbeddingBody, RerankBody, ScoreBody, listed_prompts
 from hocket.runtime.http.lazy_json import LazyList
 from hocket.runtime.http.responses import CancelOnDisconnect, send_json
 from hocket.runtime.model.kinds.pooling import PoolingKind
@@ -79,3 +80,31 @@ def rerank(service: Service, body: RerankBody) -> Response:
 
     run = functools.partial(service.score, body.query, texts, body.truncate_prompt_tokens)
     return PoolingReply(service.model_name, run, write)
+
+
+def score(service: Service, body: ScoreBody) -> Response:
+    kind = service.frontend.checkpoint.shape.kind
+    if isinstance(kind, PoolingKind):
+        body.check_activation(kind.sigmoid)
+    queries = _listed_texts("queries", body.text_1 if body.queries is None else body.queries)
+    documents = _listed_texts("documents", body.text_2 if body.documents is None else body.documents)
+
+    def write(streams: list[Stream]) -> dict[str, Any]:
+        scores = [float(vector[0]) for _, vector in pooled(streams)]
+        entries = [{"index": index, "object": "score", "score": value} for index, value in enumerate(scores)]
+        return {"id": f"score-{secrets.token_hex(16)}", "object": "list", "created": int(time.time()), "data": entries}
+
+    if len(queries) == 1:
+        run = functools.partial(service.score, queries[0], documents, body.truncate_prompt_tokens)
+    elif len(queries) == len(documents):
+        pairs = list(zip(queries, documents, strict=True))
+        run = functools.partial(service.score_pairs, pairs, body.truncate_prompt_tokens)
+    else:
+        raise RequestError("queries must be one text, or as many as there are documents.")
+    return PoolingReply(service.model_name, run, write)
+
+
+def _listed_texts(name: str, given: str | list[str] | None) -> list[str]:
+    if given is None:
+        raise RequestError(f"{name} is missing. Send a text or a list of texts.")
+    return [given] if isinstance(given, str) else given

@@ -23,7 +23,7 @@ from hocket.runtime.service.output_stream import ChoiceKey, IndexedDeltas, Outpu
 from hocket.runtime.service.pools import Job, in_pool_if_large
 from hocket.runtime.service.service import Service
 
-_STREAM_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Without this, nginx holds the stream back.
@@ -117,7 +117,7 @@ class Reply(CancelOnDisconnect):
         return size
 
     async def _send_events(self, outputs: OutputStream, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         may_be_large = self._echo or self._requests[0].params.logprobs is not None
         last_event = b""
         try:

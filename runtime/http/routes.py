@@ -17,15 +17,19 @@ from hocket.runtime.http import bodies, pooling, tokens
 from hocket.runtime.http.chat import Chat
 from hocket.runtime.http.completions import complete
 from hocket.runtime.http.failures import failure
+from hocket.runtime.http.messages_api.reply import MessagesReply, count_tokens
+from hocket.runtime.http.messages_api.request import CountTokensBody, MessagesBody
 from hocket.runtime.http.parsers.message_parser import Markup
 from hocket.runtime.http.responses import json_response
+from hocket.runtime.http.responses_api.reply import ResponsesReply
+from hocket.runtime.http.responses_api.request import ResponsesBody
 from hocket.runtime.http.uploads import Uploads
 from hocket.runtime.service.service import Service, decoded
 
 B = TypeVar("B", bound=bodies.Body)
 
 
-def application(service: Service, markup: Markup) -> Starlette:
+def application(service: Service, markup: Markup, version: str) -> Starlette:
     """`markup` names the parsers for reasoning and tool calls."""
     uploads = Uploads()
     model_card = {
@@ -61,6 +65,9 @@ def application(service: Service, markup: Markup) -> Starlette:
             raise EngineError("The engine would not serve a request now.")
         return Response()
 
+    async def get_version(request: Request) -> Response:
+        return json_response({"version": version})
+
     async def metrics(request: Request) -> Response:
         return Response(service.metrics(), media_type=CONTENT_TYPE_LATEST)
 
@@ -68,13 +75,19 @@ def application(service: Service, markup: Markup) -> Starlette:
         routes=[
             post("/v1/chat/completions", bodies.ChatBody, functools.partial(Chat, markup=markup)),
             post("/v1/completions", bodies.CompletionBody, complete),
+            post("/v1/responses", ResponsesBody, functools.partial(ResponsesReply, markup=markup)),
+            post("/v1/messages", MessagesBody, functools.partial(MessagesReply, markup=markup)),
+            post("/v1/messages/count_tokens", CountTokensBody, count_tokens),
             post("/v1/embeddings", bodies.EmbeddingBody, pooling.embed),
-            post("/v1/rerank", bodies.RerankBody, pooling.rerank),
+            *(post(path, bodies.RerankBody, pooling.rerank) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
+            *(post(path, bodies.ScoreBody, pooling.score) for path in ("/score", "/v1/score")),
             post("/tokenize", bodies.TokenizeBody, tokens.tokenize),
             post("/detokenize", bodies.DetokenizeBody, tokens.detokenize),
             _get_only("/v1/models", list_models),
             _get_only("/v1/models/{model:path}", get_model),
             Route("/health", health, methods=["GET", "HEAD"]),
+            Route("/ping", health, methods=["GET", "POST"]),  # SageMaker's name for it
+            _get_only("/version", get_version),
             _get_only("/metrics", metrics),
         ]
     )
@@ -92,4 +105,4 @@ def _get_only(path: str, endpoint: Callable[[Request], Awaitable[Response]]) -> 
 
 
 async def _respond_with_error(request: Request, error: Exception) -> Response:
-    return failure(error)
+    return failure(error, request.scope["path"])

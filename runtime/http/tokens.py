@@ -15,20 +15,24 @@ _TOKENS_ALWAYS_COUNTED = 2**17
 
 
 def tokenize(service: Service, body: TokenizeBody) -> Response:
+    tokens = counted_token_ids(service, body)
+    names = list(map(_tokenizer(service).backend.id_to_token, tokens)) if body.return_token_strs else None
+    return json_response(
+        {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": names}
+    )
+
+
+def counted_token_ids(service: Service, body: TokenizeBody) -> list[int]:
     tokenizer = _tokenizer(service)
     context = service.max_model_len
     max_tokens = max(2 * context, min(CHARACTERS_PER_TOKEN * context, _TOKENS_ALWAYS_COUNTED))
     try:
-        tokens = _token_ids(tokenizer, body, max_tokens)
+        return _token_ids(tokenizer, body, max_tokens)
     except ContextLengthError:
         raise ContextLengthError(
             f"The prompt is too long. This model's maximum context length is {context} tokens (max_model_len), "
             f"and this route counts up to {max_tokens}."
         ) from None
-    names = list(map(tokenizer.backend.id_to_token, tokens)) if body.return_token_strs else None
-    return json_response(
-        {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": names}
-    )
 
 
 def _token_ids(tokenizer: Tokenizer, body: TokenizeBody, max_tokens: int) -> list[int]:

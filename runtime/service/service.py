@@ -111,7 +111,11 @@ class Service:
         if query_characters > MAX_REQUEST_BYTES:
             raise RequestError(f"The characters of query times the documents may be at most {MAX_REQUEST_BYTES}.")
         pairs = [(query, document) for document in documents[: MAX_TEXTS + 1]]  # One too many is enough to refuse.
-        outputs = await self._admit(Job.CHECK, size + query_characters, lambda: self._bundle("rerank", pairs, truncate))
+        return await self.score_pairs(pairs, truncate, size + query_characters)
+
+    async def score_pairs(self, pairs: Sequence[tuple[str, str]], truncate: int | None, size: int) -> list[Stream]:
+        """Scores each pair of a query and a document, and returns their finished bundles."""
+        outputs = await self._admit(Job.CHECK, size, lambda: self._bundle("rerank", pairs, truncate))
         return await outputs.run_to_end()
 
     async def expert_load(self) -> dict[int, list[int]]:

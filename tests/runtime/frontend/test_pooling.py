@@ -199,6 +199,29 @@ def test_documents_are_ranked_over_http_and_grpc(encoder, reranker):
     assert [one["document"]["text"] for one in reply["results"]] == [documents[index] for index, _ in wanted]
 
 
+def test_vllms_routes_score_pairs_and_rerank(encoder, reranker):
+    a, b, c = texts(5, 20, 3)
+    oracle = CrossEncoder(str(encoder("bert reranker")))
+    with http_server(reranker) as server:
+
+        def post(path, **body):
+            return server.client.post(server.url + path, body=body, cast_to=object)
+
+        for path, body, pairs in (
+            ("/score", dict(text_1=a, text_2=[b, c]), [(a, b), (a, c)]),
+            ("/v1/score", dict(queries=[a, b], documents=[b, c]), [(a, b), (b, c)]),
+        ):
+            scores = [entry["score"] for entry in post(path, **body)["data"]]
+            assert scores == pytest.approx(oracle.predict(pairs).tolist(), abs=1e-5)
+        for path in ("/rerank", "/v2/rerank"):
+            (result,) = post(path, query=a, documents=[b])["results"]
+            assert result["relevance_score"] == pytest.approx(float(oracle.predict([(a, b)])[0]), abs=1e-5)
+        for wrong in (dict(queries=[a, b], documents=[c]), dict(documents=[c])):
+            with pytest.raises(openai.BadRequestError) as refusal:
+                post("/score", **wrong)
+            assert refusal.value.param == "queries"
+
+
 def test_grpc_embeds_texts_or_ids(embedder, expected):
     async def by_ids(address, prompts):
         async with AsyncClient(address) as client:
