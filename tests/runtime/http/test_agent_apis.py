@@ -302,7 +302,6 @@ def test_responses_refuse_by_name(server, asked, param, words):
 @pytest.mark.parametrize(
     ("asked", "status", "error_type", "words"),
     [
-        (dict(extra_headers={"x-api-key": "wrong"}), 401, "authentication_error", "x-api-key"),
         (dict(model="claude"), 404, "not_found_error", MODEL),
         (dict(max_tokens=0), 400, "invalid_request_error", "max_tokens"),
         (dict(system="a " * 9999), 400, "invalid_request_error", "prompt is too long"),
@@ -318,6 +317,12 @@ def test_messages_refuse_in_anthropics_shape(server, asked, status, error_type, 
     assert refusal.value.body == {"type": "error", "error": {"type": error_type, "message": mock.ANY}}
     assert words in refusal.value.body["error"]["message"]
     assert refusal.value.request_id
+
+
+def test_messages_need_the_key(server):
+    with pytest.raises(anthropic.AuthenticationError) as refusal:
+        server.anthropic.with_options(api_key="wrong").messages.create(model=MODEL, messages=ASK, max_tokens=1)
+    assert refusal.value.body["error"]["type"] == "authentication_error"
 
 
 @pytest.mark.parametrize(("path", "field"), [("/v1/responses", "input"), ("/v1/messages", "messages")])
