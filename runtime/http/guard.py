@@ -42,7 +42,7 @@ def guarded(routes: ASGIApp, service: Service, allowed_origins: Sequence[str]) -
     async def check_page(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         scope["user"] = service.authenticate(headers.get("authorization"))
-        if scope["user"] is None and "x-api-key" in headers:  # Anthropic's clients send their key here.
+        if scope["user"] is None and "x-api-key" in headers:  # the key header of Anthropic's API
             scope["user"] = service.authenticate(f"Bearer {headers['x-api-key']}")
         if not _is_foreign_page(scope, headers, allowed_origins):
             return await admitted(scope, receive, send)

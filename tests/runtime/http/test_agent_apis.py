@@ -319,9 +319,14 @@ def test_messages_refuse_in_anthropics_shape(server, asked, status, error_type, 
     assert refusal.value.request_id
 
 
-def test_messages_need_the_key(server):
+def test_messages_take_the_key_as_x_api_key(server):
+    def count(key):
+        client = server.anthropic.with_options(api_key="wrong")
+        return client.messages.count_tokens(model=MODEL, messages=ASK, extra_headers={"x-api-key": key})
+
+    assert count(KEY).input_tokens
     with pytest.raises(anthropic.AuthenticationError) as refusal:
-        server.anthropic.with_options(api_key="wrong").messages.create(model=MODEL, messages=ASK, max_tokens=1)
+        count("wrong too")
     assert refusal.value.body["error"]["type"] == "authentication_error"
 
 
