@@ -304,7 +304,7 @@ def saved_keys(folder, *words):
 def test_keys_of_a_saved_offline_benchmark(assert_pinned, tmp_path):
     def generate(prompts, sampling_params, use_tqdm):
         answers = [SimpleNamespace(token_ids=[0] * params.max_tokens) for params in sampling_params]
-        return [SimpleNamespace(outputs=[answer]) for answer in answers]
+        return [SimpleNamespace(outputs=[answer], num_cached_tokens=0) for answer in answers]
 
     (tmp_path / "config.json").write_text(json.dumps(configs.QWEN3_06B))
     flags = ["--load-format", "dummy", "--device", "cpu", "--only", "single"]

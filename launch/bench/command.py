@@ -88,7 +88,7 @@ def _add_show_flags(parser: argparse.ArgumentParser) -> None:
 
 
 _BENCHMARKS = {
-    "offline": _Benchmark(offline.add_flags, offline.run, "time a whole engine on five workloads"),
+    "offline": _Benchmark(offline.add_flags, offline.run, "time a whole engine on six workloads"),
     "serve": _Benchmark(serve.add_flags, serve.run, "load a running server, over gRPC or OpenAI's HTTP"),
     "embed": _Benchmark(embed.add_flags, embed.run, "time embeddings of mixed texts, beside transformers"),
     "kernels": _Benchmark(add_output_flag, _kernels, "time the engine's main kernels, and every operator beside torch"),

@@ -3,6 +3,8 @@
 import argparse
 import functools
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,9 @@ from hocket import EngineError, ops
 from hocket.comm.process_group import Group
 from hocket.launch.bench.comm import command as comm
 from hocket.launch.bench.comm.checks import verify_everywhere
+from hocket.launch.bench.engine.agent import Conversations
 from hocket.launch.bench.report.report import Figure, output_name
+from support import configs
 from support.commands import hocket_in_process
 from support.layouts import DEVICES
 from support.processes import ROOT, hocket
@@ -38,6 +42,59 @@ def test_offline_writes_a_table_json_and_a_plot_of_the_workloads_that_fit(tiny, 
         "first token after start",
         "single",
     ]
+
+
+def agent_figures(model, folder, monkeypatch, *flags):
+    monkeypatch.setattr("hocket.launch.bench.report.plot.plot", lambda reports, path: None)
+    done = hocket_in_process("bench", "offline", model, "--device=cpu", *flags, "--output", folder / "run")
+    assert done.returncode == 0, done.stderr
+    return {figure["workload"]: figure["value"] for figure in json.loads((folder / "run.json").read_text())["figures"]}
+
+
+def test_agent_gives_another_engine_five_turns_of_16_conversations_on_one_system_prompt(tmp_path, monkeypatch):
+    calls = []
+
+    def generate(prompts, params, use_tqdm):
+        prompt_ids = [prompt["prompt_token_ids"] for prompt in prompts]
+        answers = [tuple(ids[::-1][: each.max_tokens]) for ids, each in zip(prompt_ids, params, strict=True)]
+        calls.append(prompt_ids)
+        return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=ids)], num_cached_tokens=None) for ids in answers]
+
+    llm = SimpleNamespace(generate=generate)
+    vllm = SimpleNamespace(LLM=lambda model, **options: llm, SamplingParams=SimpleNamespace, __version__="1")
+    monkeypatch.setitem(sys.modules, "vllm", vllm)
+    # Every call then takes one second.
+    monkeypatch.setattr("hocket.launch.bench.engine.offline.time", SimpleNamespace(perf_counter=lambda: len(calls)))
+    (tmp_path / "config.json").write_text(json.dumps(configs.QWEN3_06B))
+    figures = agent_figures(tmp_path, tmp_path, monkeypatch, "--load-format=dummy", "--engine=vllm", "--only=agent")
+    assert (figures["agent"], figures["agent cached"]) == (16 * 80, 0)
+
+    system = calls[-1][0][:6000]
+    assert system[:16] not in [prompts[0][:16] for prompts in calls[:-5]]
+    histories = 16 * [system]
+    for prompts in calls[-5:]:
+        for history, prompt in zip(histories, prompts, strict=True):
+            assert prompt[: len(history)] == history and 400 <= len(prompt) - len(history) < 1000
+        histories = [prompt + prompt[::-1][:80] for prompt in prompts]
+    assert len({tuple(history[6000:6016]) for history in histories}) == 16
+
+
+@pytest.mark.slow
+def test_agent_reports_the_share_of_prompt_tokens_that_hocket_found_cached(tiny, tmp_path, monkeypatch):
+    small = Conversations(system_len=64, input_lens=[[24], [24]], output_len=9)
+    monkeypatch.setattr("hocket.launch.bench.engine.offline.agent_workload", lambda: small)
+    figures = agent_figures(tiny(), tmp_path, monkeypatch, "--page-size=16", "--only=agent")
+    assert figures["agent cached"] == pytest.approx(100 * 96 / (88 + 121))
+
+
+def test_the_limit_of_agent_computes_each_token_once_and_reads_the_system_prompt_once_a_step():
+    conversations = Conversations(system_len=100, input_lens=[[10, 20], [30, 40]], output_len=2)
+    computed = SimpleNamespace(prefill_seconds=sum, answer_seconds=lambda requests: 0)
+    read = SimpleNamespace(prefill_seconds=lambda lens: 0, answer_seconds=lambda requests: sum(n for n, _ in requests))
+    # The second turn also computes the last token of each answer.
+    assert conversations.roofline_seconds(computed) == 100 + 10 + 20 + 31 + 41
+    assert conversations.roofline_seconds(read) == (100 + 10 + 20) + (100 + 42 + 62)
+    assert conversations.max_len == 164
 
 
 @pytest.mark.parametrize(
@@ -171,6 +228,7 @@ def test_a_newer_or_broken_result_is_named(tmp_path, text, message):
     [
         ("--only=huge", "does not exist"),
         ("--only=long", "tokens of context"),
+        ("--only=agent", "tokens of context"),
         ("--output=/nonexistent/a", "Cannot write"),
     ],
 )

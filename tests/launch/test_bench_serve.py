@@ -30,17 +30,27 @@ from hocket.launch.bench.report.plot import plot
 from hocket.launch.bench.report.report import read_report
 from hocket.launch.bench.serving import serve
 from hocket.launch.bench.serving.datasets import Dataset
-from hocket.launch.bench.serving.exchange import Outcome, Request
-from hocket.launch.bench.serving.generator import deal
+from hocket.launch.bench.serving.exchange import Outcome, Request, Target
+from hocket.launch.bench.serving.generator import Generator, deal
 from hocket.launch.bench.serving.openai_sender import OpenAiSender
 from hocket.launch.bench.serving.points import summarize
+from hocket.launch.bench.serving.sweep import Load, Sweep
 from hocket.runtime.rpc import inference_pb2 as pb
 from support import http
 from support.commands import hocket_in_process
 from support.processes import HOCKET, ROOT, hocket, serving, wait_for
+from support.rpc import grpc_server
 from support.threads import threaded_llm
 
 SMALL = "--random-input-len=12", "--random-output-len=6"
+CONVERSATIONS = (
+    "--multi-turn-num-turns=3",
+    "--multi-turn-system-len=64",
+    "--multi-turn-input-len=24",
+    "--multi-turn-range-ratio=0",
+    "--multi-turn-output-len=9",
+)
+CHAT = "--endpoint=/v1/chat/completions"
 KEY = "sk-never-to-be-seen"
 
 
@@ -325,6 +335,105 @@ def test_hockets_http_server_reports_its_prefix_cache_and_takes_chats(bench, tin
     assert ids["output_tokens"] == chat["output_tokens"] == 4 * 6
 
 
+def answer_with_ids(body):
+    """The answer depends on the prompt, so that no conversation can pass with another's."""
+    first, second = text("a"), text("b", "length")
+    first["choices"][0]["token_ids"] = [len(body["prompt"])]
+    second["choices"][0]["token_ids"] = body["prompt"][-8:]
+    return [first, 0.02, second, usage(9)]
+
+
+def test_a_turn_follows_the_last_answer_and_contains_it(bench, mock, tmp_path, capsys):
+    mock.script = answer_with_ids
+    (point,) = bench(mock.url, *CONVERSATIONS, "--num-prompts=4", "--max-concurrency=2", "--num-warmups=0")
+    prompts = [body["prompt"] for body in mock.bodies]
+    assert sorted(map(len, prompts)) == 4 * [88] + 4 * [121] + 4 * [154]
+    assert len({tuple(prompt[:64]) for prompt in prompts}) == 1
+    assert len({tuple(prompt[:88]) for prompt in prompts}) == 4
+    for index, prompt in enumerate(prompts):
+        if len(prompt) > 88:
+            earlier = prompt[:-33]
+            assert earlier in prompts[:index]
+            assert prompt[-33:-24] == [len(earlier), *earlier[-8:]]
+    # The third conversation starts only when one of the first two has sent all its turns.
+    third_start = [index for index, prompt in enumerate(prompts) if len(prompt) == 88][2]
+    assert 154 in map(len, prompts[:third_start]) and mock.most <= 2
+
+    counts = [(turn["completed"], turn["prompt_tokens"], turn["cached_tokens"]) for turn in point["turns"]]
+    assert counts == 3 * [(4, 48, 12)] and point["completed"] == 12
+    assert re.search(r"\n +2 at once +3 +4 +25\.0% +\d", capsys.readouterr().out)
+
+    saved = json.loads((tmp_path / "run.json").read_text())
+    del saved["points"][0]["turns"]
+    (tmp_path / "old.json").write_text(json.dumps(saved))
+    assert saved["version"] == 1 and read_report(tmp_path / "old.json").points[0].completed == 12
+
+
+def test_several_generators_keep_each_conversation_whole(mock):
+    mock.script = answer_with_ids
+    target = Target(url=mock.url, model=None, api_key=None, ca_file=None, sampling={}, timeout=60)
+    sweep = Sweep(target, Dataset(parsed(*CONVERSATIONS, "--num-prompts=5"), 1, False), slo={}, seed=0)
+    asyncio.run(sweep.run([("", Generator()), ("", Generator())], [Load(rate=1000, concurrency=3)], num_warmups=0))
+    assert [turn.completed for turn in sweep.points[0].turns] == [5, 5, 5]
+    assert len({tuple(body["prompt"][:64]) for body in mock.bodies}) == 1 and mock.most <= 3
+
+
+def test_a_chat_goes_on_with_all_the_text_of_its_answer(bench, mock):
+    deltas = [{"role": "assistant", "content": None}, {"reasoning": "a", "reasoning_content": "a"}, {"content": " é"}]
+    mock.script = lambda body: [*({"choices": [{"delta": delta}]} for delta in deltas), text("", "length"), usage(9)]
+    bench(mock.url, *CONVERSATIONS, CHAT, "--num-prompts=1", "--num-warmups=0")
+    first, second, third = (body["messages"] for body in mock.bodies)
+    assert [message["role"] for message in third] == ["system", "user", "assistant", "user", "assistant", "user"]
+    assert [len(message["content"].split()) for message in third] == [64, 24, 2, 24, 2, 24]
+    assert (third[:2], third[:4], third[4]["content"]) == (first, second, "a é")
+    assert not any("return_token_ids" in body for body in mock.bodies)
+
+
+def test_a_failed_turn_ends_only_its_conversation_and_the_unsent_turns_count(bench, mock):
+    mock.script = lambda body: [429, ""] if len(mock.bodies) == 2 else answer_with_ids(body)
+    (point,) = bench(mock.url, *CONVERSATIONS, "--num-prompts=2", "--max-concurrency=1", "--num-warmups=0")
+    assert point["failures"] == {"HTTP 429": 1, "not sent": 1}
+    assert [turn["completed"] for turn in point["turns"]] == [2, 1, 1]
+
+
+def test_each_turn_has_its_own_time_to_the_first_token():
+    outcomes = [
+        Outcome(0.0, 1, [0.4], 0.4, 1, 100, 0),
+        Outcome(0.4, 1, [0.5], 0.5, 1, 130, 96, turn=1),
+        Outcome(0.5, 1, [], 0.6, failure=("timeout", ""), turn=2),
+    ]
+    turns = summarize(outcomes, None, None, {}, 0).turns
+    assert [turn.ttft_ms.get("p50") for turn in turns] == [pytest.approx(400), pytest.approx(100), None]
+    assert [turn.cached_tokens for turn in turns] == [0, 96, None]
+    assert summarize(outcomes[:1], None, None, {}, 0).turns == []
+
+
+def test_conversations_in_ids_need_a_server_that_returns_ids(bench, mock):
+    with pytest.raises(ConfigError, match=r"ignores return_token_ids.* Try --endpoint /v1/chat/completions\.$"):
+        bench(mock.url, *CONVERSATIONS)
+    assert [body["return_token_ids"] for body in mock.bodies] == [True]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_later_turns_find_their_history_and_its_answer_in_hockets_cache(bench, tiny, has_tokenizer):
+    flags = *CONVERSATIONS, "--num-prompts=2", "--max-concurrency=1", "--num-warmups=0", "--vocab-size=100"
+    with (
+        threaded_llm(tiny(), skip_tokenizer_init=not has_tokenizer) as llm,
+        http.http_server(llm, api_keys=()) as http_server,
+        grpc_server(llm) as rpc_server,
+    ):
+        for url in (http_server.url, f"grpc://{rpc_server.address}"):
+            (point,) = bench(url, *flags)
+            assert [turn["prompt_tokens"] for turn in point["turns"]] == [2 * 88, 2 * 121, 2 * 154]
+            # The pages that end at 96 and at 128 tokens end inside an answer.
+            assert [turn["cached_tokens"] for turn in point["turns"]] == [64, 2 * 96, 2 * 128]
+            if has_tokenizer:
+                (chat,) = bench(url, *flags, CHAT, "--multi-turn-system-len=16", "--multi-turn-input-len=8")
+                first, second, third = (turn["cached_tokens"] for turn in chat["turns"])
+                assert chat["completed"] == 6 and first < second < third
+
+
 @pytest.mark.parametrize("scheme", ["grpc", "http"])
 def test_a_server_that_is_not_there_is_named(bench, scheme):
     with socket.socket() as deaf:
@@ -373,6 +482,7 @@ def test_sigterm_ends_a_sweep_quietly_whatever_code_it_interrupts(mock, tmp_path
     async def interrupting_send(*arguments):
         if len(mock.bodies) == 1:
             interrupt()
+            await asyncio.sleep(10)
         await send(*arguments)
 
     monkeypatch.setattr(OpenAiSender, "send", interrupting_send)

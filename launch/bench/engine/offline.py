@@ -7,12 +7,14 @@ import json
 import random
 import statistics
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from hocket.launch.bench.acceptance import tokens_per_step
+from hocket.launch.bench.engine.agent import Conversations, agent_workload
 from hocket.launch.bench.report.publish import publish
 from hocket.launch.bench.report.report import Figure, add_output_flag, output_name
 from hocket.launch.cli.flags import add_engine_flags, engine_options
@@ -37,15 +39,21 @@ WORKLOADS: dict[str, Requests] = {
 
 
 class _Run(NamedTuple):
+    """One call of `generate`."""
+
     seconds: float
+    answers: list[list[int]]
+    num_prompt_tokens: int
+    num_cached_tokens: int
     num_accepted_drafts: int
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(parser)
     add_output_flag(parser)
-    parser.add_argument("--only", metavar="A,B", help=f"some of {', '.join(WORKLOADS)}; by default all that fit")
-    parser.add_argument("--runs", type=int, default=3, metavar="N", help="take the median of N; mixed runs once")
+    names = ", ".join(_context_lens())
+    parser.add_argument("--only", metavar="A,B", help=f"some of {names}; by default all that fit")
+    parser.add_argument("--runs", type=int, default=3, metavar="N", help="median of N; mixed and agent run once")
     parser.add_argument("--engine", choices=["hocket", "vllm"], default="hocket", help="vllm must be installed")
     add_sampling_flags(parser)
 
@@ -66,21 +74,25 @@ def warm_up_tokens(output_len: int) -> int:
     return max(1, output_len // 16)
 
 
-def _choose_workloads(only: str | None, max_len: int) -> dict[str, Requests]:
+def _context_lens() -> dict[str, int]:
+    """Returns the tokens of context that each workload needs."""
+    lens = {name: max(prompt + output for prompt, output in requests) for name, requests in WORKLOADS.items()}
+    return lens | {"agent": agent_workload().max_len}
+
+
+def _choose_workloads(only: str | None, max_len: int) -> list[str]:
     """Returns the workloads that --only names, or all that fit in the model's context."""
-    fitting = {}
-    for name, requests in WORKLOADS.items():
-        if all(prompt_len + output_len <= max_len for prompt_len, output_len in requests):
-            fitting[name] = requests
+    context_lens = _context_lens()
+    fitting = [name for name, length in context_lens.items() if length <= max_len]
 
     # If none fits, asking for the shortest gives the error that says why.
-    default_names = list(fitting) or ["single"]
+    default_names = fitting or ["single"]
     names = [name.strip() for name in only.split(",")] if only else default_names
     for name in names:
         if name not in fitting:
-            reason = f"needs more than {max_len} tokens of context" if name in WORKLOADS else "does not exist"
+            reason = f"needs more than {max_len} tokens of context" if name in context_lens else "does not exist"
             raise ConfigError(f"The workload {name!r} {reason}. These can run: {', '.join(fitting) or 'none'}.")
-    return {name: fitting[name] for name in names}
+    return list(dict.fromkeys(names))
 
 
 def given_options(options: EngineOptions) -> dict[str, Any]:
@@ -126,10 +138,12 @@ def run(arguments: argparse.Namespace) -> None:
     cache = cache_layout(shape, options)
     limits = Limits(shape, options.parallel, hardware, dtype, options.quantize_activations, cache, options.replicas)
 
-    def run_once(requests: Requests) -> _Run:
-        prompt_lens, output_lens = zip(*requests, strict=True)
-        # Every run has new random prompts, so the prefix cache never hits.
-        prompts = [{"prompt_token_ids": rng.choices(range(shape.vocab_size), k=length)} for length in prompt_lens]
+    def random_ids(count: int) -> list[int]:
+        """Every run has new random tokens, so it finds nothing of earlier runs in the prefix cache."""
+        return rng.choices(range(shape.vocab_size), k=count)
+
+    def generate(prompt_ids: Sequence[list[int]], output_lens: Sequence[int]) -> _Run:
+        prompts = [{"prompt_token_ids": token_ids} for token_ids in prompt_ids]
         params = [
             engine.SamplingParams(max_tokens=length, ignore_eos=True, detokenize=False, **sampling)
             for length in output_lens
@@ -137,10 +151,42 @@ def run(arguments: argparse.Namespace) -> None:
         start = time.perf_counter()
         results = llm.generate(prompts, params, use_tqdm=False)
         seconds = time.perf_counter() - start
-        if tuple(len(result.outputs[0].token_ids) for result in results) != output_lens:
+        answers = [list(result.outputs[0].token_ids) for result in results]
+        if [len(answer) for answer in answers] != list(output_lens):
             raise ConfigError("Answers were cut short, because the cache is too small for this workload.")
         num_accepted = sum(result.outputs[0].num_accepted_draft_tokens for result in results) if counts_drafts else 0
-        return _Run(seconds=seconds, num_accepted_drafts=num_accepted)
+        return _Run(
+            seconds=seconds,
+            answers=answers,
+            num_prompt_tokens=sum(len(token_ids) for token_ids in prompt_ids),
+            num_cached_tokens=sum(result.num_cached_tokens or 0 for result in results),
+            num_accepted_drafts=num_accepted,
+        )
+
+    def run_once(requests: Requests) -> _Run:
+        prompt_lens, output_lens = zip(*requests, strict=True)
+        return generate([random_ids(length) for length in prompt_lens], output_lens)
+
+    def run_turns(conversations: Conversations) -> list[_Run]:
+        histories = conversations.num_conversations * [random_ids(conversations.system_len)]
+        turns = []
+        for input_lens in conversations.input_lens:
+            prompts = [history + random_ids(length) for history, length in zip(histories, input_lens, strict=True)]
+            turn = generate(prompts, conversations.num_conversations * [conversations.output_len])
+            histories = [prompt + answer for prompt, answer in zip(prompts, turn.answers, strict=True)]
+            turns.append(turn)
+        return turns
+
+    def speed(name: str, num_tokens: int, seconds: float, roofline_seconds: float) -> Figure:
+        limit = num_tokens / roofline_seconds if roofline_seconds else None
+        return Figure(subject=model_name, workload=name, value=num_tokens / seconds, unit="tokens/s", limit=limit)
+
+    def acceptance(name: str, runs: list[_Run]) -> list[Figure]:
+        output_lens = [len(answer) for run in runs for answer in run.answers]
+        mean_tokens = tokens_per_step(output_lens, sum(run.num_accepted_drafts for run in runs))
+        if not counts_drafts or mean_tokens is None:
+            return []
+        return [Figure(subject=model_name, workload=f"{name} acceptance", value=mean_tokens, unit="tokens/step")]
 
     def measure(name: str, requests: Requests) -> list[Figure]:
         prompt_lens, output_lens = zip(*requests, strict=True)
@@ -156,24 +202,26 @@ def run(arguments: argparse.Namespace) -> None:
             num_tokens -= 1
         else:
             roofline_seconds += limits.prefill_seconds(prompt_lens)
-        speed = Figure(
-            subject=model_name,
-            workload=name,
-            value=num_tokens / seconds,
-            unit="tokens/s",
-            limit=num_tokens / roofline_seconds if roofline_seconds else None,
-        )
-        mean_tokens = tokens_per_step(output_lens * num_runs, sum(run.num_accepted_drafts for run in runs))
-        if not counts_drafts or mean_tokens is None:
-            return [speed]
-        acceptance = Figure(subject=model_name, workload=f"{name} acceptance", value=mean_tokens, unit="tokens/step")
-        return [speed, acceptance]
+        return [speed(name, num_tokens, seconds, roofline_seconds), *acceptance(name, runs)]
+
+    def measure_agent() -> list[Figure]:
+        conversations = agent_workload()
+        run_turns(conversations._replace(output_len=warm_up_tokens(conversations.output_len)))
+        turns = run_turns(conversations)
+        num_tokens = sum(len(answer) for turn in turns for answer in turn.answers)
+        seconds = sum(turn.seconds for turn in turns)
+        cached_share = sum(turn.num_cached_tokens for turn in turns) / sum(turn.num_prompt_tokens for turn in turns)
+        return [
+            speed("agent", num_tokens, seconds, conversations.roofline_seconds(limits)),
+            Figure(subject=model_name, workload="agent cached", value=100 * cached_share, unit="%"),
+            *acceptance("agent", turns),
+        ]
 
     run_once([(128, 1)])
     startup_seconds = time.perf_counter() - started
     figures = [Figure(subject=model_name, workload="first token after start", value=startup_seconds, unit="s")]
-    for name, requests in tqdm(workloads.items(), "Measuring", leave=False, disable=None):
-        figures += measure(name, requests)
+    for name in tqdm(workloads, "Measuring", leave=False, disable=None):
+        figures += measure_agent() if name == "agent" else measure(name, WORKLOADS[name])
     publish(
         output,
         benchmark="offline",

@@ -12,6 +12,7 @@ def print_report(report: Report) -> None:
         title = f"{report.engine}, {report.settings.get('model')}, {report.settings.get('dataset_name')}"
         _print_points(title, report.points, _throughput_cells)
         _print_points("Latency in ms", report.points, _latency_cells)
+        _print_turns(report.points)
     _print_curves(report)
     _print_single_figures(report)
 
@@ -46,6 +47,20 @@ def _latency_cells(point: Point) -> dict[str, str]:
         for percentile in ("p50", "p90", "p99"):
             cells[f"{latency} {percentile}"] = _number_or_blank(statistics.get(percentile))
     return cells
+
+
+def _print_turns(points: list[Point]) -> None:
+    """Prints a row for each turn of each load, if the loads had conversations."""
+    percentiles = ("p50", "p90", "p99")
+    rows = []
+    for point in points:
+        for number, turn in enumerate(point.turns, start=1):
+            cached = _percent(turn.cached_tokens, turn.prompt_tokens)
+            ttfts = [_number_or_blank(turn.ttft_ms.get(percentile)) for percentile in percentiles]
+            rows.append([point.load, str(number), f"{turn.completed:,}", cached, *ttfts])
+    if rows:
+        header = ["load", "turn", "completed", "cached", *(f"ttft {percentile}" for percentile in percentiles)]
+        print_table("Each turn, with latency in ms", header, rows)
 
 
 def _print_curves(report: Report) -> None:

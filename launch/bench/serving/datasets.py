@@ -1,10 +1,10 @@
-"""The requests that `hocket bench serve` sends: random ones, a workload of `hocket bench offline`, or a file's."""
+"""The requests that `hocket bench serve` sends: random ones, conversations, an offline workload, or a file's."""
 
 import argparse
 import json
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -39,6 +39,13 @@ _FLAGS_OF_DATASET: dict[str, dict[str, _Flag]] = {
         "prefix_repetition_suffix_len": _Flag(SIZE, 256, "tokens that follow the prefix"),
         "prefix_repetition_output_len": _Flag(COUNT, 128, "tokens of an output"),
     },
+    "multi_turn": {
+        "multi_turn_num_turns": _Flag(COUNT, 5, "requests of a conversation"),
+        "multi_turn_system_len": _Flag(SIZE, 6000, "tokens of the system prompt that all conversations share"),
+        "multi_turn_input_len": _Flag(COUNT, 700, "tokens that a turn adds after the last answer"),
+        "multi_turn_range_ratio": _Flag(FRACTION, 0.4, "the added tokens vary uniformly by this fraction, up and down"),
+        "multi_turn_output_len": _Flag(COUNT, 80, "tokens of an answer"),
+    },
     "custom": {
         "dataset_path": _Flag(str, None, "JSONL: each line has prompt, messages or prompt_token_ids"),
         "custom_output_len": _Flag(COUNT, 256, "maximum tokens of an output, for lines without output_tokens"),
@@ -46,6 +53,7 @@ _FLAGS_OF_DATASET: dict[str, dict[str, _Flag]] = {
     "mixed": {},
 }
 _DEFAULT_NUM_PROMPTS = 200
+_DEFAULT_NUM_CONVERSATIONS = 16
 # A chat cannot be given as token ids. Each of these words is one token in the common vocabularies.
 _WORDS = "the of and to in is that it for on with as was at by from this have not are but all one time".split()  # noqa: SIM905
 
@@ -63,12 +71,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("requests")
     add = group.add_argument
     add("--dataset-name", choices=list(_FLAGS_OF_DATASET), help="by default the one whose flags are given, or random")
-    add(
-        "--num-prompts",
-        type=COUNT,
-        metavar="N",
-        help=f"at each load (default: {_DEFAULT_NUM_PROMPTS}, or all of a file)",
-    )
+    defaults = f"{_DEFAULT_NUM_PROMPTS}, all of a file, or {_DEFAULT_NUM_CONVERSATIONS} conversations"
+    add("--num-prompts", type=COUNT, metavar="N", help=f"at each load (default: {defaults})")
     add("--seed", type=int, metavar="N", help="by default, runs have the same lengths and arrivals, and new tokens")
     add("--vocab-size", type=COUNT, default=1000, metavar="N", help="random ids are below this (default: 1000)")
     # argparse is not told these defaults, so that `Dataset` can see which flags were given.
@@ -114,6 +118,8 @@ class Dataset:
             self._num_prompts = len(WORKLOADS["mixed"])
             if arguments.num_prompts not in (None, self._num_prompts):
                 raise ConfigError(f"The mixed workload always has {self._num_prompts} requests. Drop --num-prompts.")
+        elif self.name == "multi_turn":
+            self._num_prompts = arguments.num_prompts or _DEFAULT_NUM_CONVERSATIONS
         elif self.name == "custom":
             if not arguments.dataset_path:
                 raise ConfigError("--dataset-name custom needs --dataset-path FILE.")
@@ -139,15 +145,16 @@ class Dataset:
             form, _ = prompt_form(self._file_requests[0].prompt)
             return [Request(prompt=_prompt_from_ids(self._random_ids(32), form), max_tokens=8) for _ in range(count)]
         requests = self._random_requests(count)
-        return [request._replace(max_tokens=warm_up_tokens(request.max_tokens)) for request in requests]
+        return [_with_short_answers(request) for request in requests]
 
     def _random_requests(self, count: int) -> list[Request]:
+        if self.name == "multi_turn":
+            return self._conversations(count)
         settings = self.settings
         rng = random.Random(self._length_seed)
 
         def vary(length: int) -> int:
-            ratio = settings["random_range_ratio"]
-            return max(1, round(length * rng.uniform(1 - ratio, 1 + ratio)))
+            return _vary(length, settings["random_range_ratio"], rng)
 
         # `lengths` has each request's prompt length after its prefix, and its output length.
         if self.name == "random":
@@ -174,15 +181,50 @@ class Dataset:
             requests.append(Request(prompt=_prompt_from_ids(token_ids, form), max_tokens=output_len))
         return requests
 
+    def _conversations(self, count: int) -> list[Request]:
+        """Returns the first request of each conversation, which holds the later turns."""
+        settings = self.settings
+        rng = random.Random(self._length_seed)
+        form = "messages" if self._chat else "prompt_token_ids"
+
+        def new_turn() -> Request:
+            input_len = _vary(settings["multi_turn_input_len"], settings["multi_turn_range_ratio"], rng)
+            prompt = _prompt_from_ids(self._random_ids(input_len), form)
+            return Request(prompt=prompt, max_tokens=settings["multi_turn_output_len"])
+
+        system_ids = self._random_ids(settings["multi_turn_system_len"])
+        system: Sequence[Any] = system_ids
+        if self._chat and system_ids:
+            system = [{"role": "system", "content": _words(system_ids)}]
+
+        conversations = []
+        for _ in range(count):
+            first, *later_turns = [new_turn() for _ in range(settings["multi_turn_num_turns"])]
+            prompt = {form: [*system, *first.prompt[form]]}
+            conversations.append(Request(prompt=prompt, max_tokens=first.max_tokens, later_turns=tuple(later_turns)))
+        return conversations
+
     def _random_ids(self, count: int) -> list[int]:
         return self._token_rng.choices(range(self._vocab_size), k=count)
+
+
+def _vary(length: int, ratio: float, rng: random.Random) -> int:
+    return max(1, round(length * rng.uniform(1 - ratio, 1 + ratio)))
+
+
+def _with_short_answers(request: Request) -> Request:
+    later_turns = tuple(_with_short_answers(turn) for turn in request.later_turns)
+    return Request(prompt=request.prompt, max_tokens=warm_up_tokens(request.max_tokens), later_turns=later_turns)
+
+
+def _words(token_ids: list[int]) -> str:
+    return " ".join(_WORDS[token_id % len(_WORDS)] for token_id in token_ids)
 
 
 def _prompt_from_ids(token_ids: list[int], form: str) -> dict[str, Any]:
     if form == "prompt_token_ids":
         return {form: token_ids}
-    text = " ".join(_WORDS[token_id % len(_WORDS)] for token_id in token_ids)
-    return _prompt_from_text(text, chat=form == "messages")
+    return _prompt_from_text(_words(token_ids), chat=form == "messages")
 
 
 def _prompt_from_text(text: str, chat: bool) -> dict[str, Any]:

@@ -11,6 +11,15 @@ Clock = Callable[[], float]
 class Request(NamedTuple):
     prompt: dict[str, Any]  # Its one key is "prompt", "prompt_token_ids" or "messages".
     max_tokens: int
+    # The further turns of a conversation. Each has only its new input, in the same form as `prompt`.
+    later_turns: tuple["Request", ...] = ()
+
+
+class Answer(msgspec.Struct):
+    """What a server has streamed for one turn. It is collected only if a later turn repeats it."""
+
+    token_ids: list[int] = []
+    text: str = ""
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -36,6 +45,7 @@ class Outcome(msgspec.Struct):
     cached_tokens: int | None = None
     failure: tuple[str, str] | None = None  # The kind of failure, and the server's message.
     accepted_draft_tokens: int | None = None  # It is None unless the server reports that it has a drafter.
+    turn: int = 0  # The request's index in its conversation.
 
 
 class Failed(Exception):
@@ -48,7 +58,7 @@ class Sender(Protocol):
     async def identify(self) -> tuple[str, str]:
         """Asks the server for the engine's name, and the model's."""
 
-    async def send(self, request: Request, outcome: Outcome, clock: Clock) -> None:
-        """Streams one request, and fills in the outcome's arrivals and counts of tokens, or raises Failed."""
+    async def send(self, request: Request, outcome: Outcome, clock: Clock, answer: Answer | None = None) -> None:
+        """Streams one request, or raises Failed. Fills in the outcome's arrivals and counts, and any `answer`."""
 
     async def close(self) -> None: ...

@@ -10,20 +10,21 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hocket.launch.bench.serving.exchange import Failed, Outcome, Request, Sender, Target
+from hocket.launch.bench.serving.exchange import Answer, Failed, Outcome, Request, Sender, Target
 
 # Each sender imports a large library, so only the one for the URL's scheme is loaded.
 _SENDERS = {"grpc": "grpc_sender:GrpcSender", "http": "openai_sender:OpenAiSender"}
 _LAG_PROBE_SECONDS = 0.02
 _CONNECT_SECONDS = 30
 _MAX_MESSAGE_LEN = 300
+_NOT_SENT = ("not sent", "An earlier turn of the conversation failed.")
 
 
 class Share(NamedTuple):
     """One generator's share of a load."""
 
     requests: list[tuple[float | None, Request]]  # Each has its time, or None to be sent when another has ended.
-    concurrency: int  # The generator's limit on requests in flight.
+    concurrency: int  # The generator's limit on requests in flight. A conversation counts as one, until it ends.
 
 
 def deal(
@@ -47,6 +48,15 @@ def deal(
         if rate:
             due += rng.expovariate(rate)
     return shares
+
+
+def _next_turn(request: Request, answer: Answer) -> Request:
+    """Returns the request that continues a conversation: the last prompt, its answer, and the next input."""
+    turn, *later_turns = request.later_turns
+    ((form, history),) = request.prompt.items()
+    reply = [{"role": "assistant", "content": answer.text}] if form == "messages" else answer.token_ids
+    prompt = {form: [*history, *reply, *turn.prompt[form]]}
+    return Request(prompt=prompt, max_tokens=turn.max_tokens, later_turns=tuple(later_turns))
 
 
 class Generator:
@@ -79,21 +89,39 @@ class Generator:
     async def run(self) -> tuple[list[Outcome], float]:
         """Sends the share. Returns the outcomes, and the mean seconds by which this process was late for a timer."""
         free_slots = asyncio.Semaphore(self._share.concurrency)
-        outcomes = []
+        outcomes: list[Outcome] = []
         lags = [0.0]
         start = time.perf_counter()
 
         def clock() -> float:
             return time.perf_counter() - start
 
-        async def send(request: Request, outcome: Outcome) -> None:
+        async def send(request: Request, outcome: Outcome, answer: Answer | None) -> None:
+            outcomes.append(outcome)
             try:
                 async with asyncio.timeout(self._target.timeout):
-                    await self._sender.send(request, outcome, clock)
+                    await self._sender.send(request, outcome, clock, answer)
             except (Failed, TimeoutError) as error:
                 outcome.failure = self._describe_failure(error)
             outcome.end = clock()
             self._num_finished += 1
+
+        async def converse(request: Request, due: float) -> None:
+            """Sends a request, and each of its later turns as soon as the answer before it has ended."""
+            outcome = Outcome(due=due, max_tokens=request.max_tokens)
+            while True:
+                answer = Answer()
+                await send(request, outcome, answer if request.later_turns else None)
+                if outcome.failure or not request.later_turns:
+                    break
+                request = _next_turn(request, answer)
+                outcome = Outcome(due=clock(), max_tokens=request.max_tokens, turn=outcome.turn + 1)
+
+            # The turns after a failed one count as failures, or else giving up early would improve the results.
+            now = clock()
+            for turn, unsent in enumerate(request.later_turns, start=outcome.turn + 1):
+                outcomes.append(Outcome(due=now, max_tokens=unsent.max_tokens, end=now, failure=_NOT_SENT, turn=turn))
+                self._num_finished += 1
             free_slots.release()
 
         async def probe_lag() -> None:
@@ -108,9 +136,7 @@ class Generator:
                 while due and clock() < due:  # A timer may fire a little early.
                     await asyncio.sleep(due - clock())
                 await free_slots.acquire()
-                outcome = Outcome(due=clock() if due is None else due, max_tokens=request.max_tokens)
-                outcomes.append(outcome)
-                sending.create_task(send(request, outcome))
+                sending.create_task(converse(request, due=clock() if due is None else due))
         lag_probe.cancel()
         return outcomes, statistics.fmean(lags)
 

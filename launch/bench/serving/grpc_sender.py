@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import grpc
 
-from hocket.launch.bench.serving.exchange import Clock, Failed, Outcome, Request, Target
+from hocket.launch.bench.serving.exchange import Answer, Clock, Failed, Outcome, Request, Target
 from hocket.runtime.errors import HocketError
 from hocket.runtime.rpc import inference_pb2 as pb
 from hocket.runtime.rpc import wire
@@ -32,7 +32,7 @@ class GrpcSender(AsyncClient):
         self._has_drafter = bool(model.drafter)
         return "hocket over gRPC", model.name
 
-    async def send(self, request: Request, outcome: Outcome, clock: Clock) -> None:
+    async def send(self, request: Request, outcome: Outcome, clock: Clock, answer: Answer | None = None) -> None:
         """Reads the messages as they are: making a Delta of each would slow a generator down."""
         params = SamplingParams(max_tokens=request.max_tokens, **self._target.sampling)
         response = pb.GenerateResponse()  # After the loop, this is the stream's last message.
@@ -45,6 +45,9 @@ class GrpcSender(AsyncClient):
                 # An answer with no tokens at all still needs a time for its first token.
                 if response.token_ids or (response.finish_reason and not outcome.arrivals):
                     outcome.arrivals.append(clock())
+                if answer is not None:
+                    answer.token_ids += response.token_ids
+                    answer.text += response.text
         if not response.finish_reason:
             raise Failed("broken stream", "It ended without a finish_reason.")
         outcome.prompt_tokens = response.usage.prompt_tokens

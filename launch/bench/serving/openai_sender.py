@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from hocket.launch.bench.serving.exchange import Clock, Failed, Outcome, Request, Target
+from hocket.launch.bench.serving.exchange import Answer, Clock, Failed, Outcome, Request, Target
 from hocket.runtime.frontend.input_processor import prompt_form
 
 IDLE_SECONDS = 1  # A server that closes an idle connection just as it is reused would fail that request.
@@ -19,7 +19,15 @@ IDLE_SECONDS = 1  # A server that closes an idle connection just as it is reused
 class _Choice(msgspec.Struct, gc=False):
     text: str | None = None
     delta: dict[str, Any] | None = None
+    token_ids: list[int] | None = None
     finish_reason: str | None = None
+
+    @property
+    def chat_text(self) -> str:
+        """The reasoning and the content. Servers have two names for the reasoning, and some send both."""
+        delta = self.delta or {}
+        reasoning = delta.get("reasoning_content") or delta.get("reasoning") or ""
+        return f"{reasoning}{delta.get('content') or ''}"
 
     @property
     def has_tokens(self) -> bool:
@@ -89,7 +97,7 @@ class OpenAiSender:
                 raise Failed("no list of models", "Give --model.") from None
         return f"{owner or urlsplit(self._root).netloc} over HTTP", self._model
 
-    async def send(self, request: Request, outcome: Outcome, clock: Clock) -> None:
+    async def send(self, request: Request, outcome: Outcome, clock: Clock, answer: Answer | None = None) -> None:
         form, content = prompt_form(request.prompt)
         is_chat = form == "messages"
         path = "/chat/completions" if is_chat else "/completions"
@@ -101,6 +109,8 @@ class OpenAiSender:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if answer is not None and not is_chat:
+            body["return_token_ids"] = True
         reason = None
         partial_line = b""
         async with self._call("POST", path, json=body) as response:
@@ -111,11 +121,13 @@ class OpenAiSender:
                         continue
                     data = line.removeprefix(b"data:").strip()
                     if data and data != b"[DONE]":
-                        reason = _record_event(data, outcome, clock()) or reason
+                        reason = _record_event(data, outcome, clock(), answer) or reason
         if not reason:
             raise Failed("broken stream", "It ended without a finish_reason.")
         if reason in ("abort", "error"):
             raise Failed(f"finish_reason {reason}", "The server gave up on it.")
+        if answer is not None and not is_chat and not answer.token_ids and outcome.output_tokens != 0:
+            raise Failed("no token ids", "The server ignores return_token_ids, so no next turn can be made of ids.")
 
     async def close(self) -> None:
         await self._session.close()
@@ -133,8 +145,8 @@ class OpenAiSender:
             raise Failed("broken stream", str(error)) from None
 
 
-def _record_event(data: bytes, outcome: Outcome, now: float) -> str | None:
-    """Enters one server-sent event into the outcome, and returns its finish_reason."""
+def _record_event(data: bytes, outcome: Outcome, now: float, answer: Answer | None) -> str | None:
+    """Enters one server-sent event into the outcome and the answer, and returns its finish_reason."""
     try:
         chunk = _CHUNK_DECODER.decode(data)
     except (msgspec.DecodeError, UnicodeError):
@@ -153,6 +165,9 @@ def _record_event(data: bytes, outcome: Outcome, now: float) -> str | None:
     choice = chunk.choices[0]
     if choice.has_tokens or (choice.finish_reason and not outcome.arrivals):
         outcome.arrivals.append(now)
+    if answer is not None:
+        answer.token_ids += choice.token_ids or []
+        answer.text += choice.chat_text
     return choice.finish_reason
 
 

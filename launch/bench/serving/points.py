@@ -19,6 +19,15 @@ LATENCIES = {
 PERCENTILES = (50, 90, 95, 99)
 
 
+class Turn(msgspec.Struct, frozen=True):
+    """The completed requests that were the same turn of their conversations."""
+
+    completed: int
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    ttft_ms: dict[str, float]  # It is empty if none completed.
+
+
 class Point(msgspec.Struct, frozen=True):
     """The results of one load. Rates are per second. Tokens and latencies count only the requests that completed."""
 
@@ -36,6 +45,7 @@ class Point(msgspec.Struct, frozen=True):
     latency_ms: dict[str, dict[str, float]]
     generator_lag_ms: float
     tokens_per_step: float | None = None  # It is None unless the server reports accepted drafts.
+    turns: list[Turn] = []  # It is empty unless conversations have several turns.
 
     @property
     def load(self) -> str:
@@ -93,6 +103,24 @@ def _tokens_per_step(completed: Sequence[Outcome]) -> float | None:
     return tokens_per_step([output_tokens(outcome) for outcome in completed], num_accepted)
 
 
+def _turns(outcomes: Sequence[Outcome]) -> list[Turn]:
+    num_turns = 1 + max(outcome.turn for outcome in outcomes)
+    if num_turns == 1:
+        return []
+    turns = []
+    for index in range(num_turns):
+        completed = [outcome for outcome in outcomes if outcome.turn == index and not outcome.failure]
+        ttfts = [outcome.arrivals[0] - outcome.due for outcome in completed]
+        turn = Turn(
+            completed=len(completed),
+            prompt_tokens=_total([outcome.prompt_tokens for outcome in completed]),
+            cached_tokens=_total([outcome.cached_tokens for outcome in completed]),
+            ttft_ms=_statistics_ms(ttfts) if ttfts else {},
+        )
+        turns.append(turn)
+    return turns
+
+
 def summarize(
     outcomes: Sequence[Outcome], rate: float | None, concurrency: int | None, slo: Mapping[str, float], lag: float
 ) -> Point:
@@ -125,4 +153,5 @@ def summarize(
         latency_ms=latency_ms,
         generator_lag_ms=1e3 * lag,
         tokens_per_step=_tokens_per_step(completed),
+        turns=_turns(outcomes),
     )

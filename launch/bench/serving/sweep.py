@@ -19,6 +19,7 @@ _ADVICE_FOR_FAILURE = {
     **dict.fromkeys(["HTTP 401", "HTTP 403", "UNAUTHENTICATED"], " Check --api-key."),
     **dict.fromkeys(["HTTP 404", "NOT_FOUND"], " Check --model and --base-url."),
     **dict.fromkeys(["no connection", "broken stream", "UNAVAILABLE"], " Check the server and --base-url."),
+    "no token ids": " Try --endpoint /v1/chat/completions.",
 }
 
 
@@ -108,7 +109,7 @@ async def _run_shares(
 ) -> tuple[list[Outcome], float]:
     """Runs one load under a progress bar. Returns all outcomes, and the largest of the generators' lags."""
     await asyncio.gather(*(generator.prepare(share) for generator, share in zip(generators, shares, strict=True)))
-    total = sum(len(share.requests) for share in shares)
+    total = sum(1 + len(request.later_turns) for share in shares for _, request in share.requests)
     with tqdm(desc=title, total=total, unit="request", leave=False, disable=None) as bar:
 
         async def show_progress() -> None:
