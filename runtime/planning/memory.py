@@ -18,6 +18,7 @@ ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 GRAPH_TOKENS = 2048  # Longer steps keep a GPU busy for longer than it takes to launch their kernels.
 EXPERT_TOKENS = 8192  # Experts take dispatched tokens this many at a time, or a step's worth if that is more.
 SCORED_AT_ONCE = 64  # The logprobs of this many prompt positions are computed together.
+FORK_SNAPSHOTS = 4  # The snapshots that are set aside for prefixes that conversations share, such as system prompts.
 CUDA_BYTES = 700 * MIB  # For the context, the kernels and cuBLAS.
 NCCL_BYTES = 1024 * MIB  # For each kind of parallelism in use.
 GRAPH_BYTES_A_LAYER = 5 * MIB  # For all the executable CUDA graphs together.

@@ -20,7 +20,18 @@ from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning import drafting, traffic
 from hocket.runtime.planning.hardware import GIB, Hardware, eight_bit_codes
 from hocket.runtime.planning.kernel_choice import choose_kernels, choose_page_copy
-from hocket.runtime.planning.memory import GRAPH_TOKENS, EngineSizes, RankMemory, rank_memory
+from hocket.runtime.planning.memory import (
+    FORK_SNAPSHOTS,
+    GRAPH_TOKENS,
+    ITEMSIZES,
+    EngineSizes,
+    RankMemory,
+    rank_memory,
+    request_state_bytes,
+)
+
+# Snapshots beyond the fewest that a plan has may take this fraction of the memory that the KV cache would get.
+SNAPSHOT_CACHE_FRACTION = 0.25
 
 
 class DrafterPlan(Struct, frozen=True):
@@ -99,6 +110,17 @@ def make_plan(
     out unless the model can take as many requests with it, and as long ones.
     """
     _check_devices(hardware)
+    plan = _plan_with_drafter_if_it_fits(shape, hardware, options, mapped, speculation)
+    return _with_more_snapshots(plan, shape, hardware, options) if plan.snapshots else plan
+
+
+def _plan_with_drafter_if_it_fits(
+    shape: ModelShape,
+    hardware: Sequence[Hardware],
+    options: EngineOptions,
+    mapped: bool,
+    speculation: Speculation | None,
+) -> EnginePlan:
     if not (speculation and speculation.automatic):
         return _fitted_plan(shape, hardware, options, mapped, speculation)
     plain = _fitted_plan(shape, hardware, options, mapped, None)
@@ -215,7 +237,7 @@ def _plan_with_slots(
         graph_tokens=min(longest_graph, padded_tokens) if graphs else 0,
         peer_tokens=traffic.peer_tokens(shape, options, symmetric_memory),
         cache=cache_layout(shape, options),
-        snapshots=max(4, slots // 4) if prefix_caching and shape.recurrent_layers else 0,
+        snapshots=max(FORK_SNAPSHOTS, slots // 4) if prefix_caching and shape.recurrent_layers else 0,
     )
 
     eight_bit = eight_bit_codes(device, options.quantize_activations)
@@ -271,6 +293,33 @@ def _plan_with_slots(
         prefix_caching=prefix_caching,
         drafter=drafter,
     )
+
+
+def _with_more_snapshots(
+    plan: EnginePlan, shape: ModelShape, hardware: Sequence[Hardware], options: EngineOptions
+) -> EnginePlan:
+    """Gives each slot's conversation a snapshot for its prompt and one for its answer, as far as the cache can pay.
+
+    This comes last, so that it changes neither the slots, nor the longest request, nor the choice of a drafter.
+    """
+    itemsize = ITEMSIZES[plan.dtype]
+    state_sizes = [request_state_bytes(shape, shard, itemsize) for shard in shard_model(shape, options.parallel)]
+    needed_tokens = max(plan.max_model_len, options.kv_cache_tokens or 0) + options.page_size
+    num_added = 2 * plan.num_slots + FORK_SNAPSHOTS - plan.snapshots
+    for rank, device, state_size in zip(plan.memory, hardware, state_sizes, strict=True):
+        cache_bytes = _cache_bytes(rank, device, options)
+        # Half of the surplus stays, in case the workers measure less free memory than was planned.
+        surplus = max(0, cache_bytes - needed_tokens * rank.token)
+        budget = min(int(cache_bytes * SNAPSHOT_CACHE_FRACTION), surplus // 2)
+        if state_size:
+            num_added = min(num_added, budget // state_size)
+
+    memory = [
+        replace(rank, rows=rank.rows + num_added * state_size, states=rank.states + num_added * state_size)
+        for rank, state_size in zip(plan.memory, state_sizes, strict=True)
+    ]
+    room = min(_cache_bytes(rank, device, options) // rank.token for rank, device in zip(memory, hardware, strict=True))
+    return fit_cache(replace(plan, memory=memory, snapshots=plan.snapshots + num_added), options, room)
 
 
 def _cache_bytes(rank: RankMemory, device: Hardware, options: EngineOptions) -> int:

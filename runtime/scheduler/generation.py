@@ -10,6 +10,7 @@ With a drafter, a step may give a request several tokens. It is scheduled as if 
 when the step retires. Meanwhile the request holds pages for the most that it could have gained.
 """
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Collection, Sequence
@@ -22,6 +23,7 @@ from hocket.runtime.scheduler.page_pool import PagePool
 from hocket.runtime.scheduler.page_tables import NO_LOOKAHEAD, Lookahead, PageTables
 from hocket.runtime.scheduler.request import Request, RequestState
 from hocket.runtime.scheduler.scheduler import PipelineSlot, PrefixHit
+from hocket.runtime.scheduler.snapshot_policy import SnapshotPolicy
 from hocket.runtime.scheduler.snapshots import Snapshots
 
 # The logprobs of a prompt position take a pass through the LM head and a search of the vocabulary, which can cost more
@@ -29,12 +31,15 @@ from hocket.runtime.scheduler.snapshots import Snapshots
 MAX_SCORED_TOKENS = {"cpu": 256, "cuda": 2048}
 # The search for a request that can start passes over at most this many, which bounds its cost in each step.
 MAX_PASSED_OVER = 16
+# With recurrent layers, a prompt is compared with those of this many waiting requests, to find where they fork.
+MAX_COMPARED_PROMPTS = 32
 
 
 @dataclass(slots=True)
 class _StepInFlight:
     """The requests that a step's result belongs to."""
 
+    step: StepPlan
     sampled_requests: list[Request] = field(default_factory=list)  # One for each of the step's `samples`.
     scored_requests: list[Request] = field(default_factory=list)  # One for each of the step's `prompt_spans`.
 
@@ -63,10 +68,9 @@ class GenerationScheduler:
         self._step_tokens = step_tokens
         self._scored_tokens = scored_tokens
         self._pool = PagePool(num_pages, num_host_pages)
-        self._snapshots = Snapshots(range(num_slots, num_slots + num_snapshots)) if num_snapshots else None
-        self._tables = PageTables(
-            self._pool, page_size, step_tokens, windows, prefix_caching, self._snapshots, lookahead
-        )
+        snapshots = Snapshots(num_slots, num_snapshots) if num_snapshots else None
+        self._tables = PageTables(self._pool, page_size, step_tokens, windows, prefix_caching, snapshots, lookahead)
+        self._snapshot_policy = SnapshotPolicy(snapshots, self._tables, page_size) if snapshots else None
         self._free_slots = list(reversed(range(num_slots)))
         self._queue = FairQueue[Request](turn_size(num_slots))
         self._waiting = self._queue.waiting
@@ -119,7 +123,7 @@ class GenerationScheduler:
         self._token_budget = self._step_tokens
         self._scoring_budget = self._scored_tokens
         step = StepPlan(slots=[], starts=[], counts=[], samples=[])
-        in_flight = _StepInFlight()
+        in_flight = _StepInFlight(step)
 
         running = self._running_in_turn(pipeline_slot) if pipeline_slot else self._running.values()
         self._schedule_running(running, step, in_flight)
@@ -129,8 +133,8 @@ class GenerationScheduler:
             return None
 
         step.copies = self._tables.take_copies(step.counts)
-        if self._snapshots:
-            self._snapshots.save(step)
+        if self._snapshot_policy:
+            self._snapshot_policy.add_saves(step)
         if pipeline_slot:
             for request in in_flight.sampled_requests:
                 request.last_sampled_step = pipeline_slot.number
@@ -138,8 +142,9 @@ class GenerationScheduler:
         return step
 
     def schedule_idle(self) -> StepPlan:
-        self._in_flight.append(_StepInFlight())
-        return StepPlan(slots=[], starts=[], counts=[], samples=[])
+        step = StepPlan(slots=[], starts=[], counts=[], samples=[])
+        self._in_flight.append(_StepInFlight(step))
+        return step
 
     def retire(self, result: StepResult) -> Outputs:
         """A token that was sampled for a request that has ended since is dropped."""
@@ -238,7 +243,8 @@ class GenerationScheduler:
         stop = min(request.num_tokens, start + self._token_budget)
         if request.needs_prompt_logprobs:
             stop = min(stop, request.num_scored + self._scoring_budget)
-        stop = self._tables.stop_for_snapshot(request.pages, request.slot, start, stop, request.num_tokens)
+        if self._snapshot_policy:
+            stop = self._plan_snapshot(self._snapshot_policy, request, start, stop)
         count = stop - start
         step.slots.append(request.slot)
         step.starts.append(start)
@@ -252,6 +258,15 @@ class GenerationScheduler:
             self._schedule_scoring(request, stop, step, in_flight)
         if stop == request.num_tokens:
             self._schedule_sample(request, step, in_flight)
+
+    def _plan_snapshot(self, policy: SnapshotPolicy, request: Request, start: int, stop: int) -> int:
+        """Has the step save a request's state if that is due. Returns where the request's tokens must then stop."""
+        stop = policy.end_of_chunk(request, start, stop, itertools.islice(self._waiting.values(), MAX_COMPARED_PROMPTS))
+        fills_last_page = stop == request.num_tokens and stop % self._page_size == 0
+        # While drafts are being verified, a request may be further on than the controller knows.
+        if fills_last_page and not any(earlier.step.num_drafts for earlier in self._in_flight):
+            policy.save_answer(request)
+        return stop
 
     def _schedule_scoring(self, request: Request, stop: int, step: StepPlan, in_flight: _StepInFlight) -> None:
         """Asks for the prompt logprobs or hidden states, up to `stop`, of the request that was added last."""
@@ -279,6 +294,9 @@ class GenerationScheduler:
         if sampling.logprobs is None and not sampling.constrained and not must_slide:
             most_tokens = self._tables.most_tokens_held(request.num_tokens)
             request.steady_until = min(request.max_num_tokens, most_tokens + 1)
+            if self._snapshot_policy:  # The step that fills a page saves the state, which the bulk path cannot do.
+                end_of_page = (request.num_tokens // self._page_size + 1) * self._page_size
+                request.steady_until = min(request.steady_until, end_of_page)
         step.samples.append(len(step.slots) - 1)
         in_flight.sampled_requests.append(request)
         request.num_tokens += 1
@@ -345,6 +363,13 @@ class GenerationScheduler:
 
             num_cached = self._find_cached_pages(request)
             num_needed = self._tables.num_pages_needed(request.pages, num_cached, request.num_tokens)
+            if self._snapshot_policy and self._snapshot_policy.must_wait(request, num_cached):
+                if request.state is RequestState.WAITING:
+                    request.state = RequestState.WAITING_FOR_PREFIX
+                passed_over.add(request.id)
+                num_reserved_slots += 1
+                num_reserved_pages += num_needed
+                continue
             if num_needed > self._pool.num_free:
                 self._short_of_pages = request
                 return
@@ -383,12 +408,7 @@ class GenerationScheduler:
         return num_planned + request.inputs.num_encoder_tokens <= self._step_tokens
 
     def _find_cached_pages(self, request: Request) -> int:
-        """Logits are not cached. So the last token is always computed, and so is any that is still to be scored."""
-        if request.num_scored < request.num_to_score:
-            num_skippable = request.num_scored
-        else:
-            num_skippable = min(request.num_tokens - 1, len(request.token_ids))
-        return self._tables.find(request.pages, num_skippable)
+        return self._tables.find(request.pages, request.num_skippable_tokens)
 
     def _start(self, request: Request, num_cached_pages: int, step: StepPlan) -> None:
         num_cached_tokens = num_cached_pages * self._page_size
@@ -399,7 +419,8 @@ class GenerationScheduler:
         if request.num_tokens == request.num_prompt_tokens:
             request.num_cached_tokens = num_cached_tokens
         self._tables.open(request.pages, num_cached_pages, request.num_tokens)
-        self._tables.restore_state(request.pages, num_cached_pages, request.slot, step)
+        if self._snapshot_policy:
+            self._snapshot_policy.start(request, num_cached_pages, step)
         self._queue.start(request)
         new_slot = NewSlot(
             slot=request.slot,
@@ -457,6 +478,8 @@ class GenerationScheduler:
             outputs.cached_tokens[request.id] = request.num_cached_tokens
         num_computed = num_known - 1  # The newest token has only been sampled.
         self._tables.publish(request.pages, num_computed)
+        if self._snapshot_policy:
+            self._snapshot_policy.publish(request)
         end_of_page = (num_computed // self._page_size + 1) * self._page_size
         request.review_at = min(request.max_num_tokens, end_of_page + 1)
         if request.state is RequestState.WAITING_FOR_LAST_TOKEN:
@@ -499,6 +522,8 @@ class GenerationScheduler:
 
     def _release(self, request: Request) -> None:
         """Frees a running request's slot and pages."""
+        if self._snapshot_policy:
+            self._snapshot_policy.release(request)
         self._tables.close(request.pages)
         self._free_slots.append(request.slot)
         request.slot = -1

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hocket.runtime.model.cache_layout import window_pages
 from hocket.runtime.protocol.inputs import ExtraKey
-from hocket.runtime.protocol.worker_messages import Copies, StepPlan
+from hocket.runtime.protocol.worker_messages import Copies
 from hocket.runtime.scheduler.page_hashes import extend_hashes
 from hocket.runtime.scheduler.page_pool import PagePool
 from hocket.runtime.scheduler.snapshots import Snapshots
@@ -80,7 +80,7 @@ class PageTables:
             return 0
         num_cached = 0
         run_lengths = [0] * len(self._windows)  # For each table, how many pages in a row were found up to here.
-        for num_pages in range(1, self._num_hashable_pages(pages, num_tokens) + 1):
+        for num_pages in range(1, self.num_hashable_pages(pages, num_tokens) + 1):
             is_complete = True
             for table, window in enumerate(self._windows):
                 if self._hash(pages, table, num_pages - 1) in self._pool:
@@ -98,26 +98,16 @@ class PageTables:
                     num_cached = num_pages
         return num_cached
 
-    def restore_state(self, pages: RequestPages, num_cached: int, slot: int, step: StepPlan) -> None:
-        """Has the step start a request's recurrent layers from the snapshot of its cached prefix."""
-        if self._snapshots is not None and num_cached:
-            self._snapshots.restore(pages.hashes[num_cached - 1], slot, step)
+    def page_hashes(self, pages: RequestPages, num_pages: int) -> list[bytes]:
+        """Returns the request's page hashes, of which there are then at least `num_pages`."""
+        if len(pages.hashes) < num_pages:
+            tokens_after = self._lookahead.hashed_tokens
+            extend_hashes(pages.hashes, pages.token_ids, self._page_size, num_pages, pages.extra_keys, tokens_after)
+        return pages.hashes
 
-    def stop_for_snapshot(self, pages: RequestPages, slot: int, start: int, stop: int, num_tokens: int) -> int:
-        """Returns where a chunk of prefill should end: at `stop`, or earlier to take a snapshot.
-
-        Snapshots are taken where the request leaves a known prefix, and after its last full page.
-        """
-        if self._snapshots is None or num_tokens != len(pages.token_ids):
-            return stop
-        num_full_pages = (num_tokens - 1) // self._page_size
-        for num_pages in (pages.num_matched, num_full_pages):
-            boundary = num_pages * self._page_size
-            if start < boundary <= stop:
-                self._extend_hashes(pages, num_pages)
-                self._snapshots.want(pages.hashes[num_pages - 1], slot)
-                return boundary
-        return stop
+    def num_hashable_pages(self, pages: RequestPages, num_tokens: int) -> int:
+        """Returns how many pages within `num_tokens` are full, and have all the tokens that their hashes cover."""
+        return min(num_tokens, len(pages.token_ids) - self._lookahead.hashed_tokens) // self._page_size
 
     def num_pages_needed(self, pages: RequestPages, num_cached: int, num_tokens: int) -> int:
         """Returns how many of the pool's free pages `open` would use up."""
@@ -171,7 +161,7 @@ class PageTables:
 
     def publish(self, pages: RequestPages, num_computed_tokens: int) -> None:
         """Offers the pages that have become full to the prefix cache."""
-        num_full = self._num_hashable_pages(pages, num_computed_tokens)
+        num_full = self.num_hashable_pages(pages, num_computed_tokens)
         if not self._prefix_caching or num_full <= pages.num_published:
             return
         for table, entries in enumerate(pages.tables):
@@ -252,16 +242,8 @@ class PageTables:
             if first <= index
         ]
 
-    def _num_hashable_pages(self, pages: RequestPages, num_tokens: int) -> int:
-        """Returns how many pages within `num_tokens` are full, and have all the tokens that their hashes cover."""
-        return min(num_tokens, len(pages.token_ids) - self._lookahead.hashed_tokens) // self._page_size
-
-    def _extend_hashes(self, pages: RequestPages, num_pages: int) -> None:
-        tokens_after = self._lookahead.hashed_tokens
-        extend_hashes(pages.hashes, pages.token_ids, self._page_size, num_pages, pages.extra_keys, tokens_after)
-
     def _hash(self, pages: RequestPages, table: int, index: int) -> bytes:
         """The pool holds the pages of all tables, so it knows a page by its hash and its table's number."""
         if index >= len(pages.hashes):
-            self._extend_hashes(pages, index + 1)
+            self.page_hashes(pages, index + 1)
         return pages.hashes[index] + bytes([table])

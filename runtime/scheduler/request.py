@@ -7,6 +7,7 @@ from hocket.runtime.protocol.frontend_messages import Generate, NewRequest
 from hocket.runtime.protocol.inputs import Inputs
 from hocket.runtime.protocol.worker_messages import Sampling
 from hocket.runtime.scheduler.page_tables import RequestPages
+from hocket.runtime.scheduler.snapshots import SnapshotOwner
 
 
 class RequestState(enum.Enum):
@@ -14,7 +15,7 @@ class RequestState(enum.Enum):
 
     WAITING = enum.auto()  # It is new or was preempted, and needs its turn, a slot and pages.
     WAITING_FOR_LAST_TOKEN = enum.auto()  # It was preempted, and a step in flight still samples a token for it.
-    WAITING_FOR_PREFIX = enum.auto()  # Its cached prefix is on its way back from host memory.
+    WAITING_FOR_PREFIX = enum.auto()  # Its prefix is on its way from host memory, or is about to get a snapshot.
     RUNNING = enum.auto()  # It has a slot and pages.
     FINISHED = enum.auto()  # It has stopped, has failed, or was cancelled.
 
@@ -43,6 +44,7 @@ class Request:
     review_at: int = 0
     last_sampled_step: int = 0  # The number of the last step that sampled for it. Only pipelines keep track of it.
     masks: list[bytes] | None = None  # The grammar masks for its next step, until they are sent to the workers.
+    snapshot_owner: SnapshotOwner | None = None  # Only a model with recurrent layers needs one.
 
     @classmethod
     def of(cls, new: NewRequest) -> "Request":
@@ -74,6 +76,13 @@ class Request:
     @property
     def num_tokens_in_flight(self) -> int:
         return self.num_tokens - len(self.token_ids)
+
+    @property
+    def num_skippable_tokens(self) -> int:
+        """Logits are not cached. So the last token is always computed, and so is any that is still to be scored."""
+        if self.num_scored < self.num_to_score:
+            return self.num_scored
+        return min(self.num_tokens - 1, len(self.token_ids))
 
     @property
     def is_fully_scheduled(self) -> bool:

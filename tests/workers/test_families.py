@@ -117,7 +117,7 @@ def test_block_fp8_with_blocks_cut_short_matches_its_values_on_two_ranks(tiny, t
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_snapshot_makes_a_prefix_hit_until_newer_ones_push_it_out(tiny, device):
-    """All slots start as NaN. There are four snapshots, and pages to spare."""
+    """All slots start as NaN. There are 20 snapshots, and pages to spare."""
     model, start = tiny("qwen3_5_text"), States.__init__
 
     def poisoned(self, *arguments, **keywords):
@@ -125,7 +125,7 @@ def test_a_snapshot_makes_a_prefix_hit_until_newer_ones_push_it_out(tiny, device
         for tensor in self.tensors:
             tensor.fill_(torch.nan)
 
-    first, tail, *others = random_prompts(50, 20, 17, 18, 19, 20)
+    first, tail, *others = random_prompts(50, 20, *[17] * 20)
     with (
         mock.patch.object(States, "__init__", poisoned),
         threaded_llm(model, device=device, **PRESSURE | dict(kv_cache_tokens=1024)) as llm,

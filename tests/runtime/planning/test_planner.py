@@ -1,5 +1,6 @@
 import importlib
 import itertools
+from unittest import mock
 
 import msgspec
 import pytest
@@ -12,6 +13,7 @@ from hocket.launch.bench.engine.offline import WORKLOADS
 from hocket.runtime.model.config_file import ConfigFile
 from hocket.runtime.model.decoding import decode_kind
 from hocket.runtime.model.drafters.draft_model import DraftModelSpec
+from hocket.runtime.model.drafters.ngram import NgramSpec
 from hocket.runtime.model.drafters.speculation import Speculation
 from hocket.runtime.model.families.table import read_shape
 from hocket.runtime.model.parallel_layout import ParallelLayout
@@ -109,9 +111,28 @@ def test_states_take_at_most_as_much_as_the_cache_by_running_fewer_requests():
     small, large = (
         make_plan(shape_of(config), [H100], EngineOptions("m")) for config in (configs.QWEN35_4B, configs.QWEN35_35B)
     )
-    assert small.num_slots == 256 and small.memory[0].states == (256 + 64) * 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
+    assert small.num_slots == 256
+    assert small.memory[0].states == (256 + small.snapshots) * 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2)
     assert small.memory[0].token == 8 * 4 * 2 * 256 * 2
     assert 16 < large.num_slots < 64 and large.memory[0].states < large.cache_tokens * large.memory[0].token
+
+
+@pytest.mark.parametrize("config", [configs.QWEN35_4B, configs.QWEN35_35B])
+@pytest.mark.parametrize("gib", [76, 79, 140])
+@pytest.mark.parametrize("max_num_seqs", [16, 256])
+@pytest.mark.parametrize("speculation", [None, Speculation(NgramSpec(2, 5), max_drafts=3, automatic=True)])
+def test_more_snapshots_cost_at_most_a_quarter_of_the_cache_and_nothing_else(config, gib, max_num_seqs, speculation):
+    hardware = replace(H100, memory_bytes=gib * GIB)
+    options = EngineOptions("m", max_num_seqs=max_num_seqs)
+    plan = make_plan(shape_of(config), [hardware], options, speculation=speculation)
+    with mock.patch("hocket.runtime.planning.planner.SNAPSHOT_CACHE_FRACTION", 0):
+        fewest = make_plan(shape_of(config), [hardware], options, speculation=speculation)
+    assert (plan.num_slots, plan.max_model_len) == (fewest.num_slots, fewest.max_model_len)
+    assert plan.drafter == fewest.drafter
+    assert plan.cache_tokens >= 0.75 * fewest.cache_tokens - options.page_size
+    assert plan.memory[0].fixed + plan.cache_tokens * plan.memory[0].token <= gib * GIB * options.gpu_memory_utilization
+    if gib == 140 and max_num_seqs == 16:
+        assert plan.snapshots == 2 * 16 + 4
 
 
 def test_a_model_that_does_not_fit_is_told_its_size_and_fits_on_two():

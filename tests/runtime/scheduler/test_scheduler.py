@@ -27,6 +27,13 @@ def following(context):
     return zlib.crc32(bytes(context)) % 7
 
 
+def with_answer(prompt, num_tokens):
+    token_ids = list(prompt)
+    for _ in range(num_tokens):
+        token_ids.append(following(token_ids))
+    return token_ids
+
+
 class PaperWorker:
     """Copies that the step does not wait for end after it, and meanwhile their pages may hold anything."""
 
@@ -81,6 +88,7 @@ requests = st.fixed_dictionaries(
         prompt=st.builds(
             lambda n, tail: [1] * n + tail, st.integers(0, 12), st.lists(st.integers(0, 1), min_size=1, max_size=6)
         ),
+        answered=st.sampled_from([0, 0, 0, 3, 7]),  # The prompt goes on with that much of its own answer.
         max_tokens=st.integers(1, 14),
         stops=st.booleans(),
         scored=st.booleans(),
@@ -104,12 +112,13 @@ requests = st.fixed_dictionaries(
     st.sampled_from([1, 1, 2, 4]),
     st.sampled_from([(None,), (None,), (1,), (5,), (None, 3), (None, None, 8), (None, 2, 6)]),
     st.sampled_from([0, 0, 1, 3, 40]),
-    st.sampled_from([0, 0, 1, 5]),
+    st.sampled_from([0, 0, 1, 3, 16]),
 )
 def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
     load, pages, slots, budget, depth, caching, dp_size, pp_size, windows, host, snapshots
 ):
     slots, in_flight = min(slots, budget), collections.deque()
+    load = [request | dict(prompt=with_answer(request["prompt"], request["answered"])[:18]) for request in load]
     workers = [PaperWorker(windows, recurrent=snapshots > 0) for _ in range(dp_size)]
     pages += sum(min(8, window_pages(window, budget, PAGE) or 8) for window in windows) - 8  # The longest just fits.
     each = [
@@ -150,6 +159,10 @@ def test_every_request_gets_its_own_tokens_once_and_every_page_returns(
 
     stats = scheduler.stats
     assert (stats.running, stats.waiting, stats.used_pages) == (0, 0, 0)
+    for policy in filter(None, (one._snapshot_policy for one in each)):
+        store = policy._snapshots
+        snapshot_slots = store._blank + [store.remove(page_hash) for page_hash in list(store._owner_of)]
+        assert sorted(snapshot_slots) == list(range(slots, slots + snapshots))
     for number, request in enumerate(load):
         expected, stopped = [], False
         while len(expected) < request["max_tokens"] and not stopped:
