@@ -3,6 +3,8 @@
 import itertools
 from unittest import mock
 
+import pytest
+
 from hocket.runtime.scheduler.draft_policy import DraftPolicy
 from support.drafters import write_mtp
 from support.engines import cpu_llm
@@ -36,6 +38,7 @@ def test_each_later_turn_computes_its_new_tokens_and_at_most_a_page_more(tiny):
             histories = longer
 
 
+@pytest.mark.slow
 def test_turns_resume_from_exact_states_with_a_drafter(tmp_path):
     """The first turn always drafts, the second does in some steps, and the third never does."""
     model, config = write_mtp(tmp_path, "qwen3_5_text")
