@@ -29,7 +29,7 @@ from hocket.runtime.service.service import Service, decoded
 B = TypeVar("B", bound=bodies.Body)
 
 
-def application(service: Service, markup: Markup, version: str) -> Starlette:
+def application(service: Service, markup: Markup, version: str = "unknown") -> Starlette:
     """`markup` names the parsers for reasoning and tool calls."""
     uploads = Uploads()
     model_card = {
