@@ -53,7 +53,9 @@ def start_engine(
                 )
                 supervisors.append(Supervisor(deployment))
             # The tokenizer loads while the replicas' processes start.
-            tokenizer = None if options.skip_tokenizer_init else Tokenizer(checkpoint.folder)
+            tokenizer = None
+            if not options.skip_tokenizer_init:
+                tokenizer = Tokenizer(checkpoint.tokenizer_folder, checkpoint.chat_template)
             ready_messages = _wait_until_ready(supervisors, pool)
             on_error.pop_all()
 

@@ -8,24 +8,34 @@ import dataclasses
 import os
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Literal
 
 import msgspec
 
 from hocket.runtime.errors import ConfigError
+from hocket.runtime.json_options import JSON_OPTIONS, json_text
 from hocket.runtime.model.parallel_layout import ParallelLayout
 from hocket.runtime.speculative_config import SpeculativeConfig, parse_speculative_config
+from hocket.runtime.vllm_options import Translation
+from hocket.runtime.vllm_table import VALUE_NAMES
 
 MOST_RANKS = 1024
 MOST_REPLICAS = 256
 SILENCE_SECONDS = 15.0
 START_SILENCE_SECONDS = 60.0
 _SECONDS_PER_DAY = 86400
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+_TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens", "kv_cache_tokens")
+_SHORT_NUMBER = re.compile(r"([0-9]{1,12}(?:\.[0-9]{1,9})?)([kKmM])")
+_MULTIPLIERS = {"k": 1000, "K": 2**10, "m": 1000**2, "M": 2**20}
 _LAYER_LIST = re.compile(r"( *-?[0-9]{1,9} *(,|$))*")
 _API_KEY = re.compile(r"[!-~]{1,1024}")
 # This matches a variable as shells, Kubernetes, template engines and Windows write it.
 _PLACEHOLDER = re.compile(r"\$\{\w.*\}|\$\(\w+\)|\{\{.+\}\}|^\$[A-Za-z_]\w*$|^%\w+%$")
+
+AtLoadFormat = Literal["fp8", "int8", "int4", "nvfp4", "fp8-residual"]
+# These only confirm that a checkpoint is quantized already.
+StoredFormat = Literal["awq", "gptq", "bitsandbytes", "compressed-tensors", "modelopt", "mxfp4"]
 
 
 def _option(
@@ -39,7 +49,8 @@ def _option(
 def _check_numbers(options: Any) -> None:
     for field in dataclasses.fields(options):
         value = getattr(options, field.name)
-        if type(value) not in (int, float):  # `isinstance` would take booleans for numbers.
+        # `isinstance` would take booleans for numbers.
+        if type(value) not in (int, float) or field.name == "seed":
             continue
         maximum = field.metadata["maximum"]
         allow_zero = field.metadata["allow_zero"]
@@ -75,7 +86,7 @@ class EngineOptions:
     # Device and precision
     device: Literal["auto", "cuda", "cpu"] = _option("auto", "auto takes a GPU if there is one")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _option("auto", "auto: 16 bits on a GPU, 32 on a CPU")
-    quantization: Literal["fp8", "int8", "int4", "nvfp4", "fp8-residual"] | None = _option(
+    quantization: Literal[AtLoadFormat, StoredFormat] | None = _option(
         None, "quantize a 16-bit checkpoint as it loads; a quantized one needs no flag"
     )
     quantize_head: bool = _option(False, "apply --quantization to the LM head too")
@@ -132,10 +143,25 @@ class EngineOptions:
         allow_zero=True,
     )
 
+    # The checkpoint
+    revision: str | None = _option(None, "a branch, tag or commit of the model on the hub")
+    download_dir: str | None = _option(None, "the folder for downloads from the hub; by default, the hub's cache")
+    tokenizer: str | None = _option(None, "take the tokenizer from this name on the hub, or this folder")
+    tokenizer_revision: str | None = _option(None, "a branch, tag or commit of the tokenizer on the hub")
+    chat_template: str | None = _option(None, "a Jinja file, or its text, in place of the tokenizer's template")
+    hf_overrides: str | None = _option(None, "a JSON object whose keys replace those of config.json")
+    generation_config: str = _option(
+        "auto", "where sampling defaults come from: auto is the checkpoint, vllm is nowhere, or name a folder"
+    )
+    override_generation_config: str | None = _option(None, 'sampling defaults as JSON, such as {"temperature": 0.5}')
+
     # Loading and serving
+    seed: int | None = _option(None, "makes sampling repeatable, for requests that come in the same order")
     load_format: Literal["auto", "dummy"] = _option("auto", "dummy makes random weights from config.json alone")
     skip_tokenizer_init: bool = _option(False, "load no tokenizer: prompts and outputs are token ids")
-    served_model_name: str | None = _option(None, "the name that clients know the model by; by default, MODEL")
+    served_model_name: str | tuple[str, ...] | None = _option(
+        None, "the name that clients know the model by; by default, MODEL"
+    )
     api_key: str | tuple[str, ...] | None = dataclasses.field(
         default=None, repr=False, metadata={"help": "the key that a server's clients must give", "alias": None}
     )
@@ -147,6 +173,10 @@ class EngineOptions:
             check_api_key(key)
             _refuse_placeholder(key)
         _check_numbers(self)
+        if not -(2**63) <= (self.seed or 0) < 2**64:
+            raise ConfigError("seed must fit in 64 bits.")
+        if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
+            raise ConfigError("--tokenizer and --chat-template need a tokenizer. Drop --skip-tokenizer-init.")
         if self.parallel.ranks > MOST_RANKS:
             raise ConfigError(f"--tp, --pp and --dp make {self.parallel.ranks} ranks, and the most is {MOST_RANKS}.")
         if self.quantize_head and not self.quantization:
@@ -170,6 +200,13 @@ class EngineOptions:
         if isinstance(self.api_key, str):
             return (self.api_key,)
         return self.api_key or ()
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        """Requests may give any of these. Responses and metrics have the first."""
+        if isinstance(self.served_model_name, str):
+            return (self.served_model_name or self.model,)
+        return self.served_model_name or (self.model,)
 
     @property
     def eight_bit_layers(self) -> list[int]:
@@ -254,23 +291,39 @@ def _refuse_placeholder(key: str) -> None:
 
 
 def plain_option(name: str, value: Any) -> Any:
-    """Turns other common spellings into the option's own: torch.float16 or "half" for a dtype, or a list of layers."""
+    """Turns other common spellings into the option's own: torch.float16, "half", "32k", or a list of layers."""
     if name == "kv_cache_8bit_layers" and isinstance(value, list | tuple):
         return ",".join(str(layer) for layer in value)
     if name == "speculative_config" and value is not None:
         return parse_speculative_config(value)
+    if name in JSON_OPTIONS and value is not None:
+        return json_text(name, value)
+    if name in _TOKEN_COUNTS:
+        return _token_count(name, value)
     if name == "dtype":
-        dtype = str(value).removeprefix("torch.")
-        return _DTYPE_ALIASES.get(dtype, dtype)
+        value = str(value).removeprefix("torch.")
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str):
+        return VALUE_NAMES.get(name, {}).get(value, value)
+    return value
+
+
+def _token_count(name: str, value: Any) -> Any:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768. Its length of `auto` or -1 is the default here."""
+    if name == "max_model_len" and str(value) in ("auto", "-1"):
+        return None
+    if isinstance(value, str) and (match := _SHORT_NUMBER.fullmatch(value)):
+        return int(Fraction(match[1]) * _MULTIPLIERS[match[2]])
     return value
 
 
 def parse_options(model: str | os.PathLike[str], **options: Any) -> EngineOptions:
-    """Makes the options from a user's keyword arguments, whose names and types it checks."""
-    unknown_names = options.keys() - EngineOptions.__dataclass_fields__
-    if unknown_names:
-        raise ConfigError(f"Unknown option {min(unknown_names)}. See `hocket serve --help` for those that exist.")
-    values = {name: plain_option(name, value) for name, value in options.items()}
+    """Makes the options from a user's keyword arguments, whose names and types it checks. None is a default."""
+    translation = Translation(EngineOptions.__dataclass_fields__)
+    for name, value in options.items():
+        translation.add(name, value, spelling=name)
+    values = {name: plain_option(name, value) for name, value in translation.finish().items() if value is not None}
     try:
         return msgspec.convert({"model": os.fspath(model), **values}, EngineOptions)
     except msgspec.ValidationError as error:

@@ -8,16 +8,20 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from hocket.runtime.errors import ConfigError
+from hocket.runtime.json_options import JSON_OPTIONS, guess_value, json_text
 from hocket.runtime.options import EngineOptions, ServerOptions, plain_option
-from hocket.runtime.speculative_config import SpeculativeConfig, parse_speculative_config
+from hocket.runtime.vllm_options import Translation
+from hocket.runtime.vllm_table import RENAMED
 
 if TYPE_CHECKING:
     from yaml import Node
 
 VERSION = 1
 ENGINE_OPTIONS = [field.name for field in dataclasses.fields(EngineOptions) if field.name != "model"]
+_FIELDS = (*dataclasses.fields(EngineOptions), *dataclasses.fields(ServerOptions))
 _BOOLEAN_WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
-_LIST_OPTIONS = ("api_key", "allowed_origins")
+_LIST_OPTIONS = ("api_key", "allowed_origins", "served_model_name")
+_MAX_DEPTH = 6
 _NULLS = ("null", "Null", "NULL", "~")
 # A variable is ${NAME} anywhere in a value, or $NAME as the whole value.
 _VARIABLE = re.compile(r"\$\{(?P<braced>[^}]*)\}|^\$(?P<bare>[A-Za-z_]\w*)$")
@@ -32,27 +36,48 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
                 f"{path} has version {node.value!r:.20}, and this hocket reads version {VERSION}. Upgrade it."
             )
 
-    values = {}
+    translation = Translation([field.name for field in _FIELDS])
     key_of_option: dict[str, str] = {}  # An option has several spellings, such as `tp` and `tensor-parallel-size`.
     for key, node in entries:
-        if key == "version":
+        if key == "version" or key.replace("-", "_") == "enable_auto_tool_choice":  # The latter is always on.
             continue
-        field = _find_option(key)
+        # vLLM's files turn a switch off as its flags do, with `no-enable-prefix-caching: true`.
+        name = key.replace("-", "_").removeprefix("no_")
+        is_negated = key.startswith(("no-", "no_"))
+        field = _find_option(name)
+        if is_negated and field and field.type is not bool:
+            raise ConfigError(f"In {path}, {key} turns off an option that is not a switch. Drop `no-`.")
         if not field:
-            raise ConfigError(f"{path} has the unknown option {key!r:.80}. `hocket serve --help` lists them.")
+            value = _foreign_value(name, node, path)
+            translation.add(name, not value if is_negated else value, spelling=f"{key!r:.80}")
+            continue
         if field.name in key_of_option:
             line = node.start_mark.line + 1
             earlier_key = key_of_option[field.name]
             raise ConfigError(f"In {path}, {key} on line {line} repeats {earlier_key}. Keep one of them.")
         key_of_option[field.name] = key
         if not _is_null(node):
-            values[field.name] = _parse_value(node, field, where=f"In {path}, {key}")
-    return values
+            value = _parse_value(node, field, where=f"In {path}, {key}")
+            translation.add(field.name, not value if is_negated else value, spelling=key)
+    values = translation.finish(where=f"In {path}: ")
+    return {name: plain_option(name, value) for name, value in values.items()}
 
 
-def _find_option(key: str) -> dataclasses.Field[Any] | None:
-    name = key.replace("-", "_")
-    for field in (*dataclasses.fields(EngineOptions), *dataclasses.fields(ServerOptions)):
+def _foreign_value(name: str, node: "Node", path: str | os.PathLike[str]) -> Any:
+    """The value of a key that is not the name of one of hocket's options."""
+    option, _, inner_keys = name.partition(".")
+    if inner_keys and _find_option(option) and option not in JSON_OPTIONS:
+        raise ConfigError(f"In {path}, {option} takes no dotted keys.")
+    if _is_null(node):
+        return None
+    if not isinstance(node.value, str):
+        return _nested_value(node, where=f"In {path}, {name}") if option in JSON_OPTIONS else True
+    return guess_value(_BOOLEAN_WORDS.get(node.value.lower(), node.value))
+
+
+def _find_option(name: str) -> dataclasses.Field[Any] | None:
+    name = RENAMED.get(name, name)
+    for field in _FIELDS:
         if name == field.name or f"--{name}" == field.metadata.get("alias"):
             return field
     return None
@@ -89,7 +114,9 @@ def _parse_value(node: "Node", field: dataclasses.Field[Any], where: str) -> Any
     from yaml import SequenceNode
 
     if field.name == "speculative_config":
-        return _parse_speculative_config(node, where)
+        return _speculative_keys(node, where)
+    if field.name in JSON_OPTIONS:
+        return json_text(field.name, _nested_value(node, where))
     if field.name in _LIST_OPTIONS and isinstance(node, SequenceNode):
         if not node.value and field.name == "api_key":
             raise ConfigError(f"{where} is an empty list. Give at least one key.")
@@ -108,12 +135,28 @@ def _parse_value(node: "Node", field: dataclasses.Field[Any], where: str) -> Any
         raise ConfigError(f"{where} is invalid: {error}.") from None
 
 
-def _parse_speculative_config(node: "Node", where: str) -> SpeculativeConfig:
+def _nested_value(node: "Node", where: str, depth: int = 0) -> Any:
+    """Converts a node to JSON's types. Text in quotes stays text."""
+    from yaml import MappingNode, SequenceNode
+
+    if depth > _MAX_DEPTH:
+        raise ConfigError(f"{where} is nested more than {_MAX_DEPTH} deep.")
+    if isinstance(node, MappingNode):
+        return {_scalar_text(key, where): _nested_value(value, where, depth + 1) for key, value in node.value}
+    if isinstance(node, SequenceNode):
+        return [_nested_value(item, where, depth + 1) for item in node.value]
+    if _is_null(node):
+        return None
+    text = _scalar_text(node, where)
+    return text if getattr(node, "style", None) else guess_value(text)
+
+
+def _speculative_keys(node: "Node", where: str) -> str | dict[str, str]:
     """Takes nested keys, or the flag's JSON as text."""
     from yaml import MappingNode
 
     if not isinstance(node, MappingNode):
-        return parse_speculative_config(_scalar_text(node, where))
+        return _scalar_text(node, where)
     values = {}
     for key_node, value_node in node.value:
         key = _scalar_text(key_node, where).replace("-", "_")
@@ -123,7 +166,7 @@ def _parse_speculative_config(node: "Node", where: str) -> SpeculativeConfig:
             continue
         text = _scalar_text(value_node, f"{where}.{key}")
         values[key] = _BOOLEAN_WORDS.get(text.lower(), text) if key == "adaptive" else text
-    return parse_speculative_config(values)
+    return values
 
 
 def _scalar_text(node: "Node", where: str) -> str:

@@ -2,15 +2,17 @@
 
 import argparse
 import dataclasses
+import sys
 import types
 import typing
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 from hocket.launch.cli.config import ENGINE_OPTIONS, read_config
+from hocket.launch.cli.vllm_flags import translate_flags
 from hocket.runtime.errors import ConfigError
-from hocket.runtime.options import EngineOptions, parse_options
-from hocket.runtime.speculative_config import SpeculativeConfig
+from hocket.runtime.json_options import JSON_OPTIONS
+from hocket.runtime.options import EngineOptions, parse_options, plain_option
 
 MODEL_HELP = "a name on the Hugging Face hub, or a folder"
 
@@ -33,10 +35,10 @@ class StoreOnce(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     add_config_flag(parser)
-    add_option_flags(parser, ENGINE_OPTIONS)
+    add_option_flags(parser, set(ENGINE_OPTIONS) - set(without))
 
 
 def add_config_flag(
@@ -62,32 +64,46 @@ def add_flag_group(parser: argparse.ArgumentParser, title: str, options: Sequenc
         help_text = option.metadata["help"]
         if option.default not in (None, False, ()):
             help_text += f" (default: {option.default})"
-        group.add_argument(*flags, default=option.default, help=help_text, **_argparse_settings(option.type))
+        group.add_argument(*flags, default=option.default, help=help_text, **_argparse_settings(option))
 
 
-def _argparse_settings(annotation: Any) -> dict[str, Any]:
-    """Returns the arguments of `add_argument` that parse a value of that type."""
+def _argparse_settings(option: dataclasses.Field[Any]) -> dict[str, Any]:
+    """Returns the arguments of `add_argument` that parse a value of the option's type."""
+    annotation: Any = option.type
     if typing.get_origin(annotation) in (types.UnionType, typing.Union):
         annotation = typing.get_args(annotation)[0]  # `X | None` is parsed as X.
     if annotation is bool:
         return {"action": argparse.BooleanOptionalAction}
-    if annotation is SpeculativeConfig:
+    if option.name in JSON_OPTIONS:
         return {"action": StoreOnce, "metavar": "JSON"}
     if typing.get_origin(annotation) is Literal:
         choices = typing.get_args(annotation)
-        return {"type": type(choices[0]), "choices": choices}
+        return {"type": _value_parser(option.name, type(choices[0])), "choices": choices}
     if typing.get_origin(annotation) is tuple:
         return {"action": StoreOnce, "nargs": "+", "metavar": "TEXT"}
-    return {"type": annotation, "metavar": {int: "N", float: "X"}.get(annotation, "TEXT")}
+    metavar = {int: "N", float: "X"}.get(annotation, "TEXT")
+    return {"type": _value_parser(option.name, annotation), "metavar": metavar}
+
+
+def _value_parser(name: str, kind: type) -> Callable[[str], Any]:
+    """The function also takes the option's other spellings, such as `half` or `32k`."""
+
+    def parse(text: str) -> Any:
+        value = plain_option(name, text)
+        return None if value is None else kind(value)
+
+    parse.__name__ = kind.__name__  # argparse puts this name into its error.
+    return parse
 
 
 def parse_flags(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    arguments = parser.parse_args()
+    words = translate_flags(parser, sys.argv[1:])
+    arguments = parser.parse_args(words)
     if getattr(arguments, "config", None) is None:
         return arguments
     # The file's values become the defaults of a second parse, so that flags take precedence over them.
     arguments.command_parser.set_defaults(**read_config(arguments.config))
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:

@@ -21,7 +21,7 @@ _TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_engine_flags(parser)
+    add_engine_flags(parser, without=["seed"])  # Here it is among the sampling flags.
     parser.add_argument("prompts", metavar="PROMPT", nargs="+", help="each is answered on its own")
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each prompt")

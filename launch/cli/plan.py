@@ -157,6 +157,8 @@ def _shared_flags(arguments: argparse.Namespace) -> list[str]:
             flags.append(flag_of(name if value else f"no_{name}"))
         elif name == "speculative_config":
             flags.append(f"{flag_of(name)}={parse_speculative_config(value).to_json()}")
+        elif isinstance(value, tuple):  # A config file may list several served names.
+            flags += [flag_of(name), *value]
         else:
             flags.append(f"{flag_of(name)}={value}")
     return flags

@@ -41,7 +41,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flag(parser)
     key_help = "the keys that clients may give; by default $HOCKET_API_KEY or $VLLM_API_KEY"
     parser.add_argument("--api-key", action=StoreOnce, nargs="+", metavar="KEY", help=key_help)
-    add_option_flags(parser, set(ENGINE_OPTIONS) - {"api_key"})
+    names_help = "the names that clients know the model by; by default, MODEL"
+    parser.add_argument("--served-model-name", nargs="+", metavar="NAME", help=names_help)
+    add_option_flags(parser, set(ENGINE_OPTIONS) - {"api_key", "served_model_name"})
     add_flag_group(parser, "server options", dataclasses.fields(ServerOptions))
     parser.add_argument("--enable-auto-tool-choice", action="store_true", help="always on; vLLM needs this flag")
 
@@ -61,10 +63,18 @@ def _recover_model(arguments: argparse.Namespace) -> None:
     config_model = arguments.command_parser.get_default("model")
     if arguments.model is not config_model:  # argparse found MODEL on the command line.
         return
-    for words in (arguments.allowed_origins, arguments.api_key):
-        # The command line gives a list, where the config file gives a string or a tuple.
-        if not isinstance(words, list) or len(words) < 2 or is_origin(words[-1]):
-            continue
+    # The command line gives a list, where the config file gives a string or a tuple.
+    candidates = [
+        words
+        for words in (arguments.allowed_origins, arguments.api_key, arguments.served_model_name)
+        if isinstance(words, list) and len(words) > 1 and not is_origin(words[-1])
+    ]
+    if len(candidates) > 1 and candidates[-1] is arguments.served_model_name:
+        # A wrong guess could leave the model's name among the keys.
+        candidates = [words for words in candidates if _looks_like_model(words[-1])]
+        if len(candidates) > 1:
+            raise ConfigError("It is not clear which word is MODEL. Put it first, before the flags.")
+    for words in candidates:
         if config_model is None or words[-1] == config_model or _looks_like_model(words[-1]):
             arguments.model = words.pop()
             return
@@ -132,8 +142,8 @@ async def serve(frontend: Frontend, options: EngineOptions, server: ServerOption
     from hocket.runtime.rpc.server import GrpcServer
     from hocket.runtime.service.service import Service
 
-    model_name = options.served_model_name or options.model
-    service = Service(frontend, model_name, options.api_keys, server.max_queued_requests)
+    model_name, *other_names = options.served_names
+    service = Service(frontend, model_name, options.api_keys, server.max_queued_requests, other_names)
     # The first item in this queue starts the shutdown, and the second cuts it short.
     stop_requests = asyncio.Queue[None]()
 

@@ -83,7 +83,7 @@ def evaluate(
     ref_options = reference_options(options, reference)
     checkpoint = open_decoder(options, "eval")
     ref_checkpoint = open_decoder(ref_options, "eval") if ref_options else None
-    tokenizer = Tokenizer(checkpoint.folder)
+    tokenizer = Tokenizer(checkpoint.tokenizer_folder)
 
     max_window = context_length(checkpoint.shape, options)
     if ref_options and ref_checkpoint:
@@ -126,7 +126,7 @@ def evaluate(
 def reference_options(options: EngineOptions, reference: str | None) -> EngineOptions | None:
     """Returns the options of the reference's engine, or None if it would be the same as the model's."""
     if reference is not None:
-        return dataclasses.replace(options, model=reference, **LOSSLESS)
+        return dataclasses.replace(options, model=reference, revision=None, tokenizer_revision=None, **LOSSLESS)
     lossless = dataclasses.replace(options, **LOSSLESS)
     # --quantize-activations alone is no difference, since it takes effect only with quantized weights.
     if lossless == dataclasses.replace(options, quantize_activations="off"):
@@ -143,7 +143,8 @@ def _check_vocabularies(checkpoint: Checkpoint, tokenizer: Tokenizer, reference:
             f"The vocabularies differ: {vocab_size} tokens against {reference.shape.vocab_size}. {advice}"
         )
 
-    ref_tokenizer = tokenizer if reference.folder == checkpoint.folder else Tokenizer(reference.folder)
+    is_shared = reference.tokenizer_folder == checkpoint.tokenizer_folder
+    ref_tokenizer = tokenizer if is_shared else Tokenizer(reference.tokenizer_folder)
     for token_id in range(vocab_size):
         token = tokenizer.backend.id_to_token(token_id)
         ref_token = ref_tokenizer.backend.id_to_token(token_id)

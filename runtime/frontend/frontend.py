@@ -55,7 +55,9 @@ class Frontend:
         # It guards the state of all requests and replicas. Tokenizing and slow grammar masks run without it.
         self.lock = threading.RLock()
 
-        self.input_processor = InputProcessor(checkpoint, tokenizer, self.max_model_len, self.ready.plan.step_tokens)
+        self.input_processor = InputProcessor(
+            checkpoint, tokenizer, self.max_model_len, self.ready.plan.step_tokens, options.seed
+        )
         self.bundles = Bundler(checkpoint.shape, tokenizer, self.ready.plan).bundles
         self._dispatcher = Dispatcher(self.replicas, options.page_size)
         self._output_processor = OutputProcessor(self._dispatcher, MaskScheduler(self._dispatcher, self.lock))

@@ -2,7 +2,7 @@
 
 import hashlib
 import operator
-import secrets
+import random
 import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -86,8 +86,15 @@ class InputProcessor:
     """Safe to use from any thread."""
 
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, max_model_len: int, max_num_batched_tokens: int
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer | None,
+        max_model_len: int,
+        max_num_batched_tokens: int,
+        seed: int | None = None,
     ) -> None:
+        # Requests without a seed of their own draw one from here.
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         shape = checkpoint.shape
         self._tokenizer = tokenizer
         self._task = shape.task
@@ -264,7 +271,7 @@ class InputProcessor:
         self, params: SamplingParams, stop_token_ids: frozenset[int], constrained: bool, prompt_states: bool
     ) -> list[Sampling]:
         """Each choice has noise of its own. Only the first asks for results about the prompt."""
-        seed = secrets.randbits(64) if params.seed is None else params.seed
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         logit_bias = dict(params.logit_bias or {})
         return [
             Sampling(

@@ -54,11 +54,11 @@ def application(service: Service, markup: Markup, version: str = "unknown") -> S
         return Route(path, endpoint, methods=["POST"])
 
     async def list_models(request: Request) -> Response:
-        return json_response({"object": "list", "data": [model_card]})
+        return json_response({"object": "list", "data": [model_card | {"id": name} for name in service.model_names]})
 
     async def get_model(request: Request) -> Response:
         service.check_model(request.path_params["model"])
-        return json_response(model_card)
+        return json_response(model_card | {"id": request.path_params["model"] or service.model_name})
 
     async def health(request: Request) -> Response:
         if not service.healthy:

@@ -18,8 +18,9 @@ from hocket.runtime.model.files.model_config import QUANTIZATION_FILES, with_qua
 from hocket.runtime.model.files.pinning import PinnedWeights, pin_weights
 from hocket.runtime.model.files.tied_head import check_one_embedding, has_own_head
 from hocket.runtime.model.files.weight_files import INDEX, fetch_weights, indexed_files, stored_tensors
-from hocket.runtime.model.generation_config import eos_token_ids, sampling_defaults, with_start_token
+from hocket.runtime.model.generation_config import GENERATION_CONFIG, eos_token_ids, with_start_token
 from hocket.runtime.model.kinds.pooling import PoolingKind
+from hocket.runtime.model.overrides import chosen_chat_template, chosen_sampling_defaults, with_hf_overrides
 from hocket.runtime.model.pooling import POOLING_FILES, read_pooling, refuse_embedding_decoder
 from hocket.runtime.model.quantization.at_load import quantize_at_load
 from hocket.runtime.model.shape import ModelShape
@@ -28,7 +29,6 @@ from hocket.runtime.options import EngineOptions
 
 log = logging.getLogger("hocket")
 
-GENERATION_CONFIG = "generation_config.json"
 _CONFIG_FILES = ["config.json", GENERATION_CONFIG, INDEX, *QUANTIZATION_FILES, *POOLING_FILES]
 _TOKENIZER_FILES = [
     "*token*.json",
@@ -47,12 +47,14 @@ _DRAFT_LAYERS = "draft layers"
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    tokenizer_folder: Path
     shape: ModelShape
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
     left_out: tuple[str, ...] = ()  # What it holds beside the text model, such as a vision tower.
     weights: PinnedWeights | None = None  # None with --load-format dummy.
     speculation: Speculation | None = None
+    chat_template: str | None = None  # None stands for the tokenizer's own.
 
 
 def open_checkpoint(options: EngineOptions, for_plan: bool = False) -> Checkpoint:
@@ -60,10 +62,12 @@ def open_checkpoint(options: EngineOptions, for_plan: bool = False) -> Checkpoin
 
     With `for_plan` none are downloaded at all.
     """
+    chat_template = chosen_chat_template(options)
     small_files = _CONFIG_FILES if options.skip_tokenizer_init else _CONFIG_FILES + _TOKENIZER_FILES
-    location = locate(options.model, small_files)
+    location = locate(options.model, small_files, options.revision, options.download_dir)
     folder = Path(location.folder)
-    config = ConfigFile.read(folder / "config.json")
+    tokenizer_folder = _other_tokenizer_folder(options) or folder
+    config = with_hf_overrides(ConfigFile.read(folder / "config.json"), options)
     full_config = with_quantization_file(config, folder)
     shape = read_shape(full_config)
     if isinstance(shape.kind, PoolingKind):
@@ -79,7 +83,7 @@ def open_checkpoint(options: EngineOptions, for_plan: bool = False) -> Checkpoin
     shape = quantize_at_load(shape, options)
     context_length(shape, options)  # This raises if the cache's options do not suit the model.
     eos_ids = eos_token_ids(config, text_config(config), generation)
-    defaults = sampling_defaults(generation)
+    defaults = chosen_sampling_defaults(generation, options)
     requested = None
     if options.speculative_config and options.speculative_config.method != "none":
         requested = RequestedDrafter(options, options.speculative_config, Target(shape, full_config, folder))
@@ -108,12 +112,14 @@ def open_checkpoint(options: EngineOptions, for_plan: bool = False) -> Checkpoin
         left_out.remove(_DRAFT_LAYERS)
     return Checkpoint(
         folder=folder,
+        tokenizer_folder=tokenizer_folder,
         shape=shape,
         eos_token_ids=eos_ids,
         sampling_defaults=defaults,
         left_out=tuple(left_out) if weights else (),
         weights=weights,
         speculation=speculation,
+        chat_template=chat_template,
     )
 
 
@@ -127,6 +133,16 @@ def open_decoder(options: EngineOptions, command: str) -> Checkpoint:
     if checkpoint.shape.has_encoder:
         raise ConfigError(f"{options.model} has an encoder, and `hocket {command}` takes only models without one.")
     return checkpoint
+
+
+def _other_tokenizer_folder(options: EngineOptions) -> Path | None:
+    """Returns None if the tokenizer is the one beside the weights."""
+    name = options.tokenizer or options.model
+    if options.skip_tokenizer_init or (name == options.model and not options.tokenizer_revision):
+        return None
+    # transformers may need config.json to choose the tokenizer's class.
+    location = locate(name, ["config.json", *_TOKENIZER_FILES], options.tokenizer_revision, options.download_dir)
+    return Path(location.folder)
 
 
 def _check_options(shape: ModelShape, options: EngineOptions) -> None:

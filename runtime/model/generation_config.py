@@ -10,6 +10,7 @@ from hocket.runtime.model.kinds.encoder_decoder import EncoderDecoderKind
 from hocket.runtime.model.shape import ModelShape
 from hocket.runtime.sampling_params import SamplingParams
 
+GENERATION_CONFIG = "generation_config.json"
 _SAMPLING_PARAMS = {
     "temperature": float,
     "top_k": int,
@@ -20,6 +21,7 @@ _SAMPLING_PARAMS = {
     "frequency_penalty": float,
     "skip_special_tokens": bool,
 }
+DEFAULT_KEYS = frozenset({*_SAMPLING_PARAMS, "max_new_tokens", "do_sample"})
 # The settings of transformers that hocket does not have, each with the values at which it does nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "bad_words_ids": ([],),

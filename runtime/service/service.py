@@ -46,9 +46,11 @@ class Service:
         model_name: str,
         api_keys: Sequence[str] = (),
         max_queued: int = ServerOptions.max_queued_requests,
+        other_names: Sequence[str] = (),
     ) -> None:
         self.frontend = frontend
         self.model_name = model_name
+        self.model_names = (model_name, *other_names)  # Requests may give any of these.
         self.max_model_len = frontend.max_model_len
         self._api_keys = api_keys
         self._waker = Waker(frontend)
@@ -86,7 +88,7 @@ class Service:
 
     def check_model(self, model: str | None) -> None:
         """Refuses a request for another model. A request may also name no model."""
-        if model and model != self.model_name:
+        if model and model not in self.model_names:
             raise UnknownModel(f"This server's only model is {self.model_name}.")
 
     async def accept(

@@ -54,7 +54,7 @@ def test_llm_reads_the_engines_options_from_the_same_file(tiny, tmp_path):
     ("content", "message"),
     [
         (b"version: 2", "has version '2'"),
-        (b"tensor-paralel-size: 2", "unknown option 'tensor-paralel-size'"),
+        (b"tensor-paralel-size: 2", "Unknown option 'tensor-paralel-size'"),
         (b"tp: two", "tp is invalid"),
         (b"tp: [2]", "single value"),
         (b"api-key:", "api-key has no value"),

@@ -52,7 +52,7 @@ def test_a_flag_a_file_and_a_dict_give_the_same(tmp_path):
     [
         ("{method", "not valid JSON"),
         ("[]", "takes an object"),
-        (dict(draft_tensor_parallel_size=1), "'draft_tensor_parallel_size' is unknown"),
+        (dict(draft_colour=1), "'draft_colour' is unknown"),
         (dict(method="medusa"), "'medusa' is not supported"),
         (dict(method="eagle3"), "eagle3 needs a model"),
         (dict(method="ngram", model="m"), "takes no model"),

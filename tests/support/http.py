@@ -21,13 +21,13 @@ LEGACY_COMPLETIONS = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWa
 
 
 @contextlib.contextmanager
-def http_server(llm, max_queued=1024, api_keys=(KEY,), **options):
+def http_server(llm, max_queued=1024, api_keys=(KEY,), other_names=(), **options):
     loop, listener = uvloop.new_event_loop(), socket.create_server(("127.0.0.1", 0))
     thread, address = threading.Thread(target=loop.run_forever, daemon=True), listener.getsockname()
     url = f"http://127.0.0.1:{address[1]}"
 
     async def start():
-        service = Service(llm._frontend, MODEL, api_keys, max_queued)
+        service = Service(llm._frontend, MODEL, api_keys, max_queued, other_names)
         server = HttpServer(service, **options)
         await server.start(listener)
         return service, server

@@ -109,6 +109,9 @@ def given_options(options: EngineOptions) -> dict[str, Any]:
             given[field.name] = value
     if options.speculative_config:  # Both engines take it as a dict.
         given["speculative_config"] = json.loads(options.speculative_config.to_json())
+    for name in ("hf_overrides", "override_generation_config"):
+        if name in given:
+            given[name] = json.loads(given[name])
     return given
 
 

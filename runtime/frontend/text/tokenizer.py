@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hocket.runtime.frontend.chat.template import ChatTemplate
 from hocket.runtime.frontend.text.prompt_length import PROMPT, encode_within
-from hocket.runtime.frontend.text.tokenizer_files import load_tokenizer
+from hocket.runtime.frontend.text.tokenizer_files import load_tokenizer, replace_template
 
 # Byte-level vocabularies spell the bytes that do not print with the characters from U+0100 on.
 _BYTE_LEVEL = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
@@ -16,8 +16,10 @@ _BYTE_LEVEL = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
 class Tokenizer:
     """`tokenizer` is the tokenizer of transformers, and `backend` the one of the tokenizers library inside it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self.tokenizer = load_tokenizer(folder)
+        if chat_template is not None:
+            replace_template(self.tokenizer, chat_template)
         self.backend = self.tokenizer.backend_tokenizer
         self.token_text = functools.cache(lambda token: self.decode([token]))
         self.token_bytes = functools.cache(self._token_bytes)

@@ -31,6 +31,19 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
+def replace_template(tokenizer: Any, template: str) -> None:
+    """Refuses a template that does not compile, so that the mistake does not wait for the first chat."""
+    from jinja2 import TemplateSyntaxError
+
+    tokenizer.chat_template = template
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise ConfigError(f"Line {error.lineno} of --chat-template is not valid Jinja: {error.message}") from None
+    except Exception:  # A valid template may refuse this one chat.
+        return
+
+
 def _load_with_transformers(folder: Path) -> Any:
     from transformers import AutoTokenizer  # takes seconds, while the workers start
 

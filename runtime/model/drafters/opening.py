@@ -52,7 +52,7 @@ class RequestedDrafter:
         self._location: Location | None = None  # Only a drafter with a checkpoint of its own has one.
         is_target = config.method == "mtp" and config.model == options.model
         if config.model and not is_target:
-            self._location = locate(config.model, _SMALL_FILES)
+            self._location = locate(config.model, _SMALL_FILES, download_dir=options.download_dir)
             folder = Path(self._location.folder)
             self._drafter_config = with_quantization_file(ConfigFile.read(folder / "config.json"), folder)
             self._method = _choose_method(config.method, self._drafter_config)

@@ -13,8 +13,15 @@ def quantize_at_load(shape: ModelShape, options: EngineOptions) -> ModelShape:
     """Naming the kind of quantization that a checkpoint already has changes nothing."""
     if not options.quantization:
         return shape
-    wanted = AT_LOAD[options.quantization]
     stored = shape.quantization
+    if options.quantization not in AT_LOAD:
+        if stored and not options.quantize_head:
+            return shape
+        raise ConfigError(
+            f"hocket reads {options.quantization} checkpoints, but cannot quantize to that format. "
+            f"Use such a checkpoint as it is, or give --quantization one of {', '.join(AT_LOAD)}."
+        )
+    wanted = AT_LOAD[options.quantization]
     if not stored:
         rules = [(PROJECTIONS, wanted), (HEAD, wanted if options.quantize_head else None)]
         return replace(shape, quantization=resolve(Rules("Quantized at load", rules), shape))
