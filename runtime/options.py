@@ -262,12 +262,31 @@ class ServerOptions:
     )
     tool_call_parser: (
         Literal[
-            "hermes", "llama3_json", "openai", "qwen3_coder", "glm45", "deepseek_v3", "deepseek_v31", "kimi_k2", "none"
+            "hermes",
+            "llama3_json",
+            "openai",
+            "qwen3_coder",
+            "glm45",
+            "deepseek_v3",
+            "deepseek_v31",
+            "kimi_k2",
+            "granite",
+            "mistral",
+            "pythonic",
+            "gemma3",
+            "functiongemma",
+            "glm47",
+            "granite4",
+            "llama4_json",
+            "llama4_pythonic",
+            "qwen3_json",
+            "qwen3_xml",
+            "none",
         ]
         | None
     ) = _option(None, "by default, detected from the chat template")
     reasoning_parser: (
-        Literal["qwen3", "deepseek_r1", "openai_gptoss", "glm45", "deepseek_v3", "kimi_k2", "none"] | None
+        Literal["qwen3", "deepseek_r1", "openai_gptoss", "glm45", "glm47", "deepseek_v3", "kimi_k2", "none"] | None
     ) = _option(None, "by default, detected from the chat template")
 
     def __post_init__(self) -> None:

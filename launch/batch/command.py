@@ -66,7 +66,7 @@ async def _run_requests(
 
     template = frontend.tokenizer.templates if frontend.tokenizer else ""
     reasoning_parser = server.reasoning_parser or reasoning_parser_of(template)
-    tool_call_parser = server.tool_call_parser or tool_call_parser_of(template)
+    tool_call_parser = tool_call_parser_of(template, server.tool_call_parser)
     model_name, *other_names = options.served_names
     service = Service(frontend, model_name, other_names=other_names)
     routes = application(service, Markup(reasoning_parser, tool_call_parser))

@@ -11,7 +11,7 @@ from hocket.runtime.http.tools import arguments_schema, calls_schema
 from hocket.runtime.structured_outputs import MAX_CONSTRAINT_CHARACTERS, StructuredOutputsParams
 
 # A required call is written in the model's own form if that has tags, and its arguments are in JSON.
-_ENFORCEABLE_FORMS = ("hermes", "deepseek_v3", "deepseek_v31", "kimi_k2", "openai")
+_ENFORCEABLE_FORMS = ("hermes", "deepseek_v3", "deepseek_v31", "kimi_k2", "openai", "granite", "mistral")
 
 
 @dataclass(frozen=True, kw_only=True)

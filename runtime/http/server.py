@@ -36,7 +36,7 @@ class HttpServer:
         tokenizer = service.frontend.tokenizer
         template = tokenizer.templates if tokenizer else ""
         reasoning_parser = reasoning_parser or reasoning_parser_of(template)
-        tool_call_parser = tool_call_parser or tool_call_parser_of(template)
+        tool_call_parser = tool_call_parser_of(template, tool_call_parser)
         routes = application(service, Markup(reasoning_parser, tool_call_parser), version)
         protocol: Any = functools.partial(Connection, WaitingConnections())
         config = uvicorn.Config(

@@ -23,7 +23,9 @@ _GUARD = str(10**17 + secrets.randbelow(9 * 10**17))
 _CONTROL_SHAPE = re.compile(r"<[|\uff5c].+>|</?(think|tool_call|tool_response)>")
 _BRACKETED_WORD = re.compile(r"[<\[\uff5c].*\w")
 # The tokens that a model writes within its own turn, around reasoning and tool calls.
-_ASSISTANT_MARKUP = re.compile(r"think|tool.(call|sep)|arg_(key|value)|python_tag|\[(args|call_id)]", re.IGNORECASE)
+_ASSISTANT_MARKUP = re.compile(
+    r"think|tool.(call|sep)|function_call|<escape>|arg_(key|value)|python_tag|\[(args|call_id)]", re.IGNORECASE
+)
 # These are guarded even where they are plain text, so that a rendered chat shows who opened the reasoning.
 _REASONING_TAGS = ("<think>", "</think>")
 # A template compares strings with those that it quotes, and looks keys up as attributes.

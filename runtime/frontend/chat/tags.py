@@ -21,6 +21,18 @@ GLM_END_VALUE = "</arg_value>"
 
 LLAMA_CALL = "<|python_tag|>"
 
+GRANITE_CALLS = "<|tool_call|>"
+
+MISTRAL_CALLS = "[TOOL_CALLS]"
+MISTRAL_ID = "[CALL_ID]"
+MISTRAL_ARGUMENTS = "[ARGS]"
+
+GEMMA_CALL = "<start_function_call>"
+GEMMA_NAME = "call:"
+GEMMA_QUOTE = "<escape>"
+GEMMA_END_CALL = "<end_function_call>"
+GEMMA_RESULT = "<start_function_response>"
+
 HARMONY_STOPS = ("<|call|>", "<|return|>")
 
 DEEPSEEK_CALLS = "<\uff5ctool\u2581calls\u2581begin\uff5c>"
@@ -40,12 +52,12 @@ class CallTags(NamedTuple):
     """What stands around each call, and around all the calls of an answer."""
 
     begin: str
-    end: str
+    end: str = ""
     section: tuple[str, ...] = ()
 
 
 _DEEPSEEK = CallTags(DEEPSEEK_CALL, DEEPSEEK_END_CALL, section=(DEEPSEEK_CALLS, DEEPSEEK_END_CALLS))
-# By the name of the tool call parser. Llama's calls and Harmony's have no such tags.
+# By the name of the tool call parser. Calls in plain JSON, in Python and in Harmony have no such tags.
 CALL_TAGS = {
     "hermes": CallTags(CALL, END_CALL),
     "qwen3_coder": CallTags(CALL, END_CALL),
@@ -53,4 +65,7 @@ CALL_TAGS = {
     "deepseek_v3": _DEEPSEEK,
     "deepseek_v31": _DEEPSEEK,
     "kimi_k2": CallTags(KIMI_CALL, KIMI_END_CALL, section=(KIMI_CALLS, KIMI_END_CALLS)),
+    "granite": CallTags(GRANITE_CALLS),
+    "mistral": CallTags(MISTRAL_CALLS),
+    "functiongemma": CallTags(GEMMA_CALL, GEMMA_END_CALL),
 }

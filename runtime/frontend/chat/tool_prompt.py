@@ -38,9 +38,12 @@ def with_tools_described(
 
 
 def calls_as_text(functions: Sequence[Mapping[str, Any]], template: str) -> str:
-    """Earlier calls, in the form in which the description tells the model to write them."""
+    """Earlier calls, in the form in which the template or the description tells the model to write them."""
     if tags.DEEPSEEK_SEPARATOR in template:
         return _deepseek_calls([(function["name"], _json(function["arguments"])) for function in functions], template)
+    if tags.GRANITE_CALLS in template:
+        calls = [{"name": function["name"], "arguments": function["arguments"]} for function in functions]
+        return tags.GRANITE_CALLS + _json(calls)
     return "\n".join(_json({"name": function["name"], "parameters": function["arguments"]}) for function in functions)
 
 

@@ -4,7 +4,13 @@ from typing import Literal, NamedTuple
 
 from hocket.runtime.frontend.chat import tags
 from hocket.runtime.frontend.chat.harmony import CHANNEL, CONSTRAIN, END, MESSAGE, START
-from hocket.runtime.frontend.grammar.call_grammar import LINE_BREAK, call_body, llama_call_or_text
+from hocket.runtime.frontend.grammar.call_grammar import (
+    LINE_BREAK,
+    call_body,
+    call_list,
+    call_openings,
+    llama_call_or_text,
+)
 from hocket.runtime.frontend.grammar.enforceable import enforceable
 from hocket.runtime.frontend.grammar.framing import MAX_LINE_BREAKS_AFTER_REASONING, Calls, Framing, Reasoning
 from hocket.runtime.frontend.grammar.lark import Lark, any_of, literal
@@ -56,7 +62,7 @@ def _reasoned(lark: Lark, answer: str, calls: Calls | None) -> str:
     gap = rf"/\n{{1,{MAX_LINE_BREAKS_AFTER_REASONING}}}/?"
     ending = f"{lark.through(tags.END_THINK)} {gap} {answer}"
     call_tags = tags.CALL_TAGS.get(calls.parser) if calls and calls.place != "alone" else None
-    if not call_tags:
+    if not call_tags or not call_tags.end:
         return f"{lark.free_text(tags.END_THINK)} {ending}"
     # A model may also end its turn with a call, without having closed the reasoning. That call is not checked.
     last_tag = call_tags.section[-1] if call_tags.section else call_tags.end
@@ -66,24 +72,31 @@ def _reasoned(lark: Lark, answer: str, calls: Calls | None) -> str:
 
 
 def _calls_or_content(lark: Lark, calls: Calls, content: str | None) -> str:
-    if calls.parser == "llama3_json":
-        if content is None:
-            return llama_call_or_text(lark, calls)
+    if calls.place == "among free text":
+        return _calls_among_text(lark, calls)
+    if calls.parser in ("llama3_json", "gemma3"):
         call = call_body(lark, calls)
         more = f'("; " {call})*' if calls.parallel else ""
         return f"{content} | {lark.tag(tags.LLAMA_CALL)}? {call} {more}"
+    if calls.parser == "pythonic":
+        return f"{content} | {call_list(call_body(lark, calls), calls)}"
     call_tags = tags.CALL_TAGS[calls.parser]
-    rest_of_call = f"{call_body(lark, calls)} {lark.tag(call_tags.end)}"
-    if calls.place == "among free text":
-        text = lark.free_text(call_tags.begin)
-        return f"({text} {lark.through(call_tags.begin)} {rest_of_call})* {text} {lark.last_text()}"
-    call = f"{lark.tag(call_tags.begin)} {rest_of_call}"
+    call = any_of(f"{lark.tag(opening)} {rest}" for opening, rest in call_openings(lark, calls).items())
     sequence = f"{call} ({LINE_BREAK}? {call})*" if calls.parallel else call
     if call_tags.section:
         begin, end = map(lark.tag, call_tags.section)
         sequence = f"{begin} {sequence} {end}"
     sequence = f"{LINE_BREAK}? {sequence}"
     return f"{content} | {sequence}" if content else sequence
+
+
+def _calls_among_text(lark: Lark, calls: Calls) -> str:
+    if calls.parser == "llama3_json":
+        return llama_call_or_text(lark, calls)
+    openings = call_openings(lark, calls)
+    text = lark.free_text(*openings)
+    call = any_of(f"{lark.through(opening)} {rest}" for opening, rest in openings.items())
+    return f"({text} {call})* {text} {lark.last_text()}"
 
 
 def _harmony_answer(lark: Lark, content: str | None, framing: Framing) -> str:

@@ -9,10 +9,12 @@ from hocket.runtime.frontend.chat.harmony import CHANNEL, CONSTRAIN, MESSAGE
 from hocket.runtime.frontend.grammar.enforceable import enforceable
 from hocket.runtime.frontend.grammar.framing import Calls
 from hocket.runtime.frontend.grammar.lark import Lark, any_of, literal
+from hocket.runtime.frontend.grammar.literal_grammar import gemma_arguments, json_value, python_arguments
 from hocket.runtime.frontend.grammar.subschema import Subschema, listed_values
 
 LINE_BREAK = literal("\n")
 _ANY_OBJECT = '{"type": "object"}'
+_MISTRAL_ID = "/[A-Za-z0-9]{1,9}/"
 _ANY_KEY = r"/[^<>\n]+/"
 
 
@@ -25,6 +27,32 @@ def call_body(lark: Lark, calls: Calls) -> str:
     """One call of any of the tools, without the tags around it."""
     write = _BODIES[calls.parser]
     return lark.rule(any_of(write(lark, _Tool(name, schema)) for name, schema in calls.tools))
+
+
+def call_openings(lark: Lark, calls: Calls) -> dict[str, str]:
+    """Each text that opens a call, and what must follow it."""
+    tools = [_Tool(name, schema) for name, schema in calls.tools]
+    if calls.parser == "gemma3":
+        return {f'{{"name": {literal(tool.name)}': _json_tail(lark, tool, "parameters") for tool in tools}
+    call = call_body(lark, calls)
+    if calls.parser == "pythonic":
+        end = _end_of_list(call, calls)
+        return {f"[{tool.name}(": f"{python_arguments(lark, tool.schema)} {end}" for tool in tools}
+    if calls.parser == "granite":
+        return dict.fromkeys((tags.GRANITE_CALLS, tags.CALL), call_list(call, calls))
+    if calls.parser == "mistral":  # Each model keeps to the form that it knows.
+        listed = lark.rule(any_of(_listed_by_mistral(lark, tool) for tool in tools))
+        return {tags.MISTRAL_CALLS: any_of([call, call_list(listed, calls)])}
+    call_tags = tags.CALL_TAGS[calls.parser]
+    return {call_tags.begin: f"{call} {lark.tag(call_tags.end)}"}
+
+
+def call_list(call: str, calls: Calls) -> str:
+    return f'" "? "[" {call} {_end_of_list(call, calls)}'
+
+
+def _end_of_list(call: str, calls: Calls) -> str:
+    return f'(/, ?/ {call})* "]"' if calls.parallel else '"]"'
 
 
 def llama_call_or_text(lark: Lark, calls: Calls) -> str:
@@ -41,13 +69,14 @@ def _json_arguments(lark: Lark, tool: _Tool) -> str:
     return lark.json(enforceable(tool.schema or _ANY_OBJECT))
 
 
-def _json_call(lark: Lark, tool: _Tool, arguments_key: str) -> str:
+def _json_call(lark: Lark, tool: _Tool, arguments_key: str, more: str = "") -> str:
     # A JSON answer may stand in the same place, so these are its very lexemes: the lexer never backtracks.
-    return f'"{{" {_quoted("name")} /: ?/ {_quoted(tool.name)} {_json_tail(lark, tool, arguments_key)}'
+    return f'"{{" {_quoted("name")} /: ?/ {_quoted(tool.name)} {_json_tail(lark, tool, arguments_key, more)}'
 
 
-def _json_tail(lark: Lark, tool: _Tool, arguments_key: str) -> str:
-    return f'/, ?/ {_quoted(arguments_key)} /: ?/ {_json_arguments(lark, tool)} "}}"'
+def _json_tail(lark: Lark, tool: _Tool, arguments_key: str, more: str = "") -> str:
+    """`more` stands for the members after the arguments."""
+    return f'/, ?/ {_quoted(arguments_key)} /: ?/ {_json_arguments(lark, tool)} {more} "}}"'
 
 
 def _quoted(text: str) -> str:
@@ -61,6 +90,28 @@ def _hermes(lark: Lark, tool: _Tool) -> str:
 
 def _llama(lark: Lark, tool: _Tool) -> str:
     return _json_call(lark, tool, "parameters")
+
+
+def _granite(lark: Lark, tool: _Tool) -> str:
+    return _json_call(lark, tool, "arguments")
+
+
+def _mistral(lark: Lark, tool: _Tool) -> str:
+    call_id = f"({lark.tag(tags.MISTRAL_ID)} {_MISTRAL_ID})?"
+    return f"{literal(tool.name)} {call_id} {lark.tag(tags.MISTRAL_ARGUMENTS)} {_json_arguments(lark, tool)}"
+
+
+def _listed_by_mistral(lark: Lark, tool: _Tool) -> str:
+    quote = literal('"')
+    return _json_call(lark, tool, "arguments", more=f"(/, ?/ {_quoted('id')} /: ?/ {quote} {_MISTRAL_ID} {quote})?")
+
+
+def _python(lark: Lark, tool: _Tool) -> str:
+    return f"{literal(f'{tool.name}(')} {python_arguments(lark, tool.schema)}"
+
+
+def _functiongemma(lark: Lark, tool: _Tool) -> str:
+    return f"{literal(tags.GEMMA_NAME + tool.name)} {gemma_arguments(lark, tool.schema)}"
 
 
 def _deepseek_v3(lark: Lark, tool: _Tool) -> str:
@@ -125,8 +176,7 @@ def _xml_arguments(lark: Lark, tool: _Tool, argument: Callable[[str, str | None]
 def _xml_value(lark: Lark, schema: Subschema) -> str | None:
     """A string is written as it is, and any other value as JSON."""
     if schema.types and "string" not in schema.types:
-        definitions = {name: schema.root[name] for name in ("$defs", "definitions") if name in schema.root}
-        return lark.json(enforceable(json.dumps(definitions | {"allOf": schema.schemas})))
+        return json_value(lark, schema)
     choices: list[Any] = []
     for branch in schema.branches:
         choices += listed_values(branch)
@@ -147,4 +197,9 @@ _BODIES = {
     "deepseek_v3": _deepseek_v3,
     "deepseek_v31": _deepseek_v31,
     "kimi_k2": _kimi,
+    "granite": _granite,
+    "mistral": _mistral,
+    "pythonic": _python,
+    "gemma3": _llama,
+    "functiongemma": _functiongemma,
 }

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from hocket.runtime.frontend.chat import tags
 from hocket.runtime.frontend.chat.tags import CALL_TAGS, CallTags
 from hocket.runtime.http.parsers.json_calls import read_json_calls
+from hocket.runtime.http.parsers.literal_calls import read_gemma_call, read_python_calls
 from hocket.runtime.http.parsers.message import AssistantMessage
-from hocket.runtime.http.parsers.named_calls import read_deepseek_call, read_kimi_call
+from hocket.runtime.http.parsers.named_calls import read_deepseek_call, read_kimi_call, read_mistral_calls
 from hocket.runtime.http.parsers.scanner import Reading, Scanner, finish
 from hocket.runtime.http.parsers.xml_calls import read_glm_call, read_qwen_call
 
@@ -19,6 +20,9 @@ _JSON_START = (
     rf"""\{{{_GAP}(?:"type":{_GAP}"function",{_GAP})?["']name["']{_GAP}:{_GAP}["'](?P<name>{_NAME})["']{_GAP}"""
     rf"""(?:,{_GAP}["'](?:arguments|parameters)["']|\}}{_GAP}{tags.END_CALL})"""
 )
+_JSON_LIST_START = rf"(?:\[{_GAP})?{_JSON_START}"
+_PYTHON_START = rf"\[{_GAP}(?P<name>{_NAME})\("
+_GEMMA_START = rf"{tags.GEMMA_NAME}(?P<name>{_NAME})\{{"
 _QWEN_START = rf"{tags.QWEN_FUNCTION}(?P<name>{_NAME})>{_GAP}(?:{tags.QWEN_PARAMETER}|{tags.QWEN_END_FUNCTION}|\{{)"
 _GLM_START = rf"(?P<name>{_NAME}){_GAP}(?:{tags.GLM_KEY}|{tags.END_CALL})"
 _DEEPSEEK_V3_START = rf"function{tags.DEEPSEEK_SEPARATOR}(?P<name>{_NAME}){_GAP}```"
@@ -35,10 +39,23 @@ class CallReader:
     read_call: Callable[[Scanner, AssistantMessage], Reading[bool]]  # from after the opening tag
     tags: CallTags
     untagged_start: str  # a pattern, whose group `name` is the tool's name
+    other_tags: tuple[str, ...] = ()  # These also open a call.
+    first_marks: tuple[str, ...] = ()  # An answer that begins with one of these may be a call without any tag.
 
     @property
     def openers(self) -> tuple[str, ...]:
-        return (self.tags.begin, *self.tags.section)
+        return (self.tags.begin, *self.other_tags, *self.tags.section)
+
+    @property
+    def _end_tags(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.tags.end, tags.QWEN_END_FUNCTION)))
+
+    def read_first_calls(self, scanner: Scanner, message: AssistantMessage) -> Reading[None]:
+        """Reads the calls without a tag with which the answer begins, if it does."""
+        if not self.first_marks or not (yield from scanner.sees(*self.first_marks)):
+            return
+        if (yield from self.read_call(scanner, message)):
+            yield from self._skip_closers(scanner)
 
     def read(self, scanner: Scanner, message: AssistantMessage) -> Reading[None]:
         """Reads the rest of the answer, into the message's content and calls."""
@@ -78,7 +95,7 @@ class CallReader:
 
     def _skip_closers(self, scanner: Scanner) -> Reading[None]:
         """Models leave any of them out, and write some twice."""
-        closers = (self.tags.end, tags.QWEN_END_FUNCTION, "}", "]")
+        closers = (*self._end_tags, "}", "]")
         scanner.taken()
         if (yield from scanner.skips("```")):
             scanner.taken()
@@ -88,7 +105,7 @@ class CallReader:
 
     def _drop_cut_tag(self, scanner: Scanner) -> Reading[None]:
         """Drops the rest of the answer if it is only the first part of a tag."""
-        markup = (*self.openers, self.tags.end, tags.QWEN_END_FUNCTION)
+        markup = (*self.openers, *self._end_tags)
         if not (yield from scanner.sees(*markup)) and scanner.ends_within(*markup):
             scanner.skip(scanner.num_unread)
             scanner.taken()
@@ -99,12 +116,20 @@ def _read_llama_calls(scanner: Scanner, message: AssistantMessage) -> Reading[bo
     return read_json_calls(scanner, message, tagged=False)
 
 
+_LLAMA_TAGS = CallTags(tags.LLAMA_CALL, "<|eom_id|>")
+# FunctionGemma ends its calls with the tag that opens their results.
+_GEMMA_TAGS = CALL_TAGS["functiongemma"]._replace(section=(tags.GEMMA_RESULT,))
 CALL_READERS = {
     "hermes": CallReader(read_qwen_call, CALL_TAGS["hermes"], _JSON_START),
-    "llama3_json": CallReader(_read_llama_calls, CallTags(tags.LLAMA_CALL, "<|eom_id|>"), _JSON_START),
+    "llama3_json": CallReader(_read_llama_calls, _LLAMA_TAGS, _JSON_START, first_marks=("{", "[")),
     "qwen3_coder": CallReader(read_qwen_call, CALL_TAGS["qwen3_coder"], _QWEN_START),
     "glm45": CallReader(read_glm_call, CALL_TAGS["glm45"], _GLM_START),
     "deepseek_v3": CallReader(read_deepseek_call, CALL_TAGS["deepseek_v3"], _DEEPSEEK_V3_START),
     "deepseek_v31": CallReader(read_deepseek_call, CALL_TAGS["deepseek_v31"], _DEEPSEEK_V31_START),
     "kimi_k2": CallReader(read_kimi_call, CALL_TAGS["kimi_k2"], _KIMI_START),
+    "granite": CallReader(read_json_calls, CALL_TAGS["granite"], _JSON_LIST_START, other_tags=(tags.CALL,)),
+    "mistral": CallReader(read_mistral_calls, CALL_TAGS["mistral"], _JSON_LIST_START),
+    "pythonic": CallReader(read_python_calls, _LLAMA_TAGS, _PYTHON_START, first_marks=("[",)),
+    "gemma3": CallReader(_read_llama_calls, _LLAMA_TAGS, _JSON_START, first_marks=("{", "[", "```")),
+    "functiongemma": CallReader(read_gemma_call, _GEMMA_TAGS, _GEMMA_START),
 }

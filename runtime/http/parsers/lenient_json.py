@@ -33,7 +33,7 @@ def dumps(value: Any) -> str:
 def loads(text: str) -> Any:
     """The value that all of `text` spells. If it spells none, the text itself."""
     if not text.lstrip().startswith(("{", "[", *QUOTES)):
-        return _bare_value(text)
+        return bare_value(text)
     scanner = Scanner.of(text)
     value = finish(read_value(scanner))
     return text if finish(scanner.peek()) else value
@@ -58,7 +58,7 @@ def read_value(scanner: Scanner, depth: int = 0) -> Reading[Any]:
         yield from scanner.skips("]")
         return items
     text = yield from scanner.collect(_BARE_VALUE)
-    return _bare_value(text.strip() or "null")
+    return bare_value(text.strip() or "null")
 
 
 def read_key(scanner: Scanner) -> Reading[str | None]:
@@ -89,7 +89,7 @@ def stream_string(scanner: Scanner, emit: Emit) -> Reading[bool]:
         if not character:
             return False
         if character == "\\":
-            emit((yield from _read_escape(scanner)))
+            emit((yield from read_escape(scanner)))
         elif character != quote:
             emit(scanner.skip(1))
         else:
@@ -102,7 +102,7 @@ def stream_string(scanner: Scanner, emit: Emit) -> Reading[bool]:
             emit(quote + blank)
 
 
-def _read_escape(scanner: Scanner) -> Reading[str]:
+def read_escape(scanner: Scanner) -> Reading[str]:
     """A backslash that begins no escape stands for itself, as in a regular expression."""
     letter = (yield from scanner.ahead(2))[1:]
     if letter in _ESCAPES:
@@ -122,7 +122,7 @@ def _has_more(scanner: Scanner) -> Reading[bool]:
     return (yield from scanner.peek()) not in (*_ENDS, "}", "]")
 
 
-def _bare_value(text: str) -> Any:
+def bare_value(text: str) -> Any:
     word = text.strip()
     if _INTEGER.fullmatch(word):
         return int(word)

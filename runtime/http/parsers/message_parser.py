@@ -8,7 +8,6 @@ from hocket.runtime.frontend.chat.tags import CALL_TAGS, END_THINK, THINK
 from hocket.runtime.frontend.grammar.framing import MAX_LINE_BREAKS_AFTER_REASONING, Reasoning, open_harmony_header
 from hocket.runtime.http.parsers.call_reader import CALL_READERS, CallReader
 from hocket.runtime.http.parsers.harmony import MARKS, read_harmony
-from hocket.runtime.http.parsers.json_calls import read_json_calls
 from hocket.runtime.http.parsers.message import AssistantMessage
 from hocket.runtime.http.parsers.scanner import Reading, Scanner
 
@@ -121,8 +120,7 @@ class MessageParser:
     def _read_calls(self, reader: CallReader) -> Reading[None]:
         scanner = self._scanner
         message = self._message
-        if self._markup.tool_call_parser == "llama3_json" and (yield from scanner.sees("{", "[")):
-            yield from read_json_calls(scanner, message, tagged=False)
+        yield from reader.read_first_calls(scanner, message)
         # A constrained answer is either calls or content, and the content may quote a call.
         if message.calls or not self._markup.constrained or (yield from scanner.sees(*reader.openers)):
             yield from reader.read(scanner, message)

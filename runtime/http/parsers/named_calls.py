@@ -1,9 +1,21 @@
 """Reads tool calls that are a name, a tag, and the arguments in JSON."""
 
-from hocket.runtime.frontend.chat.tags import DEEPSEEK_END_CALL, DEEPSEEK_SEPARATOR, KIMI_ARGUMENTS, KIMI_END_CALL
+import re
+
+from hocket.runtime.frontend.chat.tags import (
+    DEEPSEEK_END_CALL,
+    DEEPSEEK_SEPARATOR,
+    KIMI_ARGUMENTS,
+    KIMI_END_CALL,
+    MISTRAL_ARGUMENTS,
+    MISTRAL_ID,
+)
 from hocket.runtime.http.parsers.arguments import read_json_arguments
+from hocket.runtime.http.parsers.json_calls import read_json_calls
 from hocket.runtime.http.parsers.message import AssistantMessage
 from hocket.runtime.http.parsers.scanner import Reading, Scanner
+
+_MISTRAL_WORD = re.compile(r"[^\s\[{]*")
 
 
 def read_deepseek_call(scanner: Scanner, message: AssistantMessage) -> Reading[bool]:
@@ -27,6 +39,21 @@ def read_kimi_call(scanner: Scanner, message: AssistantMessage) -> Reading[bool]
     if not name or not (separated or (yield from _is_call(scanner, message, name, KIMI_END_CALL))):
         return False
     yield from read_json_arguments(scanner, message.call(name, call_id))
+    return True
+
+
+def read_mistral_calls(scanner: Scanner, message: AssistantMessage) -> Reading[bool]:
+    """Older models write a JSON list. Newer ones write `NAME[ARGS]{...}`, some with `[CALL_ID]ID` after the name."""
+    if (yield from scanner.sees("[", "{")):
+        return (yield from read_json_calls(scanner, message))
+    name = yield from scanner.collect(_MISTRAL_WORD)
+    if (yield from scanner.skips(MISTRAL_ID)):  # The client gets an id of ours, which is sure to be unique.
+        yield from scanner.blank()
+        yield from scanner.collect(_MISTRAL_WORD)
+    separated = yield from scanner.skips(MISTRAL_ARGUMENTS)
+    if not name or not (separated or (name in message.tools and (yield from scanner.sees("{")))):
+        return False
+    yield from read_json_arguments(scanner, message.call(name))
     return True
 
 
