@@ -1,7 +1,6 @@
 """`hocket run-batch`: answers a file of requests in OpenAI's batch format."""
 
 import argparse
-import asyncio
 import contextlib
 import dataclasses
 import itertools
@@ -12,6 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hocket.launch.batch.files import InputLine, OutputFile, count_requests, open_output, read_requests
+from hocket.launch.cli.event_loop import run_until_sigterm
 from hocket.launch.cli.flags import add_engine_flags, add_flag_group, engine_options
 from hocket.launch.engine import start_engine
 from hocket.runtime.frontend.frontend import Frontend
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
                 log.info("Resuming after %d results.", output.num_results)
             remaining = itertools.chain([first_request], requests)
             with start_engine(options) as frontend:
-                asyncio.run(_run_requests(frontend, options, server, remaining, output, num_requests))
+                run_until_sigterm(_run_requests(frontend, options, server, remaining, output, num_requests))
         log.info("%s has %d results, of which %d are errors.", output.path, output.num_results, output.num_errors)
 
 

@@ -1,14 +1,10 @@
 """`hocket bench serve`: a running server's latency and throughput under load, over gRPC or OpenAI's HTTP."""
 
 import argparse
-import asyncio
 import contextlib
 import math
 import os
-import signal
 import ssl
-import sys
-from collections.abc import Awaitable
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -21,6 +17,7 @@ from hocket.launch.bench.serving.exchange import Target
 from hocket.launch.bench.serving.generator import Generator
 from hocket.launch.bench.serving.sweep import Load, Sweep
 from hocket.launch.cli.api_keys import client_key
+from hocket.launch.cli.event_loop import run_until_sigterm
 from hocket.runtime.errors import ConfigError, EngineError
 from hocket.runtime.options import check_api_key
 
@@ -117,29 +114,6 @@ def _generators(arguments: argparse.Namespace) -> contextlib.AbstractContextMana
     return ray_generators(arguments.ray_address, arguments.generators)
 
 
-def _run_until_sigterm(work: Awaitable[None]) -> None:
-    """Runs `work` in an event loop. SIGTERM cancels it, and then ends the command.
-
-    The command's usual handler raises SystemExit in whatever code is running. Inside an event loop, that may be a task
-    whose exception asyncio logs with a traceback, or a finalizer, whose exception Python ignores.
-    """
-    import uvloop
-
-    async def cancellable() -> None:
-        loop = asyncio.get_running_loop()
-        task = asyncio.ensure_future(work)
-        usual_handler = signal.signal(signal.SIGTERM, lambda number, frame: loop.call_soon_threadsafe(task.cancel))
-        try:
-            await task
-        finally:
-            signal.signal(signal.SIGTERM, usual_handler)
-
-    try:
-        uvloop.run(cancellable())
-    except asyncio.CancelledError:  # SIGINT cancels too, but asyncio turns that into KeyboardInterrupt.
-        sys.exit(128 + signal.SIGTERM)
-
-
 def run(arguments: argparse.Namespace) -> None:
     loads = _loads(arguments)
     output = output_name(arguments)
@@ -158,7 +132,7 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         with _generators(arguments) as generators:
             settings["generators"] = [node or "local" for node, _ in generators]
-            _run_until_sigterm(sweep.run(generators, loads, arguments.num_warmups))
+            run_until_sigterm(sweep.run(generators, loads, arguments.num_warmups))
     finally:
         if sweep.points:  # An interrupted sweep still publishes the loads that it finished.
             settings["model"] = sweep.model
