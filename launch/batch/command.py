@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+import hocket
 from hocket.launch.batch.files import InputLine, OutputFile, count_requests, open_output, read_requests
 from hocket.launch.cli.event_loop import run_until_sigterm
 from hocket.launch.cli.flags import add_engine_flags, add_flag_group, engine_options
@@ -69,7 +70,7 @@ async def _run_requests(
     tool_call_parser = tool_call_parser_of(template, server.tool_call_parser)
     model_name, *other_names = options.served_names
     service = Service(frontend, model_name, other_names=other_names)
-    routes = application(service, Markup(reasoning_parser, tool_call_parser))
+    routes = application(service, Markup(reasoning_parser, tool_call_parser), hocket.__version__)
 
     # With `disable=None`, tqdm shows the bar only on a terminal.
     with tqdm(desc="Answering", unit="request", initial=output.num_results, total=num_requests, disable=None) as bar:

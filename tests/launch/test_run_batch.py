@@ -65,6 +65,19 @@ def test_the_command_gives_the_answers_of_llm_in_openais_format(llm, tiny, tmp_p
     assert choice.text == llm.generate("a text", params)[0].outputs[0].text
 
 
+def test_the_routes_of_other_apis_answer_and_refuse_too(batch):
+    lines = [
+        request("a", "/v1/messages", messages=CHAT),
+        request("b", "/v1/responses", input="a", max_output_tokens=16),
+        request("c", "/v1/messages", messages=5),
+    ]
+    batch.run("\n".join(lines).encode())
+    message, response, refusal = results_in(batch.output)
+    assert message["response"]["body"]["type"] == "message"
+    assert response["response"]["body"]["object"] == "response"
+    assert refusal["error"]["code"] == "invalid_request_error"
+
+
 def test_a_bad_line_gets_an_error_and_stops_nothing(batch, monkeypatch):
     monkeypatch.setattr(files, "MAX_LINE_CHARACTERS", 4000)
     cases = [
