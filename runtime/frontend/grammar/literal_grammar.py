@@ -91,12 +91,12 @@ def _gemma_string(lark: Lark, schema: Subschema) -> str:
 def _separated(lark: Lark, members: Mapping[str, str], schema: Subschema, separator: str) -> str:
     """The members in their order, with a separator between any two. Those that are not required may be left out."""
     objects = [branch for branch in schema.branches if "properties" in branch]
-    lists = [branch["required"] if isinstance(branch.get("required"), list) else [] for branch in objects]
+    lists = [branch.get("required") for branch in objects]
     # These match the members from one of them on: if it would be the first, and if another stands before it.
     as_first = literal("")
     as_later = ""
     for key, member in reversed(list(members.items())):
-        if all(key in required for required in lists):
+        if all(isinstance(required, list) and key in required for required in lists):
             as_first = lark.rule(f"{member} {as_later}")
             as_later = lark.rule(f"{separator} {member} {as_later}")
         else:
