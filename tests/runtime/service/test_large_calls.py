@@ -259,8 +259,13 @@ def test_an_error_in_a_batch_names_the_prompt(server, llm, prompts, fields):
 
 def test_a_prompt_that_fails_in_mid_answer_is_named_too(server):
     def error(grammar):
-        return RequestError("The test broke a grammar.") if grammar.tokens and next(advanced) == 1 else None
+        """The second grammar to advance stays broken, since an error that passes is recovered from."""
+        nonlocal broken
+        if grammar.tokens and next(advanced) == 1:
+            broken = grammar
+        return RequestError("The test broke a grammar.") if grammar is broken else None
 
+    broken = None
     advanced = itertools.count()
     with mock.patch.object(Grammar, "error", property(error)), pytest.raises(openai.BadRequestError) as caught:
         server.client.completions.create(model=MODEL, prompt=["a", "b", "c"], extra_body={"guided_regex": "a{40}"})
