@@ -11,7 +11,7 @@ from hocket.runtime.errors import ConfigError
 JSON_OPTIONS = ("hf_overrides", "override_generation_config", "speculative_config")
 
 
-def json_object(name: str, value: Any) -> dict[str, Any]:
+def json_object(name: str, value: Any, example: str = '{"key": "value"}') -> dict[str, Any]:
     """Takes a mapping or its JSON, as the value of the option `name`."""
     flag = "--" + name.replace("_", "-")
     if isinstance(value, str):
@@ -20,7 +20,7 @@ def json_object(name: str, value: Any) -> dict[str, Any]:
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise ConfigError(f"{flag} is not valid JSON: {error}.") from None
     if not isinstance(value, Mapping):
-        raise ConfigError(f'{flag} takes an object, such as {{"key": "value"}}.')
+        raise ConfigError(f"{flag} takes an object, such as {example}.")
     return dict(value)
 
 

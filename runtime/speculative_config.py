@@ -2,13 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
 
 from hocket.runtime.errors import ConfigError
+from hocket.runtime.json_options import json_object
 
 MAX_DRAFTS = 15  # Decode attention takes up to 16 queries of a request.
 MAX_LOOKUP = 32
@@ -59,17 +59,11 @@ def parse_speculative_config(value: Any) -> SpeculativeConfig:
     """Takes a dict, or its JSON."""
     if isinstance(value, SpeculativeConfig):
         return value
-    if isinstance(value, str):
-        try:
-            value = msgspec.json.decode(value)
-        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-            raise ConfigError(f"--speculative-config is not valid JSON: {error}.") from None
-    if not isinstance(value, Mapping):
-        raise ConfigError('--speculative-config takes an object, such as {"method": "ngram"}.')
+    settings = json_object("speculative_config", value, example='{"method": "ngram"}')
 
     types = {field.name: field.type for field in dataclasses.fields(SpeculativeConfig)}
     values = {}
-    for key, given in value.items():
+    for key, given in settings.items():
         if key not in types:
             raise _error(f"the key {key!r:.80} is unknown. These are known: {', '.join(types)}")
         try:

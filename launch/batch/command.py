@@ -60,17 +60,13 @@ async def _run_requests(
 ) -> None:
     # The other commands start without importing these.
     from hocket.launch.batch.runner import BatchRunner
-    from hocket.runtime.http.parsers.dialects import reasoning_parser_of, tool_call_parser_of
-    from hocket.runtime.http.parsers.message_parser import Markup
-    from hocket.runtime.http.routes import application
+    from hocket.runtime.http.routes import application, detect_markup
     from hocket.runtime.service.service import Service
 
-    template = frontend.tokenizer.templates if frontend.tokenizer else ""
-    reasoning_parser = server.reasoning_parser or reasoning_parser_of(template)
-    tool_call_parser = tool_call_parser_of(template, server.tool_call_parser)
     model_name, *other_names = options.served_names
     service = Service(frontend, model_name, other_names=other_names)
-    routes = application(service, Markup(reasoning_parser, tool_call_parser), hocket.__version__)
+    markup = detect_markup(service, server.reasoning_parser, server.tool_call_parser)
+    routes = application(service, markup, hocket.__version__)
 
     # With `disable=None`, tqdm shows the bar only on a terminal.
     with tqdm(desc="Answering", unit="request", initial=output.num_results, total=num_requests, disable=None) as bar:

@@ -19,6 +19,7 @@ from hocket.runtime.http.completions import complete
 from hocket.runtime.http.failures import failure
 from hocket.runtime.http.messages_api.reply import MessagesReply, count_tokens
 from hocket.runtime.http.messages_api.request import CountTokensBody, MessagesBody
+from hocket.runtime.http.parsers.dialects import reasoning_parser_of, tool_call_parser_of
 from hocket.runtime.http.parsers.message_parser import Markup
 from hocket.runtime.http.responses import json_response
 from hocket.runtime.http.responses_api.reply import ResponsesReply
@@ -27,6 +28,16 @@ from hocket.runtime.http.uploads import Uploads
 from hocket.runtime.service.service import Service, decoded
 
 B = TypeVar("B", bound=bodies.Body)
+
+
+def detect_markup(service: Service, reasoning_parser: str | None, tool_call_parser: str | None) -> Markup:
+    """A parser that is not named is chosen from the chat template."""
+    tokenizer = service.frontend.tokenizer
+    template = tokenizer.templates if tokenizer else ""
+    return Markup(
+        reasoning_parser=reasoning_parser or reasoning_parser_of(template),
+        tool_call_parser=tool_call_parser_of(template, tool_call_parser),
+    )
 
 
 def application(service: Service, markup: Markup, version: str = "unknown") -> Starlette:

@@ -12,10 +12,8 @@ from uvicorn.lifespan.off import LifespanOff
 from hocket.runtime.errors import ConfigError
 from hocket.runtime.http.connection import IDLE_SECONDS, Connection, WaitingConnections
 from hocket.runtime.http.guard import guarded
-from hocket.runtime.http.parsers.dialects import reasoning_parser_of, tool_call_parser_of
-from hocket.runtime.http.parsers.message_parser import Markup
 from hocket.runtime.http.request_ids import with_request_ids
-from hocket.runtime.http.routes import application
+from hocket.runtime.http.routes import application, detect_markup
 from hocket.runtime.service.service import Service
 
 
@@ -33,11 +31,7 @@ class HttpServer:
         allowed_origins: Sequence[str] = (),
         version: str = "unknown",
     ) -> None:
-        tokenizer = service.frontend.tokenizer
-        template = tokenizer.templates if tokenizer else ""
-        reasoning_parser = reasoning_parser or reasoning_parser_of(template)
-        tool_call_parser = tool_call_parser_of(template, tool_call_parser)
-        routes = application(service, Markup(reasoning_parser, tool_call_parser), version)
+        routes = application(service, detect_markup(service, reasoning_parser, tool_call_parser), version)
         protocol: Any = functools.partial(Connection, WaitingConnections())
         config = uvicorn.Config(
             with_request_ids(guarded(routes, service, allowed_origins)),

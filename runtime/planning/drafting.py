@@ -17,7 +17,7 @@ from hocket.runtime.options import EngineOptions
 from hocket.runtime.planning import traffic
 from hocket.runtime.planning.hardware import Hardware
 from hocket.runtime.planning.kernel_choice import choose_kernels, for_device
-from hocket.runtime.planning.memory import ITEMSIZES, EngineSizes, RankMemory, rank_memory, state_bytes
+from hocket.runtime.planning.memory import ITEMSIZES, EngineSizes, RankMemory, logit_bytes, rank_memory, state_bytes
 
 MOST_VERIFIED_TOKENS = 512  # A longer step is bound by arithmetic, so drafts no longer pay.
 _FLOAT32_BYTES = 4
@@ -76,9 +76,10 @@ def drafter_kernels(
         target_choices = choose_kernels(target, hardware, dtype, all_to_all, options.quantize_activations)
         choices["packed_head"] = target_choices["packed_head"]
     if options.tensor_parallel_size > 1:
-        fits_buffer = spec.shape.hidden_size == target.hidden_size
+        # The symmetric buffer has the target's width, so a drafter of another width cannot use it.
+        peer_tokens = by_peers if spec.shape.hidden_size == target.hidden_size else 0
         in_one_batch = dataclasses.replace(options, overlap="off")
-        choices["all_reduce"] = traffic.choose_all_reduce(spec.shape, in_one_batch, dtype, by_peers * fits_buffer)
+        choices["all_reduce"] = traffic.choose_all_reduce(spec.shape, in_one_batch, dtype, peer_tokens)
     return choices
 
 
@@ -142,8 +143,7 @@ class SpeculationMemory:
         sizes = self._sizes
         vocab_size = self._target.vocab_size
         masks = sizes.slots * (1 + self._speculation.max_drafts) * math.ceil(vocab_size / 8)
-        logit_copies = 2 if self._parallel.tp_size == 1 else 3
-        more_logits = logit_copies * max(0, self._verified_tokens - sizes.slots) * vocab_size * _FLOAT32_BYTES
+        more_logits = logit_bytes(self._target, self._parallel, rows=max(0, self._verified_tokens - sizes.slots))
         if sizes.graph_tokens:  # A verifying step then always replays from a graph.
             return replace(memory, rows=memory.rows + masks, graphs=memory.graphs + more_logits)
         return replace(memory, rows=memory.rows + masks, activations=memory.activations + more_logits)

@@ -81,6 +81,12 @@ def weight_bytes(shape: ModelShape, shard: Shard, itemsize: int) -> int:
     return sum(held.bytes(itemsize) for held in shape.kind.held_weights(shape, shard))
 
 
+def logit_bytes(shape: ModelShape, parallel: ParallelLayout, rows: int) -> int:
+    """What sampling from that many rows of logits takes."""
+    copies = 2 if parallel.tp_size == 1 else 3  # The logits, the sampler's scratch, and the gather's input.
+    return copies * rows * shape.logits * _FLOAT32_BYTES
+
+
 def rank_memory(
     shape: ModelShape,
     shard: Shard,
@@ -148,10 +154,7 @@ def _peak_activations(
     widths += [block.activation_width(shard, parallel.dp_size, expert_copies) for block in feed_forwards]
     forward = tokens * (3 * shape.hidden_size + max(widths)) * itemsize
 
-    sampling = 0
-    if shard.last:
-        logit_copies = 2 if parallel.tp_size == 1 else 3  # The logits, the sampler's scratch, and the gather's input.
-        sampling = logit_copies * logit_rows * shape.logits * _FLOAT32_BYTES
+    sampling = logit_bytes(shape, parallel, logit_rows) if shard.last else 0
     return int(_FRAGMENTATION * max(forward, sampling))
 
 

@@ -5,7 +5,6 @@ takes the number that yields the most tokens a second, by a model of a step's ti
 """
 
 import bisect
-import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -26,7 +25,7 @@ ASSUMED_RATE = 0.6
 FADING = 0.99
 # Evidence counts as at most this many trials, so that a change in the acceptance soon shows.
 MAX_TRIALS = 64
-_CONTEXT_STEP = 256  # Contexts are rounded up to a multiple of this, so that modelled times can be cached.
+_CONTEXT_STEP = 256  # Contexts are rounded up to a multiple of this, so that the cost model's cache has them.
 
 
 class AcceptanceRates:
@@ -71,7 +70,7 @@ class DraftPolicy:
         self._verified_tokens = plan.drafter.verified_tokens
         self._graph_sizes = decode_graph_sizes(plan.num_slots)
         self._has_cascade = plan.shares_pages
-        self._step_seconds = functools.lru_cache(4096)(step_seconds)
+        self._step_seconds = step_seconds
         self._rates = AcceptanceRates(speculation.max_drafts)
         # In a pipeline, the requests of a step got their drafts in any of this many steps before it.
         self._recent_proposals = deque([0], maxlen=pp_size)
